@@ -1,0 +1,1 @@
+//! The code generators of tensmith: fused kernels to machine code.

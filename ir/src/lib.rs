@@ -1,0 +1,1 @@
+//! The tensor IR of tensmith: types, graphs, the text form and the reference interpreter.

@@ -1,0 +1,1 @@
+//! The optimizer of tensmith: saturation, extraction, placement, fusion and memory planning.

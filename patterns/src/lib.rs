@@ -1,0 +1,1 @@
+//! The rule language, guards, rule checker and rule library of tensmith.

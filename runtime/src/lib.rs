@@ -1,0 +1,1 @@
+//! The runtime of tensmith: devices, threads, matmul, attention, convolution and the executor.

@@ -1,0 +1,1 @@
+//! An optimizing compiler for tensor programs.
