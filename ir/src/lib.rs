@@ -1,1 +1,38 @@
-//! The tensor IR of tensmith: types, graphs, the text form and the reference interpreter.
+//! The tensor IR of tensmith: types, graphs, the text form and the reference interpreter, with
+//! targets, kernels and schedules as plain data.
+//!
+//! Invariant: nothing here knows how anything is made fast. The interpreter is the specification.
+
+#![forbid(unsafe_code)]
+
+pub mod builder;
+pub mod dim;
+mod dtype;
+mod graph;
+mod handles;
+mod infer;
+pub mod kernel;
+mod op;
+mod pointwise;
+mod scalar;
+pub mod schedule;
+mod target;
+mod tensor;
+mod verify;
+mod view;
+
+pub use builder::{BuildError, Builder, Expr, IntoExpr, ReducedDim};
+pub use dim::{Answer, Bindings, Dim, DimCheck, DimError, Relation, Symbol};
+pub use dtype::DType;
+pub use graph::{Graph, Node, Origins, Output, Type, Value};
+pub use handles::{Constant, Region};
+pub use infer::{MAX_RANK, TypeError};
+pub use kernel::Kernel;
+pub use op::{AttentionSpec, Branches, ConvSpec, Input, LoopSpec, Op, Slide, SortOrder};
+pub use pointwise::{BinaryOp, CompareOp, Domain, ReduceOp, UnaryOp};
+pub use scalar::{Real, Scalar};
+pub use schedule::Schedule;
+pub use target::{Costs, DeviceKind, Epilogues, GpuKind, Isa, Numerics, Refusal, Target};
+pub use tensor::{Element, SharedBytes, Tensor, TensorError, TensorMut, TensorRef};
+pub use verify::{MAX_NESTING, VerifyError};
+pub use view::{Layer, Span, View, contiguous_strides};

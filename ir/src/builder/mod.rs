@@ -1,0 +1,357 @@
+//! Builds graphs from expressions that read like the maths.
+//!
+//! ```
+//! use tensmith_ir::{Builder, DType, dims};
+//!
+//! let g = Builder::new();
+//! let x = g.input("x", DType::F32, dims!["batch", 4]);
+//! let w = g.input("w", DType::F32, [4, 8]);
+//! let b = g.input("b", DType::F32, [8]);
+//! g.output("y", (x.matmul(w) + b).gelu());
+//! let graph = g.finish()?;
+//! # Ok::<(), tensmith_ir::BuildError>(())
+//! ```
+//!
+//! No method returns a `Result`. The first mistake is kept with the caller's line, whatever is built
+//! on it is a placeholder of rank 0, and [`Builder::finish`] reports it.
+//!
+//! Invariant: equal nodes are built once, and a view of a view is one view.
+
+mod arithmetic;
+mod expr;
+mod layers;
+mod movement;
+
+use std::cell::RefCell;
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+
+pub use expr::{Expr, IntoExpr};
+pub use layers::ReducedDim;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::{
+    Answer, Constant, DType, Dim, DimCheck, Graph, Input, Op, Origins, Output, Region, Relation, Scalar,
+    Symbol, Tensor, Type, Value,
+};
+
+/// The first mistake made while building a graph.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{place}: {cause}")]
+pub struct BuildError {
+    place: String,
+    cause: String,
+}
+
+impl BuildError {
+    /// The caller's file, line and column, or the node named by [`Builder::set_origin`].
+    pub fn place(&self) -> &str {
+        &self.place
+    }
+
+    /// What was wrong.
+    pub fn cause(&self) -> &str {
+        &self.cause
+    }
+}
+
+/// A graph under construction.
+#[derive(Default)]
+pub struct Builder {
+    state: RefCell<State>,
+}
+
+#[derive(Default)]
+struct State {
+    graph: Graph,
+    built: FxHashMap<(Op, Vec<Value>), Value>,
+    checked: FxHashSet<(Dim, Relation, Dim)>,
+    names: FxHashMap<String, usize>,
+    origin: Option<Origins>,
+    error: Option<BuildError>,
+}
+
+impl Builder {
+    /// An empty graph.
+    pub fn new() -> Builder {
+        Builder::default()
+    }
+
+    /// Goes on building `graph`, for example to append pooling to an imported model.
+    pub fn from_graph(graph: Graph) -> Builder {
+        let mut state = State::default();
+        for (value, node) in graph.nodes() {
+            state.built.insert((node.op.clone(), node.operands.clone()), value);
+            let weight = if let Op::Constant(constant) = &node.op { Some(constant.name()) } else { None };
+            let regions = node.op.regions().into_iter().map(Region::name);
+            let names = regions.chain(weight).chain(node.op.binds().iter().map(|symbol| symbol.name()));
+            state.names.extend(names.map(|name| (name.to_owned(), 1)));
+        }
+        Builder { state: RefCell::new(State { graph, ..state }) }
+    }
+
+    /// Declares a row-major input. A name in the shape is a size that each run chooses.
+    #[track_caller]
+    pub fn input(
+        &self,
+        name: &str,
+        dtype: DType,
+        shape: impl IntoIterator<Item = impl Into<Dim>>,
+    ) -> Expr<'_> {
+        self.declare(Input { name: name.into(), ty: Type::new(dtype, shape), strides: None })
+    }
+
+    /// Declares an input laid out by `strides`, which count elements and may be 0.
+    #[track_caller]
+    pub fn strided_input(&self, name: &str, dtype: DType, shape: &[Dim], strides: &[Dim]) -> Expr<'_> {
+        self.declare(Input {
+            name: name.into(),
+            ty: Type::new(dtype, shape),
+            strides: Some(strides.to_vec()),
+        })
+    }
+
+    #[track_caller]
+    fn declare(&self, input: Input) -> Expr<'_> {
+        if self.state.borrow().graph.signature().any(|other| other.name == input.name) {
+            return self.fail(format!("there is already an input named `{}`", input.name));
+        }
+        self.apply(Op::Input(Arc::new(input)), &[])
+    }
+
+    /// A tensor that is part of the program. Its elements are shared, not copied.
+    #[track_caller]
+    pub fn weight(&self, name: &str, tensor: Tensor) -> Expr<'_> {
+        if tensor.shape().is_empty() {
+            return self.literal(tensor.at(0));
+        }
+        if tensor.len() == 1 {
+            return self.literal(tensor.at(0)).broadcast(tensor.shape().iter().copied());
+        }
+        let name =
+            if tensor.len() > Constant::LITERAL_LIMIT { self.unique_name(name) } else { String::new() };
+        self.apply(Op::Constant(Constant::new(&name, tensor)), &[])
+    }
+
+    /// A number of rank 0, converted to `dtype`.
+    #[track_caller]
+    pub fn scalar(&self, dtype: DType, value: f64) -> Expr<'_> {
+        self.literal(Scalar::from_f64(dtype, value))
+    }
+
+    /// A number of rank 0, bit for bit.
+    #[track_caller]
+    pub fn literal(&self, value: Scalar) -> Expr<'_> {
+        self.apply(Op::Scalar(value), &[])
+    }
+
+    /// `0, 1, 2, ...` as `i64`.
+    #[track_caller]
+    pub fn iota(&self, len: impl Into<Dim>) -> Expr<'_> {
+        self.apply(Op::Iota(len.into()), &[])
+    }
+
+    /// The value of a dim, as `i64` of rank 0.
+    #[track_caller]
+    pub fn size(&self, dim: impl Into<Dim>) -> Expr<'_> {
+        let dim = dim.into();
+        match dim.as_const() {
+            Some(value) => self.literal(Scalar::from_int(DType::I64, value.into())),
+            None => self.apply(Op::Size(dim), &[]),
+        }
+    }
+
+    /// Makes `value` a result of the graph.
+    #[track_caller]
+    pub fn output(&self, name: &str, value: Expr<'_>) {
+        if let Some(value) = self.own(value) {
+            self.state.borrow_mut().graph.outputs.push(Output { name: name.into(), value });
+        }
+    }
+
+    /// Removes the results declared so far, and returns them to build on.
+    pub fn take_outputs(&self) -> Vec<(String, Expr<'_>)> {
+        let outputs = std::mem::take(&mut self.state.borrow_mut().graph.outputs);
+        outputs.into_iter().map(|output| (output.name, self.expr(output.value))).collect()
+    }
+
+    /// The input declared under `name`.
+    #[track_caller]
+    pub fn find_input(&self, name: &str) -> Expr<'_> {
+        let found =
+            self.inspect(|graph| graph.signature().position(|x| x.name == name).map(|at| graph.inputs[at]));
+        found.map_or_else(|| self.fail(format!("there is no input named `{name}`")), |value| self.expr(value))
+    }
+
+    /// Turns the input `state` into state that lives between runs, and holds `next` after each.
+    #[track_caller]
+    pub fn update_state(&self, state: Expr<'_>, next: Expr<'_>) {
+        if let (Some(state), Some(next)) = (self.own(state), self.own(next)) {
+            self.state.borrow_mut().graph.updates.push((state, next));
+        }
+    }
+
+    /// Names the node of the user's model that the next ops come from. Until then it is the caller's line.
+    pub fn set_origin(&self, name: &str) {
+        self.set_origins(Origins::named(name));
+    }
+
+    /// Drops what no output needs, verifies the rest, and reports the first mistake.
+    #[track_caller]
+    pub fn finish(&self) -> Result<Graph, BuildError> {
+        self.status()?;
+        let graph = self.inspect(Graph::compacted);
+        graph
+            .verify()
+            .map_err(|error| BuildError { place: format!("node `{}`", error.node), cause: error.cause })?;
+        Ok(graph)
+    }
+
+    /// The first mistake so far.
+    pub fn status(&self) -> Result<(), BuildError> {
+        self.state.borrow().error.clone().map_or(Ok(()), Err)
+    }
+}
+
+/// What importers and passes build with. These speak of the IR itself, which may change.
+#[doc(hidden)]
+impl Builder {
+    /// Adds `op` as it is, with no broadcast and no simplification.
+    #[track_caller]
+    pub fn apply(&self, op: Op, operands: &[Expr<'_>]) -> Expr<'_> {
+        let mut values = Vec::with_capacity(operands.len());
+        for &operand in operands {
+            let Some(value) = self.own(operand) else { return Expr::failed(self) };
+            values.push(value);
+        }
+        let key = (op, values);
+        if let Some(&value) = self.state.borrow().built.get(&key) {
+            return self.expr(value);
+        }
+        let origins = self.origins();
+        let pushed = self.state.borrow_mut().graph.push(key.0.clone(), key.1.clone(), origins);
+        match pushed {
+            Ok(value) => {
+                self.state.borrow_mut().built.insert(key, value);
+                self.expr(value)
+            }
+            Err(error) => self.fail(error),
+        }
+    }
+
+    /// Records a mistake, unless there is an earlier one, and returns a placeholder.
+    #[track_caller]
+    pub fn fail(&self, cause: impl fmt::Display) -> Expr<'_> {
+        let (caller, cause) = (Location::caller(), cause.to_string());
+        let mut state = self.state.borrow_mut();
+        let place = state
+            .origin
+            .as_ref()
+            .map_or_else(|| caller.to_string(), |origin| format!("node `{}`", origin.first()));
+        state.error.get_or_insert(BuildError { place, cause });
+        Expr::failed(self)
+    }
+
+    /// Forgets the first mistake and returns it, so that building can go on.
+    pub fn take_error(&self) -> Option<BuildError> {
+        self.state.borrow_mut().error.take()
+    }
+
+    /// Whether the condition can hold. If it depends on the sizes, each run tests it.
+    #[track_caller]
+    #[must_use]
+    pub fn require(&self, left: Dim, relation: Relation, right: Dim) -> bool {
+        let answer = if relation == Relation::Equal { left.equals(right) } else { left.at_most(right) };
+        if answer == Answer::Unknown {
+            let check = DimCheck::new(left, relation, right, self.origins().first().into());
+            let mut state = self.state.borrow_mut();
+            if state.checked.insert((check.left, check.relation, check.right)) {
+                state.graph.checks.push(check);
+            }
+        }
+        answer != Answer::No
+    }
+
+    /// Requires two sizes to be equal, and returns the simpler one.
+    #[track_caller]
+    pub fn unify(&self, a: Dim, b: Dim) -> Option<Dim> {
+        let simpler = if (a.complexity(), a) <= (b.complexity(), b) { a } else { b };
+        (a == b || self.require(a, Relation::Equal, b)).then_some(simpler)
+    }
+
+    /// `hint`, or `hint` with a number if that has been given out before.
+    pub fn unique_name(&self, hint: &str) -> String {
+        let names = &mut self.state.borrow_mut().names;
+        let mut name = hint.to_owned();
+        while names.contains_key(&name) {
+            let uses = names.entry(hint.to_owned()).or_default();
+            *uses += 1;
+            name = format!("{hint}_{uses}");
+        }
+        names.insert(name.clone(), 1);
+        name
+    }
+
+    /// A size known only at run time: the value of the integer `value`, which must lie in `range`.
+    #[track_caller]
+    pub fn bind_dim(&self, hint: &str, value: Expr<'_>, range: std::ops::RangeInclusive<i64>) -> Dim {
+        let symbol = Symbol::ranged(&self.unique_name(hint), *range.start(), *range.end());
+        self.apply(Op::BindDim(symbol), &[value.cast(DType::I64).reshape([] as [Dim; 0])]);
+        symbol.into()
+    }
+
+    /// Adds an `if` or a `loop`, and returns its results.
+    #[track_caller]
+    pub fn apply_region(&self, op: Op, operands: &[Expr<'_>]) -> Vec<Expr<'_>> {
+        let types = op.results().to_vec();
+        let node = self.apply(op, operands);
+        types
+            .into_iter()
+            .enumerate()
+            .map(|(index, ty)| self.apply(Op::Result { index, ty }, &[node]))
+            .collect()
+    }
+
+    /// Sets the origins of the next ops.
+    pub fn set_origins(&self, origins: Origins) {
+        self.state.borrow_mut().origin = Some(origins);
+    }
+
+    #[track_caller]
+    fn origins(&self) -> Origins {
+        let caller = Location::caller();
+        self.state
+            .borrow()
+            .origin
+            .clone()
+            .unwrap_or_else(|| Origins::named(format!("{}:{}", caller.file(), caller.line())))
+    }
+
+    /// The expression for a value of this graph.
+    pub fn expr(&self, value: Value) -> Expr<'_> {
+        Expr { builder: self, value: Some(value) }
+    }
+
+    /// Reads the graph as it stands. `read` must not build.
+    pub fn inspect<T>(&self, read: impl FnOnce(&Graph) -> T) -> T {
+        read(&self.state.borrow().graph)
+    }
+
+    /// The graph as it stands: dead nodes included, and not verified.
+    pub fn into_graph(self) -> Result<Graph, BuildError> {
+        self.status().map(|()| self.state.into_inner().graph)
+    }
+
+    #[track_caller]
+    fn own(&self, expr: Expr<'_>) -> Option<Value> {
+        if !std::ptr::eq(self, expr.builder) {
+            self.fail("this value belongs to another builder");
+            return None;
+        }
+        expr.value
+    }
+}
+
+#[cfg(test)]
+mod tests;

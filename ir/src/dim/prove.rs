@@ -1,0 +1,180 @@
+//! Answers questions about dims from the ranges of their symbols.
+//!
+//! Invariant: "yes" and "no" hold for every value in range. "Unknown" is always allowed.
+
+use super::poly::{Atom, Term};
+use super::{Dim, Repr, Symbol};
+
+/// What is known about a statement over all values of the symbols.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Answer {
+    Yes,
+    No,
+    Unknown,
+}
+
+impl Answer {
+    /// Whether the statement is proved.
+    pub fn is_yes(self) -> bool {
+        self == Answer::Yes
+    }
+}
+
+/// How many atoms one proof may take apart. Each can double the work.
+const PROOF_DEPTH: u32 = 4;
+/// Range ends at or past this stand for infinity.
+const UNBOUNDED: i128 = 1 << 120;
+
+impl Dim {
+    /// Bounds on the value, both included. They need not be tight.
+    pub fn range(self) -> (i128, i128) {
+        match self.0 {
+            Repr::Const(value) => (value.into(), value.into()),
+            Repr::Poly(poly) => poly.range(),
+            Repr::Invalid => (-UNBOUNDED, UNBOUNDED),
+        }
+    }
+
+    /// Whether `self <= other`.
+    pub fn at_most(self, other: impl Into<Dim>) -> Answer {
+        let other = other.into();
+        let ((low, high), (other_low, other_high)) = (self.range(), other.range());
+        // The ranges go first: the difference overflows when one side is near `i64::MAX`.
+        if high <= other_low {
+            Answer::Yes
+        } else if low > other_high {
+            Answer::No
+        } else if (other - self).is_nonnegative(PROOF_DEPTH) {
+            Answer::Yes
+        } else if (self - other - 1).is_nonnegative(PROOF_DEPTH) {
+            Answer::No
+        } else {
+            Answer::Unknown
+        }
+    }
+
+    /// Whether `self >= other`.
+    pub fn at_least(self, other: impl Into<Dim>) -> Answer {
+        other.into().at_most(self)
+    }
+
+    /// Whether `self == other`.
+    pub fn equals(self, other: impl Into<Dim>) -> Answer {
+        let other = other.into();
+        if self == other && self.is_valid() {
+            return Answer::Yes;
+        }
+        match (self.at_most(other), other.at_most(self)) {
+            (Answer::Yes, Answer::Yes) => Answer::Yes,
+            (Answer::No, _) | (_, Answer::No) => Answer::No,
+            _ => Answer::Unknown,
+        }
+    }
+
+    /// Whether `self >= 0` wherever none of `sizes` is zero. A statement about the elements of a
+    /// tensor may assume that the tensor has some.
+    pub fn is_nonnegative_unless_empty(self, sizes: &[Dim]) -> bool {
+        if self.as_const().is_some() || self.range().0 >= 0 {
+            return self.range().0 >= 0;
+        }
+        let is_factor = |symbol: Symbol, size: &Dim| matches!(&*size.terms(), [term] if term.atoms.contains(&Atom::Symbol(symbol)));
+        let narrowed = self.substitute(&|symbol| {
+            let narrows =
+                symbol.min == 0 && symbol.max > 0 && sizes.iter().any(|size| is_factor(symbol, size));
+            narrows.then(|| Symbol { min: 1, ..symbol }.into())
+        });
+        narrowed.is_nonnegative(PROOF_DEPTH)
+    }
+
+    fn is_nonnegative(self, depth: u32) -> bool {
+        let (low, high) = self.range();
+        if low >= 0 || high < 0 || !self.is_valid() {
+            return low >= 0;
+        }
+        let terms = self.terms();
+        let compound =
+            terms.iter().flat_map(|term| &term.atoms).find(|atom| !matches!(atom, Atom::Symbol(_)));
+        match compound {
+            Some(&atom) => depth > 0 && self.is_nonnegative_by_cases(atom, depth - 1),
+            // Counting each symbol from its least value shows that n·m - n >= 0 when m >= 1.
+            None => {
+                let from_least = |s: Symbol| {
+                    (s.min > 0).then(|| Dim::from(Symbol { min: 0, max: s.max - s.min, ..s }) + s.min)
+                };
+                self.substitute(&from_least).range().0 >= 0
+            }
+        }
+    }
+
+    fn is_nonnegative_by_cases(self, atom: Atom, depth: u32) -> bool {
+        let replaced =
+            |by: Dim| self.map_atoms(|other| if other == atom { by } else { Dim::from_atom(other) });
+        // When `self = slope · atom + rest`, a bound on the atom in the right direction is enough.
+        let (slope, rest) = self.split_multiple(Dim::from_atom(atom));
+        let (rises, falls) = (slope.range().0 >= 0, slope.range().1 <= 0);
+        let bounded_by = |bound: Dim| (slope * bound + rest).is_nonnegative(depth);
+        match atom {
+            Atom::Min(a, b) if falls => bounded_by(a) || bounded_by(b),
+            Atom::Max(a, b) if rises => bounded_by(a) || bounded_by(b),
+            Atom::Min(a, b) | Atom::Max(a, b) => {
+                replaced(a).is_nonnegative(depth) && replaced(b).is_nonnegative(depth)
+            }
+            Atom::FloorDiv(a, b) if b.range().0 > 0 && (rises || falls) => {
+                // `b · ⌊a / b⌋` lies in `a - b + 1 ..= a`, and an integer above -1 is at least 0.
+                let scaled = if rises { a - b + 1 } else { a };
+                (slope * scaled + rest * b + b - 1).is_nonnegative(depth)
+            }
+            _ => false,
+        }
+    }
+}
+
+pub(super) fn range_of(terms: &[Term]) -> (i128, i128) {
+    let term_range = |term: &Term| {
+        let factor = i128::from(term.factor);
+        term.atoms.iter().fold((factor, factor), |(low, high), &atom| {
+            let (least, most) = atom_range(atom);
+            let corners = [(low, least), (low, most), (high, least), (high, most)];
+            let products = corners.map(|(a, b)| a.saturating_mul(b).clamp(-UNBOUNDED, UNBOUNDED));
+            (
+                products.into_iter().fold(UNBOUNDED, i128::min),
+                products.into_iter().fold(-UNBOUNDED, i128::max),
+            )
+        })
+    };
+    terms.iter().map(term_range).fold((0, 0), |(low, high), (least, most)| {
+        (
+            if low.min(least) <= -UNBOUNDED {
+                -UNBOUNDED
+            } else {
+                (low + least).clamp(-UNBOUNDED, UNBOUNDED - 1)
+            },
+            if high.max(most) >= UNBOUNDED {
+                UNBOUNDED
+            } else {
+                (high + most).clamp(1 - UNBOUNDED, UNBOUNDED)
+            },
+        )
+    })
+}
+
+fn atom_range(atom: Atom) -> (i128, i128) {
+    match atom {
+        Atom::Symbol(symbol) => (symbol.min.into(), symbol.max.into()),
+        Atom::Min(a, b) => (a.range().0.min(b.range().0), a.range().1.min(b.range().1)),
+        Atom::Max(a, b) => (a.range().0.max(b.range().0), a.range().1.max(b.range().1)),
+        Atom::FloorDiv(a, b) => {
+            let ((low, high), (least, most)) = (a.range(), b.range());
+            // The slack covers a divisor of 0, for which evaluation gives 0.
+            let divide = |end: i128, by: i128| if end.abs() >= UNBOUNDED { end } else { end.div_euclid(by) };
+            match least {
+                1.. => {
+                    (divide(low, least).min(divide(low, most)), divide(high, least).max(divide(high, most)))
+                }
+                0 => (low.min(0), high.max(0)),
+                _ => (-high.max(-low), high.max(-low)),
+            }
+        }
+    }
+}

@@ -1,0 +1,80 @@
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use super::*;
+
+#[test]
+fn expressions_simplify() {
+    let (n, m) = (Dim::named("n"), Dim::named("m"));
+    let cases = [
+        ((n + 1) * (n - 1) - n * n, "-1"),
+        ((n * m * 12 + m * 4).floor_div(m * 4), "3*n + 1"),
+        ((n * n - 1).floor_div(n + 1), "n - 1"),
+        (((n - 1).floor_div(2) + 1 - 1).floor_div(2) + 1, "((n + 3) / 4)"),
+        (n.minimum(i64::MAX), "n"),
+        (n.minimum(512).minimum(n), "min(n, 512)"),
+        ((n + i64::MIN).maximum(0), "0"),
+        (n.floor_div(2).minimum(n), "(n / 2)"),
+        (Dim::from(i64::MAX) + 1, "<overflow>"),
+        (n.floor_div(0), "<overflow>"),
+    ];
+    for (dim, text) in cases {
+        assert_eq!(dim.to_string(), text);
+    }
+}
+
+#[test]
+fn a_failed_check_names_the_limit() {
+    let length = Symbol::new("length");
+    let check = DimCheck::new(Dim::from(length).minimum(512), Relation::Equal, length.into(), "add".into());
+    let mut bindings = Bindings::new();
+    bindings.bind(length, 513).unwrap();
+    let message = check.test(&bindings).unwrap_err().to_string();
+    assert_eq!(message, "node `add` needs length <= 512, but length = 513");
+}
+
+/// A random dim, with its values at `points` worked out by plain arithmetic.
+fn random_dim(rng: &mut ChaCha8Rng, symbols: &[Symbol], points: &[Bindings], depth: u32) -> (Dim, Vec<i64>) {
+    if depth == 0 {
+        let leaf = if rng.random() {
+            symbols[rng.random_range(0..2)].into()
+        } else {
+            rng.random_range(-4..9).into()
+        };
+        return (leaf, points.iter().map(|point| point.eval(leaf).unwrap()).collect());
+    }
+    let (a, left) = random_dim(rng, symbols, points, depth - 1);
+    let other_depth = rng.random_range(0..depth);
+    let (b, right) = random_dim(rng, symbols, points, other_depth);
+    let (dim, op): (Dim, fn(i64, i64) -> i64) = match rng.random_range(0..7) {
+        0 => (a * b, |a, b| a * b),
+        1 => (a - b, |a, b| a - b),
+        2 => (a.minimum(b), i64::min),
+        3 => (a.maximum(b), i64::max),
+        4 | 5 if b.equals(0) == Answer::No => (a.floor_div(b), |a, b| (a as f64 / b as f64).floor() as i64),
+        _ => (a + b, |a, b| a + b),
+    };
+    (dim, left.into_iter().zip(right).map(|(a, b)| op(a, b)).collect())
+}
+
+#[test]
+fn simplification_and_proofs_hold_at_every_point() {
+    let symbols = [Symbol::ranged("n", 0, 9), Symbol::ranged("m", 1, 5)];
+    let point = |index: i64| {
+        let mut bindings = Bindings::new();
+        bindings.bind(symbols[0], index % 10).unwrap();
+        bindings.bind(symbols[1], index / 10 + 1).unwrap();
+        bindings
+    };
+    let points: Vec<Bindings> = (0..50).map(point).collect();
+    let mut rng = ChaCha8Rng::seed_from_u64(1);
+    for _ in 0..1500 {
+        let (dim, values) = random_dim(&mut rng, &symbols, &points, 4);
+        let answer = dim.at_least(0);
+        for (point, value) in points.iter().zip(values) {
+            assert_eq!(point.eval(dim), Ok(value), "{dim} at {point}");
+            assert!((dim.range().0..=dim.range().1).contains(&value.into()), "range of {dim} at {point}");
+            assert_ne!(answer, if value >= 0 { Answer::No } else { Answer::Yes }, "{dim} at {point}");
+        }
+    }
+}
