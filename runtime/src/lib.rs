@@ -1,1 +1,4 @@
 //! The runtime of tensmith: devices, threads, matmul, attention, convolution and the executor.
+
+pub mod library;
+pub mod pool;

@@ -1,0 +1,180 @@
+//! Attention, `softmax(scale * q * k' + mask) * v`, without ever holding the matrix of scores.
+
+mod blockwise;
+mod exp;
+mod one_query;
+
+use tensmith_ir::DType;
+
+use super::Library;
+use super::convert::Convert;
+use super::operands::{BatchAxis, Matrix};
+use super::simd::Machine;
+
+/// One attention call. Query head `h` uses key and value head `h / (heads / kv_heads)`.
+#[derive(Clone, Copy)]
+pub struct Attention<'a> {
+    /// The batch axes, outermost first, with the strides of `[q, k, v, mask, out]`.
+    pub batch: &'a [BatchAxis<5>],
+    /// The heads of `q`, `mask` and `out`.
+    pub heads: usize,
+    /// The heads of `k` and `v`; it divides `heads`.
+    pub kv_heads: usize,
+    /// The number of queries.
+    pub lq: usize,
+    /// The number of keys.
+    pub lk: usize,
+    /// The size of a query and of a key.
+    pub d: usize,
+    /// The size of a value.
+    pub dv: usize,
+    /// `[lq, d]` a head: f32, f16 or bf16.
+    pub q: Heads,
+    /// `[lk, d]` a head: f32, f16 or bf16.
+    pub k: Heads,
+    /// `[lk, dv]` a head: f32, f16 or bf16.
+    pub v: Heads,
+    /// `[lq, lk]` a head, added to the scaled scores: f32, f16 or bf16.
+    pub mask: Option<Heads>,
+    /// `[lq, dv]` a head, which the call writes: f32, with a column stride of 1.
+    pub out: Heads,
+    /// The factor on each score.
+    pub scale: f32,
+    /// Which keys each query sees.
+    pub visibility: Visibility,
+    /// What a query whose softmax is NaN gets.
+    pub nan_rows: NanRows,
+}
+
+/// A matrix for each head.
+#[derive(Clone, Copy, Debug)]
+pub struct Heads {
+    /// That of head 0. Any strides work; adjacent columns are fastest.
+    pub first: Matrix,
+    /// Elements from one head to the next.
+    pub head_stride: isize,
+}
+
+/// Which keys a query sees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Visibility {
+    /// All of them.
+    Full,
+    /// Query `i` sees the keys `j <= i + lk - lq`. Blocks of hidden keys and values are not read.
+    Causal,
+}
+
+/// What a query gets if its softmax is NaN: if all its scores are `-inf`, or one is NaN or `+inf`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NanRows {
+    /// NaN.
+    Propagate,
+    /// The values, weighted by zeros.
+    ZeroWeights,
+}
+
+impl Library {
+    /// Runs attention on the pool. It allocates nothing.
+    ///
+    /// # Safety
+    /// Every element that the operands describe is readable, and nothing writes to it during the
+    /// call. The elements of `out` are aligned, writable and all distinct.
+    ///
+    /// # Panics
+    /// If a dtype is not supported, the columns of `out` are not adjacent, or the heads do not divide.
+    pub unsafe fn attention(&self, call: &Attention<'_>) {
+        if BatchAxis::count(call.batch) * call.heads * call.lq * call.dv == 0 {
+            return;
+        }
+        assert!(call.heads.is_multiple_of(call.kv_heads), "{} heads in {} groups", call.heads, call.kv_heads);
+        let out = call.out.first;
+        assert!(
+            out.dtype == DType::F32 && (out.col_stride == 1 || call.dv == 1),
+            "attention's output is {out:?}"
+        );
+        // The blockwise kernel has a query in each lane, so a few would leave most lanes idle.
+        let few_queries = call.lq <= self.machine.lanes() / 2;
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            if few_queries && call.k.first.col_stride == 1 && call.v.first.col_stride == 1 {
+                one_query::run(self, call);
+            } else {
+                blockwise::run(self, call);
+            }
+        }
+    }
+}
+
+/// The operands of one head of one batch.
+struct Head {
+    q: Matrix,
+    k: Matrix,
+    v: Matrix,
+    mask: Option<Matrix>,
+    out: Matrix,
+}
+
+impl Attention<'_> {
+    fn all_heads(&self) -> usize {
+        BatchAxis::count(self.batch) * self.heads
+    }
+
+    fn head(&self, index: usize) -> Head {
+        let [q, k, v, mask, out] = BatchAxis::offsets(self.batch, index / self.heads);
+        let head = index % self.heads;
+        let kv_head = head / (self.heads / self.kv_heads);
+        let at =
+            |heads: Heads, batch, head: usize| heads.first.offset(batch + head as isize * heads.head_stride);
+        Head {
+            q: at(self.q, q, head),
+            k: at(self.k, k, kv_head),
+            v: at(self.v, v, kv_head),
+            mask: self.mask.map(|heads| at(heads, mask, head)),
+            out: at(self.out, out, head),
+        }
+    }
+
+    fn multiply_adds(&self) -> usize {
+        [self.lq, self.lk, self.d + self.dv].into_iter().fold(self.all_heads(), usize::saturating_mul)
+    }
+
+    /// How many keys, from the first on, a query sees.
+    fn keys_seen(&self, query: usize) -> usize {
+        match self.visibility {
+            Visibility::Full => self.lk,
+            Visibility::Causal => (query + 1 + self.lk).saturating_sub(self.lq),
+        }
+    }
+
+    /// Writes to `row` what a query gets if its softmax is NaN.
+    ///
+    /// # Safety
+    /// `row` and `spare` each have room for `dv` elements.
+    unsafe fn nan_row(&self, machine: Machine, head: &Head, row: *mut f32, spare: *mut f32) {
+        // SAFETY: the caller's promise.
+        let row = unsafe { std::slice::from_raw_parts_mut(row, self.dv) };
+        if self.nan_rows == NanRows::Propagate && self.lk > 0 {
+            return row.fill(f32::NAN);
+        }
+        row.fill(0.0);
+        // Zero times a value that is not finite is still NaN.
+        for key in 0..self.lk {
+            // SAFETY: the caller's promise, and `v` has `lk` rows.
+            let values = unsafe {
+                machine.run(&Convert {
+                    from: head.v.at(key, 0),
+                    rows: 1,
+                    cols: self.dv,
+                    to: spare,
+                    to_stride: 0,
+                });
+                std::slice::from_raw_parts(spare, self.dv)
+            };
+            row.iter_mut().zip(values).for_each(|(sum, value)| *sum += 0.0 * value);
+        }
+    }
+}
+
+/// Softmax's running maximum starts here rather than at `-inf`, so that a score of `-inf` minus it
+/// is `-inf` and not NaN.
+const LOWEST: f32 = f32::MIN;

@@ -1,0 +1,71 @@
+//! Copies a strided float matrix into rows of f32, transposing in registers where that helps.
+
+use super::operands::Matrix;
+use super::simd::{Element, Routine, SQUARE, Simd, with_element};
+
+/// `to[rows, cols] = from[rows, cols]`, widened.
+pub(super) struct Convert {
+    pub from: Matrix,
+    pub rows: usize,
+    pub cols: usize,
+    pub to: *mut f32,
+    pub to_stride: isize,
+}
+
+impl Routine for Convert {
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&self) {
+        // SAFETY: `dtype` says what the matrix holds.
+        unsafe { with_element!(self.from.dtype, E => self.copy::<S, E>()) }
+    }
+}
+
+impl Convert {
+    #[inline(always)]
+    unsafe fn copy<S: Simd, E: Element>(&self) {
+        let Convert { from: Matrix { data, row_stride, col_stride, .. }, rows, cols, to, to_stride } = *self;
+        let from = data.cast::<E>();
+        // SAFETY: every access is within `rows` and `cols`. A last vector or square that would stick
+        // out is moved back, and overlaps the one before.
+        unsafe {
+            if col_stride == 1 && cols >= S::LANES {
+                for row in 0..rows as isize {
+                    let (from, to) = (from.offset(row * row_stride), to.offset(row * to_stride));
+                    let mut col = 0;
+                    while col < cols {
+                        let at = col.min(cols - S::LANES);
+                        S::store(to.add(at), E::load::<S>(from.add(at)));
+                        col += S::LANES;
+                    }
+                }
+            } else if col_stride == 0 && cols >= S::LANES {
+                for row in 0..rows as isize {
+                    let value = S::splat(from.offset(row * row_stride).read_unaligned().widen());
+                    for vector in 0..cols.div_ceil(S::LANES) {
+                        S::store(
+                            to.offset(row * to_stride).add((vector * S::LANES).min(cols - S::LANES)),
+                            value,
+                        );
+                    }
+                }
+            } else if row_stride == 1 && rows >= SQUARE && cols >= SQUARE {
+                for row in 0..rows.div_ceil(SQUARE) {
+                    let row = (row * SQUARE).min(rows - SQUARE) as isize;
+                    for col in 0..cols.div_ceil(SQUARE) {
+                        let col = (col * SQUARE).min(cols - SQUARE) as isize;
+                        let (from, to) =
+                            (from.offset(row + col * col_stride), to.offset(row * to_stride + col));
+                        S::transpose(from, col_stride, to, to_stride);
+                    }
+                }
+            } else {
+                for row in 0..rows as isize {
+                    for col in 0..cols as isize {
+                        let value = from.offset(row * row_stride + col * col_stride).read_unaligned();
+                        *to.offset(row * to_stride + col) = value.widen();
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,342 @@
+//! Divides a batch of matrix products into tasks, and those into blocks that fit in cache.
+//!
+//! A task is some rows by some panels, over the whole depth. It takes the depth in blocks: a block
+//! of B stays in the second-level cache while the strips of A pass over it, and meanwhile the next
+//! block is prefetched. Each strip of the last block goes to the destination at once.
+
+use std::ops::Range;
+
+use tensmith_ir::DType;
+
+use super::Library;
+use super::convert::Convert;
+use super::denormals::Flush;
+use super::operands::{Block, Buffers, Destination, Matrix, padded_stride, piece};
+use super::product::Product;
+use super::simd::Machine;
+use super::strip::{Format, Panels, STRIP_ROWS, Start};
+use super::weights::{FillPanel, PackedWeights, pack_panel};
+
+/// The most rows in a task.
+const MAX_ROWS: usize = 264;
+/// The most steps in a block.
+const MAX_DEPTH: usize = 384;
+/// The most elements in a block of B. Two blocks, and what passes by, fit a cache of 512 KiB.
+const BLOCK_ELEMENTS: usize = 96 * 384;
+
+/// `batches` products `[m, k] * [k, n]`.
+pub(super) struct Gemm<'a> {
+    pub batches: usize,
+    pub m: usize,
+    pub k: usize,
+    pub n: usize,
+    pub a: Lhs<'a>,
+    pub b: Weights<'a>,
+    pub out: Destination<'a>,
+    pub place: &'a (dyn Fn(usize) -> Place + Sync),
+}
+
+/// The left operand.
+#[derive(Clone, Copy)]
+pub(super) enum Lhs<'a> {
+    Strided(Matrix),
+    /// `gather(offset, rows, to, stride)` writes those rows, of `k` words each.
+    Gathered(&'a (dyn Fn(isize, Range<usize>, *mut f32, usize) + Sync)),
+}
+
+/// The right operand.
+#[derive(Clone, Copy)]
+pub(super) enum Weights<'a> {
+    Packed(&'a PackedWeights),
+    Strided(Matrix),
+    /// Written panel by panel, in this format.
+    Gathered(Format, &'a FillPanel<'a>),
+}
+
+/// Where one batch's operands are.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Place {
+    /// Offsets in elements; for packed weights, in matrices.
+    pub a: isize,
+    pub b: isize,
+    pub out: isize,
+    /// What an epilogue calls this batch's row 0 and column 0.
+    pub first_row: usize,
+    pub first_col: usize,
+}
+
+impl Library {
+    /// # Safety
+    /// As for [`Library::matmul`].
+    pub(super) unsafe fn gemm(&self, gemm: &Gemm<'_>) {
+        if gemm.batches == 0 || gemm.m == 0 || gemm.n == 0 {
+            return;
+        }
+        if let Weights::Packed(weights) = gemm.b {
+            assert_eq!(
+                (weights.machine, weights.k, weights.n),
+                (self.machine, gemm.k, gemm.n),
+                "packed weights"
+            );
+        }
+        let plan = Plan::new(self, gemm);
+        let scratch_bytes = plan.buffers.bytes() + gemm.out.scratch_bytes();
+        self.pool.run(plan.tasks(), scratch_bytes, &|tasks, scratch| {
+            let ([a, b, tile], scratch) = plan.buffers.cut(scratch);
+            let mut worker = Worker { plan: &plan, a, b, tile, scratch, copied: None, flush: Flush::begin() };
+            // SAFETY: the buffers have the plan's sizes, and no two tasks have an output in common.
+            tasks.for_each(|task| unsafe { worker.run(task) });
+        });
+    }
+}
+
+struct Plan<'a> {
+    gemm: &'a Gemm<'a>,
+    machine: Machine,
+    panels: usize,
+    /// Tasks get panels in multiples of this.
+    group: usize,
+    row_blocks: usize,
+    col_blocks: usize,
+    depth_blocks: usize,
+    /// The stride of the copy of A, if it cannot be read where it lies.
+    copy_stride: Option<usize>,
+    tile_stride: usize,
+    /// For a task's rows of A, a block of B, and a task's sums.
+    buffers: Buffers<3>,
+}
+
+struct Task {
+    place: Place,
+    rows: Range<usize>,
+    panels: Range<usize>,
+}
+
+impl<'a> Plan<'a> {
+    fn new(library: &Library, gemm: &'a Gemm<'a>) -> Plan<'a> {
+        let (&Gemm { batches, m, k, n, .. }, machine) = (gemm, library.machine);
+        let copied = !matches!(gemm.a, Lhs::Strided(Matrix { dtype: DType::F32, col_stride: 1, .. }));
+        let max_rows = if copied { ((1 << 20) / k.max(1)).clamp(STRIP_ROWS, MAX_ROWS) } else { MAX_ROWS };
+        let mut row_blocks = m.div_ceil(max_rows);
+
+        // A single strip uses each weight once, so there is nothing to keep in cache.
+        let streams = m <= STRIP_ROWS && matches!(gemm.b, Weights::Packed(_));
+        let depth_blocks = if streams { 1 } else { k.div_ceil(MAX_DEPTH).max(1) };
+        let depth = k.div_ceil(depth_blocks);
+        let (panels, group) = (n.div_ceil(machine.panel_cols()), machine.panels_at_once(m));
+        let (groups, group_cols) = (panels.div_ceil(group), group * machine.panel_cols());
+        let max_cols = (BLOCK_ELEMENTS / depth.max(1)).min(512);
+        let mut col_blocks = groups.div_ceil((max_cols / group_cols).max(1));
+
+        // Reading a weight takes as long as about eight multiply-adds.
+        let threads = library.threads_for([m.max(8), k, n].into_iter().fold(batches, usize::saturating_mul));
+        // Cut further until the threads get equal shares, or so many tasks that it matters little.
+        let uneven = |tasks: usize| !tasks.is_multiple_of(threads) && tasks < 16 * threads;
+        while uneven(batches * row_blocks * col_blocks) {
+            let (rows, cols) = (m / (row_blocks + 1), groups / (col_blocks + 1) * group_cols);
+            if cols > 0 && (2 * cols >= rows || m <= n) {
+                col_blocks += 1;
+            } else if rows >= STRIP_ROWS {
+                row_blocks += 1;
+            } else {
+                break;
+            }
+        }
+
+        let (rows, cols) = (m.div_ceil(row_blocks), groups.div_ceil(col_blocks) * group_cols);
+        let (copy_stride, tile_stride) = (copied.then(|| padded_stride(k)), padded_stride(cols));
+        let b_elements = if matches!(gemm.b, Weights::Packed(_)) { 0 } else { depth * cols };
+        let buffers = Buffers([rows * copy_stride.unwrap_or(0), b_elements, rows * tile_stride]);
+        Plan {
+            gemm,
+            machine,
+            panels,
+            group,
+            row_blocks,
+            col_blocks,
+            depth_blocks,
+            copy_stride,
+            tile_stride,
+            buffers,
+        }
+    }
+
+    fn tasks(&self) -> usize {
+        self.gemm.batches * self.row_blocks * self.col_blocks
+    }
+
+    fn task(&self, index: usize) -> Task {
+        let (outer, col_block) = (index / self.col_blocks, index % self.col_blocks);
+        let groups = piece(self.panels.div_ceil(self.group), self.col_blocks, col_block);
+        Task {
+            place: (self.gemm.place)(outer / self.row_blocks),
+            rows: piece(self.gemm.m, self.row_blocks, outer % self.row_blocks),
+            panels: groups.start * self.group..self.panels.min(groups.end * self.group),
+        }
+    }
+
+    /// The packed weights that a thread is likely to need after this block of this task.
+    fn next_block(&self, index: usize, task: &Task, depth: &Range<usize>) -> Option<*const u8> {
+        let Weights::Packed(weights) = self.gemm.b else { return None };
+        let block = |task: &Task, step| weights.panels(task.place.b as usize, task.panels.clone(), step).data;
+        if depth.end < self.gemm.k {
+            Some(block(task, depth.end))
+        } else {
+            (index + 1 < self.tasks()).then(|| block(&self.task(index + 1), 0))
+        }
+    }
+}
+
+/// One thread's part in a call.
+struct Worker<'a> {
+    plan: &'a Plan<'a>,
+    a: *mut f32,
+    b: *mut f32,
+    tile: *mut f32,
+    scratch: &'a mut [u8],
+    /// The offset and the first row of what `a` holds.
+    copied: Option<(isize, usize)>,
+    flush: Flush,
+}
+
+impl Worker<'_> {
+    unsafe fn run(&mut self, index: usize) {
+        let Plan { gemm, machine, depth_blocks, tile_stride, .. } = *self.plan;
+        let task = self.plan.task(index);
+        let width = machine.panel_cols();
+        let cols = task.panels.start * width..gemm.n.min(task.panels.end * width);
+        // Strips write whole panels of adjacent columns, so only those can go straight to memory.
+        let direct = match gemm.out {
+            Destination::Memory { data, row_stride, col_stride: 1 } if cols.len().is_multiple_of(width) => {
+                let offset = task.place.out + task.rows.start as isize * row_stride + cols.start as isize;
+                Some((data.cast::<f32>().wrapping_offset(offset), row_stride))
+            }
+            _ => None,
+        };
+        let (c, c_stride) = direct.unwrap_or((self.tile, tile_stride as isize));
+        // SAFETY: the task's rows, columns and depths are within the operands and the buffers.
+        unsafe {
+            let (a, a_stride) = self.rows_of_a(&task);
+            for block in 0..depth_blocks {
+                let depth = piece(gemm.k, depth_blocks, block);
+                let product = Product {
+                    rows: task.rows.len(),
+                    depth: depth.len(),
+                    a: a.wrapping_add(depth.start),
+                    a_stride,
+                    b: self.block_of_b(&task, &depth, &cols),
+                    c,
+                    c_stride,
+                    start: if block == 0 { Start::Zero } else { Start::Sums },
+                    next: self.plan.next_block(index, &task, &depth),
+                };
+                for (rows, mut strip) in product.strips(machine) {
+                    if depth_blocks == 1 && direct.is_none() {
+                        // No sums are carried over, so every strip can use the same few cache lines.
+                        strip.c = self.tile;
+                    }
+                    machine.run(&strip);
+                    if block + 1 == depth_blocks && direct.is_none() {
+                        let rows = task.rows.start + rows.start..task.rows.start + rows.end;
+                        let tile = strip.c.cast_const().cast();
+                        let block = Block { rows, cols: cols.clone(), tile, tile_row_stride: tile_stride };
+                        gemm.out.deliver(&task.place, block, self.scratch, &self.flush);
+                    }
+                }
+            }
+        }
+    }
+
+    /// The task's rows of A as adjacent 32-bit words, and their stride.
+    unsafe fn rows_of_a(&mut self, task: &Task) -> (*const f32, isize) {
+        let Plan { gemm, machine, copy_stride, .. } = *self.plan;
+        let rows = |a: Matrix| a.offset(task.place.a).at(task.rows.start, 0);
+        if let (Lhs::Strided(a), None) = (gemm.a, copy_stride) {
+            return (rows(a).data.cast(), a.row_stride);
+        }
+        let (to, stride) = (self.a, copy_stride.unwrap_or_default());
+        let wanted = Some((task.place.a, task.rows.start));
+        if std::mem::replace(&mut self.copied, wanted) != wanted {
+            match gemm.a {
+                Lhs::Strided(a) => {
+                    let (from, rows, cols) = (rows(a), task.rows.len(), gemm.k);
+                    // SAFETY: the buffer was sized for the largest task.
+                    unsafe { machine.run(&Convert { from, rows, cols, to, to_stride: stride as isize }) };
+                }
+                Lhs::Gathered(gather) => gather(task.place.a, task.rows.clone(), to, stride),
+            }
+        }
+        (to, stride as isize)
+    }
+
+    unsafe fn block_of_b(&mut self, task: &Task, depth: &Range<usize>, cols: &Range<usize>) -> Panels {
+        let (machine, count) = (self.plan.machine, task.panels.len());
+        let width = machine.panel_cols();
+        let lay_out = |format: Format, fill: &FillPanel<'_>| {
+            let step_bytes = width * format.lane_bytes();
+            let (data, panel_bytes) = (self.b.cast::<u8>(), step_bytes * depth.len());
+            for (panel, col) in cols.clone().step_by(width).enumerate() {
+                let (cols, to) = (col..cols.end.min(col + width), data.wrapping_add(panel * panel_bytes));
+                fill(task.place.b as usize, depth.clone(), cols, to);
+            }
+            Panels { data, format, count, step_bytes: step_bytes as isize, panel_bytes: panel_bytes as isize }
+        };
+        match self.plan.gemm.b {
+            Weights::Packed(weights) => {
+                assert!((task.place.b as usize) < weights.matrices, "no such matrix in {weights:?}");
+                weights.panels(task.place.b as usize, task.panels.clone(), depth.start)
+            }
+            Weights::Gathered(format, fill) => lay_out(format, fill),
+            Weights::Strided(b) => {
+                // Laying B out is not worth it for one or two strips, if they can read it as it is.
+                if task.rows.len() <= 2 * STRIP_ROWS
+                    && b.col_stride == 1
+                    && cols.len().is_multiple_of(width)
+                    && let Ok(format) = Format::of(b.dtype)
+                {
+                    let data = b.offset(task.place.b).at(depth.start, cols.start).data;
+                    let size = format.lane_bytes() as isize;
+                    let (step_bytes, panel_bytes) = (b.row_stride * size, width as isize * size);
+                    return Panels { data, format, count, step_bytes, panel_bytes };
+                }
+                lay_out(Format::F32, &|offset, depth, cols, to| {
+                    let from = b.offset(offset as isize).at(depth.start, cols.start);
+                    // SAFETY: the buffer was sized for the largest block.
+                    unsafe { pack_panel(machine, Format::F32, from, depth.len(), cols.len(), to) }
+                })
+            }
+        }
+    }
+}
+
+impl Destination<'_> {
+    /// Hands over a finished block, whose rows and columns count from `place`.
+    ///
+    /// # Safety
+    /// The block's tile is readable, and its elements of a destination in memory are writable.
+    pub(super) unsafe fn deliver(&self, place: &Place, mut block: Block, scratch: &mut [u8], flush: &Flush) {
+        let Block { rows, cols, tile, tile_row_stride } = &mut block;
+        match *self {
+            Destination::Epilogue { run, .. } => {
+                *rows = place.first_row + rows.start..place.first_row + rows.end;
+                *cols = place.first_col + cols.start..place.first_col + cols.end;
+                flush.suspended(|| run(&block, scratch));
+            }
+            Destination::Memory { data, row_stride, col_stride } => {
+                for (index, row) in rows.enumerate() {
+                    // SAFETY: the caller's promise covers these rows and columns.
+                    unsafe {
+                        let from = tile.cast::<u32>().add(index * *tile_row_stride);
+                        let offset = place.out + row as isize * row_stride + cols.start as isize * col_stride;
+                        let to = data.cast::<u32>().offset(offset);
+                        match col_stride {
+                            1 => to.copy_from_nonoverlapping(from, cols.len()),
+                            _ => (0..cols.len())
+                                .for_each(|col| *to.offset(col as isize * col_stride) = *from.add(col)),
+                        }
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! Batched matrix multiplication, on operands of any layout.
+
+use super::Library;
+use super::gemm::{Gemm, Lhs, Place, Weights};
+use super::operands::{BatchAxis, Destination, Matrix};
+use super::weights::PackedWeights;
+
+/// `out[batch.., m, n] = a[batch.., m, k] * b[batch.., k, n]`, for f32, f16 or bf16 operands (which
+/// may differ), summed in f32.
+#[derive(Clone, Copy)]
+pub struct Matmul<'a> {
+    /// The batch axes, outermost first, with the strides of `[a, b, out]`. For packed weights, the
+    /// stride of `b` counts matrices. For an epilogue, that of `out` is ignored.
+    pub batch: &'a [BatchAxis<3>],
+    /// The rows of `a`.
+    pub m: usize,
+    /// The columns of `a` and the rows of `b`.
+    pub k: usize,
+    /// The columns of `b`.
+    pub n: usize,
+    /// The left operand.
+    pub a: Matrix,
+    /// The right operand.
+    pub b: Rhs<'a>,
+    /// Where the result goes.
+    pub out: Destination<'a>,
+}
+
+/// The right operand of a [`Matmul`].
+#[derive(Clone, Copy)]
+pub enum Rhs<'a> {
+    /// Weights that [`Library::pack`] has laid out.
+    Packed(&'a PackedWeights),
+    /// A matrix that is laid out anew, block by block, during the call.
+    Strided(Matrix),
+}
+
+impl Library {
+    /// Runs a matmul on the pool. It allocates nothing.
+    ///
+    /// # Safety
+    /// Every element that the operands describe is readable, and nothing writes to it during the
+    /// call. A destination in memory is aligned and writable, and its elements are all distinct.
+    ///
+    /// # Panics
+    /// If a dtype is not supported, or packed weights have another shape or instruction set.
+    pub unsafe fn matmul(&self, call: &Matmul<'_>) {
+        let Matmul { mut batch, mut m, k, n, mut a, b, mut out } = *call;
+        // Batches that share `b`, and whose rows are evenly spaced, are just more rows.
+        while let Some((&BatchAxis { size, strides: [a_step, b_step, out_step] }, outer)) = batch.split_last()
+        {
+            if size != 1 && b_step != 0 {
+                break;
+            }
+            let mut unused = 0;
+            let (out_row_stride, out_step) = match &mut out {
+                Destination::Memory { row_stride, .. } => (row_stride, out_step),
+                Destination::Epilogue { .. } => (&mut unused, 0),
+            };
+            if m == 1 {
+                (a.row_stride, *out_row_stride) = (a_step, out_step);
+            }
+            if size != 1
+                && [a_step, out_step] != [a.row_stride, *out_row_stride].map(|step| step * m as isize)
+            {
+                break;
+            }
+            (batch, m) = (outer, m * size);
+        }
+        let place = |index: usize| {
+            let [a, b, out] = BatchAxis::offsets(batch, index);
+            Place { a, b, out, first_row: index * m, first_col: 0 }
+        };
+        let b = match b {
+            Rhs::Packed(weights) => Weights::Packed(weights),
+            Rhs::Strided(matrix) => Weights::Strided(matrix),
+        };
+        let gemm =
+            Gemm { batches: BatchAxis::count(batch), m, k, n, a: Lhs::Strided(a), b, out, place: &place };
+        // SAFETY: these are the same elements that the caller vouches for.
+        unsafe { self.gemm(&gemm) }
+    }
+}

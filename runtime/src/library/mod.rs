@@ -1,0 +1,89 @@
+//! The hand-written CPU library: matmul, attention and convolution on raw pointers.
+//!
+//! Each algorithm is written once, over the `Simd` trait, and nearly all arithmetic happens in one
+//! microkernel (`strip`). Sizes and strides count elements unless their name says bytes.
+//!
+//! Invariant: the order in which an output's terms are summed does not depend on how the work is
+//! divided, so results do not depend on the thread count. On x86 the library's own arithmetic takes
+//! subnormal f32 values as zero; epilogues run in the caller's floating-point mode.
+
+mod attention;
+mod ceilings;
+mod convert;
+mod convolution;
+mod denormals;
+mod gemm;
+mod isa;
+mod matmul;
+mod operands;
+mod product;
+mod simd;
+mod strip;
+#[cfg(test)]
+mod tests;
+mod weights;
+
+use std::sync::Arc;
+
+use tensmith_ir::{DType, Isa};
+
+pub use attention::{Attention, Heads, NanRows, Visibility};
+pub use ceilings::Ceilings;
+pub use convolution::{ConvAxis, ConvShape, Convolution, Filter, FilterSource, PackedFilter, Rounding};
+pub use isa::{host_isa, host_supports};
+pub use matmul::{Matmul, Rhs};
+pub use operands::{BatchAxis, Block, Destination, Matrix};
+use simd::Machine;
+pub use weights::PackedWeights;
+
+use crate::pool::Pool;
+
+/// The library, bound to an instruction set and a thread pool. Cheap to clone.
+#[derive(Clone, Debug)]
+pub struct Library {
+    machine: Machine,
+    pool: Arc<Pool>,
+}
+
+/// Why the library could not be set up, or could not pack weights.
+#[derive(Debug, thiserror::Error)]
+pub enum LibraryError {
+    /// `TENSMITH_ISA` has an unknown value.
+    #[error("TENSMITH_ISA is `{0}`\nhelp: unset it, or set it to cranelift, avx2, avx512 or neon")]
+    UnknownIsa(String),
+    /// The processor lacks the instruction set.
+    #[error("this processor does not have {0:?}\nhelp: compile for the host's own target")]
+    MissingIsa(Isa),
+    /// Weights of this dtype cannot be packed.
+    #[error("cannot pack weights of dtype {0}\nhelp: cast them to f32, f16 or bf16")]
+    WeightDType(DType),
+    /// There was no memory for packed weights.
+    #[error(
+        "cannot map {bytes} bytes for packed weights: {source}\nhelp: free memory, or use smaller weights"
+    )]
+    Memory {
+        /// How much was asked for.
+        bytes: usize,
+        /// What the operating system said.
+        source: std::io::Error,
+    },
+}
+
+impl Library {
+    /// The library for `isa`, which the processor must have; [`host_isa`] gives the best one.
+    pub fn new(isa: Isa, pool: Arc<Pool>) -> Result<Library, LibraryError> {
+        Ok(Library { machine: Machine::detect(isa).ok_or(LibraryError::MissingIsa(isa))?, pool })
+    }
+
+    /// The pool that calls run on.
+    pub fn pool(&self) -> &Arc<Pool> {
+        &self.pool
+    }
+
+    /// How many threads are worth using on `multiply_adds` of work.
+    fn threads_for(&self, multiply_adds: usize) -> usize {
+        /// About two microseconds, which is what it costs to bring in a worker and its results.
+        const PER_THREAD: usize = 1 << 16;
+        (multiply_adds / PER_THREAD).clamp(1, self.pool.threads())
+    }
+}

@@ -1,0 +1,75 @@
+//! AVX2 with FMA and F16C: 16 registers of 8 lanes.
+
+use std::arch::x86_64::*;
+
+use half::{bf16, f16};
+
+use super::{Element, Routine, Simd, methods};
+
+pub(super) struct Avx2;
+
+pub(super) fn detected() -> bool {
+    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
+}
+
+impl Simd for Avx2 {
+    const LANES: usize = 8;
+    const REGISTERS: usize = 16;
+    type Vector = __m256;
+
+    #[inline(never)]
+    #[target_feature(enable = "avx2,fma,f16c")]
+    unsafe fn enter<R: Routine>(routine: &R) {
+        routine.run::<Self>();
+    }
+
+    methods! {
+        fn splat(value: f32) -> __m256 = _mm256_set1_ps(value);
+        fn load(from: *const f32) -> __m256 = _mm256_loadu_ps(from);
+        fn load_f16(from: *const f16) -> __m256 = _mm256_cvtph_ps(_mm_loadu_si128(from.cast()));
+        fn load_bf16(from: *const bf16) -> __m256 =
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))));
+        fn store(to: *mut f32, value: __m256) = _mm256_storeu_ps(to, value);
+        fn add(a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
+        fn sub(a: __m256, b: __m256) -> __m256 = _mm256_sub_ps(a, b);
+        fn mul(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
+        fn div(a: __m256, b: __m256) -> __m256 = _mm256_div_ps(a, b);
+        fn max(a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
+        fn low_bits_as_exponent(a: __m256) -> __m256 =
+            _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a)));
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
+        fn prefetch(line: *const u8) = _mm_prefetch::<_MM_HINT_T1>(line.cast());
+    }
+
+    #[inline(always)]
+    unsafe fn sum(a: __m256) -> f32 {
+        let four = _mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
+        let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+        _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+    }
+
+    #[inline(always)]
+    unsafe fn transpose<E: Element>(from: *const E, from_stride: isize, to: *mut f32, to_stride: isize) {
+        // Transposes each 4 by 4 quarter within its half of the registers, then exchanges halves.
+        let mut quarters = [[_mm256_setzero_ps(); 4]; 2];
+        for (half, quarter) in quarters.iter_mut().enumerate() {
+            let from = from.offset(4 * half as isize * from_stride);
+            let (a, b) = (E::load::<Self>(from), E::load::<Self>(from.offset(from_stride)));
+            let c = E::load::<Self>(from.offset(2 * from_stride));
+            let d = E::load::<Self>(from.offset(3 * from_stride));
+            let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+            *quarter = [
+                _mm256_shuffle_ps::<0x44>(ab_low, cd_low),
+                _mm256_shuffle_ps::<0xee>(ab_low, cd_low),
+                _mm256_shuffle_ps::<0x44>(ab_high, cd_high),
+                _mm256_shuffle_ps::<0xee>(ab_high, cd_high),
+            ];
+        }
+        for col in 0..4 {
+            let (top, bottom) = (quarters[0][col as usize], quarters[1][col as usize]);
+            Self::store(to.offset(col * to_stride), _mm256_permute2f128_ps::<0x20>(top, bottom));
+            Self::store(to.offset((col + 4) * to_stride), _mm256_permute2f128_ps::<0x31>(top, bottom));
+        }
+    }
+}

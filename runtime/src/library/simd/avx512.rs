@@ -1,0 +1,54 @@
+//! AVX-512 (F, BW, DQ and VL): 32 registers of 16 lanes.
+
+use std::arch::x86_64::*;
+
+use half::{bf16, f16};
+
+use super::avx2::{self, Avx2};
+use super::{Element, Routine, Simd, methods};
+
+pub(super) struct Avx512;
+
+pub(super) fn detected() -> bool {
+    avx2::detected()
+        && is_x86_feature_detected!("avx512f")
+        && is_x86_feature_detected!("avx512bw")
+        && is_x86_feature_detected!("avx512dq")
+        && is_x86_feature_detected!("avx512vl")
+}
+
+impl Simd for Avx512 {
+    const LANES: usize = 16;
+    const REGISTERS: usize = 32;
+    type Vector = __m512;
+
+    #[inline(never)]
+    #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")]
+    unsafe fn enter<R: Routine>(routine: &R) {
+        routine.run::<Self>();
+    }
+
+    methods! {
+        fn splat(value: f32) -> __m512 = _mm512_set1_ps(value);
+        fn load(from: *const f32) -> __m512 = _mm512_loadu_ps(from);
+        fn load_f16(from: *const f16) -> __m512 = _mm512_cvtph_ps(_mm256_loadu_si256(from.cast()));
+        fn load_bf16(from: *const bf16) -> __m512 =
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))));
+        fn store(to: *mut f32, value: __m512) = _mm512_storeu_ps(to, value);
+        fn add(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
+        fn sub(a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);
+        fn mul(a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
+        fn div(a: __m512, b: __m512) -> __m512 = _mm512_div_ps(a, b);
+        fn max(a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
+        fn low_bits_as_exponent(a: __m512) -> __m512 =
+            _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(a)));
+        fn sum(a: __m512) -> f32 = _mm512_reduce_add_ps(a);
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
+        fn prefetch(line: *const u8) = Avx2::prefetch(line);
+    }
+
+    #[inline(always)]
+    unsafe fn transpose<E: Element>(from: *const E, from_stride: isize, to: *mut f32, to_stride: isize) {
+        Avx2::transpose(from, from_stride, to, to_stride);
+    }
+}

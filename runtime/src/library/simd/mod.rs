@@ -1,0 +1,198 @@
+//! The vector operations that the library is written in, and the way into each instruction set.
+//!
+//! Invariant: a [`Machine`] exists only for an instruction set that the processor has. Generic code
+//! must be `#[inline(always)]` and free of closures all the way down from [`Routine::run`], or it is
+//! compiled without that instruction set.
+#![allow(unsafe_op_in_unsafe_fn, reason = "each method is an intrinsic or two, under the trait's contract")]
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod portable;
+
+use half::{bf16, f16};
+use portable::Portable;
+use tensmith_ir::Isa;
+
+/// The side of the square that [`Simd::transpose`] takes.
+pub(super) const SQUARE: usize = 8;
+
+/// Work that is compiled once for each instruction set.
+pub(super) trait Routine {
+    /// # Safety
+    /// The processor has `S`, and the pointers in `self` are valid as its fields describe.
+    unsafe fn run<S: Simd>(&self);
+}
+
+/// Vectors of 32-bit lanes.
+///
+/// Every method needs a processor with the instruction set, and pointers (of any alignment) that
+/// are valid for one element a lane.
+pub(super) trait Simd: Sized {
+    const LANES: usize;
+    const REGISTERS: usize;
+    type Vector: Copy;
+
+    /// Runs `routine` as a function of its own, compiled for this instruction set.
+    unsafe fn enter<R: Routine>(routine: &R);
+
+    unsafe fn splat(value: f32) -> Self::Vector;
+    unsafe fn load(from: *const f32) -> Self::Vector;
+    unsafe fn load_f16(from: *const f16) -> Self::Vector;
+    unsafe fn load_bf16(from: *const bf16) -> Self::Vector;
+    unsafe fn store(to: *mut f32, value: Self::Vector);
+    unsafe fn add(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    unsafe fn sub(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    unsafe fn mul(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    unsafe fn div(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// NaN where `b` is NaN; either operand where only `a` is.
+    unsafe fn max(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Shifts each lane's bits left by 23.
+    unsafe fn low_bits_as_exponent(a: Self::Vector) -> Self::Vector;
+    /// The sum of the lanes.
+    unsafe fn sum(a: Self::Vector) -> f32;
+    /// `a * b + c`, fused where the instruction set can.
+    unsafe fn mul_add(a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+
+    /// Writes the transpose of a square of side [`SQUARE`], widened to f32.
+    #[inline(always)]
+    unsafe fn transpose<E: Element>(from: *const E, from_stride: isize, to: *mut f32, to_stride: isize) {
+        for row in 0..SQUARE as isize {
+            for col in 0..SQUARE as isize {
+                *to.offset(col * to_stride + row) =
+                    from.offset(row * from_stride + col).read_unaligned().widen();
+            }
+        }
+    }
+
+    /// Starts to bring a line into the second-level cache. Any address will do.
+    #[inline(always)]
+    unsafe fn prefetch(_line: *const u8) {}
+}
+
+/// A float type that widens to f32 as it is loaded.
+pub(super) trait Element: Copy {
+    fn widen(self) -> f32;
+    unsafe fn load<S: Simd>(from: *const Self) -> S::Vector;
+}
+
+macro_rules! element {
+    ($type:ty, $load:ident) => {
+        impl Element for $type {
+            #[inline(always)]
+            fn widen(self) -> f32 {
+                self.into()
+            }
+
+            #[inline(always)]
+            unsafe fn load<S: Simd>(from: *const Self) -> S::Vector {
+                S::$load(from)
+            }
+        }
+    };
+}
+element!(f32, load);
+element!(f16, load_f16);
+element!(bf16, load_bf16);
+
+/// Evaluates `$body` with `$element` naming the [`Element`] of a dtype.
+macro_rules! with_element {
+    ($dtype:expr, $element:ident => $body:expr) => {
+        match $dtype {
+            tensmith_ir::DType::F32 => with_element!(@ $element = f32, $body),
+            tensmith_ir::DType::F16 => with_element!(@ $element = half::f16, $body),
+            tensmith_ir::DType::BF16 => with_element!(@ $element = half::bf16, $body),
+            dtype => panic!("the library was given {dtype} where it takes f32, f16 or bf16"),
+        }
+    };
+    (@ $element:ident = $type:ty, $body:expr) => {{
+        type $element = $type;
+        $body
+    }};
+}
+pub(super) use with_element;
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Machine(Kind);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
+    /// Portable code with the widths and tile shapes of AVX-512.
+    #[cfg(test)]
+    LikeAvx512,
+}
+
+/// Evaluates `$body` with `$simd` naming the machine's implementation of [`Simd`].
+macro_rules! with_simd {
+    ($machine:expr, $simd:ident => $body:expr) => {
+        match $machine.0 {
+            Kind::Portable => with_simd!(@ $simd = Portable<4, 16>, $body),
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx2 => with_simd!(@ $simd = avx2::Avx2, $body),
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512 => with_simd!(@ $simd = avx512::Avx512, $body),
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon => with_simd!(@ $simd = neon::Neon, $body),
+            #[cfg(test)]
+            Kind::LikeAvx512 => with_simd!(@ $simd = Portable<16, 32>, $body),
+        }
+    };
+    (@ $simd:ident = $type:ty, $body:expr) => {{
+        type $simd = $type;
+        $body
+    }};
+}
+
+impl Machine {
+    #[cfg(test)]
+    pub(super) const LIKE_AVX512: Machine = Machine(Kind::LikeAvx512);
+
+    pub(super) fn detect(isa: Isa) -> Option<Machine> {
+        match isa {
+            Isa::Portable => Some(Machine(Kind::Portable)),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2 if avx2::detected() => Some(Machine(Kind::Avx2)),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512 if avx512::detected() => Some(Machine(Kind::Avx512)),
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon => Some(Machine(Kind::Neon)),
+            _ => None,
+        }
+    }
+
+    pub(super) fn lanes(self) -> usize {
+        with_simd!(self, S => S::LANES)
+    }
+
+    pub(super) fn registers(self) -> usize {
+        with_simd!(self, S => S::REGISTERS)
+    }
+
+    /// # Safety
+    /// The pointers in `routine` are valid as its fields describe.
+    pub(super) unsafe fn run(self, routine: &impl Routine) {
+        with_simd!(self, S => S::enter(routine))
+    }
+}
+
+/// Defines methods of [`Simd`] as one expression each.
+macro_rules! methods {
+    ($(fn $name:ident($($arg:ident: $type:ty),*) $(-> $result:ty)? = $body:expr;)*) => {$(
+        #[inline(always)]
+        unsafe fn $name($($arg: $type),*) $(-> $result)? {
+            $body
+        }
+    )*};
+}
+use methods;

@@ -1,0 +1,65 @@
+//! NEON, which every 64-bit Arm processor has: 32 registers of 4 lanes.
+
+use std::arch::aarch64::*;
+use std::arch::asm;
+
+use half::{bf16, f16};
+
+use super::{Element, Routine, SQUARE, Simd, methods};
+
+pub(super) struct Neon;
+
+type V = float32x4_t;
+
+impl Simd for Neon {
+    const LANES: usize = 4;
+    const REGISTERS: usize = 32;
+    type Vector = V;
+
+    #[inline(never)]
+    unsafe fn enter<R: Routine>(routine: &R) {
+        routine.run::<Self>();
+    }
+
+    methods! {
+        fn splat(value: f32) -> V = vdupq_n_f32(value);
+        fn load(from: *const f32) -> V = from.cast::<V>().read_unaligned();
+        fn load_bf16(from: *const bf16) -> V =
+            vreinterpretq_f32_u32(vshll_n_u16::<16>(from.cast::<uint16x4_t>().read_unaligned()));
+        fn store(to: *mut f32, value: V) = to.cast::<V>().write_unaligned(value);
+        fn add(a: V, b: V) -> V = vaddq_f32(a, b);
+        fn sub(a: V, b: V) -> V = vsubq_f32(a, b);
+        fn mul(a: V, b: V) -> V = vmulq_f32(a, b);
+        fn div(a: V, b: V) -> V = vdivq_f32(a, b);
+        fn max(a: V, b: V) -> V = vmaxq_f32(a, b);
+        fn low_bits_as_exponent(a: V) -> V = vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(a)));
+        fn sum(a: V) -> f32 = vaddvq_f32(a);
+        fn mul_add(a: V, b: V, c: V) -> V = vfmaq_f32(c, a, b);
+        fn prefetch(line: *const u8) =
+            asm!("prfm pldl2keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(from: *const f16) -> V {
+        let (halves, wide) = (from.cast::<uint16x4_t>().read_unaligned(), &mut vdupq_n_f32(0.0));
+        asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) *wide, in(vreg) halves, options(pure, nomem, nostack));
+        *wide
+    }
+
+    #[inline(always)]
+    unsafe fn transpose<E: Element>(from: *const E, from_stride: isize, to: *mut f32, to_stride: isize) {
+        for row in (0..SQUARE as isize).step_by(4) {
+            for col in (0..SQUARE as isize).step_by(4) {
+                let (from, to) = (from.offset(row * from_stride + col), to.offset(col * to_stride + row));
+                let (a, b) = (E::load::<Self>(from), E::load::<Self>(from.offset(from_stride)));
+                let c = E::load::<Self>(from.offset(2 * from_stride));
+                let d = E::load::<Self>(from.offset(3 * from_stride));
+                let (ac, bd) = (vzipq_f32(a, c), vzipq_f32(b, d));
+                let (low, high) = (vzipq_f32(ac.0, bd.0), vzipq_f32(ac.1, bd.1));
+                for (line, value) in [low.0, low.1, high.0, high.1].into_iter().enumerate() {
+                    Self::store(to.offset(line as isize * to_stride), value);
+                }
+            }
+        }
+    }
+}

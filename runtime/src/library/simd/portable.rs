@@ -1,0 +1,36 @@
+//! Vectors as plain arrays, for any processor. The compiler vectorises them as far as it can.
+
+use std::array::from_fn;
+
+use half::{bf16, f16};
+
+use super::{Routine, Simd, methods};
+
+pub(super) struct Portable<const N: usize, const REGISTERS: usize>;
+
+impl<const N: usize, const REGISTERS: usize> Simd for Portable<N, REGISTERS> {
+    const LANES: usize = N;
+    const REGISTERS: usize = REGISTERS;
+    type Vector = [f32; N];
+
+    #[inline(never)]
+    unsafe fn enter<R: Routine>(routine: &R) {
+        routine.run::<Self>();
+    }
+
+    methods! {
+        fn splat(value: f32) -> [f32; N] = [value; N];
+        fn load(from: *const f32) -> [f32; N] = from.cast::<[f32; N]>().read_unaligned();
+        fn load_f16(from: *const f16) -> [f32; N] = from.cast::<[f16; N]>().read_unaligned().map(f16::to_f32);
+        fn load_bf16(from: *const bf16) -> [f32; N] = from.cast::<[bf16; N]>().read_unaligned().map(bf16::to_f32);
+        fn store(to: *mut f32, value: [f32; N]) = to.cast::<[f32; N]>().write_unaligned(value);
+        fn add(a: [f32; N], b: [f32; N]) -> [f32; N] = from_fn(|i| a[i] + b[i]);
+        fn sub(a: [f32; N], b: [f32; N]) -> [f32; N] = from_fn(|i| a[i] - b[i]);
+        fn mul(a: [f32; N], b: [f32; N]) -> [f32; N] = from_fn(|i| a[i] * b[i]);
+        fn div(a: [f32; N], b: [f32; N]) -> [f32; N] = from_fn(|i| a[i] / b[i]);
+        fn max(a: [f32; N], b: [f32; N]) -> [f32; N] = from_fn(|i| if a[i] > b[i] { a[i] } else { b[i] });
+        fn low_bits_as_exponent(a: [f32; N]) -> [f32; N] = a.map(|lane| f32::from_bits(lane.to_bits() << 23));
+        fn sum(a: [f32; N]) -> f32 = a.iter().sum();
+        fn mul_add(a: [f32; N], b: [f32; N], c: [f32; N]) -> [f32; N] = from_fn(|i| a[i] * b[i] + c[i]);
+    }
+}

@@ -1,0 +1,254 @@
+//! The microkernel: a few rows of A times some panels of B, with the sums held in registers.
+//!
+//! A is read where it lies, one 32-bit word a row and step, and broadcast. B comes in *panels*, two
+//! vectors wide. Each sum is one chain of multiply-adds in order of depth, whatever the tile's shape.
+
+use std::marker::PhantomData;
+
+use half::{bf16, f16};
+
+use super::simd::{Element, Machine, Routine, Simd};
+
+/// The most rows in a strip. With one panel they fill 12 of 16 registers, and with two 24 of 32.
+pub(super) const STRIP_ROWS: usize = 6;
+/// Steps of depth in one turn of the inner loop.
+const UNROLL: usize = 4;
+const LINE_BYTES: usize = 64;
+
+/// How the elements of a panel are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Format {
+    F32,
+    F16,
+    BF16,
+}
+
+impl Format {
+    /// The bytes of one column in one step.
+    pub(super) fn lane_bytes(self) -> usize {
+        match self {
+            Format::F32 => 4,
+            Format::F16 | Format::BF16 => 2,
+        }
+    }
+}
+
+impl Machine {
+    /// The columns in a panel.
+    pub(super) fn panel_cols(self) -> usize {
+        2 * self.lanes()
+    }
+
+    /// How many panels a strip of `rows` rows works on at once. Few rows need several, for enough
+    /// independent sums to hide the latency of a multiply-add.
+    pub(super) fn panels_at_once(self, rows: usize) -> usize {
+        match rows {
+            1 => 4,
+            _ if rows == 2 || self.registers() >= 32 => 2,
+            _ => 1,
+        }
+    }
+}
+
+/// Panels of B, side by side.
+#[derive(Clone, Copy)]
+pub(super) struct Panels {
+    pub data: *const u8,
+    pub format: Format,
+    pub count: usize,
+    /// From one step of depth to the next.
+    pub step_bytes: isize,
+    /// From one panel to the next.
+    pub panel_bytes: isize,
+}
+
+/// What the sums start from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Start {
+    Zero,
+    /// What `c` holds.
+    Sums,
+}
+
+/// `c[rows, panels] = start + a[rows, depth] * b[depth, panels]`.
+#[derive(Clone, Copy)]
+pub(super) struct Strip {
+    pub rows: usize,
+    pub depth: usize,
+    pub a: *const f32,
+    pub a_stride: isize,
+    pub b: Panels,
+    /// Written in whole panels.
+    pub c: *mut f32,
+    pub c_stride: isize,
+    pub start: Start,
+    /// Where to start prefetching while on the first panel; it moves with the panel.
+    pub prefetch: *const u8,
+    /// From one prefetch to the next. At zero, nothing new is fetched.
+    pub prefetch_step_bytes: usize,
+}
+
+impl Strip {
+    /// Makes this the `index`th of `strips` strips that together prefetch the panels at `next`.
+    pub(super) fn share_prefetch(&mut self, machine: Machine, next: *const u8, index: usize, strips: usize) {
+        let step_bytes = machine.panel_cols() * self.b.format.lane_bytes();
+        let per_turn = prefetches_per_turn(step_bytes);
+        self.prefetch_step_bytes = (UNROLL * step_bytes).div_ceil(per_turn * strips).min(LINE_BYTES);
+        self.prefetch =
+            next.wrapping_add(index * (self.depth / UNROLL) * per_turn * self.prefetch_step_bytes);
+    }
+}
+
+/// Enough for two strips to prefetch as much as one reads.
+const fn prefetches_per_turn(step_bytes: usize) -> usize {
+    (UNROLL * step_bytes).div_ceil(2 * LINE_BYTES)
+}
+
+impl Routine for Strip {
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&self) {
+        // SAFETY: `format` says what the panels hold.
+        unsafe {
+            match self.b.format {
+                Format::F32 => self.with_format::<S, f32>(),
+                Format::F16 => self.with_format::<S, f16>(),
+                Format::BF16 => self.with_format::<S, bf16>(),
+            }
+        }
+    }
+}
+
+impl Strip {
+    #[inline(always)]
+    unsafe fn with_format<S: Simd, W: Element>(&self) {
+        // SAFETY: each arm passes on the number of rows that it matched.
+        unsafe {
+            match self.rows {
+                1 => self.in_groups::<S, W, 1, 4>(),
+                2 => self.in_groups::<S, W, 2, 2>(),
+                3 => self.with_rows::<S, W, 3>(),
+                4 => self.with_rows::<S, W, 4>(),
+                5 => self.with_rows::<S, W, 5>(),
+                6 => self.with_rows::<S, W, 6>(),
+                rows => unreachable!("a strip of {rows} rows"),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn with_rows<S: Simd, W: Element, const ROWS: usize>(&self) {
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            if const { S::REGISTERS >= 32 } {
+                self.in_groups::<S, W, ROWS, 2>();
+            } else {
+                self.in_groups::<S, W, ROWS, 1>();
+            }
+        }
+    }
+
+    /// Takes the panels `PANELS` at a time, and those left over one at a time.
+    #[inline(always)]
+    unsafe fn in_groups<S: Simd, W: Element, const ROWS: usize, const PANELS: usize>(&self) {
+        let (strip, count) = (self, self.b.count);
+        let grouped = count - count % PANELS;
+        // SAFETY: the two calls cover the strip's panels between them.
+        unsafe {
+            S::enter(&Tiles::<W, ROWS, PANELS> { strip, first: 0, end: grouped, weights: PhantomData });
+            if grouped < count {
+                S::enter(&Tiles::<W, ROWS, 1> { strip, first: grouped, end: count, weights: PhantomData });
+            }
+        }
+    }
+}
+
+/// The panels `first..end` of a strip, in tiles of `ROWS` rows by `PANELS` panels.
+struct Tiles<'a, W, const ROWS: usize, const PANELS: usize> {
+    strip: &'a Strip,
+    first: usize,
+    end: usize,
+    weights: PhantomData<W>,
+}
+
+type Sums<S, const ROWS: usize, const PANELS: usize> = [[[<S as Simd>::Vector; 2]; PANELS]; ROWS];
+
+#[allow(clippy::needless_range_loop, reason = "the indices also form addresses")]
+impl<W: Element, const ROWS: usize, const PANELS: usize> Routine for Tiles<'_, W, ROWS, PANELS> {
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&self) {
+        let strip = *self.strip;
+        let Panels { step_bytes, panel_bytes, .. } = strip.b;
+        let mut panel = self.first;
+        while panel < self.end {
+            // SAFETY: rows, steps and panels stay within the strip's, which its maker vouches for.
+            unsafe {
+                let c = strip.c.add(panel * 2 * S::LANES);
+                let mut sums: Sums<S, ROWS, PANELS> = [[[S::splat(0.0); 2]; PANELS]; ROWS];
+                if strip.start == Start::Sums {
+                    for row in 0..ROWS {
+                        for v in 0..2 * PANELS {
+                            sums[row][v / 2][v % 2] =
+                                S::load(c.offset(row as isize * strip.c_stride).add(v * S::LANES));
+                        }
+                    }
+                }
+                let mut a = strip.a;
+                let mut b = strip.b.data.wrapping_offset(panel as isize * panel_bytes);
+                let mut ahead = strip.prefetch.wrapping_offset(panel as isize * panel_bytes);
+                for _ in 0..strip.depth / UNROLL {
+                    for _ in 0..prefetches_per_turn(2 * S::LANES * size_of::<W>()) {
+                        for p in 0..PANELS {
+                            S::prefetch(ahead.wrapping_offset(p as isize * panel_bytes));
+                        }
+                        ahead = ahead.wrapping_add(strip.prefetch_step_bytes);
+                    }
+                    for _ in 0..UNROLL {
+                        Self::step::<S>(&mut sums, a, strip.a_stride, b, panel_bytes);
+                        (a, b) = (a.wrapping_add(1), b.wrapping_offset(step_bytes));
+                    }
+                }
+                for _ in 0..strip.depth % UNROLL {
+                    Self::step::<S>(&mut sums, a, strip.a_stride, b, panel_bytes);
+                    (a, b) = (a.wrapping_add(1), b.wrapping_offset(step_bytes));
+                }
+                for row in 0..ROWS {
+                    for v in 0..2 * PANELS {
+                        S::store(
+                            c.offset(row as isize * strip.c_stride).add(v * S::LANES),
+                            sums[row][v / 2][v % 2],
+                        );
+                    }
+                }
+            }
+            panel += PANELS;
+        }
+    }
+}
+
+#[allow(clippy::needless_range_loop, reason = "the indices also form addresses")]
+impl<W: Element, const ROWS: usize, const PANELS: usize> Tiles<'_, W, ROWS, PANELS> {
+    #[inline(always)]
+    unsafe fn step<S: Simd>(
+        sums: &mut Sums<S, ROWS, PANELS>,
+        a: *const f32,
+        a_stride: isize,
+        b: *const u8,
+        panel_bytes: isize,
+    ) {
+        // SAFETY: the caller points at one step of `ROWS` rows and `PANELS` panels.
+        unsafe {
+            let mut weights = [[S::splat(0.0); 2]; PANELS];
+            for p in 0..PANELS {
+                let b = b.wrapping_offset(p as isize * panel_bytes).cast::<W>();
+                weights[p] = [W::load::<S>(b), W::load::<S>(b.wrapping_add(S::LANES))];
+            }
+            for row in 0..ROWS {
+                let a = S::splat(a.wrapping_offset(row as isize * a_stride).read_unaligned());
+                for p in 0..PANELS {
+                    let (sums, weights) = (&mut sums[row][p], weights[p]);
+                    *sums = [S::mul_add(a, weights[0], sums[0]), S::mul_add(a, weights[1], sums[1])];
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Attention over sizes, dtypes and masks, and on scores that are not finite.
+
+use super::*;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Mask {
+    None,
+    /// One row for all heads and queries.
+    Keys,
+    /// A matrix for each head, in which every third row and some other scores get this value.
+    Full(f32),
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    batch: usize,
+    heads: [usize; 2],
+    lq: usize,
+    lk: usize,
+    d: usize,
+    dv: usize,
+    kv_dtype: DType,
+    mask: Mask,
+    visibility: Visibility,
+    nan_rows: NanRows,
+    /// Replaces the first element of the first value.
+    first_value: f32,
+}
+
+const PLAIN: Case = Case {
+    batch: 1,
+    heads: [2, 1],
+    lq: 1,
+    lk: 1,
+    d: 16,
+    dv: 16,
+    kv_dtype: DType::F32,
+    mask: Mask::None,
+    visibility: Visibility::Full,
+    nan_rows: NanRows::Propagate,
+    first_value: 0.5,
+};
+
+const SCALE: f32 = 0.7;
+
+/// Softmax's weights, as the unfused operations give them.
+fn weights(scores: Vec<f64>, nan_rows: NanRows) -> Vec<f64> {
+    let max = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    let sum: f64 = scores.iter().map(|score| (score - max).exp()).sum();
+    let weight = |score: &f64| (score - max).exp() / sum;
+    scores
+        .iter()
+        .map(weight)
+        .map(|w| if w.is_nan() && nan_rows == NanRows::ZeroWeights { 0.0 } else { w })
+        .collect()
+}
+
+/// The operands are `[batch, length, heads, size]`, as they come from a projection.
+fn check_case(case: Case, random: &mut Random) {
+    let Case { batch, heads: [heads, kv_heads], lq, lk, d, dv, visibility, nan_rows, .. } = case;
+    let (q, k) = (
+        random.data(DType::F32, batch * lq * heads * d),
+        random.data(case.kv_dtype, batch * lk * kv_heads * d),
+    );
+    let mut v: Vec<f32> =
+        random.data(DType::F32, batch * lk * kv_heads * dv).values.iter().map(|&v| v as f32).collect();
+    v.iter_mut().take(1).for_each(|v| *v = case.first_value);
+    let v = Data::new(case.kv_dtype, &v);
+    let [mask_head, mask_row] = if let Mask::Full(_) = case.mask { [lq * lk, lk] } else { [0, 0] };
+    let mask_value = |i: usize| match case.mask {
+        Mask::None => 0.0,
+        Mask::Full(value) if (i / lk).is_multiple_of(3) || random.below(2 * lk) < 2 => value,
+        _ => random.pick(&[0.0, 1.5, -3.0, -1e4]) * (i % lk).min(1) as f32,
+    };
+    let mask = Data::new(DType::F32, &(0..heads * lq * lk).map(mask_value).collect::<Vec<_>>());
+
+    let mut expected = Vec::new();
+    for index in 0..batch * lq * heads {
+        let (image, query, head) = (index / heads / lq, index / heads % lq, index % heads);
+        let kv_row = |key: usize| (image * lk + key) * kv_heads + head / (heads / kv_heads);
+        let score = |key: usize| {
+            let product: f64 = (0..d).map(|i| q.values[index * d + i] * k.values[kv_row(key) * d + i]).sum();
+            let masked =
+                product as f32 * SCALE + mask.values[head * mask_head + query * mask_row + key] as f32;
+            if visibility == Visibility::Causal && key + lq > query + lk {
+                f64::NEG_INFINITY
+            } else {
+                masked.into()
+            }
+        };
+        let weights = weights((0..lk).map(score).collect(), nan_rows);
+        expected.extend(
+            (0..dv).map(|i| (0..lk).map(|key| weights[key] * v.values[kv_row(key) * dv + i]).sum::<f64>()),
+        );
+    }
+
+    let split = |first: Matrix, heads: usize, size: usize| Heads {
+        first: Matrix { row_stride: (heads * size) as isize, ..first },
+        head_stride: size as isize,
+    };
+    let strides =
+        [lq * heads * d, lk * kv_heads * d, lk * kv_heads * dv, 0, lq * heads * dv].map(|s| s as isize);
+    let mask = Heads { first: mask.matrix([mask_row as isize, 1]), head_stride: mask_head as isize };
+    check(&case, &expected, 3e-6, |library| {
+        through_memory(batch * lq * heads, dv, [dv, 1], |out| {
+            let Destination::Memory { data, .. } = out else { unreachable!() };
+            let call = Attention {
+                batch: &[BatchAxis { size: batch, strides }],
+                heads,
+                kv_heads,
+                lq,
+                lk,
+                d,
+                dv,
+                q: split(q.matrix([0, 1]), heads, d),
+                k: split(k.matrix([0, 1]), kv_heads, d),
+                v: split(v.matrix([0, 1]), kv_heads, dv),
+                mask: (case.mask != Mask::None).then_some(mask),
+                out: split(Matrix::row_major(data, DType::F32, 0), heads, dv),
+                scale: SCALE,
+                visibility,
+                nan_rows,
+            };
+            // SAFETY: the operands were made with these sizes and strides.
+            unsafe { library.attention(&call) }
+        })
+    });
+}
+
+#[test]
+fn random_sizes_and_masks() {
+    let mut random = Random(4);
+    for _ in 0..120 {
+        let case = Case {
+            batch: random.pick(&[0, 1, 1, 1, 1, 2]),
+            heads: random.pick(&[[1, 1], [2, 2], [4, 2], [3, 1]]),
+            lq: random.pick(&[0, 1, 1, 2, 5, 16, 17, 47, 70]),
+            lk: random.pick(&[0, 1, 3, 16, 47, 140]),
+            d: random.pick(&[0, 3, 8, 21, 32]),
+            dv: random.pick(&[1, 5, 16, 43, 136]),
+            kv_dtype: random.pick(&FLOATS),
+            mask: random.pick(&[Mask::None, Mask::Keys, Mask::Full(f32::MIN), Mask::Full(f32::NEG_INFINITY)]),
+            visibility: random.pick(&[Visibility::Full, Visibility::Causal]),
+            nan_rows: random.pick(&[NanRows::Propagate, NanRows::ZeroWeights]),
+            ..PLAIN
+        };
+        check_case(case, &mut random);
+    }
+}
+
+#[test]
+fn several_blocks_of_keys_and_queries() {
+    let mut random = Random(5);
+    for (lq, lk, visibility) in
+        [(400, 300, Visibility::Causal), (70, 600, Visibility::Full), (290, 290, Visibility::Causal)]
+    {
+        check_case(Case { heads: [1, 1], lq, lk, d: 8, dv: 9, visibility, ..PLAIN }, &mut random);
+    }
+}
+
+#[test]
+fn rows_whose_softmax_is_nan() {
+    let mut random = Random(6);
+    for value in [f32::NEG_INFINITY, f32::INFINITY, f32::NAN, f32::MIN] {
+        for nan_rows in [NanRows::Propagate, NanRows::ZeroWeights] {
+            for (lq, first_value) in [(2, 0.5), (20, 0.5), (2, f32::NAN), (20, f32::NAN)] {
+                check_case(
+                    Case { lq, lk: 270, mask: Mask::Full(value), nan_rows, first_value, ..PLAIN },
+                    &mut random,
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! Convolution over ranks, windows, groups and methods.
+
+use super::*;
+
+#[derive(Clone, Debug)]
+struct Case {
+    images: usize,
+    axes: Vec<ConvAxis>,
+    /// Of the input and the output, in one group.
+    channels: [usize; 2],
+    groups: usize,
+    dtypes: [DType; 2],
+    /// `None` leaves the filter unpacked.
+    rounding: Option<Rounding>,
+}
+
+fn axis(input: usize, taps: usize, stride: usize, dilation: usize, pads: [usize; 2]) -> ConvAxis {
+    let reach = (taps - 1) * dilation + 1;
+    let output = (input + pads[0] + pads[1]).checked_sub(reach).map_or(0, |slack| slack / stride + 1);
+    ConvAxis { input, output, taps, stride, dilation, pad_before: pads[0] }
+}
+
+/// The input pixel under a tap of an output pixel, both counted in row-major order.
+fn input_pixel(axes: &[ConvAxis], mut row: usize, mut tap: usize) -> Option<usize> {
+    let (mut pixel, mut step) = (0, 1);
+    for axis in axes.iter().rev() {
+        let at =
+            (row % axis.output * axis.stride + tap % axis.taps * axis.dilation).checked_sub(axis.pad_before);
+        pixel += step * at.filter(|&at| at < axis.input)?;
+        (row, tap, step) = (row / axis.output, tap / axis.taps, step * axis.input);
+    }
+    Some(pixel + step * row)
+}
+
+/// The filter is `[out_channels, channels, taps..]`, as models store it. Returns the methods used.
+fn check_case(case: &Case, random: &mut Random) -> Vec<&'static str> {
+    let &Case { images, ref axes, channels: [c, o], groups, .. } = case;
+    let product = |size: fn(&ConvAxis) -> usize| axes.iter().map(size).product::<usize>();
+    let (taps, rows, cols) = (product(|axis| axis.taps), images * product(|axis| axis.output), groups * o);
+    let x = random.data(case.dtypes[0], images * product(|axis| axis.input) * groups * c);
+    let w = random.data(case.dtypes[1], cols * c * taps);
+    let mut expected = vec![0.0; rows * cols];
+    for (row, tap) in (0..rows * taps).map(|index| (index / taps, index % taps)) {
+        let Some(pixel) = input_pixel(axes, row, tap) else { continue };
+        for col in 0..cols {
+            let x = &x.values[(pixel * groups + col / o) * c..][..c];
+            expected[row * cols + col] +=
+                (0..c).map(|i| x[i] * w.values[(col * c + i) * taps + tap]).sum::<f64>();
+        }
+    }
+    let tap_strides =
+        std::array::from_fn(|i| axes.iter().skip(i + 1).map(|axis| axis.taps as isize).product());
+    let source = FilterSource { first_tap: w.matrix([(c * taps) as isize, taps as isize]), tap_strides };
+    let shape = ConvShape { images, axes, channels: groups * c, out_channels: cols, groups };
+    let strides = random.pick(&[None, Some([cols, 1]), Some([1, rows])]);
+    let methods = Mutex::new(Vec::new());
+    check(case, &expected, 4e-6 * ((taps * c) as f64).sqrt(), |library| {
+        // SAFETY: the operands were made with these sizes and strides.
+        let packed =
+            case.rounding.map(|rounding| unsafe { library.pack_filter(&shape, source, rounding) }.unwrap());
+        methods.lock().unwrap().extend(packed.as_ref().map(PackedFilter::method));
+        let filter = packed.as_ref().map_or(Filter::Strided(source), Filter::Packed);
+        let (x, x_dtype) = (x.words.as_ptr().cast(), x.dtype);
+        // SAFETY: likewise.
+        let call = |out: Destination<'_>| unsafe {
+            library.convolution(&Convolution { shape, x, x_dtype, filter, out })
+        };
+        match strides {
+            Some(strides) => through_memory(rows, cols, strides, call),
+            None => through_epilogue(rows, cols, call),
+        }
+    });
+    let mut methods = methods.into_inner().unwrap();
+    methods.dedup();
+    methods
+}
+
+#[test]
+fn random_windows_and_groups() {
+    let mut random = Random(7);
+    for _ in 0..250 {
+        let rank = random.pick(&[1, 2, 2, 3]);
+        let mut random_axis = |_| {
+            let (input, taps) = (random.below([40, 14, 7][rank - 1]), random.pick(&[1, 1, 2, 3, 3, 5]));
+            let pads = random.pick(&[[0, 0], [0, 0], [1, 1], [0, 2], [4, 1]]);
+            axis(input, taps, random.pick(&[1, 1, 2, 3]), random.pick(&[1, 1, 2]), pads)
+        };
+        let axes = (0..rank).map(&mut random_axis).collect();
+        let (groups, channels) = random.pick(&[
+            (1, [3, 20]),
+            (1, [17, 5]),
+            (1, [0, 2]),
+            (3, [2, 4]),
+            (3, [1, 1]),
+            (19, [1, 1]),
+            (40, [1, 1]),
+            (5, [1, 2]),
+        ]);
+        let (images, dtypes) = (random.pick(&[0, 1, 1, 1, 2]), [(); 2].map(|()| random.pick(&FLOATS)));
+        let rounding = random.pick(&[None, Some(Rounding::SumOfProducts)]);
+        check_case(&Case { images, axes, channels, groups, dtypes, rounding }, &mut random);
+    }
+}
+
+#[test]
+fn each_method_is_chosen_where_it_wins() {
+    use {DType::*, Rounding::*};
+    let same = |size| axis(size, 3, 1, 1, [1, 1]);
+    let cases = [
+        (1, [same(23), same(26)], [35, 70], 1, F32, Reassociate, "winograd 4x4"),
+        (
+            2,
+            [axis(12, 3, 1, 1, [0, 2]), axis(14, 3, 1, 1, [0, 0])],
+            [48, 33],
+            1,
+            F16,
+            Reassociate,
+            "winograd 4x4",
+        ),
+        (1, [same(6), same(7)], [100, 130], 1, F32, Reassociate, "winograd 2x2"),
+        (1, [same(12), same(12)], [48, 48], 1, F32, SumOfProducts, "direct"),
+        (1, [axis(40, 7, 2, 1, [3, 3]); 2], [3, 64], 1, F32, Reassociate, "direct"),
+        (2, [axis(15, 1, 1, 1, [0, 0]); 2], [24, 20], 2, F32, Reassociate, "direct"),
+        (1, [same(30), same(30)], [1, 1], 72, F32, Reassociate, "depthwise"),
+    ];
+    let mut random = Random(8);
+    for (images, axes, channels, groups, dtype, rounding, method) in cases {
+        let case = Case {
+            images,
+            axes: axes.to_vec(),
+            channels,
+            groups,
+            dtypes: [dtype; 2],
+            rounding: Some(rounding),
+        };
+        assert_eq!(check_case(&case, &mut random), [method], "{case:?}");
+    }
+}

@@ -1,0 +1,151 @@
+//! Lays out the right-hand side of a product in panels, which the microkernel reads in order.
+//!
+//! The layout is `[matrix][panel][depth][column]`. Columns past the matrix's last are zero.
+
+use std::ops::Range;
+
+use tensmith_ir::DType;
+
+use super::convert::Convert;
+use super::operands::{BatchAxis, Matrix, Shared};
+use super::simd::Machine;
+use super::strip::{Format, Panels};
+use super::{Library, LibraryError};
+use crate::pool::Pages;
+
+/// One or more `[k, n]` matrices, laid out for the instruction set of the [`Library`] that packed them.
+pub struct PackedWeights {
+    pages: Pages,
+    pub(super) machine: Machine,
+    pub(super) format: Format,
+    pub(super) matrices: usize,
+    pub(super) k: usize,
+    pub(super) n: usize,
+}
+
+/// `fill(matrix, depth, cols, to)` writes the steps `depth` of the panel that holds `cols`, from `to` on.
+pub(super) type FillPanel<'a> = dyn Fn(usize, Range<usize>, Range<usize>, *mut u8) + Sync + 'a;
+
+impl Library {
+    /// Packs the `[k, n]` matrices that `batch` steps through, in parallel. Half floats stay half.
+    /// An empty `batch` means one matrix.
+    ///
+    /// # Safety
+    /// Every element that `b` and `batch` describe is readable. It need not be aligned.
+    pub unsafe fn pack(
+        &self,
+        b: Matrix,
+        batch: &[BatchAxis<1>],
+        k: usize,
+        n: usize,
+    ) -> Result<PackedWeights, LibraryError> {
+        let format = Format::of(b.dtype)?;
+        self.pack_with(format, [BatchAxis::count(batch), k, n], &|matrix, depth, cols, to| {
+            let from = b.offset(BatchAxis::offsets(batch, matrix)[0]).at(depth.start, cols.start);
+            // SAFETY: the caller vouches for the source, and `pack_with` for the panel.
+            unsafe { pack_panel(self.machine, format, from, depth.len(), cols.len(), to) }
+        })
+    }
+
+    /// Packs weights of shape `[matrices, k, n]`.
+    pub(super) fn pack_with(
+        &self,
+        format: Format,
+        [matrices, k, n]: [usize; 3],
+        fill: &FillPanel<'_>,
+    ) -> Result<PackedWeights, LibraryError> {
+        // A task takes a patch that is wide and deep, so that it reads whole cache lines, and few
+        // pages at a time, whichever way the source lies.
+        const TASK_COLS: usize = 128;
+        const PATCH_DEPTH: usize = 256;
+        let width = self.machine.panel_cols();
+        let step_bytes = width * format.lane_bytes();
+        let bytes = [k, n.div_ceil(width), step_bytes].into_iter().fold(matrices, usize::saturating_mul);
+        let mut pages = Pages::zeroed(bytes).map_err(|source| LibraryError::Memory { bytes, source })?;
+        let packed = Shared(pages.as_mut_ptr());
+        let col_tasks = if k == 0 { 0 } else { n.div_ceil(TASK_COLS) };
+        self.pool.for_each(matrices * col_tasks, 0, |task, _| {
+            let (matrix, first_col) = (task / col_tasks, task % col_tasks * TASK_COLS);
+            for step in (0..k).step_by(PATCH_DEPTH) {
+                for col in (first_col..n.min(first_col + TASK_COLS)).step_by(width) {
+                    let panel = matrix * n.div_ceil(width) + col / width;
+                    let to = packed.at((panel * k + step) * step_bytes);
+                    fill(matrix, step..k.min(step + PATCH_DEPTH), col..n.min(col + width), to);
+                }
+            }
+        });
+        Ok(PackedWeights { pages, machine: self.machine, format, matrices, k, n })
+    }
+}
+
+impl PackedWeights {
+    /// The memory that the packed form takes.
+    pub fn size_bytes(&self) -> usize {
+        self.pages.len()
+    }
+
+    /// Some panels of one matrix, from the depth `step` on.
+    pub(super) fn panels(&self, matrix: usize, panels: Range<usize>, step: usize) -> Panels {
+        let step_bytes = self.machine.panel_cols() * self.format.lane_bytes();
+        let first = matrix * self.n.div_ceil(self.machine.panel_cols()) + panels.start;
+        Panels {
+            data: self.pages.as_ptr().wrapping_add((first * self.k + step) * step_bytes),
+            format: self.format,
+            count: panels.len(),
+            step_bytes: step_bytes as isize,
+            panel_bytes: (self.k * step_bytes) as isize,
+        }
+    }
+}
+
+impl std::fmt::Debug for PackedWeights {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "PackedWeights({:?}[{}, {}, {}])", self.format, self.matrices, self.k, self.n)
+    }
+}
+
+impl Format {
+    pub(super) fn of(dtype: DType) -> Result<Format, LibraryError> {
+        match dtype {
+            DType::F32 => Ok(Format::F32),
+            DType::F16 => Ok(Format::F16),
+            DType::BF16 => Ok(Format::BF16),
+            _ => Err(LibraryError::WeightDType(dtype)),
+        }
+    }
+}
+
+/// Writes `depth` steps of one panel from the first `cols` columns of `from`. The format is
+/// [`Format::F32`] or that of the source.
+///
+/// # Safety
+/// `from` has `depth` rows and `cols` columns, and `to` has room for `depth` steps.
+pub(super) unsafe fn pack_panel(
+    machine: Machine,
+    format: Format,
+    from: Matrix,
+    depth: usize,
+    cols: usize,
+    to: *mut u8,
+) {
+    let width = machine.panel_cols();
+    // SAFETY: the caller's promise covers these rows, columns and steps.
+    unsafe {
+        if cols < width {
+            to.write_bytes(0, depth * width * format.lane_bytes());
+        }
+        match format {
+            Format::F32 => {
+                machine.run(&Convert { from, rows: depth, cols, to: to.cast(), to_stride: width as isize })
+            }
+            Format::F16 | Format::BF16 => {
+                for step in 0..depth {
+                    let (row, to) = (from.at(step, 0).data.cast::<u16>(), to.cast::<u16>().add(step * width));
+                    for col in 0..cols {
+                        *to.add(col) = row.offset(col as isize * from.col_stride).read_unaligned();
+                    }
+                }
+            }
+        }
+    }
+}
