@@ -11,6 +11,7 @@ mod dtype;
 mod graph;
 mod handles;
 mod infer;
+pub mod interpret;
 pub mod kernel;
 mod op;
 mod pointwise;

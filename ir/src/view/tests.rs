@@ -30,7 +30,11 @@ fn random_step(rng: &mut ChaCha8Rng, shape: &[Dim]) -> View {
         }
         1 => return View::slice(shape, axis, Span { start: shape[axis] - 1, len: shape[axis], step: -1 }),
         2 => {
-            return View::slice(shape, axis, Span { start: Dim::ONE, len: shape[axis].floor_div(2), step: 2 });
+            return View::slice(
+                shape,
+                axis,
+                Span { start: Dim::ONE, len: shape[axis].floor_div(2), step: 2 },
+            );
         }
         3 if shape.len() < 4 => return View::broadcast(shape, &[&dims![2], shape].concat()),
         4 if axis > 0 => changed[axis - 1] = changed.remove(axis) * shape[axis - 1],
