@@ -11,28 +11,70 @@ use tensmith_ir::DType;
 use tensmith_runtime::library::*;
 use tensmith_runtime::pool::Pool;
 
-const COLD_BYTES: usize = 96 << 20;
+const COLD_BYTES: usize = 64 << 20;
 
-const MATMULS: &[(&str, DType, [usize; 3])] = &[
-    ("bert qkv", DType::F32, [128, 768, 2304]),
-    ("bert out", DType::F32, [128, 768, 768]),
-    ("bert down", DType::F32, [128, 3072, 768]),
-    ("minilm 16 up", DType::F32, [16, 384, 1536]),
-    ("minilm 16 out", DType::F32, [16, 384, 384]),
-    ("minilm 1024 up", DType::F32, [1024, 384, 1536]),
-    ("minilm 1024 down", DType::F32, [1024, 1536, 384]),
-    ("smollm2 up", DType::F32, [64, 576, 3072]),
-    ("vit up", DType::F32, [197, 768, 3072]),
-    ("resnet expand", DType::F32, [3136, 64, 256]),
-    ("resnet reduce", DType::F32, [49, 2048, 512]),
-    ("decode", DType::F32, [1, 576, 3072]),
-    ("decode", DType::F16, [1, 576, 3072]),
+/// What weights are stored as.
+#[derive(Clone, Copy, Debug)]
+enum Stored {
+    Plain(DType),
+    Blocks(BlockFormat),
+}
+
+const F32: Stored = Stored::Plain(DType::F32);
+
+/// `[m, k, n]`.
+const MATMULS: &[(&str, Stored, [usize; 3])] = &[
+    ("bert", F32, [128, 768, 2304]),
+    ("bert", F32, [128, 768, 768]),
+    ("bert", F32, [128, 3072, 768]),
+    ("minilm", F32, [16, 384, 1536]),
+    ("minilm", F32, [16, 384, 384]),
+    ("minilm", F32, [16, 1536, 384]),
+    ("minilm", F32, [1024, 384, 1536]),
+    ("minilm", F32, [1024, 1536, 384]),
+    ("minilm", Stored::Plain(DType::I8), [1024, 384, 1536]),
+    ("smollm2", F32, [64, 576, 3072]),
+    ("vit", F32, [197, 768, 3072]),
+    ("decode", F32, [1, 576, 3072]),
+    ("decode", Stored::Plain(DType::F16), [1, 576, 3072]),
+    ("decode", Stored::Blocks(BlockFormat::Q8_0), [1, 576, 3072]),
+    ("decode", Stored::Blocks(BlockFormat::Q4_0), [1, 576, 3072]),
+    ("prefill", Stored::Plain(DType::F16), [128, 576, 3072]),
+    ("prefill", Stored::Blocks(BlockFormat::Q4_0), [128, 576, 3072]),
+];
+
+/// `[heads, lq, lk, d]`.
+const ATTENTIONS: &[(&str, [usize; 4])] = &[
+    ("bert", [12, 128, 128, 64]),
+    ("minilm", [12, 16, 16, 32]),
+    ("minilm", [96, 128, 128, 32]),
+    ("vit", [12, 197, 197, 64]),
+    ("whisper", [6, 1500, 1500, 64]),
+    ("decode", [9, 1, 512, 64]),
+];
+
+/// `[side, channels, out_channels, taps, stride, groups]`.
+const CONVOLUTIONS: &[(&str, [usize; 6])] = &[
+    ("resnet", [224, 3, 64, 7, 2, 1]),
+    ("resnet", [56, 64, 256, 1, 1, 1]),
+    ("resnet", [56, 256, 64, 1, 1, 1]),
+    ("resnet", [14, 256, 1024, 1, 1, 1]),
+    ("resnet", [7, 2048, 512, 1, 1, 1]),
+    ("resnet", [56, 256, 512, 1, 2, 1]),
+    ("resnet", [56, 128, 128, 3, 2, 1]),
+    ("resnet", [14, 512, 512, 3, 2, 1]),
+    ("resnet", [56, 64, 64, 3, 1, 1]),
+    ("resnet", [28, 128, 128, 3, 1, 1]),
+    ("resnet", [14, 256, 256, 3, 1, 1]),
+    ("resnet", [7, 512, 512, 3, 1, 1]),
+    ("mobile", [112, 16, 96, 1, 1, 1]),
+    ("mobile", [112, 32, 32, 3, 1, 32]),
+    ("mobile", [14, 384, 384, 3, 1, 384]),
 ];
 
 struct Bench {
     library: Library,
     ceilings: Ceilings,
-    filter: String,
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -44,11 +86,29 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let ceilings = library.ceilings()?;
     let (gflops, gbytes) = (ceilings.flops_per_second / 1e9, ceilings.bytes_per_second / 1e9);
     println!("{isa:?} on {threads} threads: {gflops:.0} GFLOP/s, {gbytes:.1} GB/s");
-    let bench = Bench { library, ceilings, filter };
-    for &(name, dtype, mkn) in MATMULS {
-        bench.matmul(&format!("matmul {name} {dtype} {mkn:?}"), dtype, mkn)?;
+    let bench = Bench { library, ceilings };
+    let chosen = |name: String| Some(name).filter(|name| name.contains(&filter));
+    for &(model, stored, sizes) in MATMULS {
+        chosen(format!("matmul {model} {sizes:?} {stored:?}"))
+            .map_or(Ok(()), |name| bench.matmul(&name, stored, sizes))?;
+    }
+    for &(model, sizes) in ATTENTIONS {
+        chosen(format!("attention {model} {sizes:?}")).inspect(|name| bench.attention(name, sizes));
+    }
+    for &(model, sizes) in CONVOLUTIONS {
+        chosen(format!("convolution {model} {sizes:?}"))
+            .map_or(Ok(()), |name| bench.convolution(&name, sizes))?;
     }
     Ok(())
+}
+
+/// More copies of some weights than any cache holds.
+fn cold<T>(
+    size_bytes: fn(&T) -> usize,
+    pack: impl Fn() -> Result<T, LibraryError>,
+) -> Result<Vec<T>, LibraryError> {
+    let count = COLD_BYTES.div_ceil(size_bytes(&pack()?)).min(1000);
+    (0..count).map(|_| pack()).collect()
 }
 
 /// Words that are small, normal numbers in every float dtype.
@@ -76,19 +136,22 @@ fn with_epilogue(rows: usize, cols: usize, call: impl FnOnce(Destination<'_>)) {
 }
 
 impl Bench {
-    fn matmul(&self, name: &str, dtype: DType, [m, k, n]: [usize; 3]) -> Result<(), LibraryError> {
-        if !name.contains(&self.filter) {
-            return Ok(());
-        }
+    fn matmul(&self, name: &str, stored: Stored, [m, k, n]: [usize; 3]) -> Result<(), LibraryError> {
         let (a, b) = (filled(m * k), filled(k * n));
-        let a = Matrix::row_major(a.as_ptr().cast(), DType::F32, k);
-        let b = Matrix::row_major(b.as_ptr().cast(), dtype, k).transposed();
-        let bytes = k * n * dtype.size_bytes();
-        // SAFETY: `b` has `k * n` elements.
-        let copies = (0..COLD_BYTES.div_ceil(bytes)).map(|_| unsafe { self.library.pack(b, &[], k, n) });
-        let copies = copies.collect::<Result<Vec<_>, _>>()?;
+        let a_dtype = if let Stored::Plain(DType::I8) = stored { DType::U8 } else { DType::F32 };
+        let a = Matrix::row_major(a.as_ptr().cast(), a_dtype, k);
+        let copies = cold(PackedWeights::size_bytes, || match stored {
+            // SAFETY: `b` has `k * n` elements.
+            Stored::Plain(dtype) => unsafe {
+                self.library.pack(Matrix::row_major(b.as_ptr().cast(), dtype, k).transposed(), &[], k, n)
+            },
+            Stored::Blocks(format) => {
+                let blocks = &bytemuck::cast_slice(&b)[..k * n / 32 * format.block_bytes()];
+                self.library.pack_quantized(blocks, format, k, n)
+            }
+        })?;
         with_epilogue(m, n, |out| {
-            self.report(name, m * k * n, bytes, |run| {
+            self.report(name, m * k * n, copies[0].size_bytes(), |run| {
                 let b = Rhs::Packed(&copies[run % copies.len()]);
                 // SAFETY: `a` has `m * k` elements.
                 unsafe { self.library.matmul(&Matmul { batch: &[], m, k, n, a, b, out }) }
@@ -97,20 +160,81 @@ impl Bench {
         Ok(())
     }
 
-    /// Prints the median time of `call`, and its share of both ceilings.
+    fn attention(&self, name: &str, [heads, lq, lk, d]: [usize; 4]) {
+        let [q, k, v, mask] = [heads * lq * d, heads * lk * d, heads * lk * d, lq * lk].map(filled);
+        let mut out = filled(heads * lq * d);
+        let split = |data: *const u32, row_len: usize, head_stride: usize| Heads {
+            first: Matrix::row_major(data.cast(), DType::F32, row_len),
+            head_stride: head_stride as isize,
+        };
+        let [q, k, v, out] =
+            [q.as_ptr(), k.as_ptr(), v.as_ptr(), out.as_mut_ptr()].map(|data| split(data, heads * d, d));
+        let mask = (lq <= 128).then(|| split(mask.as_ptr(), lk, 0));
+        let (visibility, nan_rows) = (Visibility::Full, NanRows::ZeroWeights);
+        let call = Attention {
+            batch: &[],
+            heads,
+            kv_heads: heads,
+            lq,
+            lk,
+            d,
+            dv: d,
+            q,
+            k,
+            v,
+            mask,
+            out,
+            scale: 0.125,
+            visibility,
+            nan_rows,
+        };
+        // SAFETY: the operands were made with these sizes and strides.
+        self.report(name, 2 * heads * lq * lk * d, 0, |_| unsafe { self.library.attention(&call) });
+    }
+
+    /// Counts the arithmetic of direct convolution, so Winograd's method can pass the peak.
+    fn convolution(&self, name: &str, sizes: [usize; 6]) -> Result<(), LibraryError> {
+        let [input, channels, out_channels, taps, stride, groups] = sizes;
+        let (output, depth) = (input / stride, taps * taps * channels / groups);
+        let axes = [ConvAxis { input, output, taps, stride, dilation: 1, pad_before: taps / 2 }; 2];
+        let shape = ConvShape { images: 1, axes: &axes, channels, out_channels, groups };
+        let (x, w) = (filled(input * input * channels), filled(out_channels * depth));
+        let first_tap = Matrix {
+            col_stride: (taps * taps) as isize,
+            ..Matrix::row_major(w.as_ptr().cast(), DType::F32, depth)
+        };
+        let source = FilterSource { first_tap, tap_strides: [taps as isize, 1, 0] };
+        // SAFETY: `w` has these sizes and strides.
+        let copies = cold(PackedFilter::size_bytes, || unsafe {
+            self.library.pack_filter(&shape, source, Rounding::Reassociate)
+        })?;
+        let (rows, name) = (output * output, format!("{name} {}", copies[0].method()));
+        with_epilogue(rows, out_channels, |out| {
+            self.report(&name, rows * depth * out_channels, copies[0].size_bytes(), |run| {
+                let (x, filter) = (x.as_ptr().cast(), Filter::Packed(&copies[run % copies.len()]));
+                // SAFETY: `x` has these sizes.
+                unsafe {
+                    self.library.convolution(&Convolution { shape, x, x_dtype: DType::F32, filter, out })
+                }
+            })
+        });
+        Ok(())
+    }
+
+    /// Prints the lower quartile of the times of `call`, and its share of both ceilings.
     fn report(&self, name: &str, multiply_adds: usize, weight_bytes: usize, call: impl Fn(usize)) {
         let (start, mut times) = (Instant::now(), Vec::new());
-        while times.len() < 5 || start.elapsed().as_secs_f64() < 0.1 {
+        while times.len() < 5 || start.elapsed().as_secs_f64() < 0.06 {
             let start = Instant::now();
             call(times.len());
             times.push(start.elapsed().as_secs_f64());
         }
         times.sort_by(f64::total_cmp);
-        let seconds = times[times.len() / 2];
+        let seconds = times[times.len() / 4];
         let arithmetic = 200.0 * multiply_adds as f64 / seconds / self.ceilings.flops_per_second;
         let memory = 100.0 * weight_bytes as f64 / seconds / self.ceilings.bytes_per_second;
         println!(
-            "{name:56} {:9.1} us {arithmetic:6.1}% of FMA peak {memory:4.0}% of bandwidth",
+            "{name:60} {:9.1} us {arithmetic:6.1}% of FMA peak {memory:4.0}% of bandwidth",
             seconds * 1e6
         );
     }

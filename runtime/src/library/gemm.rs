@@ -11,6 +11,7 @@ use tensmith_ir::DType;
 use super::Library;
 use super::convert::Convert;
 use super::denormals::Flush;
+use super::integer::{SHIFTED_ZEROS, Shifts, Unshift};
 use super::operands::{Block, Buffers, Destination, Matrix, padded_stride, piece};
 use super::product::Product;
 use super::simd::Machine;
@@ -24,7 +25,7 @@ const MAX_DEPTH: usize = 384;
 /// The most elements in a block of B. Two blocks, and what passes by, fit a cache of 512 KiB.
 const BLOCK_ELEMENTS: usize = 96 * 384;
 
-/// `batches` products `[m, k] * [k, n]`.
+/// `batches` products `[m, k] * [k, n]`, where `k` counts the steps of B's format.
 pub(super) struct Gemm<'a> {
     pub batches: usize,
     pub m: usize,
@@ -34,13 +35,15 @@ pub(super) struct Gemm<'a> {
     pub b: Weights<'a>,
     pub out: Destination<'a>,
     pub place: &'a (dyn Fn(usize) -> Place + Sync),
+    pub shifts: Shifts,
 }
 
 /// The left operand.
 #[derive(Clone, Copy)]
 pub(super) enum Lhs<'a> {
     Strided(Matrix),
-    /// `gather(offset, rows, to, stride)` writes those rows, of `k` words each.
+    /// `gather(offset, rows, to, stride)` writes those rows, as the words that B's format takes.
+    /// Each has room for one word more.
     Gathered(&'a (dyn Fn(isize, Range<usize>, *mut f32, usize) + Sync)),
 }
 
@@ -49,8 +52,12 @@ pub(super) enum Lhs<'a> {
 pub(super) enum Weights<'a> {
     Packed(&'a PackedWeights),
     Strided(Matrix),
-    /// Written panel by panel, in this format.
-    Gathered(Format, &'a FillPanel<'a>),
+    /// Written panel by panel, in ranges of steps that are multiples of `granule`.
+    Gathered {
+        format: Format,
+        granule: usize,
+        fill: &'a FillPanel<'a>,
+    },
 }
 
 /// Where one batch's operands are.
@@ -73,17 +80,24 @@ impl Library {
             return;
         }
         if let Weights::Packed(weights) = gemm.b {
-            assert_eq!(
-                (weights.machine, weights.k, weights.n),
-                (self.machine, gemm.k, gemm.n),
-                "packed weights"
-            );
+            let steps = weights.k.div_ceil(weights.format.depth_per_step());
+            assert_eq!((weights.machine, steps, weights.n), (self.machine, gemm.k, gemm.n), "{weights:?}");
         }
         let plan = Plan::new(self, gemm);
         let scratch_bytes = plan.buffers.bytes() + gemm.out.scratch_bytes();
         self.pool.run(plan.tasks(), scratch_bytes, &|tasks, scratch| {
-            let ([a, b, tile], scratch) = plan.buffers.cut(scratch);
-            let mut worker = Worker { plan: &plan, a, b, tile, scratch, copied: None, flush: Flush::begin() };
+            let ([a, b, tile, shifted_zeros, col_terms], scratch) = plan.buffers.cut(scratch);
+            let mut worker = Worker {
+                plan: &plan,
+                a,
+                b,
+                tile,
+                shifted_zeros,
+                col_terms,
+                scratch,
+                copied: None,
+                flush: Flush::begin(),
+            };
             // SAFETY: the buffers have the plan's sizes, and no two tasks have an output in common.
             tasks.for_each(|task| unsafe { worker.run(task) });
         });
@@ -99,11 +113,13 @@ struct Plan<'a> {
     row_blocks: usize,
     col_blocks: usize,
     depth_blocks: usize,
+    /// Blocks get steps in multiples of this.
+    granule: usize,
     /// The stride of the copy of A, if it cannot be read where it lies.
     copy_stride: Option<usize>,
     tile_stride: usize,
-    /// For a task's rows of A, a block of B, and a task's sums.
-    buffers: Buffers<3>,
+    /// Those of a [`Worker`].
+    buffers: Buffers<5>,
 }
 
 struct Task {
@@ -115,6 +131,11 @@ struct Task {
 impl<'a> Plan<'a> {
     fn new(library: &Library, gemm: &'a Gemm<'a>) -> Plan<'a> {
         let (&Gemm { batches, m, k, n, .. }, machine) = (gemm, library.machine);
+        let (format, granule) = match gemm.b {
+            Weights::Packed(weights) => (weights.format, 1),
+            Weights::Strided(_) => (Format::F32, 1),
+            Weights::Gathered { format, granule, .. } => (format, granule),
+        };
         let copied = !matches!(gemm.a, Lhs::Strided(Matrix { dtype: DType::F32, col_stride: 1, .. }));
         let max_rows = if copied { ((1 << 20) / k.max(1)).clamp(STRIP_ROWS, MAX_ROWS) } else { MAX_ROWS };
         let mut row_blocks = m.div_ceil(max_rows);
@@ -122,14 +143,16 @@ impl<'a> Plan<'a> {
         // A single strip uses each weight once, so there is nothing to keep in cache.
         let streams = m <= STRIP_ROWS && matches!(gemm.b, Weights::Packed(_));
         let depth_blocks = if streams { 1 } else { k.div_ceil(MAX_DEPTH).max(1) };
-        let depth = k.div_ceil(depth_blocks);
+        let depth = k.div_ceil(depth_blocks).next_multiple_of(granule);
         let (panels, group) = (n.div_ceil(machine.panel_cols()), machine.panels_at_once(m));
         let (groups, group_cols) = (panels.div_ceil(group), group * machine.panel_cols());
         let max_cols = (BLOCK_ELEMENTS / depth.max(1)).min(512);
         let mut col_blocks = groups.div_ceil((max_cols / group_cols).max(1));
 
         // Reading a weight takes as long as about eight multiply-adds.
-        let threads = library.threads_for([m.max(8), k, n].into_iter().fold(batches, usize::saturating_mul));
+        let threads = library.threads_for(
+            [m.max(8), k * format.words_per_step(), n].into_iter().fold(batches, usize::saturating_mul),
+        );
         // Cut further until the threads get equal shares, or so many tasks that it matters little.
         let uneven = |tasks: usize| !tasks.is_multiple_of(threads) && tasks < 16 * threads;
         while uneven(batches * row_blocks * col_blocks) {
@@ -144,9 +167,12 @@ impl<'a> Plan<'a> {
         }
 
         let (rows, cols) = (m.div_ceil(row_blocks), groups.div_ceil(col_blocks) * group_cols);
-        let (copy_stride, tile_stride) = (copied.then(|| padded_stride(k)), padded_stride(cols));
+        let (copy_stride, tile_stride) =
+            (copied.then(|| padded_stride(k * format.words_per_step() + 1)), padded_stride(cols));
         let b_elements = if matches!(gemm.b, Weights::Packed(_)) { 0 } else { depth * cols };
-        let buffers = Buffers([rows * copy_stride.unwrap_or(0), b_elements, rows * tile_stride]);
+        let shifted_steps = if gemm.shifts.a { depth } else { 0 };
+        let buffers =
+            Buffers([rows * copy_stride.unwrap_or(0), b_elements, rows * tile_stride, shifted_steps, cols]);
         Plan {
             gemm,
             machine,
@@ -155,6 +181,7 @@ impl<'a> Plan<'a> {
             row_blocks,
             col_blocks,
             depth_blocks,
+            granule,
             copy_stride,
             tile_stride,
             buffers,
@@ -190,9 +217,15 @@ impl<'a> Plan<'a> {
 /// One thread's part in a call.
 struct Worker<'a> {
     plan: &'a Plan<'a>,
+    /// A task's rows of A, if they are copied.
     a: *mut f32,
+    /// A block of B, unless it is packed.
     b: *mut f32,
+    /// A task's sums.
     tile: *mut f32,
+    /// One more row of A, and its sums, if A is shifted.
+    shifted_zeros: *mut f32,
+    col_terms: *mut f32,
     scratch: &'a mut [u8],
     /// The offset and the first row of what `a` holds.
     copied: Option<(isize, usize)>,
@@ -201,13 +234,16 @@ struct Worker<'a> {
 
 impl Worker<'_> {
     unsafe fn run(&mut self, index: usize) {
-        let Plan { gemm, machine, depth_blocks, tile_stride, .. } = *self.plan;
+        let Plan { gemm, machine, depth_blocks, granule, tile_stride, .. } = *self.plan;
+        let shifted = gemm.shifts != Shifts::default();
         let task = self.plan.task(index);
         let width = machine.panel_cols();
         let cols = task.panels.start * width..gemm.n.min(task.panels.end * width);
         // Strips write whole panels of adjacent columns, so only those can go straight to memory.
         let direct = match gemm.out {
-            Destination::Memory { data, row_stride, col_stride: 1 } if cols.len().is_multiple_of(width) => {
+            Destination::Memory { data, row_stride, col_stride: 1 }
+                if !shifted && cols.len().is_multiple_of(width) =>
+            {
                 let offset = task.place.out + task.rows.start as isize * row_stride + cols.start as isize;
                 Some((data.cast::<f32>().wrapping_offset(offset), row_stride))
             }
@@ -218,7 +254,8 @@ impl Worker<'_> {
         unsafe {
             let (a, a_stride) = self.rows_of_a(&task);
             for block in 0..depth_blocks {
-                let depth = piece(gemm.k, depth_blocks, block);
+                let granules = piece(gemm.k / granule, depth_blocks, block);
+                let depth = granules.start * granule..granules.end * granule;
                 let product = Product {
                     rows: task.rows.len(),
                     depth: depth.len(),
@@ -230,6 +267,13 @@ impl Worker<'_> {
                     start: if block == 0 { Start::Zero } else { Start::Sums },
                     next: self.plan.next_block(index, &task, &depth),
                 };
+                if gemm.shifts.a {
+                    std::slice::from_raw_parts_mut(self.shifted_zeros.cast(), depth.len())
+                        .fill(SHIFTED_ZEROS);
+                    Product { rows: 1, a: self.shifted_zeros, c: self.col_terms, ..product }.run(machine);
+                } else if shifted {
+                    self.col_terms.write_bytes(0, cols.len());
+                }
                 for (rows, mut strip) in product.strips(machine) {
                     if depth_blocks == 1 && direct.is_none() {
                         // No sums are carried over, so every strip can use the same few cache lines.
@@ -237,6 +281,17 @@ impl Worker<'_> {
                     }
                     machine.run(&strip);
                     if block + 1 == depth_blocks && direct.is_none() {
+                        if shifted {
+                            machine.run(&Unshift {
+                                sums: strip.c.cast(),
+                                sums_stride: tile_stride,
+                                rows: rows.len(),
+                                cols: cols.len(),
+                                row_terms: strip.a.add(depth.len()).cast(),
+                                row_terms_stride: a_stride as usize,
+                                col_terms: self.col_terms.cast(),
+                            });
+                        }
                         let rows = task.rows.start + rows.start..task.rows.start + rows.end;
                         let tile = strip.c.cast_const().cast();
                         let block = Block { rows, cols: cols.clone(), tile, tile_row_stride: tile_stride };
@@ -283,10 +338,9 @@ impl Worker<'_> {
         };
         match self.plan.gemm.b {
             Weights::Packed(weights) => {
-                assert!((task.place.b as usize) < weights.matrices, "no such matrix in {weights:?}");
                 weights.panels(task.place.b as usize, task.panels.clone(), depth.start)
             }
-            Weights::Gathered(format, fill) => lay_out(format, fill),
+            Weights::Gathered { format, fill, .. } => lay_out(format, fill),
             Weights::Strided(b) => {
                 // Laying B out is not worth it for one or two strips, if they can read it as it is.
                 if task.rows.len() <= 2 * STRIP_ROWS

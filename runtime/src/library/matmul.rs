@@ -2,11 +2,13 @@
 
 use super::Library;
 use super::gemm::{Gemm, Lhs, Place, Weights};
+use super::integer::{Shifts, is_byte};
 use super::operands::{BatchAxis, Destination, Matrix};
+use super::strip::Format;
 use super::weights::PackedWeights;
 
-/// `out[batch.., m, n] = a[batch.., m, k] * b[batch.., k, n]`, for f32, f16 or bf16 operands (which
-/// may differ), summed in f32.
+/// `out[batch.., m, n] = a[batch.., m, k] * b[batch.., k, n]`, for operands that are each f32, f16
+/// or bf16 (summed in f32), or each i8 or u8 (summed in i32, exactly unless that wraps).
 #[derive(Clone, Copy)]
 pub struct Matmul<'a> {
     /// The batch axes, outermost first, with the strides of `[a, b, out]`. For packed weights, the
@@ -29,7 +31,7 @@ pub struct Matmul<'a> {
 /// The right operand of a [`Matmul`].
 #[derive(Clone, Copy)]
 pub enum Rhs<'a> {
-    /// Weights that [`Library::pack`] has laid out.
+    /// Weights that [`Library::pack`] or [`Library::pack_quantized`] has laid out.
     Packed(&'a PackedWeights),
     /// A matrix that is laid out anew, block by block, during the call.
     Strided(Matrix),
@@ -71,13 +73,25 @@ impl Library {
             let [a, b, out] = BatchAxis::offsets(batch, index);
             Place { a, b, out, first_row: index * m, first_col: 0 }
         };
-        let b = match b {
-            Rhs::Packed(weights) => Weights::Packed(weights),
-            Rhs::Strided(matrix) => Weights::Strided(matrix),
+        let (format, b_dtype, b) = match b {
+            Rhs::Packed(weights) => {
+                assert_eq!((weights.k, weights.n), (k, n), "the shape of packed weights");
+                (Some(weights.format), weights.dtype, Weights::Packed(weights))
+            }
+            Rhs::Strided(matrix) => (None, matrix.dtype, Weights::Strided(matrix)),
         };
-        let gemm =
-            Gemm { batches: BatchAxis::count(batch), m, k, n, a: Lhs::Strided(a), b, out, place: &place };
+        assert_eq!(is_byte(a.dtype), is_byte(b_dtype), "a matmul of {} and {b_dtype}", a.dtype);
+        let (batches, shifts) = (BatchAxis::count(batch), Shifts::default());
+        let gemm = Gemm { batches, m, k, n, a: Lhs::Strided(a), b, out, place: &place, shifts };
         // SAFETY: these are the same elements that the caller vouches for.
-        unsafe { self.gemm(&gemm) }
+        unsafe {
+            match (format, b) {
+                (Some(Format::Blocks(format)), Weights::Packed(weights)) => {
+                    self.quantized_gemm(gemm, a, weights, format)
+                }
+                _ if is_byte(b_dtype) => self.integer_gemm(gemm, a, b_dtype),
+                _ => self.gemm(&gemm),
+            }
+        }
     }
 }

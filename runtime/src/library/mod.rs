@@ -13,10 +13,12 @@ mod convert;
 mod convolution;
 mod denormals;
 mod gemm;
+mod integer;
 mod isa;
 mod matmul;
 mod operands;
 mod product;
+mod quantized;
 mod simd;
 mod strip;
 #[cfg(test)]
@@ -33,6 +35,7 @@ pub use convolution::{ConvAxis, ConvShape, Convolution, Filter, FilterSource, Pa
 pub use isa::{host_isa, host_supports};
 pub use matmul::{Matmul, Rhs};
 pub use operands::{BatchAxis, Block, Destination, Matrix};
+pub use quantized::BlockFormat;
 use simd::Machine;
 pub use weights::PackedWeights;
 
@@ -55,7 +58,9 @@ pub enum LibraryError {
     #[error("this processor does not have {0:?}\nhelp: compile for the host's own target")]
     MissingIsa(Isa),
     /// Weights of this dtype cannot be packed.
-    #[error("cannot pack weights of dtype {0}\nhelp: cast them to f32, f16 or bf16")]
+    #[error(
+        "cannot pack weights of dtype {0}\nhelp: cast them to f32, f16 or bf16 (or, for a matmul, i8 or u8)"
+    )]
     WeightDType(DType),
     /// There was no memory for packed weights.
     #[error(

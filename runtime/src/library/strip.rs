@@ -7,7 +7,8 @@ use std::marker::PhantomData;
 
 use half::{bf16, f16};
 
-use super::simd::{Element, Machine, Routine, Simd};
+use super::quantized::{self, BlockFormat, OneRow};
+use super::simd::{Machine, Routine, Simd};
 
 /// The most rows in a strip. With one panel they fill 12 of 16 registers, and with two 24 of 32.
 pub(super) const STRIP_ROWS: usize = 6;
@@ -21,16 +22,70 @@ pub(super) enum Format {
     F32,
     F16,
     BF16,
+    /// Two i8 a column, for a word of A that is two i16. Sums are i32.
+    Pairs,
+    /// Four i8 a column, for a word of A that is four bytes. Sums are i32.
+    Quads,
+    /// A quantized block a column, for one row of A.
+    Blocks(BlockFormat),
 }
 
 impl Format {
     /// The bytes of one column in one step.
     pub(super) fn lane_bytes(self) -> usize {
         match self {
-            Format::F32 => 4,
-            Format::F16 | Format::BF16 => 2,
+            Format::F32 | Format::Quads => 4,
+            Format::F16 | Format::BF16 | Format::Pairs => 2,
+            Format::Blocks(format) => format.block_bytes(),
         }
     }
+
+    /// How many of the matrix's rows make one step.
+    pub(super) fn depth_per_step(self) -> usize {
+        match self {
+            Format::F32 | Format::F16 | Format::BF16 => 1,
+            Format::Pairs => 2,
+            Format::Quads => 4,
+            Format::Blocks(_) => quantized::BLOCK,
+        }
+    }
+
+    /// How many words of a row of A meet one step.
+    pub(super) fn words_per_step(self) -> usize {
+        if let Format::Blocks(_) = self { quantized::PREPARED_WORDS } else { 1 }
+    }
+}
+
+/// One column of one step of a panel.
+trait Weight: Sized {
+    unsafe fn load<S: Simd>(from: *const Self) -> S::Vector;
+    unsafe fn mul_add<S: Simd>(a: S::Vector, weights: S::Vector, sums: S::Vector) -> S::Vector;
+}
+
+macro_rules! weights {
+    ($($type:ty: $load:ident, $mul_add:ident;)*) => {$(
+        impl Weight for $type {
+            #[inline(always)]
+            unsafe fn load<S: Simd>(from: *const Self) -> S::Vector {
+                // SAFETY: the caller points at a vector of weights.
+                unsafe { S::$load(from.cast()) }
+            }
+
+            #[inline(always)]
+            unsafe fn mul_add<S: Simd>(a: S::Vector, weights: S::Vector, sums: S::Vector) -> S::Vector {
+                // SAFETY: weights are only packed in formats that the processor can multiply.
+                unsafe { S::$mul_add(a, weights, sums) }
+            }
+        }
+    )*};
+}
+
+weights! {
+    f32: load, mul_add;
+    f16: load_f16, mul_add;
+    bf16: load_bf16, mul_add;
+    [i8; 2]: load_pairs, dot_pairs;
+    [i8; 4]: load, dot_quads;
 }
 
 impl Machine {
@@ -113,6 +168,10 @@ impl Routine for Strip {
                 Format::F32 => self.with_format::<S, f32>(),
                 Format::F16 => self.with_format::<S, f16>(),
                 Format::BF16 => self.with_format::<S, bf16>(),
+                Format::Pairs => self.with_format::<S, [i8; 2]>(),
+                Format::Quads => self.with_format::<S, [i8; 4]>(),
+                Format::Blocks(BlockFormat::Q8_0) => S::enter(&OneRow::<8>(self)),
+                Format::Blocks(BlockFormat::Q4_0) => S::enter(&OneRow::<4>(self)),
             }
         }
     }
@@ -120,7 +179,7 @@ impl Routine for Strip {
 
 impl Strip {
     #[inline(always)]
-    unsafe fn with_format<S: Simd, W: Element>(&self) {
+    unsafe fn with_format<S: Simd, W: Weight>(&self) {
         // SAFETY: each arm passes on the number of rows that it matched.
         unsafe {
             match self.rows {
@@ -136,7 +195,7 @@ impl Strip {
     }
 
     #[inline(always)]
-    unsafe fn with_rows<S: Simd, W: Element, const ROWS: usize>(&self) {
+    unsafe fn with_rows<S: Simd, W: Weight, const ROWS: usize>(&self) {
         // SAFETY: the caller's promise is passed on.
         unsafe {
             if const { S::REGISTERS >= 32 } {
@@ -149,7 +208,7 @@ impl Strip {
 
     /// Takes the panels `PANELS` at a time, and those left over one at a time.
     #[inline(always)]
-    unsafe fn in_groups<S: Simd, W: Element, const ROWS: usize, const PANELS: usize>(&self) {
+    unsafe fn in_groups<S: Simd, W: Weight, const ROWS: usize, const PANELS: usize>(&self) {
         let (strip, count) = (self, self.b.count);
         let grouped = count - count % PANELS;
         // SAFETY: the two calls cover the strip's panels between them.
@@ -173,7 +232,7 @@ struct Tiles<'a, W, const ROWS: usize, const PANELS: usize> {
 type Sums<S, const ROWS: usize, const PANELS: usize> = [[[<S as Simd>::Vector; 2]; PANELS]; ROWS];
 
 #[allow(clippy::needless_range_loop, reason = "the indices also form addresses")]
-impl<W: Element, const ROWS: usize, const PANELS: usize> Routine for Tiles<'_, W, ROWS, PANELS> {
+impl<W: Weight, const ROWS: usize, const PANELS: usize> Routine for Tiles<'_, W, ROWS, PANELS> {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self) {
         let strip = *self.strip;
@@ -226,7 +285,7 @@ impl<W: Element, const ROWS: usize, const PANELS: usize> Routine for Tiles<'_, W
 }
 
 #[allow(clippy::needless_range_loop, reason = "the indices also form addresses")]
-impl<W: Element, const ROWS: usize, const PANELS: usize> Tiles<'_, W, ROWS, PANELS> {
+impl<W: Weight, const ROWS: usize, const PANELS: usize> Tiles<'_, W, ROWS, PANELS> {
     #[inline(always)]
     unsafe fn step<S: Simd>(
         sums: &mut Sums<S, ROWS, PANELS>,
@@ -246,7 +305,8 @@ impl<W: Element, const ROWS: usize, const PANELS: usize> Tiles<'_, W, ROWS, PANE
                 let a = S::splat(a.wrapping_offset(row as isize * a_stride).read_unaligned());
                 for p in 0..PANELS {
                     let (sums, weights) = (&mut sums[row][p], weights[p]);
-                    *sums = [S::mul_add(a, weights[0], sums[0]), S::mul_add(a, weights[1], sums[1])];
+                    *sums =
+                        [W::mul_add::<S>(a, weights[0], sums[0]), W::mul_add::<S>(a, weights[1], sums[1])];
                 }
             }
         }

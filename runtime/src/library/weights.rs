@@ -7,6 +7,7 @@ use std::ops::Range;
 use tensmith_ir::DType;
 
 use super::convert::Convert;
+use super::integer::{self, is_byte};
 use super::operands::{BatchAxis, Matrix, Shared};
 use super::simd::Machine;
 use super::strip::{Format, Panels};
@@ -18,6 +19,8 @@ pub struct PackedWeights {
     pages: Pages,
     pub(super) machine: Machine,
     pub(super) format: Format,
+    /// That of the source; f32 for quantized blocks.
+    pub(super) dtype: DType,
     pub(super) matrices: usize,
     pub(super) k: usize,
     pub(super) n: usize,
@@ -39,11 +42,17 @@ impl Library {
         k: usize,
         n: usize,
     ) -> Result<PackedWeights, LibraryError> {
-        let format = Format::of(b.dtype)?;
-        self.pack_with(format, [BatchAxis::count(batch), k, n], &|matrix, depth, cols, to| {
-            let from = b.offset(BatchAxis::offsets(batch, matrix)[0]).at(depth.start, cols.start);
+        let format = if is_byte(b.dtype) { self.machine.byte_format() } else { Format::of(b.dtype)? };
+        self.pack_with(format, b.dtype, [BatchAxis::count(batch), k, n], &|matrix, steps, cols, to| {
+            let from = b.offset(BatchAxis::offsets(batch, matrix)[0]).at(0, cols.start);
             // SAFETY: the caller vouches for the source, and `pack_with` for the panel.
-            unsafe { pack_panel(self.machine, format, from, depth.len(), cols.len(), to) }
+            unsafe {
+                if is_byte(b.dtype) {
+                    integer::pack_panel(self.machine, from, k, steps, cols.len(), to);
+                } else {
+                    pack_panel(self.machine, format, from.at(steps.start, 0), steps.len(), cols.len(), to);
+                }
+            }
         })
     }
 
@@ -51,6 +60,7 @@ impl Library {
     pub(super) fn pack_with(
         &self,
         format: Format,
+        dtype: DType,
         [matrices, k, n]: [usize; 3],
         fill: &FillPanel<'_>,
     ) -> Result<PackedWeights, LibraryError> {
@@ -60,21 +70,22 @@ impl Library {
         const PATCH_DEPTH: usize = 256;
         let width = self.machine.panel_cols();
         let step_bytes = width * format.lane_bytes();
-        let bytes = [k, n.div_ceil(width), step_bytes].into_iter().fold(matrices, usize::saturating_mul);
+        let steps = k.div_ceil(format.depth_per_step());
+        let bytes = [steps, n.div_ceil(width), step_bytes].into_iter().fold(matrices, usize::saturating_mul);
         let mut pages = Pages::zeroed(bytes).map_err(|source| LibraryError::Memory { bytes, source })?;
         let packed = Shared(pages.as_mut_ptr());
         let col_tasks = if k == 0 { 0 } else { n.div_ceil(TASK_COLS) };
         self.pool.for_each(matrices * col_tasks, 0, |task, _| {
             let (matrix, first_col) = (task / col_tasks, task % col_tasks * TASK_COLS);
-            for step in (0..k).step_by(PATCH_DEPTH) {
+            for step in (0..steps).step_by(PATCH_DEPTH) {
                 for col in (first_col..n.min(first_col + TASK_COLS)).step_by(width) {
                     let panel = matrix * n.div_ceil(width) + col / width;
-                    let to = packed.at((panel * k + step) * step_bytes);
-                    fill(matrix, step..k.min(step + PATCH_DEPTH), col..n.min(col + width), to);
+                    let to = packed.at((panel * steps + step) * step_bytes);
+                    fill(matrix, step..steps.min(step + PATCH_DEPTH), col..n.min(col + width), to);
                 }
             }
         });
-        Ok(PackedWeights { pages, machine: self.machine, format, matrices, k, n })
+        Ok(PackedWeights { pages, machine: self.machine, format, dtype, matrices, k, n })
     }
 }
 
@@ -87,13 +98,15 @@ impl PackedWeights {
     /// Some panels of one matrix, from the depth `step` on.
     pub(super) fn panels(&self, matrix: usize, panels: Range<usize>, step: usize) -> Panels {
         let step_bytes = self.machine.panel_cols() * self.format.lane_bytes();
+        assert!(matrix < self.matrices, "no matrix {matrix} in {self:?}");
+        let steps = self.k.div_ceil(self.format.depth_per_step());
         let first = matrix * self.n.div_ceil(self.machine.panel_cols()) + panels.start;
         Panels {
-            data: self.pages.as_ptr().wrapping_add((first * self.k + step) * step_bytes),
+            data: self.pages.as_ptr().wrapping_add((first * steps + step) * step_bytes),
             format: self.format,
             count: panels.len(),
             step_bytes: step_bytes as isize,
-            panel_bytes: (self.k * step_bytes) as isize,
+            panel_bytes: (steps * step_bytes) as isize,
         }
     }
 }
@@ -138,7 +151,7 @@ pub(super) unsafe fn pack_panel(
             Format::F32 => {
                 machine.run(&Convert { from, rows: depth, cols, to: to.cast(), to_stride: width as isize })
             }
-            Format::F16 | Format::BF16 => {
+            _ => {
                 for step in 0..depth {
                     let (row, to) = (from.at(step, 0).data.cast::<u16>(), to.cast::<u16>().add(step * width));
                     for col in 0..cols {

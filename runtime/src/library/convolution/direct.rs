@@ -8,6 +8,7 @@ use super::FilterSource;
 use super::window::Window;
 use crate::library::convert::Convert;
 use crate::library::gemm::{Gemm, Lhs, Place, Weights};
+use crate::library::integer::Shifts;
 use crate::library::operands::{Destination, Matrix};
 use crate::library::simd::Machine;
 use crate::library::strip::Format;
@@ -23,7 +24,9 @@ pub(super) unsafe fn pack(
     let Window { groups, channels, out_channels, .. } = *window;
     let shape = [groups, window.taps() * channels / groups, out_channels / groups];
     // SAFETY: the caller vouches for the source.
-    library.pack_with(format, shape, &unsafe { panel_filler(library.machine, window, source, format) })
+    library.pack_with(format, source.first_tap.dtype, shape, &unsafe {
+        panel_filler(library.machine, window, source, format)
+    })
 }
 
 pub(super) unsafe fn run_packed(
@@ -47,7 +50,7 @@ pub(super) unsafe fn run_strided(
     // SAFETY: the caller's promise is passed on.
     unsafe {
         let fill = panel_filler(library.machine, window, source, Format::F32);
-        run(library, window, x, Weights::Gathered(Format::F32, &fill), out);
+        run(library, window, x, Weights::Gathered { format: Format::F32, granule: 1, fill: &fill }, out);
     }
 }
 
@@ -95,7 +98,7 @@ unsafe fn run(library: &Library, window: &Window, x: Matrix, b: Weights<'_>, out
     let a = if pointwise { Lhs::Strided(x) } else { Lhs::Gathered(&gather) };
     let (batches, m, k) = (window.groups, window.rows(), window.taps() * channels);
     // SAFETY: these are the elements that the caller vouches for.
-    unsafe { library.gemm(&Gemm { batches, m, k, n, a, b, out, place: &place }) }
+    unsafe { library.gemm(&Gemm { batches, m, k, n, a, b, out, place: &place, shifts: Shifts::default() }) }
 }
 
 /// Writes the windows of the pixels `rows`, for the group whose first channel is column 0 of `x`.

@@ -7,6 +7,8 @@
 
 use std::ops::Range;
 
+use tensmith_ir::DType;
+
 use super::window::Window;
 use super::winograd_transforms::{FromPoints, MAX_POINTS, ToPoints, filter_factors};
 use super::{FilterSource, direct};
@@ -62,7 +64,7 @@ pub(super) unsafe fn pack(
     let taps = unsafe { direct::pack(library, window, source, Format::F32) }?;
     let (side, width) = (tile + 2, library.machine.panel_cols());
     let shape = [side * side, window.channels, window.out_channels];
-    let weights = library.pack_with(Format::F32, shape, &|point, depth, cols, to| {
+    let weights = library.pack_with(Format::F32, DType::F32, shape, &|point, depth, cols, to| {
         let (panel, len) = (cols.start / width, depth.len() * width);
         let (vertical, horizontal) = (filter_factors(tile, point / side), filter_factors(tile, point % side));
         for tap in 0..9 {

@@ -38,6 +38,13 @@ impl Simd for Avx2 {
         fn low_bits_as_exponent(a: __m256) -> __m256 =
             _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a)));
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
+        fn and(a: __m256, b: __m256) -> __m256 = _mm256_and_ps(a, b);
+        fn shift_right(a: __m256, bits: u32) -> __m256 =
+            _mm256_castsi256_ps(_mm256_srl_epi32(_mm256_castps_si256(a), _mm_cvtsi32_si128(bits as i32)));
+        fn int_to_float(a: __m256) -> __m256 = _mm256_cvtepi32_ps(_mm256_castps_si256(a));
+        fn load_pairs(from: *const [i8; 2]) -> __m256 =
+            _mm256_castsi256_ps(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
+        fn dot_quads(a: __m256, b: __m256, c: __m256) -> __m256 = vpdpbusd(a, b, c);
         fn prefetch(line: *const u8) = _mm_prefetch::<_MM_HINT_T1>(line.cast());
     }
 
@@ -46,6 +53,12 @@ impl Simd for Avx2 {
         let four = _mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
         let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
         _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+    }
+
+    #[inline(always)]
+    unsafe fn dot_pairs(a: __m256, b: __m256, c: __m256) -> __m256 {
+        let products = _mm256_madd_epi16(_mm256_castps_si256(a), _mm256_castps_si256(b));
+        _mm256_castsi256_ps(_mm256_add_epi32(products, _mm256_castps_si256(c)))
     }
 
     #[inline(always)]
@@ -72,4 +85,15 @@ impl Simd for Avx2 {
             Self::store(to.offset((col + 4) * to_stride), _mm256_permute2f128_ps::<0x31>(top, bottom));
         }
     }
+}
+
+/// In assembly, since the intrinsic would need a second copy of the library, compiled for VNNI.
+#[inline]
+#[target_feature(enable = "avx")]
+unsafe fn vpdpbusd(a: __m256, b: __m256, mut c: __m256) -> __m256 {
+    std::arch::asm!(
+        "{{vex}} vpdpbusd {}, {}, {}", inout(ymm_reg) c, in(ymm_reg) a, in(ymm_reg) b,
+        options(pure, nomem, nostack, preserves_flags)
+    );
+    c
 }

@@ -44,11 +44,35 @@ impl Simd for Avx512 {
             _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(a)));
         fn sum(a: __m512) -> f32 = _mm512_reduce_add_ps(a);
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
+        fn and(a: __m512, b: __m512) -> __m512 = _mm512_and_ps(a, b);
+        fn shift_right(a: __m512, bits: u32) -> __m512 =
+            _mm512_castsi512_ps(_mm512_srl_epi32(_mm512_castps_si512(a), _mm_cvtsi32_si128(bits as i32)));
+        fn int_to_float(a: __m512) -> __m512 = _mm512_cvtepi32_ps(_mm512_castps_si512(a));
+        fn load_pairs(from: *const [i8; 2]) -> __m512 =
+            _mm512_castsi512_ps(_mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast())));
+        fn dot_quads(a: __m512, b: __m512, c: __m512) -> __m512 = vpdpbusd(a, b, c);
         fn prefetch(line: *const u8) = Avx2::prefetch(line);
+    }
+
+    #[inline(always)]
+    unsafe fn dot_pairs(a: __m512, b: __m512, c: __m512) -> __m512 {
+        let products = _mm512_madd_epi16(_mm512_castps_si512(a), _mm512_castps_si512(b));
+        _mm512_castsi512_ps(_mm512_add_epi32(products, _mm512_castps_si512(c)))
     }
 
     #[inline(always)]
     unsafe fn transpose<E: Element>(from: *const E, from_stride: isize, to: *mut f32, to_stride: isize) {
         Avx2::transpose(from, from_stride, to, to_stride);
     }
+}
+
+/// In assembly, since the intrinsic would need a second copy of the library, compiled for VNNI.
+#[inline]
+#[target_feature(enable = "avx512f")]
+unsafe fn vpdpbusd(a: __m512, b: __m512, mut c: __m512) -> __m512 {
+    std::arch::asm!(
+        "vpdpbusd {}, {}, {}", inout(zmm_reg) c, in(zmm_reg) a, in(zmm_reg) b,
+        options(pure, nomem, nostack, preserves_flags)
+    );
+    c
 }

@@ -57,6 +57,19 @@ pub(super) trait Simd: Sized {
     /// `a * b + c`, fused where the instruction set can.
     unsafe fn mul_add(a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
 
+    // These take lanes as integers.
+    unsafe fn and(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Shifts zeros in.
+    unsafe fn shift_right(a: Self::Vector, bits: u32) -> Self::Vector;
+    unsafe fn int_to_float(a: Self::Vector) -> Self::Vector;
+    /// Widens two i8 a lane to two i16.
+    unsafe fn load_pairs(from: *const [i8; 2]) -> Self::Vector;
+    /// Adds to `c` the products of each lane's two i16.
+    unsafe fn dot_pairs(a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// Adds to `c` the products of each lane's four bytes. Those of `b` are signed, and those of `a`
+    /// only on Arm. Needs [`Machine::has_dot_quads`].
+    unsafe fn dot_quads(a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+
     /// Writes the transpose of a square of side [`SQUARE`], widened to f32.
     #[inline(always)]
     unsafe fn transpose<E: Element>(from: *const E, from_stride: isize, to: *mut f32, to_stride: isize) {
@@ -177,6 +190,20 @@ impl Machine {
 
     pub(super) fn registers(self) -> usize {
         with_simd!(self, S => S::REGISTERS)
+    }
+
+    pub(super) fn has_dot_quads(self) -> bool {
+        match self.0 {
+            Kind::Portable => false,
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx2 => is_x86_feature_detected!("avxvnni"),
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512 => is_x86_feature_detected!("avx512vnni"),
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon => std::arch::is_aarch64_feature_detected!("dotprod"),
+            #[cfg(test)]
+            Kind::LikeAvx512 => true,
+        }
     }
 
     /// # Safety

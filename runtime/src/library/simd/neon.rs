@@ -35,6 +35,11 @@ impl Simd for Neon {
         fn low_bits_as_exponent(a: V) -> V = vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(a)));
         fn sum(a: V) -> f32 = vaddvq_f32(a);
         fn mul_add(a: V, b: V, c: V) -> V = vfmaq_f32(c, a, b);
+        fn and(a: V, b: V) -> V = vreinterpretq_f32_u32(vandq_u32(vreinterpretq_u32_f32(a), vreinterpretq_u32_f32(b)));
+        fn shift_right(a: V, bits: u32) -> V =
+            vreinterpretq_f32_u32(vshlq_u32(vreinterpretq_u32_f32(a), vdupq_n_s32(-(bits as i32))));
+        fn int_to_float(a: V) -> V = vcvtq_f32_s32(vreinterpretq_s32_f32(a));
+        fn load_pairs(from: *const [i8; 2]) -> V = vreinterpretq_f32_s16(vmovl_s8(vld1_s8(from.cast())));
         fn prefetch(line: *const u8) =
             asm!("prfm pldl2keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
     }
@@ -44,6 +49,22 @@ impl Simd for Neon {
         let (halves, wide) = (from.cast::<uint16x4_t>().read_unaligned(), &mut vdupq_n_f32(0.0));
         asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) *wide, in(vreg) halves, options(pure, nomem, nostack));
         *wide
+    }
+
+    #[inline(always)]
+    unsafe fn dot_pairs(a: V, b: V, c: V) -> V {
+        let (a, b) = (vreinterpretq_s16_f32(a), vreinterpretq_s16_f32(b));
+        let products = vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+        vreinterpretq_f32_s32(vaddq_s32(products, vreinterpretq_s32_f32(c)))
+    }
+
+    #[inline(always)]
+    unsafe fn dot_quads(a: V, b: V, mut c: V) -> V {
+        asm!(
+            ".arch_extension dotprod", "sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) c, in(vreg) a, in(vreg) b,
+            options(pure, nomem, nostack, preserves_flags)
+        );
+        c
     }
 
     #[inline(always)]

@@ -2,6 +2,7 @@
 
 use std::array::from_fn;
 
+use bytemuck::cast;
 use half::{bf16, f16};
 
 use super::{Routine, Simd, methods};
@@ -32,5 +33,23 @@ impl<const N: usize, const REGISTERS: usize> Simd for Portable<N, REGISTERS> {
         fn low_bits_as_exponent(a: [f32; N]) -> [f32; N] = a.map(|lane| f32::from_bits(lane.to_bits() << 23));
         fn sum(a: [f32; N]) -> f32 = a.iter().sum();
         fn mul_add(a: [f32; N], b: [f32; N], c: [f32; N]) -> [f32; N] = from_fn(|i| a[i] * b[i] + c[i]);
+        fn and(a: [f32; N], b: [f32; N]) -> [f32; N] = from_fn(|i| cast(a[i].to_bits() & b[i].to_bits()));
+        fn shift_right(a: [f32; N], bits: u32) -> [f32; N] = a.map(|lane| cast(lane.to_bits() >> bits));
+        fn int_to_float(a: [f32; N]) -> [f32; N] = a.map(|lane| lane.to_bits() as i32 as f32);
+        fn load_pairs(from: *const [i8; 2]) -> [f32; N] = from_fn(|i| cast((*from.add(i)).map(i16::from)));
+        fn dot_pairs(a: [f32; N], b: [f32; N], c: [f32; N]) -> [f32; N] =
+            from_fn(|i| dot::<i16, i16, 2>(cast(a[i]), cast(b[i]), c[i]));
+        fn dot_quads(a: [f32; N], b: [f32; N], c: [f32; N]) -> [f32; N] =
+            from_fn(|i| dot::<QuadByte, i8, 4>(cast(a[i]), cast(b[i]), c[i]));
     }
+}
+
+#[cfg(target_arch = "aarch64")]
+type QuadByte = i8;
+#[cfg(not(target_arch = "aarch64"))]
+type QuadByte = u8;
+
+#[inline(always)]
+fn dot<A: Into<i32>, B: Into<i32>, const N: usize>(a: [A; N], b: [B; N], sum: f32) -> f32 {
+    cast(a.into_iter().zip(b).fold(cast(sum), |sum: i32, (a, b)| sum.wrapping_add(a.into() * b.into())))
 }

@@ -35,6 +35,8 @@ struct Case {
     out: Option<Layout>,
 }
 
+const BYTES: [DType; 2] = [DType::I8, DType::U8];
+
 const PLAIN: Case = Case {
     batch: [1, 1],
     mkn: [1, 1, 1],
@@ -63,7 +65,8 @@ fn check_case(case: Case, random: &mut Random) {
     let expected: Vec<f64> = (0..rows * n).map(element).collect();
     let signed = |strides: [usize; 2]| strides.map(|stride| stride as isize);
     let out_strides = case.out.map(|layout| layout.strides(rows, n));
-    check(&case, &expected, 1e-6 * k as f64, |library| {
+    let integers = !case.a.0.is_float();
+    check(&case, &expected, if integers { 0.0 } else { 1e-6 * k as f64 }, |library| {
         let (a, b) = (a.matrix(signed(a_strides)), b.matrix(signed(b_strides)));
         let b_batch = [BatchAxis { size: outer, strides: [b_step as isize] }];
         // SAFETY: the operands were made with these sizes and strides.
@@ -78,19 +81,23 @@ fn check_case(case: Case, random: &mut Random) {
         // SAFETY: likewise.
         let call =
             |out: Destination<'_>| unsafe { library.matmul(&Matmul { batch: &batch, m, k, n, a, b, out }) };
-        match out_strides {
+        let sums = match out_strides {
             Some(strides) => through_memory(rows, n, strides, call),
             None => through_epilogue(rows, n, call),
-        }
+        };
+        sums.into_iter()
+            .map(|sum| if integers { f64::from(sum.to_bits() as i32) } else { sum.into() })
+            .collect()
     });
 }
 
 #[test]
 fn every_tile_shape_in_every_format() {
     let mut random = Random(1);
-    for dtype in FLOATS {
+    for dtype in FLOATS.into_iter().chain(BYTES) {
+        let a = (if dtype.is_float() { DType::F32 } else { dtype }, Layout::Rows);
         for m in 1..=7 {
-            check_case(Case { mkn: [m, 11, 150], b: (dtype, Layout::Columns), ..PLAIN }, &mut random);
+            check_case(Case { mkn: [m, 11, 150], a, b: (dtype, Layout::Columns), ..PLAIN }, &mut random);
         }
     }
 }
@@ -101,6 +108,8 @@ fn sizes_that_span_several_blocks() {
     for mkn in [[600, 20, 40], [14, 1700, 130], [1, 900, 700], [30, 9, 1100]] {
         for (packed, out) in [(true, None), (true, Some(Layout::Rows)), (false, Some(Layout::Rows))] {
             check_case(Case { mkn, packed, out, ..PLAIN }, &mut random);
+            let [a, b] = [(); 2].map(|()| (random.pick(&BYTES), Layout::Rows));
+            check_case(Case { mkn, packed, out, a, b, ..PLAIN }, &mut random);
         }
     }
 }
@@ -109,12 +118,13 @@ fn sizes_that_span_several_blocks() {
 fn random_layouts_and_sizes() {
     use Layout::*;
     let mut random = Random(3);
-    for _ in 0..300 {
+    for _ in 0..400 {
+        let dtypes = random.pick(&[&FLOATS[..], &FLOATS, &BYTES]);
         let case = Case {
             batch: [(); 2].map(|()| random.pick(&[0, 1, 1, 1, 1, 2, 2, 3])),
             mkn: [(); 3].map(|()| random.pick(&[0, 1, 1, 2, 3, 7, 8, 13, 16, 32, 33, 47, 64])),
-            a: (random.pick(&FLOATS), random.pick(&[Rows, Rows, Columns, Spaced, Broadcast])),
-            b: (random.pick(&FLOATS), random.pick(&[Rows, Rows, Columns, Spaced, Broadcast])),
+            a: (random.pick(dtypes), random.pick(&[Rows, Rows, Columns, Spaced, Broadcast])),
+            b: (random.pick(dtypes), random.pick(&[Rows, Rows, Columns, Spaced, Broadcast])),
             packed: random.pick(&[true, false]),
             out: random.pick(&[None, None, Some(Rows), Some(Columns), Some(Spaced)]),
         };
@@ -144,4 +154,50 @@ fn the_callers_code_keeps_its_subnormals() {
     // SAFETY: both operands have their one element.
     unsafe { LIBRARIES[0][0].matmul(&Matmul { batch: &[], m: 1, k: 1, n: 1, a, b, out }) };
     assert_ne!(halve().to_bits(), 0);
+}
+
+#[test]
+fn extreme_bytes_do_not_saturate() {
+    let extremes = [(DType::U8, 255.0), (DType::I8, -128.0), (DType::I8, 127.0)];
+    for (a, b) in extremes.into_iter().flat_map(|a| extremes.map(|b| (a, b))) {
+        let [left, right] = [a, b].map(|(dtype, value)| Data::new(dtype, &[value; 200]));
+        check(&(a, b), &[f64::from(200.0 * a.1 * b.1)], 0.0, |library| {
+            let (a, b) = (left.matrix([0, 1]), Rhs::Strided(right.matrix([1, 0])));
+            // SAFETY: both operands have 200 elements.
+            let call = |out: Destination<'_>| unsafe {
+                library.matmul(&Matmul { batch: &[], m: 1, k: 200, n: 1, a, b, out })
+            };
+            vec![through_epilogue(1, 1, call)[0].to_bits() as i32]
+        });
+    }
+}
+
+#[test]
+fn quantized_weights() {
+    let mut random = Random(9);
+    for format in [BlockFormat::Q8_0, BlockFormat::Q4_0] {
+        for [m, k, n] in [[1, 0, 5], [1, 32, 1], [1, 864, 150], [2, 64, 33], [13, 864, 70]] {
+            let (mut blocks, mut b) = (Vec::new(), Vec::new());
+            for _ in 0..n * k / 32 {
+                let scale = f16::from_f32(random.pick(&[0.0, 0.007, -0.003, 1e-6]));
+                let bytes: Vec<u8> = (2..format.block_bytes()).map(|_| random.below(256) as u8).collect();
+                let integer = |i: usize| match format {
+                    BlockFormat::Q8_0 => bytes[i] as i8,
+                    BlockFormat::Q4_0 => (bytes[i % 16] >> (i / 16 * 4) & 15) as i8 - 8,
+                };
+                b.extend((0..32).map(|i| f64::from(scale) * f64::from(integer(i))));
+                blocks.extend(scale.to_le_bytes().into_iter().chain(bytes));
+            }
+            let a = random.data(DType::F32, m * k);
+            let element = |at: usize| (0..k).map(|i| a.values[at / n * k + i] * b[at % n * k + i]).sum();
+            check(&(format, m, k, n), &(0..m * n).map(element).collect::<Vec<_>>(), 2e-5, |library| {
+                let packed = library.pack_quantized(&blocks, format, k, n).unwrap();
+                let (a, b) = (a.matrix([k as isize, 1]), Rhs::Packed(&packed));
+                // SAFETY: `a` has `m * k` elements.
+                through_epilogue(m, n, |out| unsafe {
+                    library.matmul(&Matmul { batch: &[], m, k, n, a, b, out })
+                })
+            });
+        }
+    }
 }

@@ -31,19 +31,24 @@ fn skipped(isa: Isa) -> Option<Machine> {
 
 /// Runs `call` on every library, and compares with `expected` to within `tolerance`.
 #[track_caller]
-fn check(case: &dyn std::fmt::Debug, expected: &[f64], tolerance: f64, call: impl Fn(&Library) -> Vec<f32>) {
+fn check<T: Into<f64>>(
+    case: &dyn std::fmt::Debug,
+    expected: &[f64],
+    tolerance: f64,
+    call: impl Fn(&Library) -> Vec<T>,
+) {
+    let call = |library| call(library).into_iter().map(T::into).collect::<Vec<f64>>();
     for [alone, several] in LIBRARIES.iter() {
         let (machine, actual) = (alone.machine, call(alone));
         assert_eq!(actual.len(), expected.len(), "{case:?} on {machine:?}");
         for (index, (&actual, &expected)) in actual.iter().zip(expected).enumerate() {
-            let actual = f64::from(actual);
             let agrees = actual == expected || (actual - expected).abs() <= tolerance;
             assert!(
                 agrees || actual.is_nan() && expected.is_nan(),
                 "{case:?} on {machine:?}: element {index} is {actual}, not {expected}"
             );
         }
-        let same = |(a, b): (&f32, f32)| a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan();
+        let same = |(a, b): (&f64, f64)| a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan();
         assert!(actual.iter().zip(call(several)).all(same), "{case:?} on {machine:?} depends on the threads");
     }
 }

@@ -1,0 +1,190 @@
+//! Matmul of 8-bit integers, exact in (wrapping) i32.
+//!
+//! The microkernel multiplies words of A by lanes of B: four bytes by four where the processor has a
+//! dot product instruction, and otherwise two 16-bit values by two bytes. B is stored signed, and that
+//! instruction wants one particular sign of A. An operand of the other sign is shifted by 128, and
+//! the shift's share of each sum is taken out afterwards (see [`Shifts`]).
+
+use std::ops::Range;
+
+use tensmith_ir::DType;
+
+use super::Library;
+use super::gemm::{Gemm, Lhs, Weights};
+use super::operands::Matrix;
+use super::simd::{Machine, Routine, Simd};
+use super::strip::Format;
+
+/// The dtype that [`Simd::dot_quads`] takes for A.
+const QUAD_DTYPE: DType = if cfg!(target_arch = "aarch64") { DType::I8 } else { DType::U8 };
+
+/// A word of A whose four values are zeros that have been shifted.
+pub(super) const SHIFTED_ZEROS: u32 = 0x8080_8080;
+
+pub(super) fn is_byte(dtype: DType) -> bool {
+    matches!(dtype, DType::I8 | DType::U8)
+}
+
+impl Library {
+    /// Runs `gemm`, whose operands are bytes and whose `k` still counts them.
+    ///
+    /// # Safety
+    /// As for [`Library::matmul`].
+    pub(super) unsafe fn integer_gemm(&self, gemm: Gemm<'_>, a: Matrix, b_dtype: DType) {
+        let (machine, format, k) = (self.machine, self.machine.byte_format(), gemm.k);
+        let shifts = Shifts { a: format == Format::Quads && a.dtype != QUAD_DTYPE, b: b_dtype == DType::U8 };
+        let gather = |offset: isize, rows: Range<usize>, to: *mut f32, to_stride: usize| {
+            let from = a.offset(offset).at(rows.start, 0);
+            // SAFETY: `gemm` asks for rows that exist, and has room for them.
+            unsafe {
+                machine.run(&Words { from, rows: rows.len(), k, format, shifts, to: to.cast(), to_stride })
+            }
+        };
+        let fill;
+        let b = match gemm.b {
+            Weights::Strided(b) => {
+                fill = move |offset: usize, steps, cols: Range<usize>, to| {
+                    // SAFETY: likewise.
+                    unsafe {
+                        pack_panel(
+                            machine,
+                            b.offset(offset as isize).at(0, cols.start),
+                            k,
+                            steps,
+                            cols.len(),
+                            to,
+                        )
+                    }
+                };
+                Weights::Gathered { format, granule: 1, fill: &fill }
+            }
+            packed => packed,
+        };
+        let k = k.div_ceil(format.depth_per_step());
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.gemm(&Gemm { k, a: Lhs::Gathered(&gather), b, shifts, ..gemm }) }
+    }
+}
+
+/// Which operands of a product are shifted.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Shifts {
+    /// Each column's sums are too large by what a row of [`SHIFTED_ZEROS`] gives.
+    pub a: bool,
+    /// Each row's sums are too small by the word that [`Words`] puts after that row.
+    pub b: bool,
+}
+
+/// Writes `rows` rows of `k` bytes as the words that `format` multiplies, each followed by one more
+/// word: what the shift of B takes from that row's sums.
+struct Words {
+    pub from: Matrix,
+    pub rows: usize,
+    pub k: usize,
+    pub format: Format,
+    pub shifts: Shifts,
+    pub to: *mut u32,
+    pub to_stride: usize,
+}
+
+impl Routine for Words {
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&self) {
+        for row in 0..self.rows {
+            let (from, to) = (self.from.at(row, 0).data, self.to.wrapping_add(row * self.to_stride));
+            // SAFETY: the row exists on both sides. A literal stride lets the loops be vectorised.
+            unsafe {
+                match self.from.col_stride {
+                    1 => self.row(from, 1, to),
+                    stride => self.row(from, stride, to),
+                }
+            }
+        }
+    }
+}
+
+impl Words {
+    #[inline(always)]
+    unsafe fn row(&self, from: *const u8, stride: isize, to: *mut u32) {
+        let (k, words) = (self.k, self.k.div_ceil(self.format.depth_per_step()));
+        let sign = if self.from.dtype == DType::I8 { 0x80 } else { 0 };
+        let flip = if self.shifts.a { 0x80 } else { 0 };
+        // SAFETY: the source has `k` bytes, and the target `words + 1` words. What is left over in
+        // the last word meets zeros in B.
+        unsafe {
+            let value = |i: usize| i16::from(*from.offset(i as isize * stride) ^ sign) - i16::from(sign);
+            if self.format == Format::Quads {
+                (0..k).for_each(|i| *to.cast::<u8>().add(i) = value(i) as u8 ^ flip);
+            } else {
+                (0..k).for_each(|i| *to.cast::<i16>().add(i) = value(i));
+            }
+            let summed = if self.shifts.b { 0..k } else { 0..0 };
+            *to.add(words) = summed.fold(0u32, |sum, i| sum.wrapping_add(value(i) as u32)).wrapping_mul(128);
+        }
+    }
+}
+
+/// Writes the `steps` of one panel from the first `cols` columns of `from`, which has `k` rows.
+///
+/// # Safety
+/// `from` has those rows and columns, and `to` has room for the steps.
+pub(super) unsafe fn pack_panel(
+    machine: Machine,
+    from: Matrix,
+    k: usize,
+    steps: Range<usize>,
+    cols: usize,
+    to: *mut u8,
+) {
+    let (width, lane_bytes) = (machine.panel_cols(), machine.byte_format().lane_bytes());
+    let flip = if from.dtype == DType::U8 { 0x80 } else { 0 };
+    // SAFETY: the caller's promise covers these rows, columns and steps.
+    unsafe {
+        to.write_bytes(0, steps.len() * width * lane_bytes);
+        for (index, row) in (steps.start * lane_bytes..k.min(steps.end * lane_bytes)).enumerate() {
+            let to = to.add(index / lane_bytes * width * lane_bytes + index % lane_bytes);
+            let row = from.at(row, 0).data;
+            (0..cols).for_each(|col| {
+                *to.add(col * lane_bytes) = *row.offset(col as isize * from.col_stride) ^ flip
+            });
+        }
+    }
+}
+
+/// Takes the shifts' share out of a strip's finished sums.
+pub(super) struct Unshift {
+    pub sums: *mut u32,
+    pub sums_stride: usize,
+    pub rows: usize,
+    pub cols: usize,
+    /// The word after the first row of A, and the stride of A.
+    pub row_terms: *const u32,
+    pub row_terms_stride: usize,
+    /// The sums that a row of [`SHIFTED_ZEROS`] gave; zeros if A is not shifted.
+    pub col_terms: *const u32,
+}
+
+impl Routine for Unshift {
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&self) {
+        for row in 0..self.rows {
+            // SAFETY: the buffers are distinct, and have these rows and columns.
+            unsafe {
+                let sums = std::slice::from_raw_parts_mut(self.sums.add(row * self.sums_stride), self.cols);
+                let row_term = *self.row_terms.add(row * self.row_terms_stride);
+                for (sum, col_term) in
+                    sums.iter_mut().zip(std::slice::from_raw_parts(self.col_terms, self.cols))
+                {
+                    *sum = sum.wrapping_add(row_term).wrapping_sub(*col_term);
+                }
+            }
+        }
+    }
+}
+
+impl Machine {
+    /// How bytes are laid out for this machine.
+    pub(super) fn byte_format(self) -> Format {
+        if self.has_dot_quads() { Format::Quads } else { Format::Pairs }
+    }
+}
