@@ -17,6 +17,7 @@ mod op;
 mod pointwise;
 mod scalar;
 pub mod schedule;
+mod specialise;
 mod target;
 mod tensor;
 mod verify;

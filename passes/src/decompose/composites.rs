@@ -1,0 +1,68 @@
+//! The normalisations and attention in terms of primitives. Each computes wide; the caller rounds once.
+
+use tensmith_ir::{AttentionSpec, Dim, Expr, Op, ReduceOp};
+
+use super::Decomposer;
+
+impl<'g> Decomposer<'g> {
+    pub(super) fn composite(&self, op: &Op, operands: &[Expr<'g>]) -> Option<Expr<'g>> {
+        let wide = |position: usize| operands[position].cast(operands[position].dtype().widened());
+        Some(match *op {
+            Op::Mean { ref axes } => self.mean(wide(0), axes),
+            Op::Softmax { axis } => self.softmax(wide(0), axis),
+            Op::LogSoftmax { axis } => {
+                let shifted = wide(0) - self.reduce(ReduceOp::Max, wide(0), &[axis]);
+                shifted - self.reduce(ReduceOp::Sum, shifted.exp(), &[axis]).log()
+            }
+            // Centring first costs a pass, but E[x²] - E[x]² cancels to noise when the mean is large.
+            Op::LayerNorm { axis, epsilon } => {
+                self.rms_norm(wide(0) - self.mean(wide(0), &[axis]), axis, epsilon.get())
+            }
+            Op::RmsNorm { axis, epsilon } => self.rms_norm(wide(0), axis, epsilon.get()),
+            Op::Attention(spec) => {
+                self.attention([0, 1, 2].map(wide), (operands.len() > 3).then(|| wide(3)), spec)
+            }
+            _ => return None,
+        })
+    }
+
+    fn mean(&self, x: Expr<'g>, axes: &[usize]) -> Expr<'g> {
+        let shape = x.shape();
+        self.reduce(ReduceOp::Sum, x, axes) / axes.iter().fold(Dim::ONE, |count, &axis| count * shape[axis])
+    }
+
+    fn softmax(&self, x: Expr<'g>, axis: usize) -> Expr<'g> {
+        let powers = (x - self.reduce(ReduceOp::Max, x, &[axis])).exp();
+        // The sum is at least 1, so its reciprocal is safe, and costs one division for the row.
+        powers * (1.0 / self.reduce(ReduceOp::Sum, powers, &[axis]))
+    }
+
+    fn rms_norm(&self, x: Expr<'g>, axis: usize, epsilon: f64) -> Expr<'g> {
+        x * (self.mean(x * x, &[axis]) + epsilon).rsqrt()
+    }
+
+    fn attention(&self, [q, k, v]: [Expr<'g>; 3], mask: Option<Expr<'g>>, spec: AttentionSpec) -> Expr<'g> {
+        let (heads, queries, keys) = (q.dim(-3), q.dim(-2), k.dim(-2));
+        let for_each_head = |x: Expr<'g>| {
+            let (mut grouped, mut shape) = (x.unsqueeze(-3).shape(), x.shape());
+            let axis = shape.len() - 3;
+            (grouped[axis + 1], shape[axis]) = (heads.exact_div(shape[axis]).unwrap_or(Dim::ONE), heads);
+            x.unsqueeze(-3).broadcast(grouped).reshape(shape)
+        };
+        let matmul = Op::MatMul { out: q.dtype() };
+        let mut scores =
+            self.apply(matmul.clone(), &[q, for_each_head(k).transpose(-1, -2)]) * spec.scale.get();
+        if let Some(mask) = mask {
+            scores = scores + mask;
+        }
+        if spec.causal {
+            let visible = self.g.iota(keys).le(self.g.iota(queries).unsqueeze(1) + (keys - queries));
+            scores = visible.select(scores, f64::NEG_INFINITY);
+        }
+        let mut weights = self.softmax(scores, q.rank() - 1);
+        if spec.zero_nan_rows {
+            weights = weights.eq(weights).select(weights, 0.0);
+        }
+        self.apply(matmul, &[weights, for_each_head(v)])
+    }
+}

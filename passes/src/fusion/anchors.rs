@@ -1,0 +1,154 @@
+//! Decides which values are inlined into their readers, and which must be computed once.
+//!
+//! Invariant: inlining repeats only trivial work, and no inlined expression is larger than
+//! `MAX_INLINED`, which bounds every recursion over one.
+
+use tensmith_ir::{Dim, Op, Value, View};
+
+use super::{Class, Fusion, Usage};
+use crate::cost::lane_ops;
+use crate::decompose::Placed;
+
+const MAX_INLINED: usize = 48;
+/// Simple instructions that cost less to repeat than a launch and a trip through memory.
+const TRIVIAL_OPS: u64 = 4;
+
+pub(super) fn choose(placed: &Placed<'_>, fusion: Fusion) -> Vec<Usage> {
+    let graph = &placed.graph;
+    let mut usage = count_uses(placed);
+    let trivial = trivial_values(placed, &usage);
+
+    // Readers come first, because a value under a repeated expression is itself repeated.
+    let mut repeated = vec![false; graph.len()];
+    let mut read_elsewhere = vec![false; graph.len()];
+    for (value, node) in graph.nodes().rev() {
+        let (own, class) = (usage[value.0], Class::of(&node.op));
+        if own.uses == 0 || class == Class::View {
+            continue;
+        }
+        let repeats = repeated[value.0] || own.uses > 1;
+        let inlined = match (class, trivial[value.0]) {
+            (Class::Generated, _) => true,
+            (Class::Element, _) if own.stored || fusion == Fusion::Off => false,
+            (Class::Element, Some(Trivial { loads: 0, .. })) => true,
+            (Class::Element, trivial) => !read_elsewhere[value.0] && (!repeats || trivial.is_some()),
+            _ => false,
+        };
+        usage[value.0].inlined = inlined;
+        for (position, &operand) in node.operands.iter().enumerate() {
+            let (base, view) = placed.under_view(operand);
+            let spreads = view.is_some_and(|view| expands(view, &graph[base].ty.shape));
+            repeated[base.0] |=
+                spreads || (inlined && repeats) || (matches!(node.op, Op::Pad { .. }) && position == 1);
+            read_elsewhere[base.0] |=
+                usage[base.0].constant != own.constant || placed.devices[base.0] != placed.devices[value.0];
+        }
+    }
+
+    let mut size = vec![0; graph.len()];
+    for (value, node) in graph.nodes() {
+        if usage[value.0].inlined {
+            let total =
+                1 + node.operands.iter().map(|&operand| size[placed.under_view(operand).0.0]).sum::<usize>();
+            usage[value.0].inlined = total <= MAX_INLINED;
+            size[value.0] = if total <= MAX_INLINED { total } else { 0 };
+        }
+    }
+    if fusion == Fusion::On {
+        find_homes(placed, &mut usage);
+    }
+    usage
+}
+
+fn count_uses(placed: &Placed<'_>) -> Vec<Usage> {
+    let graph = &placed.graph;
+    let mut usage: Vec<Usage> =
+        graph.constant_values().into_iter().map(|constant| Usage { constant, ..Usage::default() }).collect();
+    for result in graph.results() {
+        // A result is written by every run, even if it is the same each time.
+        let own = &mut usage[placed.under_view(result).0.0];
+        (own.uses, own.stored, own.constant) = (own.uses + 1, true, false);
+    }
+    for (value, node) in graph.nodes().rev() {
+        usage[value.0].uses += u32::from(!node.op.binds().is_empty());
+        if usage[value.0].uses == 0 || Class::of(&node.op) == Class::View {
+            continue;
+        }
+        for (position, &operand) in node.operands.iter().enumerate() {
+            let base = &mut usage[placed.under_view(operand).0.0];
+            // A kernel computes the operand of `x * x` once.
+            base.uses += u32::from(!node.op.is_pointwise() || !node.operands[..position].contains(&operand));
+            base.stored |= Class::reads_memory(&node.op, position);
+        }
+    }
+    usage
+}
+
+#[derive(Clone, Copy, Default)]
+struct Trivial {
+    ops: u64,
+    loads: u64,
+}
+
+/// Values that take a few simple instructions and at most one load of what is in memory anyway.
+fn trivial_values(placed: &Placed<'_>, usage: &[Usage]) -> Vec<Option<Trivial>> {
+    let mut trivial: Vec<Option<Trivial>> = Vec::with_capacity(usage.len());
+    for (value, node) in placed.graph.nodes() {
+        let with_operand = |sum: Trivial, &operand: &Value| {
+            let part = trivial[placed.under_view(operand).0.0]?;
+            Some(Trivial { ops: sum.ops + part.ops, loads: sum.loads + part.loads })
+        };
+        trivial.push(match Class::of(&node.op) {
+            Class::Generated => Some(Trivial::default()),
+            class if class == Class::Source || usage[value.0].stored => Some(Trivial { ops: 0, loads: 1 }),
+            _ if node.op.is_pointwise() => {
+                let total = node
+                    .operands
+                    .iter()
+                    .try_fold(Trivial { ops: lane_ops(&node.op), loads: 0 }, with_operand);
+                total.filter(|total| total.ops <= TRIVIAL_OPS && total.loads <= 1)
+            }
+            _ => None,
+        });
+    }
+    trivial
+}
+
+/// Whether the view may read some element more than once.
+fn expands(view: &View, source: &[Dim]) -> bool {
+    let (count, available) = (Dim::product(view.shape()), Dim::product(source));
+    view.repeats() || !(available - count).is_nonnegative_unless_empty(source)
+}
+
+/// Lets the producer of a concat's or a pad's operand write it in place, so that nothing copies it.
+fn find_homes(placed: &Placed<'_>, usage: &mut [Usage]) {
+    let graph = &placed.graph;
+    // The joined buffer would have to exist before a size that is bound in between.
+    if graph.nodes().any(|(_, node)| !node.op.binds().is_empty()) {
+        return;
+    }
+    for (value, node) in graph.nodes() {
+        let count = match node.op {
+            _ if usage[value.0].uses == 0 => 0,
+            Op::Concat { .. } => node.operands.len(),
+            Op::Pad { .. } => 1,
+            _ => 0,
+        };
+        for (position, &operand) in node.operands[..count].iter().enumerate() {
+            let (base, view) = placed.under_view(operand);
+            let own = usage[base.0];
+            let in_a_kernel = match graph[base].op {
+                Op::MatMul { .. } | Op::Conv(_) => {
+                    placed.target(base).epilogues == tensmith_ir::Epilogues::Fused
+                }
+                ref op => matches!(Class::of(op), Class::Element | Class::Row),
+            };
+            let alongside =
+                own.constant == usage[value.0].constant && placed.devices[base.0] == placed.devices[value.0];
+            let whole = view.is_none_or(|view| view.inverse(&graph[base].ty.shape).is_some());
+            if in_a_kernel && alongside && whole && !own.stored {
+                usage[base.0] = Usage { inlined: false, stored: true, home: Some((value, position)), ..own };
+            }
+        }
+    }
+}

@@ -1,0 +1,247 @@
+//! Takes the anchored values in order, and puts each in a group that it reads from, or in a new one.
+//!
+//! Invariant: the groups form a DAG. A value never joins a group that one of its other sources depends on.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use petgraph::Direction::{Incoming, Outgoing};
+use petgraph::algo::has_path_connecting;
+use petgraph::graph::{DiGraph, NodeIndex};
+use rustc_hash::FxHashMap;
+use tensmith_ir::{Dim, Epilogues, Numerics, Op, UnaryOp, Value, View};
+
+use super::reads::{Reads, space};
+use super::{Class, Fusion, Group, Member, Plan, Usage};
+use crate::decompose::Placed;
+
+/// Only this many of the newest groups take members, which keeps the search for cycles short.
+const OPEN_GROUPS: usize = 64;
+/// Larger kernels spill registers and compile slowly.
+const MAX_KERNEL_OPS: usize = 384;
+/// More streams than this defeat the prefetcher, and overflow a GPU's argument space.
+const MAX_KERNEL_LOADS: usize = 32;
+
+pub(super) fn group(placed: &Placed<'_>, usage: Vec<Usage>, fusion: Fusion, numerics: Numerics) -> Plan {
+    let mut grouper = Grouper {
+        placed,
+        numerics,
+        anchored: vec![None; usage.len()],
+        usage,
+        dag: DiGraph::new(),
+        last_load: FxHashMap::default(),
+        first_open: 0,
+    };
+    for (value, node) in placed.graph.nodes() {
+        let own = grouper.usage[value.0];
+        if own.uses == 0
+            || (own.inlined && !own.stored)
+            || matches!(Class::of(&node.op), Class::Source | Class::View)
+        {
+            continue;
+        }
+        let reads = Reads::of(placed, &grouper.usage, value);
+        let joined = if fusion == Fusion::On { grouper.find_group(value, &reads) } else { None };
+        let (group, frame) = joined.unwrap_or_else(|| grouper.open(value));
+        grouper.add(group, value, frame, reads);
+        // Nothing moves up past the step that binds a size, since it may need that size.
+        if Class::of(&node.op) == Class::Control {
+            grouper.first_open = grouper.dag.node_count();
+        }
+    }
+    Plan { groups: in_order(grouper.dag), usage: grouper.usage }
+}
+
+struct Grouper<'a> {
+    placed: &'a Placed<'a>,
+    numerics: Numerics,
+    usage: Vec<Usage>,
+    dag: DiGraph<Group, ()>,
+    /// The group of each anchored value, and its position among the members.
+    anchored: Vec<Option<(NodeIndex, usize)>>,
+    /// The last kernel that loaded all of a value, and how: a sibling can share that pass.
+    last_load: FxHashMap<Value, (NodeIndex, View)>,
+    first_open: usize,
+}
+
+impl Grouper<'_> {
+    fn open(&mut self, value: Value) -> (NodeIndex, View) {
+        let domain = space(&self.placed.graph, value).to_vec();
+        let frame = View::contiguous(&domain);
+        let serial = match self.placed.graph[value].op {
+            Op::Scan { axis, .. } => vec![axis],
+            _ => Vec::new(),
+        };
+        let group =
+            Group { domain, serial, members: Vec::new(), loads: Vec::new(), work: Vec::new(), size: 0 };
+        (self.dag.add_node(group), frame)
+    }
+
+    fn add(&mut self, index: NodeIndex, value: Value, frame: View, reads: Reads) {
+        let graph = &self.placed.graph;
+        for read in reads.reads {
+            match self.anchored[read.value.0] {
+                Some((source, _)) if source == index => continue,
+                Some((source, _)) => drop(self.dag.update_edge(source, index, ())),
+                None => {}
+            }
+            self.usage[read.value.0].stored = true;
+            self.dag[index].loads.push((read.value, read.count));
+            let is_whole =
+                |view: &View| !view.repeats() && read.count == graph[read.value].ty.element_count();
+            if let Some(view) =
+                read.view.filter(|view| is_whole(view) && Class::of(&graph[value].op) != Class::Assembly)
+            {
+                self.last_load.insert(read.value, (index, view.then(&frame)));
+            }
+        }
+        let placement = self.placement(value, &frame);
+        let group = &mut self.dag[index];
+        if let Op::Reduce { .. } = graph[value].op {
+            group.serial = repeated_axes(&placement);
+        }
+        group.size += reads.size;
+        group.work.extend(reads.work);
+        self.anchored[value.0] = Some((index, group.members.len()));
+        group.members.push(Member { value, placement, frame });
+    }
+
+    fn placement(&self, value: Value, frame: &View) -> View {
+        let graph = &self.placed.graph;
+        match graph[value].op {
+            Op::Reduce { .. } => View::broadcast(&graph[value].ty.shape, space(graph, value)).then(frame),
+            _ => frame.clone(),
+        }
+    }
+
+    /// The newest group that `value` can join, and its frame there.
+    fn find_group(&self, value: Value, reads: &Reads) -> Option<(NodeIndex, View)> {
+        let graph = &self.placed.graph;
+        if Class::of(&graph[value].op) != Class::Element && !matches!(graph[value].op, Op::Reduce { .. }) {
+            return None;
+        }
+        // Each lead is a group that has, at a known place in its domain, something that `value` reads.
+        let mut leads = Vec::new();
+        for read in &reads.reads {
+            let Some(view) = &read.view else { continue };
+            if let Some((group, member)) = self.anchored[read.value.0] {
+                leads.push((true, group, view, read.value, &self.dag[group].members[member].placement));
+            }
+            if let Some((group, loaded)) = self.last_load.get(&read.value) {
+                leads.push((false, *group, view, read.value, loaded));
+            }
+        }
+        leads.sort_by_key(|&(produces, group, ..)| Reverse((produces, group)));
+        let count = Dim::product(space(graph, value));
+        leads.into_iter().filter(|lead| self.admits(lead.1, value, lead.0, reads)).find_map(
+            |(_, index, view, source, at)| {
+                let group = &self.dag[index];
+                let aligned = view.inverse(&graph[source].ty.shape).map(|inverse| inverse.then(at));
+                // What reads a reduction's result through a broadcast lines up with what was reduced.
+                let reductions = group.members.iter().filter(|member| member.frame != member.placement);
+                let spread = reductions
+                    .filter(|_| count == Dim::product(&group.domain))
+                    .map(|member| member.frame.clone());
+                let frame =
+                    aligned.into_iter().chain(spread).find(|frame| self.fits(index, value, frame, reads))?;
+                (!self.would_close_cycle(index, reads)).then_some((index, frame))
+            },
+        )
+    }
+
+    /// Whether the kind of group allows this kind of value.
+    fn admits(&self, index: NodeIndex, value: Value, produces: bool, reads: &Reads) -> bool {
+        let (graph, group) = (&self.placed.graph, &self.dag[index]);
+        let (leader, op) = (group.leader(), &graph[value].op);
+        let is_open = index.index() >= self.first_open.max(self.dag.node_count().saturating_sub(OPEN_GROUPS))
+            && group.size + reads.size <= MAX_KERNEL_OPS
+            && group.loads.len() + reads.reads.len() <= MAX_KERNEL_LOADS
+            && self.usage[leader.0].constant == self.usage[value.0].constant
+            && self.placed.devices[leader.0] == self.placed.devices[value.0];
+        let is_element = Class::of(op) == Class::Element;
+        is_open
+            && match (&graph[leader].op, self.placed.target(leader).epilogues) {
+                (Op::MatMul { .. } | Op::Conv(_), Epilogues::Fused) | (Op::Scan { .. }, _) => {
+                    produces && is_element
+                }
+                (Op::MatMul { .. } | Op::AddMm { .. } | Op::BAddBmm { .. }, Epilogues::Library) => {
+                    let is_only_reader = graph[value].operands == [leader] && self.usage[leader.0].uses == 1;
+                    is_only_reader
+                        && self.usage[value.0].home.is_none()
+                        && library_activation(op, self.numerics).is_some()
+                }
+                (op, _) => matches!(Class::of(op), Class::Element | Class::Row),
+            }
+    }
+
+    /// Whether, under `frame`, the value reads the group's members just where they are computed.
+    fn fits(&self, index: NodeIndex, value: Value, frame: &View, reads: &Reads) -> bool {
+        let (graph, group) = (&self.placed.graph, &self.dag[index]);
+        let is_epilogue = Class::of(&graph[group.leader()].op) == Class::Library;
+        let reads_fit = reads.reads.iter().all(|read| match (self.anchored[read.value.0], &read.view) {
+            (Some((source, member)), view) if source == index => {
+                view.as_ref().is_some_and(|view| view.then(frame) == group.members[member].placement)
+            }
+            // An epilogue's last loop runs over the columns of a block, and cannot be split.
+            (_, Some(view)) if is_epilogue => {
+                view.then(frame).axis_to_split().is_none_or(|(axis, _)| axis + 1 < group.domain.len())
+            }
+            _ => true,
+        });
+        let placement = self.placement(value, frame);
+        let repeated = repeated_axes(&placement);
+        let once_each = if let Op::Reduce { .. } = graph[value].op {
+            let same_rows = group.serial.is_empty() || group.serial == repeated;
+            !frame.repeats() && placement.as_strided().is_some() && same_rows
+        } else {
+            !placement.repeats() || repeated == group.serial
+        };
+        reads_fit && once_each
+    }
+
+    fn would_close_cycle(&self, index: NodeIndex, reads: &Reads) -> bool {
+        let mut sources = reads.reads.iter().filter_map(|read| self.anchored[read.value.0]);
+        self.dag.neighbors_directed(index, Outgoing).next().is_some()
+            && sources
+                .any(|(source, _)| source != index && has_path_connecting(&self.dag, index, source, None))
+    }
+}
+
+/// The activation that a library's matmul applies in place of `op`.
+pub(crate) fn library_activation(op: &Op, numerics: Numerics) -> Option<UnaryOp> {
+    match *op {
+        // The library applies it before rounding to half, which is not what the interpreter does.
+        _ if numerics == Numerics::Exact => None,
+        Op::Unary(op @ (UnaryOp::Relu | UnaryOp::GeluTanh)) => Some(op),
+        Op::Unary(UnaryOp::Gelu) if numerics >= Numerics::Approximate => Some(UnaryOp::GeluTanh),
+        _ => None,
+    }
+}
+
+fn repeated_axes(view: &View) -> Vec<usize> {
+    let layer = view.top();
+    (0..layer.shape.len())
+        .filter(|&axis| layer.strides[axis] == Dim::ZERO && layer.shape[axis] != Dim::ONE)
+        .collect()
+}
+
+/// The topological order that is closest to the order of creation, and so to the user's.
+fn in_order(dag: DiGraph<Group, ()>) -> Vec<Group> {
+    let mut waiting: Vec<usize> =
+        dag.node_indices().map(|group| dag.neighbors_directed(group, Incoming).count()).collect();
+    let mut ready: BinaryHeap<_> =
+        dag.node_indices().filter(|group| waiting[group.index()] == 0).map(Reverse).collect();
+    let mut order = Vec::with_capacity(waiting.len());
+    while let Some(Reverse(group)) = ready.pop() {
+        order.push(group.index());
+        for reader in dag.neighbors_directed(group, Outgoing) {
+            waiting[reader.index()] -= 1;
+            if waiting[reader.index()] == 0 {
+                ready.push(Reverse(reader));
+            }
+        }
+    }
+    let mut groups: Vec<Option<Group>> =
+        dag.into_nodes_edges().0.into_iter().map(|node| Some(node.weight)).collect();
+    order.into_iter().filter_map(|group| groups[group].take()).collect()
+}

@@ -1,0 +1,78 @@
+//! Lowers concat, pad, update and scatter: one kernel for each part of the result that is not yet in place.
+
+use tensmith_ir::schedule::Action;
+use tensmith_ir::{Dim, Op, ReduceOp, Value, View};
+
+use super::Lowering;
+use super::draft::{Draft, Loops, Write};
+use super::storage::{Need, Storage, layout_like};
+use crate::fusion::{Piece, pieces};
+
+impl Lowering<'_> {
+    pub(super) fn assemble(&mut self, value: Value) {
+        let node = &self.placed.graph[value];
+        let updates_state = self.updates_state_in_place(value);
+        if updates_state {
+            self.memory.alias(value, self.memory.of(node.operands[0]));
+        }
+        for (position, piece) in pieces(&self.placed.graph, value).iter().enumerate() {
+            let is_home =
+                self.usage[self.placed.under_view(piece.operand).0.0].home == Some((value, position));
+            let in_place = is_home || (updates_state && position == 0);
+            if !in_place && !piece.destination.shape().contains(&Dim::ZERO) {
+                self.write_piece(value, piece);
+            }
+        }
+        if let Op::Scatter { axis, combine } = node.op {
+            self.scatter(value, axis, combine);
+        }
+    }
+
+    /// Whether `value` is the next contents of a state that nothing else reads, and keeps most of it.
+    fn updates_state_in_place(&self, value: Value) -> bool {
+        let (graph, node) = (&self.placed.graph, &self.placed.graph[value]);
+        matches!(node.op, Op::Update { .. } | Op::Scatter { .. })
+            && graph.updates.contains(&(node.operands[0], value))
+            && self.usage[node.operands[0].0].uses == 1
+            && !self.memory.is_output(value)
+    }
+
+    fn write_piece(&mut self, value: Value, piece: &Piece) {
+        let ty = &self.placed.graph[value].ty;
+        let mut emitter = self.emitter(Draft::new(piece.destination.shape(), &[], Loops::Free));
+        let element = emitter.read(piece.operand, &piece.source);
+        let (mut draft, mut values) = emitter.finish();
+        let natural = draft
+            .main_load()
+            .map_or_else(|| View::contiguous(&ty.shape), |load| layout_like(&ty.shape, load));
+        let storage = self.memory.place(value, natural, Need::Strided);
+        draft.store(&storage, &piece.destination, element, ty.dtype);
+        values.push(value);
+        let launch = self.launch(draft);
+        self.push(Action::Kernel(launch), value, &values);
+    }
+
+    /// Updates that differ on another axis never meet, so only the scattered axis has to run in order.
+    fn scatter(&mut self, value: Value, axis: usize, combine: Option<ReduceOp>) {
+        let graph = &self.placed.graph;
+        let (indices, updates) = (graph[value].operands[1], graph[value].operands[2]);
+        let (ty, result): (_, Storage) = (&graph[updates].ty, self.memory.of(value));
+        if ty.shape.contains(&Dim::ZERO) {
+            return;
+        }
+        let all = View::contiguous(&ty.shape);
+        let mut emitter = self.emitter(Draft::new(&ty.shape, &[axis], Loops::Free));
+        let update = emitter.read(updates, &all);
+        let (rest, offset) = emitter.indexed(&result, axis, indices, &all);
+        let (mut draft, mut values) = emitter.finish();
+        let write = Write {
+            access: draft.access(&rest, &all, Some(offset)),
+            value: draft.cast(update, ty.dtype),
+            combine,
+        };
+        draft.writes.push(write);
+        values.push(value);
+        let launch = self.launch(draft);
+        self.push(Action::Kernel(launch), value, &values);
+    }
+}

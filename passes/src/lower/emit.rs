@@ -1,0 +1,125 @@
+//! Writes the arithmetic of a kernel: the element of a value that a view picks at each point.
+//!
+//! A register for a half-precision value may hold `f32`. Under `reassociate` the rounding after each
+//! op is skipped, but an explicit cast, a bitcast and a store always round.
+
+use rustc_hash::FxHashMap;
+use tensmith_ir::kernel::{InstrKind, Reg};
+use tensmith_ir::{BinaryOp, DType, Dim, Numerics, Op, Scalar, Value, View};
+
+use super::Lowering;
+use super::draft::Draft;
+use super::storage::{Need, Storage};
+use crate::fusion::{Class, Member};
+
+pub(super) struct Emitter<'l, 'a> {
+    lowering: &'l mut Lowering<'a>,
+    pub draft: Draft,
+    /// The members of the group so far. Fusion has made sure that they are read at their placements.
+    members: FxHashMap<Value, Reg>,
+    computed: Vec<Value>,
+}
+
+impl<'l, 'a> Emitter<'l, 'a> {
+    pub fn new(lowering: &'l mut Lowering<'a>, draft: Draft) -> Self {
+        Emitter { lowering, draft, members: FxHashMap::default(), computed: Vec::new() }
+    }
+
+    /// The draft, and every value that it computes.
+    pub fn finish(self) -> (Draft, Vec<Value>) {
+        (self.draft, self.computed)
+    }
+
+    pub fn member(&mut self, member: &Member) -> Reg {
+        let reg = self.compute(member.value, &member.frame);
+        self.members.insert(member.value, reg);
+        reg
+    }
+
+    /// The element of `value` that `view` picks.
+    pub fn read(&mut self, value: Value, view: &View) -> Reg {
+        let placed = self.lowering.placed;
+        let (base, inner) = placed.under_view(value);
+        let view = inner.map_or_else(|| view.clone(), |inner| inner.then(view));
+        if self.lowering.usage[base.0].inlined {
+            return self.compute(base, &view);
+        }
+        if let Some(&reg) = self.members.get(&base) {
+            return reg;
+        }
+        self.draft.load(&self.lowering.memory.of(base), &view, None, placed.graph[base].ty.dtype)
+    }
+
+    /// Where the element of `data` lies that `indices`, read through `view`, picks along `axis`: the part
+    /// that the loops give, and the part that the index does.
+    pub fn indexed(&mut self, data: &Storage, axis: usize, indices: Value, view: &View) -> (Storage, Reg) {
+        let (layer, ty) = (data.layout.top(), &self.lowering.placed.graph[indices].ty);
+        let mut index = self.read(indices, view);
+        if ty.dtype == DType::U64 {
+            // Wrapping would turn a huge index into a valid negative one.
+            let largest =
+                self.draft.push(DType::U64, InstrKind::Const(Scalar::from_int(DType::U64, i64::MAX.into())));
+            index = self.draft.push(DType::U64, InstrKind::Binary(BinaryOp::Min, index, largest));
+        }
+        let index = self.draft.cast(index, DType::I64);
+        let mut offset =
+            self.draft.push(DType::I64, InstrKind::CheckedIndex { index, size: layer.shape[axis] });
+        let mut strides = layer.strides.clone();
+        let stride = std::mem::replace(&mut strides[axis], Dim::ZERO);
+        if stride != Dim::ONE {
+            let stride = self.draft.size(stride);
+            offset = self.draft.push(DType::I64, InstrKind::Binary(BinaryOp::Mul, offset, stride));
+        }
+        (
+            Storage { buffer: data.buffer, layout: View::strided(ty.shape.clone(), strides, layer.offset) },
+            offset,
+        )
+    }
+
+    fn compute(&mut self, value: Value, view: &View) -> Reg {
+        let graph = &self.lowering.placed.graph;
+        let node = &graph[value];
+        let dtype = node.ty.dtype;
+        self.computed.push(value);
+        let mut wide = |position: usize| {
+            let operand = node.operands[position];
+            let reg = self.read(operand, view);
+            self.draft.cast(reg, graph[operand].ty.dtype.widened())
+        };
+        let kind = match node.op {
+            Op::Unary(op) => InstrKind::Unary(op, wide(0)),
+            Op::Binary(op) => InstrKind::Binary(op, wide(0), wide(1)),
+            Op::Compare(op) => InstrKind::Compare(op, wide(0), wide(1)),
+            Op::Select => InstrKind::Select(wide(0), wide(1), wide(2)),
+            Op::Reduce { op, .. } => InstrKind::Reduce(op, wide(0)),
+            Op::Scan { op, .. } => InstrKind::Scan(op, wide(0)),
+            Op::Scalar(number) => return self.draft.push(dtype, InstrKind::Const(number)),
+            Op::Iota(_) => return self.draft.index(view),
+            Op::Size(size) => return self.draft.size(size),
+            Op::Cast(_) => {
+                let operand = self.read(node.operands[0], view);
+                return self.draft.cast(operand, dtype);
+            }
+            Op::Bitcast(_) => {
+                let operand = self.read(node.operands[0], view);
+                let rounded = self.draft.cast(operand, graph[node.operands[0]].ty.dtype);
+                return self.draft.push(dtype, InstrKind::Bitcast(rounded));
+            }
+            Op::Gather { axis } => {
+                let data = self.lowering.in_memory(node.operands[0], Need::Strided);
+                let (rest, offset) = self.indexed(&data, axis, node.operands[1], view);
+                return self.draft.load(&rest, view, Some(offset), dtype);
+            }
+            ref op => {
+                debug_assert_eq!(Class::of(op), Class::Library, "only a library call leads an epilogue");
+                InstrKind::Tile
+            }
+        };
+        let result = self.draft.push(dtype.widened(), kind);
+        if self.lowering.options.numerics == Numerics::Exact {
+            self.draft.cast(result, dtype)
+        } else {
+            result
+        }
+    }
+}

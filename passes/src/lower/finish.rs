@@ -1,0 +1,176 @@
+//! Turns a draft into a kernel: as few loops as possible, affine addresses, and no dead code.
+
+use indexmap::IndexSet;
+use tensmith_ir::kernel::{Address, Affine, Instr, InstrKind, Reg, Store};
+use tensmith_ir::schedule::BufferId;
+use tensmith_ir::{BinaryOp, DType, Dim, Kernel, Scalar, View};
+
+use super::draft::{Access, Draft, Drafted, Loops};
+
+impl Draft {
+    /// The kernel, and the buffers to launch it with.
+    pub fn into_kernel(mut self) -> (Kernel, Vec<BufferId>) {
+        self.follow_stores();
+        let loops = self.merged_loops();
+        let extents = |serial: bool| {
+            loops.iter().filter(|merged| merged.serial == serial).map(|merged| merged.extent).collect()
+        };
+        let mut writer = Writer { loops: &loops, body: IndexSet::new(), buffers: IndexSet::new() };
+
+        let live = self.live();
+        let mut renamed: Vec<Reg> = Vec::with_capacity(self.body.len());
+        for ((dtype, drafted), live) in self.body.iter().zip(live) {
+            renamed.push(match drafted {
+                _ if !live => Reg(usize::MAX),
+                Drafted::Ready(kind) => writer.push(*dtype, rename(kind, &renamed)),
+                Drafted::Index(view) => writer.position(view),
+                Drafted::Load(access) => {
+                    let address = writer.address(access, *dtype, &renamed);
+                    writer.push(*dtype, InstrKind::Load(address))
+                }
+            });
+        }
+        let stores = self.writes.iter().map(|write| Store {
+            address: writer.address(&write.access, self.body[write.value.0].0, &renamed),
+            value: renamed[write.value.0],
+            combine: write.combine,
+        });
+        let stores = stores.collect();
+        let (buffers, dtypes) = writer.buffers.into_iter().unzip();
+        let body = writer.body.into_iter().collect();
+        (Kernel { parallel: extents(false), serial: extents(true), buffers: dtypes, body, stores }, buffers)
+    }
+
+    fn live(&self) -> Vec<bool> {
+        let mut live = vec![false; self.body.len()];
+        self.writes
+            .iter()
+            .flat_map(|write| write.access.indirect.into_iter().chain([write.value]))
+            .for_each(|reg| live[reg.0] = true);
+        for (position, (_, drafted)) in self.body.iter().enumerate().rev() {
+            match drafted {
+                Drafted::Ready(kind) if live[position] => {
+                    kind.operands().iter().for_each(|reg| live[reg.0] = true)
+                }
+                Drafted::Load(Access { indirect: Some(reg), .. }) if live[position] => live[reg.0] = true,
+                _ => {}
+            }
+        }
+        live
+    }
+
+    /// Drops loops of extent 1, and merges neighbours that every access runs through as one.
+    fn merged_loops(&self) -> Vec<MergedLoop> {
+        let mut loops: Vec<MergedLoop> = Vec::new();
+        for (axis, (&extent, &serial)) in self.frame.shape().iter().zip(&self.serial).enumerate() {
+            let is_columns = self.loops == Loops::Epilogue && axis + 1 == self.serial.len();
+            let continues = |outer: usize| {
+                self.views().all(|view| view.top().strides[outer] == view.top().strides[axis] * extent)
+            };
+            match loops.last_mut() {
+                _ if extent == Dim::ONE && !is_columns => {}
+                Some(outer) if !is_columns && outer.serial == serial && outer.axis.is_some_and(continues) => {
+                    (outer.extent, outer.axis) = (outer.extent * extent, Some(axis));
+                }
+                _ => loops.push(MergedLoop { extent, serial, axis: Some(axis) }),
+            }
+        }
+        if loops.first().is_none_or(|first| first.serial) {
+            loops.insert(0, MergedLoop { extent: Dim::ONE, serial: false, axis: None });
+        }
+        loops
+    }
+}
+
+struct MergedLoop {
+    extent: Dim,
+    serial: bool,
+    /// The innermost of the draft's loops in it, whose strides it takes.
+    axis: Option<usize>,
+}
+
+struct Writer<'a> {
+    loops: &'a [MergedLoop],
+    body: IndexSet<Instr>,
+    buffers: IndexSet<(BufferId, DType)>,
+}
+
+impl Writer<'_> {
+    fn push(&mut self, dtype: DType, kind: InstrKind) -> Reg {
+        Reg(self.body.insert_full(Instr { dtype, kind }).0)
+    }
+
+    fn address(&mut self, access: &Access, dtype: DType, renamed: &[Reg]) -> Address {
+        let buffer = self.buffers.insert_full((access.buffer, dtype)).0;
+        let indirect = access.indirect.map(|reg| renamed[reg.0]);
+        if access.view.as_strided().is_some() {
+            return Address { buffer, affine: self.affine(&access.view), indirect };
+        }
+        let position = self.position(&access.view);
+        let position = indirect.map_or(position, |indirect| self.binary(BinaryOp::Add, position, indirect));
+        Address { buffer, affine: self.invariant(Dim::ZERO), indirect: Some(position) }
+    }
+
+    fn affine(&self, view: &View) -> Affine {
+        let stride = |merged: &MergedLoop| merged.axis.map_or(Dim::ZERO, |axis| view.top().strides[axis]);
+        Affine { strides: self.loops.iter().map(stride).collect(), offset: view.top().offset }
+    }
+
+    fn invariant(&self, offset: Dim) -> Affine {
+        Affine { strides: vec![Dim::ZERO; self.loops.len()], offset }
+    }
+
+    /// The position that a view gives. Each layer under the top takes the position apart into digits.
+    fn position(&mut self, view: &View) -> Reg {
+        let mut position = self.index(self.affine(view));
+        for layer in view.layers().iter().rev().skip(1) {
+            let mut rest = std::mem::replace(&mut position, self.size(layer.offset));
+            for (axis, (&size, &stride)) in layer.shape.iter().zip(&layer.strides).enumerate().rev() {
+                let mut digit = rest;
+                if axis > 0 {
+                    let size = self.size(size);
+                    rest = self.binary(BinaryOp::Div, rest, size);
+                    let whole = self.binary(BinaryOp::Mul, rest, size);
+                    digit = self.binary(BinaryOp::Sub, digit, whole);
+                }
+                let stride = self.size(stride);
+                let step = self.binary(BinaryOp::Mul, digit, stride);
+                position = self.binary(BinaryOp::Add, position, step);
+            }
+        }
+        position
+    }
+
+    fn size(&mut self, dim: Dim) -> Reg {
+        self.index(self.invariant(dim))
+    }
+
+    fn index(&mut self, affine: Affine) -> Reg {
+        let constant =
+            affine.offset.as_const().filter(|_| affine.strides.iter().all(|&stride| stride == Dim::ZERO));
+        let kind = constant.map_or(InstrKind::Index(affine), |value| {
+            InstrKind::Const(Scalar::from_int(DType::I64, value.into()))
+        });
+        self.push(DType::I64, kind)
+    }
+
+    fn binary(&mut self, op: BinaryOp, a: Reg, b: Reg) -> Reg {
+        self.push(DType::I64, InstrKind::Binary(op, a, b))
+    }
+}
+
+fn rename(kind: &InstrKind, renamed: &[Reg]) -> InstrKind {
+    let new = |reg: Reg| renamed[reg.0];
+    match *kind {
+        InstrKind::Unary(op, x) => InstrKind::Unary(op, new(x)),
+        InstrKind::Binary(op, a, b) => InstrKind::Binary(op, new(a), new(b)),
+        InstrKind::Compare(op, a, b) => InstrKind::Compare(op, new(a), new(b)),
+        InstrKind::Select(condition, a, b) => InstrKind::Select(new(condition), new(a), new(b)),
+        InstrKind::Cast(x) => InstrKind::Cast(new(x)),
+        InstrKind::Bitcast(x) => InstrKind::Bitcast(new(x)),
+        InstrKind::CheckedIndex { index, size } => InstrKind::CheckedIndex { index: new(index), size },
+        InstrKind::Reduce(op, x) => InstrKind::Reduce(op, new(x)),
+        InstrKind::Scan(op, x) => InstrKind::Scan(op, new(x)),
+        InstrKind::Const(_) | InstrKind::Index(_) | InstrKind::Load(_) | InstrKind::Tile => kind.clone(),
+    }
+}

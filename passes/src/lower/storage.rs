@@ -1,0 +1,219 @@
+//! Gives stored values their buffers and layouts.
+//!
+//! A producer proposes the layout that suits its loops, so channels-last data stays channels-last
+//! through a whole network. That is overruled only where a reader would otherwise need a copy.
+
+use rustc_hash::FxHashMap;
+use tensmith_ir::schedule::{Buffer, BufferId, DeviceId, Operand, Role};
+use tensmith_ir::{Dim, Op, Value, View};
+
+use super::draft::memory_order;
+use crate::decompose::Placed;
+use crate::fusion::{Class, Usage, pieces};
+
+/// Where a value's elements are.
+#[derive(Clone, Debug)]
+pub(super) struct Storage {
+    pub buffer: BufferId,
+    /// From the value's indices to positions in the buffer.
+    pub layout: View,
+}
+
+impl Storage {
+    /// For a layout that meets at least [`Need::Strided`].
+    pub fn operand(&self) -> Operand {
+        Operand { buffer: self.buffer, layout: self.layout.top().clone() }
+    }
+}
+
+/// What a step needs of a layout. Each includes the ones before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Need {
+    Nothing,
+    Strided,
+    /// The last axis has stride 1.
+    Rows,
+    RowMajor,
+    /// Row-major, and alone in its buffer.
+    Whole,
+}
+
+impl Need {
+    /// What `op` needs of its operand at `position`.
+    pub fn of(op: &Op, position: usize) -> Need {
+        match (op, position) {
+            _ if !Class::reads_memory(op, position) => Need::Nothing,
+            _ if Class::of(op) == Class::Control => Need::Whole,
+            (Op::Conv(_), 0) => Need::RowMajor,
+            (Op::Attention(_), 0..3) => Need::Rows,
+            _ => Need::Strided,
+        }
+    }
+
+    fn is_met_by(self, layout: &View) -> bool {
+        match (self, layout.as_strided()) {
+            (Need::Nothing, _) | (Need::Strided, Some(_)) => true,
+            (Need::Rows, Some(layer)) => {
+                layer.strides.last() == Some(&Dim::ONE)
+                    || layer.shape.last() == Some(&Dim::ONE)
+                    || layout.is_contiguous()
+            }
+            _ => layout.is_contiguous(),
+        }
+    }
+}
+
+pub(super) struct Memory<'a> {
+    pub buffers: Vec<Buffer>,
+    placed: &'a Placed<'a>,
+    usage: &'a [Usage],
+    stored: Vec<Option<Storage>>,
+    /// For each value, what its readers need, each through its view.
+    needs: FxHashMap<Value, Vec<(Option<&'a View>, Need)>>,
+    outputs: FxHashMap<Value, usize>,
+}
+
+impl<'a> Memory<'a> {
+    pub fn new(placed: &'a Placed<'a>, usage: &'a [Usage]) -> Memory<'a> {
+        let graph = &placed.graph;
+        let outputs = graph
+            .outputs
+            .iter()
+            .enumerate()
+            .map(|(at, output)| (placed.under_view(output.value).0, at))
+            .collect();
+        let mut memory = Memory {
+            buffers: Vec::new(),
+            placed,
+            usage,
+            stored: vec![None; graph.len()],
+            needs: FxHashMap::default(),
+            outputs,
+        };
+        for (position, (input, &value)) in graph.signature().zip(&graph.inputs).enumerate() {
+            let (layout, is_state) = (input.layout(), graph.updates.iter().any(|&(state, _)| state == value));
+            let len = match input.strides {
+                None => input.ty.element_count(),
+                Some(_) => (layout.top().reach().1 + 1) * input.ty.element_count().minimum(1),
+            };
+            let next = graph.updates.iter().find(|&&(state, _)| state == value).map(|&(_, next)| next);
+            let device = next.map_or(DeviceId::HOST, |next| placed.devices[placed.under_view(next).0.0]);
+            let role = if is_state { Role::State(position) } else { Role::Input(position) };
+            let buffer = memory.add(Buffer { dtype: input.ty.dtype, len, device, role });
+            memory.stored[value.0] = Some(Storage { buffer, layout });
+        }
+        for (value, node) in graph.nodes().filter(|(value, _)| usage[value.0].uses > 0) {
+            if let Op::Constant(constant) = &node.op {
+                memory.stored[value.0] = Some(memory.allocate(value, Role::Weight(constant.clone())));
+            }
+            for (position, &operand) in node.operands.iter().enumerate() {
+                let ((base, view), need) = (placed.under_view(operand), Need::of(&node.op, position));
+                if need != Need::Nothing {
+                    memory.needs.entry(base).or_default().push((view, need));
+                }
+            }
+        }
+        memory
+    }
+
+    /// Where a stored value, or a view of one, is.
+    pub fn of(&self, value: Value) -> Storage {
+        let (base, view) = self.placed.under_view(value);
+        let Storage { buffer, layout } =
+            self.stored[base.0].as_ref().expect("a producer is lowered before its readers");
+        Storage { buffer: *buffer, layout: view.map_or_else(|| layout.clone(), |view| layout.then(view)) }
+    }
+
+    pub fn meets(&self, storage: &Storage, need: Need) -> bool {
+        let fills = || self.buffers[storage.buffer.0].len == Dim::product(storage.layout.shape());
+        need.is_met_by(&storage.layout) && (need != Need::Whole || fills())
+    }
+
+    /// Gives `value` its storage, unless it has some. Its producer would like the dense layout
+    /// `natural`, and has a `need` of its own.
+    pub fn place(&mut self, value: Value, natural: View, need: Need) -> Storage {
+        if let Some(storage) = &self.stored[value.0] {
+            return storage.clone();
+        }
+        let storage = match (self.outputs.get(&value), self.usage[value.0].home) {
+            (Some(&position), _) => self.allocate(value, Role::Output(position)),
+            (None, Some((home, position))) => self.place_in(value, &natural, home, position),
+            (None, None) => Storage { layout: self.choose(value, natural, need), ..self.temporary(value) },
+        };
+        self.alias(value, storage.clone());
+        storage
+    }
+
+    /// Whether `value` would be stored row-major, if its producer proposed that.
+    pub fn stays_row_major(&self, value: Value) -> bool {
+        let row_major = View::contiguous(&self.placed.graph[value].ty.shape);
+        self.outputs.contains_key(&value)
+            || (self.usage[value.0].home.is_none()
+                && self.choose(value, row_major, Need::Nothing).is_contiguous())
+    }
+
+    pub fn is_output(&self, value: Value) -> bool {
+        self.outputs.contains_key(&value)
+    }
+
+    pub fn alias(&mut self, value: Value, storage: Storage) {
+        self.stored[value.0] = Some(storage);
+    }
+
+    /// A new row-major buffer for the elements of `value`.
+    pub fn temporary(&mut self, value: Value) -> Storage {
+        self.allocate(value, if self.usage[value.0].constant { Role::Prepared } else { Role::Workspace })
+    }
+
+    fn place_in(&mut self, value: Value, natural: &View, home: Value, position: usize) -> Storage {
+        let graph = &self.placed.graph;
+        let piece = pieces(graph, home).swap_remove(position);
+        let view = self.placed.under_view(piece.operand).1;
+        let as_piece = view.map_or_else(|| natural.clone(), |view| natural.then(view));
+        let whole = self.place(home, layout_like(&graph[home].ty.shape, &as_piece), Need::Strided);
+        let layout = whole.layout.then(&piece.destination);
+        let back = view.and_then(|view| view.inverse(&graph[value].ty.shape));
+        Storage { layout: back.map_or_else(|| layout.clone(), |back| layout.then(&back)), ..whole }
+    }
+
+    /// The first layout that the most readers can use as it is.
+    fn choose(&self, value: Value, natural: View, need: Need) -> View {
+        let shape = &self.placed.graph[value].ty.shape;
+        let needs = self.needs.get(&value).map_or(&[][..], Vec::as_slice);
+        let unmet = |layout: &View| {
+            let is_met = |(view, need): &&(Option<&View>, Need)| {
+                need.is_met_by(&view.map_or_else(|| layout.clone(), |view| layout.then(view)))
+            };
+            needs.len() - needs.iter().filter(is_met).count()
+        };
+        if need.is_met_by(&natural) && unmet(&natural) == 0 {
+            return natural;
+        }
+        let in_readers_order = needs.iter().take(4).filter_map(|(view, _)| (*view)?.inverse(shape));
+        let candidates = [natural, View::contiguous(shape)].into_iter().chain(in_readers_order);
+        candidates
+            .filter(|layout| need.is_met_by(layout))
+            .min_by_key(unmet)
+            .expect("row-major meets every need")
+    }
+
+    fn allocate(&mut self, value: Value, role: Role) -> Storage {
+        let node = &self.placed.graph[value];
+        let on_host =
+            matches!(role, Role::Output(_) | Role::Weight(_)) || Class::of(&node.op) == Class::Control;
+        let device = if on_host { DeviceId::HOST } else { self.placed.devices[value.0] };
+        let buffer = self.add(Buffer { dtype: node.ty.dtype, len: node.ty.element_count(), device, role });
+        Storage { buffer, layout: View::contiguous(&node.ty.shape) }
+    }
+
+    pub fn add(&mut self, buffer: Buffer) -> BufferId {
+        self.buffers.push(buffer);
+        BufferId(self.buffers.len() - 1)
+    }
+}
+
+/// The dense layout of `shape` whose axes are in the same order in memory as those of `model`.
+pub(super) fn layout_like(shape: &[Dim], model: &View) -> View {
+    let ordered = model.as_strided().map(|layer| View::permutation(shape, &memory_order(layer)));
+    ordered.and_then(|ordered| ordered.inverse(shape)).unwrap_or_else(|| View::contiguous(shape))
+}

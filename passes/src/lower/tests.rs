@@ -1,0 +1,131 @@
+use tensmith_ir::schedule::Destination;
+use tensmith_ir::{Builder, DType, Dim, Expr, GpuKind, ReducedDim, Tensor, dims};
+
+use super::*;
+
+type Program = for<'g> fn(&'g Builder) -> Vec<Expr<'g>>;
+
+fn schedule(program: Program, target: Target, fusion: Fusion) -> Schedule {
+    let g = Builder::new();
+    program(&g)
+        .into_iter()
+        .enumerate()
+        .for_each(|(position, value)| g.output(&format!("y{position}"), value));
+    let graph = g.finish().unwrap();
+    let options = LowerOptions { targets: vec![target], numerics: Numerics::default(), fusion };
+    lower(&graph, &vec![DeviceId::HOST; graph.len()], &options).unwrap()
+}
+
+/// Asserts the ops of each step, and that no kernel divides to find an address.
+#[track_caller]
+fn check(expected: &[&str], program: Program) -> Schedule {
+    let schedule = schedule(program, Target::cpu(), Fusion::On);
+    assert_eq!(schedule.steps.iter().map(|step| step.ops.join(" ")).collect::<Vec<_>>(), expected);
+    for instr in
+        schedule.kernels.iter().flat_map(|kernel| &kernel.body).filter(|instr| instr.dtype == DType::I64)
+    {
+        assert!(!matches!(
+            instr.kind,
+            tensmith_ir::kernel::InstrKind::Binary(tensmith_ir::BinaryOp::Div, ..)
+        ));
+    }
+    schedule
+}
+
+fn input<'g>(g: &'g Builder, shape: &[Dim]) -> Expr<'g> {
+    g.input(&g.unique_name("x"), DType::F32, shape)
+}
+
+fn weight<'g>(g: &'g Builder, shape: &[usize]) -> Expr<'g> {
+    g.weight("w", Tensor::zeros(DType::F32, shape).unwrap())
+}
+
+#[test]
+fn rows_and_their_neighbours_make_one_kernel() {
+    check(&["mul add max sub exp sum div mul"], |g| {
+        vec![(input(g, &dims![12, "n", "n"]) * 0.125 + input(g, &dims!["n"])).softmax(-1)]
+    });
+    check(&["add sum div sub mul sum div add rsqrt mul mul"], |g| {
+        let sum = input(g, &dims!["b", "n", 64]) + input(g, &dims!["b", "n", 64]);
+        vec![sum, sum.layer_norm(-1, 1e-5) * weight(g, &[64])]
+    });
+}
+
+#[test]
+fn siblings_share_one_pass_over_their_input() {
+    check(&["exp tanh max"], |g| {
+        let x = input(g, &dims![8, 64]);
+        vec![x.exp(), x.tanh(), x.max(&[1], ReducedDim::Drop)]
+    });
+}
+
+#[test]
+fn a_value_is_not_fused_into_a_group_that_its_other_operand_needs() {
+    check(&["exp", "matmul add"], |g| {
+        let x = input(g, &dims![8, 8]).exp();
+        vec![x + x.matmul(weight(g, &[8, 8]))]
+    });
+    check(&["exp", "add"], |g| {
+        let x = input(g, &dims![8, 8]).exp();
+        vec![x + x.transpose(0, 1)]
+    });
+}
+
+#[test]
+fn consumers_become_the_epilogue_through_a_reshape() {
+    let schedule = check(&["matmul add gelu mul"], |g| {
+        let rows = input(g, &dims!["b", "n", 32]).reshape([-1, 32]);
+        let y = weight(g, &[48]).addmm(rows, weight(g, &[32, 48]), 1.0, 1.0).reshape(dims!["b", "n", 48]);
+        vec![y.gelu() * input(g, &dims!["b", 1, 1])]
+    });
+    assert!(
+        matches!(&schedule.steps[0].action, Action::MatMul(call) if matches!(call.out, Destination::Epilogue(_)))
+    );
+}
+
+#[test]
+fn attention_reads_and_writes_heads_in_place() {
+    check(&["matmul", "attention", "matmul"], |g| {
+        let packed = input(g, &dims!["b", "n", 32]).matmul(weight(g, &[32, 96]));
+        let [q, k, v] = [0, 32, 64]
+            .map(|start| packed.slice(-1, start, 32).reshape(dims!["b", "n", 4, 8]).transpose(1, 2));
+        let spec = tensmith_ir::AttentionSpec { scale: 0.5.into(), causal: false, zero_nan_rows: false };
+        vec![
+            q.attention(k, v, None, spec)
+                .transpose(1, 2)
+                .reshape(dims!["b", "n", 32])
+                .matmul(weight(g, &[32, 32])),
+        ]
+    });
+}
+
+#[test]
+fn producers_write_straight_into_a_concat() {
+    check(&["matmul relu", "exp"], |g| {
+        let left = input(g, &dims![8, 8]).matmul(weight(g, &[8, 8])).relu();
+        vec![g.concat(1, &[left, input(g, &dims![8, 3]).exp()])]
+    });
+}
+
+#[test]
+fn work_on_weights_alone_is_prepared() {
+    let schedule = check(&["matmul"], |g| {
+        vec![input(g, &dims![4, 8]).matmul(g.concat(1, &[weight(g, &[8, 8]) * 2.0, weight(g, &[8, 8])]))]
+    });
+    assert_eq!(schedule.prepare.len(), 2);
+}
+
+#[test]
+fn a_gpu_without_epilogues_and_unfused_code_keep_ops_apart() {
+    let program: Program =
+        |g| vec![(input(g, &dims![4, 8]).matmul(weight(g, &[8, 8])) + input(g, &dims![8]) * 0.2).relu()];
+    assert_eq!(schedule(program, Target::soft(GpuKind::Cuda), Fusion::On).steps.len(), 2);
+    assert_eq!(schedule(program, Target::cpu(), Fusion::Off).steps.len(), 4);
+}
+
+#[test]
+fn a_long_chain_is_cut_into_kernels_of_bounded_size() {
+    let program: Program = |g| vec![(0..3000).fold(input(g, &dims![16]), |x, _| x.sin() + x)];
+    let schedule = schedule(program, Target::cpu(), Fusion::On);
+    assert!(schedule.steps.len() < 20 && schedule.kernels.iter().all(|kernel| kernel.body.len() < 400));
+}
