@@ -8,3 +8,10 @@ pub mod cost;
 mod decompose;
 mod fusion;
 pub mod lower;
+mod memory;
+mod placement;
+mod transfers;
+
+pub use memory::plan_memory;
+pub use placement::{Fallback, Placement, PlacementOptions, place};
+pub use transfers::insert_transfers;

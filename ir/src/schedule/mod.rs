@@ -3,7 +3,17 @@
 //! Invariant: steps run in order, and each reads only what earlier steps wrote. Once `checks` pass,
 //! every access that does not go through a checked index lies inside its buffer.
 
+mod access;
+mod calls;
+mod display;
+mod plan;
+mod work;
+
 use std::sync::Arc;
+
+pub use access::Stages;
+pub use plan::{ALIGNMENT_BYTES, Arena, Footprint, MemoryPlan, Residents, Slot, padded_bytes};
+pub use work::Work;
 
 use crate::{
     AttentionSpec, Constant, ConvSpec, DType, Dim, DimCheck, Input, Kernel, Layer, Numerics, Origins, Real,

@@ -18,8 +18,8 @@ impl Lowering<'_> {
             Op::If(branches) => Action::If(Box::new(IfCall {
                 condition: ports.remove(0).buffer,
                 captured: ports,
-                then: self.region(&branches.then)?,
-                otherwise: self.region(&branches.otherwise)?,
+                then: self.region(value, &branches.then)?,
+                otherwise: self.region(value, &branches.otherwise)?,
                 results: self.results(value),
                 binds: branches.binds.clone(),
             })),
@@ -28,7 +28,7 @@ impl Lowering<'_> {
                 condition: ports.remove(0).buffer,
                 captured: ports.split_off(spec.carried),
                 carried: ports,
-                body: self.region(&spec.body)?,
+                body: self.region(value, &spec.body)?,
                 results: self.results(value),
                 binds: spec.binds.clone(),
             })),
@@ -46,8 +46,8 @@ impl Lowering<'_> {
         Port { buffer: self.in_memory(value, Need::Whole).buffer, ty: self.placed.graph[value].ty.clone() }
     }
 
-    fn region(&self, graph: &Graph) -> Result<Schedule, LowerError> {
-        lower(graph, &vec![DeviceId::HOST; graph.len()], self.options)
+    fn region(&self, owner: Value, graph: &Graph) -> Result<Schedule, LowerError> {
+        lower(graph, &vec![self.placed.devices[owner.0]; graph.len()], self.options)
     }
 
     fn results(&mut self, region: Value) -> Vec<Port> {

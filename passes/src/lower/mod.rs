@@ -39,7 +39,7 @@ pub struct LowerOptions {
 #[error(transparent)]
 pub struct LowerError(#[from] BuildError);
 
-/// The schedule of a verified graph. `placement` gives each node's device; nested graphs run on the host.
+/// The schedule of a verified graph. `placement` gives each node's device; a nested graph has its node's.
 /// Steps may read buffers of other devices, since copies are inserted afterwards.
 pub fn lower(graph: &Graph, placement: &[DeviceId], options: &LowerOptions) -> Result<Schedule, LowerError> {
     let placed = decompose(graph, &|value| placement[value.0], &options.targets)?;
