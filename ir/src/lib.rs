@@ -20,6 +20,7 @@ pub mod schedule;
 mod specialise;
 mod target;
 mod tensor;
+pub mod text;
 mod verify;
 mod view;
 

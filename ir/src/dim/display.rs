@@ -15,10 +15,17 @@ impl fmt::Display for Dims<'_> {
     }
 }
 
+/// The words that are not names in the text form unless they are quoted.
+pub const RESERVED_WORDS: &[&str] =
+    &["and", "false", "inf", "nan", "next", "not", "or", "require", "return", "true"];
+
 /// Writes a name from the user's model: bare if it is an identifier, otherwise quoted and escaped.
 pub fn write_name(f: &mut dyn fmt::Write, name: &str) -> fmt::Result {
     let starts_well = name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_');
-    if starts_well && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
+    if starts_well
+        && !RESERVED_WORDS.contains(&name)
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+    {
         f.write_str(name)
     } else {
         write!(f, "{name:?}")

@@ -14,7 +14,7 @@ use std::ops::{Add, Mul, Neg, Sub};
 
 pub use bindings::{Bindings, DimError};
 pub use check::{DimCheck, Relation};
-pub use display::{Dims, write_name};
+pub use display::{Dims, RESERVED_WORDS, write_name};
 use poly::{Atom, Poly, Term};
 pub use prove::Answer;
 
