@@ -1,7 +1,7 @@
 //! Measures what this machine can do at best, so that a kernel's speed can be judged.
 
 use std::hint::black_box;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::simd::{Routine, Simd};
 use super::{Library, LibraryError};
@@ -16,24 +16,26 @@ pub struct Ceilings {
     pub bytes_per_second: f64,
 }
 
+/// Long enough for the clock to rise, and for the threads to settle on cores of their own.
+const TRIAL: Duration = Duration::from_millis(150);
 /// Independent chains of multiply-adds: enough to hide their latency on four pipes.
 const CHAINS: usize = 12;
 
 impl Library {
-    /// Measures the ceilings. It takes about 0.2 s and, for that time, 256 MiB.
+    /// Measures the ceilings. It takes about 0.4 s and, for that time, 256 MiB.
     pub fn ceilings(&self) -> Result<Ceilings, LibraryError> {
         const TURNS: usize = 10_000;
         const CHUNK_BYTES: usize = 1 << 20;
         const CHUNKS: usize = 256;
         let tasks = 4 * self.pool.threads();
         // SAFETY: the routine has no pointers.
-        let arithmetic = self.best_seconds(300, tasks, &|_| unsafe { self.machine.run(&Spin(TURNS)) });
+        let arithmetic = self.best_seconds(tasks, &|_| unsafe { self.machine.run(&Spin(TURNS)) });
 
         let bytes = CHUNKS * CHUNK_BYTES;
         let mut pages = Pages::zeroed(bytes).map_err(|source| LibraryError::Memory { bytes, source })?;
         // SAFETY: the pages are that long. Untouched, they would all be one page of zeros, in cache.
         unsafe { pages.as_mut_ptr().write_bytes(0, bytes) };
-        let reading = self.best_seconds(5, CHUNKS, &|chunk| {
+        let reading = self.best_seconds(CHUNKS, &|chunk| {
             let data = pages.as_ptr().wrapping_add(chunk * CHUNK_BYTES).cast();
             // SAFETY: the chunk is within the pages.
             unsafe { self.machine.run(&Read { data, len: CHUNK_BYTES / 4 }) }
@@ -42,13 +44,17 @@ impl Library {
         Ok(Ceilings { flops_per_second: flops as f64 / arithmetic, bytes_per_second: bytes as f64 / reading })
     }
 
-    fn best_seconds(&self, rounds: usize, tasks: usize, task: &(dyn Fn(usize) + Sync)) -> f64 {
+    fn best_seconds(&self, tasks: usize, task: &(dyn Fn(usize) + Sync)) -> f64 {
+        let start = Instant::now();
         let round = |_| {
             let start = Instant::now();
             self.pool.for_each(tasks, 0, |index, _| task(index));
             start.elapsed().as_secs_f64()
         };
-        (0..rounds).map(round).fold(f64::INFINITY, f64::min)
+        (0..)
+            .take_while(|&round| round < 3 || start.elapsed() < TRIAL)
+            .map(round)
+            .fold(f64::INFINITY, f64::min)
     }
 }
 

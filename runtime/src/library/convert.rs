@@ -49,10 +49,14 @@ impl Convert {
                     }
                 }
             } else if row_stride == 1 && rows >= SQUARE && cols >= SQUARE {
-                for row in 0..rows.div_ceil(SQUARE) {
-                    let row = (row * SQUARE).min(rows - SQUARE) as isize;
-                    for col in 0..cols.div_ceil(SQUARE) {
-                        let col = (col * SQUARE).min(cols - SQUARE) as isize;
+                // The inner loop runs along the lines of the side whose lines lie further apart.
+                let along_source = col_stride.abs() > to_stride.abs();
+                let (outer_len, inner_len) = if along_source { (cols, rows) } else { (rows, cols) };
+                for outer in 0..outer_len.div_ceil(SQUARE) {
+                    let outer = (outer * SQUARE).min(outer_len - SQUARE) as isize;
+                    for inner in 0..inner_len.div_ceil(SQUARE) {
+                        let inner = (inner * SQUARE).min(inner_len - SQUARE) as isize;
+                        let (row, col) = if along_source { (inner, outer) } else { (outer, inner) };
                         let (from, to) =
                             (from.offset(row + col * col_stride), to.offset(row * to_stride + col));
                         S::transpose(from, col_stride, to, to_stride);

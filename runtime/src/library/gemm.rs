@@ -21,9 +21,10 @@ use super::weights::{FillPanel, PackedWeights, pack_panel};
 /// The most rows in a task.
 const MAX_ROWS: usize = 264;
 /// The most steps in a block.
-const MAX_DEPTH: usize = 384;
+const MAX_DEPTH: usize = 768;
 /// The most elements in a block of B. Two blocks, and what passes by, fit a cache of 512 KiB.
-const BLOCK_ELEMENTS: usize = 96 * 384;
+/// Processors with wider vectors than AVX2 have larger caches, and get larger blocks.
+const BLOCK_ELEMENTS: usize = 48 * 768;
 
 /// `batches` products `[m, k] * [k, n]`, where `k` counts the steps of B's format.
 pub(super) struct Gemm<'a> {
@@ -146,7 +147,9 @@ impl<'a> Plan<'a> {
         let depth = k.div_ceil(depth_blocks).next_multiple_of(granule);
         let (panels, group) = (n.div_ceil(machine.panel_cols()), machine.panels_at_once(m));
         let (groups, group_cols) = (panels.div_ceil(group), group * machine.panel_cols());
-        let max_cols = (BLOCK_ELEMENTS / depth.max(1)).min(512);
+        // With few rows, nothing hides the wait for a task's first block, so blocks are kept small.
+        let block_elements = BLOCK_ELEMENTS.min(m * 1024) * machine.lanes().div_ceil(8);
+        let max_cols = (block_elements / depth.max(1)).clamp(32, 512);
         let mut col_blocks = groups.div_ceil((max_cols / group_cols).max(1));
 
         // Reading a weight takes as long as about eight multiply-adds.

@@ -166,6 +166,7 @@ impl<const BITS: usize> Routine for OneRow<'_, BITS> {
     unsafe fn run<S: Simd>(&self) {
         const VECTORS: usize = 8;
         let Strip { depth, a, b, c, .. } = *self.0;
+        let next_group = (VECTORS / 2) as isize * b.panel_bytes;
         for first in (0..b.count).step_by(VECTORS / 2) {
             // SAFETY: panels are clamped to the last, which is then computed more than once.
             unsafe {
@@ -180,7 +181,20 @@ impl<const BITS: usize> Routine for OneRow<'_, BITS> {
                             b.data.offset(panels[p] as isize * b.panel_bytes + step as isize * b.step_bytes);
                     }
                     let mut sums = [S::splat(*a.add(BLOCK)); VECTORS];
+                    for block in blocks {
+                        S::prefetch(block.wrapping_offset(next_group));
+                    }
                     for word in 0..BITS {
+                        // Arithmetic fills the processor's window, so it would not load ahead by itself.
+                        for block in blocks {
+                            for line in 0..S::LANES.div_ceil(8) {
+                                S::prefetch(
+                                    block
+                                        .wrapping_offset(next_group)
+                                        .wrapping_add(4 * (1 + 2 * word) * S::LANES + 64 * line),
+                                );
+                            }
+                        }
                         for index in 0..32 / BITS {
                             let a = S::splat(*a.add(word * (32 / BITS) + index));
                             for v in 0..VECTORS {

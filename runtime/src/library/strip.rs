@@ -3,6 +3,7 @@
 //! A is read where it lies, one 32-bit word a row and step, and broadcast. B comes in *panels*, two
 //! vectors wide. Each sum is one chain of multiply-adds in order of depth, whatever the tile's shape.
 
+use std::hint::black_box;
 use std::marker::PhantomData;
 
 use half::{bf16, f16};
@@ -12,8 +13,6 @@ use super::simd::{Machine, Routine, Simd};
 
 /// The most rows in a strip. With one panel they fill 12 of 16 registers, and with two 24 of 32.
 pub(super) const STRIP_ROWS: usize = 6;
-/// Steps of depth in one turn of the inner loop.
-const UNROLL: usize = 4;
 const LINE_BYTES: usize = 64;
 
 /// How the elements of a panel are stored.
@@ -146,17 +145,17 @@ pub(super) struct Strip {
 impl Strip {
     /// Makes this the `index`th of `strips` strips that together prefetch the panels at `next`.
     pub(super) fn share_prefetch(&mut self, machine: Machine, next: *const u8, index: usize, strips: usize) {
-        let step_bytes = machine.panel_cols() * self.b.format.lane_bytes();
-        let per_turn = prefetches_per_turn(step_bytes);
-        self.prefetch_step_bytes = (UNROLL * step_bytes).div_ceil(per_turn * strips).min(LINE_BYTES);
-        self.prefetch =
-            next.wrapping_add(index * (self.depth / UNROLL) * per_turn * self.prefetch_step_bytes);
+        let steps = steps_per_turn(machine.lanes());
+        let turn_bytes = steps * machine.panel_cols() * self.b.format.lane_bytes();
+        self.prefetch_step_bytes = turn_bytes.div_ceil(strips).min(LINE_BYTES);
+        self.prefetch = next.wrapping_add(index * (self.depth / steps) * self.prefetch_step_bytes);
     }
 }
 
-/// Enough for two strips to prefetch as much as one reads.
-const fn prefetches_per_turn(step_bytes: usize) -> usize {
-    (UNROLL * step_bytes).div_ceil(2 * LINE_BYTES)
+/// Each turn of the inner loop prefetches once and reads at most two lines of a panel, so two strips
+/// are enough to prefetch a block.
+const fn steps_per_turn(lanes: usize) -> usize {
+    LINE_BYTES / 4 / lanes
 }
 
 impl Routine for Strip {
@@ -237,6 +236,9 @@ impl<W: Weight, const ROWS: usize, const PANELS: usize> Routine for Tiles<'_, W,
     unsafe fn run<S: Simd>(&self) {
         let strip = *self.strip;
         let Panels { step_bytes, panel_bytes, .. } = strip.b;
+        let whole_turns = strip.depth - strip.depth % steps_per_turn(S::LANES);
+        // Hiding how the rows are related makes the compiler keep one pointer each, and one index.
+        let a = black_box(std::array::from_fn(|row| strip.a.wrapping_offset(row as isize * strip.a_stride)));
         let mut panel = self.first;
         while panel < self.end {
             // SAFETY: rows, steps and panels stay within the strip's, which its maker vouches for.
@@ -251,24 +253,22 @@ impl<W: Weight, const ROWS: usize, const PANELS: usize> Routine for Tiles<'_, W,
                         }
                     }
                 }
-                let mut a = strip.a;
                 let mut b = strip.b.data.wrapping_offset(panel as isize * panel_bytes);
                 let mut ahead = strip.prefetch.wrapping_offset(panel as isize * panel_bytes);
-                for _ in 0..strip.depth / UNROLL {
-                    for _ in 0..prefetches_per_turn(2 * S::LANES * size_of::<W>()) {
-                        for p in 0..PANELS {
-                            S::prefetch(ahead.wrapping_offset(p as isize * panel_bytes));
-                        }
-                        ahead = ahead.wrapping_add(strip.prefetch_step_bytes);
+                let mut step = 0;
+                while step < whole_turns {
+                    for p in 0..PANELS {
+                        S::prefetch(ahead.wrapping_offset(p as isize * panel_bytes));
                     }
-                    for _ in 0..UNROLL {
-                        Self::step::<S>(&mut sums, a, strip.a_stride, b, panel_bytes);
-                        (a, b) = (a.wrapping_add(1), b.wrapping_offset(step_bytes));
+                    ahead = ahead.wrapping_add(strip.prefetch_step_bytes);
+                    for _ in 0..steps_per_turn(S::LANES) {
+                        Self::step::<S>(&mut sums, &a, step, b, panel_bytes);
+                        (step, b) = (step + 1, b.wrapping_offset(step_bytes));
                     }
                 }
-                for _ in 0..strip.depth % UNROLL {
-                    Self::step::<S>(&mut sums, a, strip.a_stride, b, panel_bytes);
-                    (a, b) = (a.wrapping_add(1), b.wrapping_offset(step_bytes));
+                for step in whole_turns..strip.depth {
+                    Self::step::<S>(&mut sums, &a, step, b, panel_bytes);
+                    b = b.wrapping_offset(step_bytes);
                 }
                 for row in 0..ROWS {
                     for v in 0..2 * PANELS {
@@ -289,8 +289,8 @@ impl<W: Weight, const ROWS: usize, const PANELS: usize> Tiles<'_, W, ROWS, PANEL
     #[inline(always)]
     unsafe fn step<S: Simd>(
         sums: &mut Sums<S, ROWS, PANELS>,
-        a: *const f32,
-        a_stride: isize,
+        a: &[*const f32; ROWS],
+        step: usize,
         b: *const u8,
         panel_bytes: isize,
     ) {
@@ -302,7 +302,7 @@ impl<W: Weight, const ROWS: usize, const PANELS: usize> Tiles<'_, W, ROWS, PANEL
                 weights[p] = [W::load::<S>(b), W::load::<S>(b.wrapping_add(S::LANES))];
             }
             for row in 0..ROWS {
-                let a = S::splat(a.wrapping_offset(row as isize * a_stride).read_unaligned());
+                let a = S::splat(a[row].wrapping_add(step).read_unaligned());
                 for p in 0..PANELS {
                     let (sums, weights) = (&mut sums[row][p], weights[p]);
                     *sums =

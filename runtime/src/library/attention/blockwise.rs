@@ -24,6 +24,8 @@ const GROUP_PANELS: usize = 2;
 const BLOCK_SCORES: usize = 4096;
 /// The most queries in a task. They share the work of copying each block of keys and values.
 const TASK_QUERIES: usize = 384;
+/// The largest mask that a thread keeps transposed, for the next head that has the same one.
+const KEPT_MASK_SCORES: usize = 1 << 16;
 
 pub(super) unsafe fn run(library: &Library, call: &Attention<'_>) {
     let machine = library.machine;
@@ -37,6 +39,7 @@ pub(super) unsafe fn run(library: &Library, call: &Attention<'_>) {
     let key_blocks = call.lk.div_ceil((BLOCK_SCORES / width).max(96));
     let (keys, queries) = (call.lk.div_ceil(key_blocks.max(1)), groups.div_ceil(parts) * width);
     let (k_stride, v_stride) = (call.d, padded_stride(keys));
+    let keeps_mask = call.mask.is_some() && queries * call.lk <= KEPT_MASK_SCORES;
     let buffers = Buffers([
         queries * call.d,
         queries * call.dv,
@@ -45,23 +48,56 @@ pub(super) unsafe fn run(library: &Library, call: &Attention<'_>) {
         keys * k_stride,
         call.dv * v_stride,
         keys * width,
-        keys * width,
+        if keeps_mask { queries * call.lk } else { keys * width },
     ]);
     let count = heads * parts;
     let batches = if threads == 1 { 1 } else { count };
-    library.pool.for_each(batches, buffers.bytes(), |batch, scratch| {
+    library.pool.run(batches, buffers.bytes(), &|mine, scratch| {
         let _flush = Flush::begin();
         let ([q, out, max, sum, k, v, scores, mask], _) = buffers.cut(scratch);
-        for index in piece(count, batches, batch) {
+        let mut kept = None;
+        for index in mine.flat_map(|batch| piece(count, batches, batch)) {
             let groups = piece(groups, parts, index % parts);
             let queries = groups.start * width..call.lq.min(groups.end * width);
             let head = call.head(index / parts);
-            let task =
-                Task { call, machine, head, queries, width, q, out, max, sum, k, v, v_stride, scores, mask };
+            let wanted = head.mask.map(|mask| (mask.data, queries.start));
+            let mask_copy = match std::mem::replace(&mut kept, wanted) == wanted {
+                _ if !keeps_mask => MaskCopy::OneBlock,
+                true => MaskCopy::Kept,
+                false => MaskCopy::ToKeep,
+            };
+            let task = Task {
+                call,
+                machine,
+                head,
+                queries,
+                width,
+                q,
+                out,
+                max,
+                sum,
+                k,
+                v,
+                v_stride,
+                scores,
+                mask,
+                mask_copy,
+            };
             // SAFETY: the buffers have the sizes that the task describes, and its queries are its own.
-            unsafe { task.run(key_blocks) };
+            unsafe { task.run(key_blocks, &call.head((index + 1).min(count - 1) / parts)) };
         }
     });
+}
+
+/// What a task's buffer for the mask holds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum MaskCopy {
+    /// `[keys][width]`, written anew for each block.
+    OneBlock,
+    /// `[group][lk][width]`, written as the task goes.
+    ToKeep,
+    /// The same, left by the task before.
+    Kept,
 }
 
 /// Some queries of one head.
@@ -87,12 +123,13 @@ struct Task<'a> {
     v_stride: usize,
     /// `[keys][width]`.
     scores: *mut f32,
-    /// `[keys][width]`.
     mask: *mut f32,
+    mask_copy: MaskCopy,
 }
 
 impl Task<'_> {
-    unsafe fn run(&self, key_blocks: usize) {
+    /// `next` is the head of the task that is likely to follow.
+    unsafe fn run(&self, key_blocks: usize, next: &Head) {
         let Attention { lk, d, dv, scale, .. } = *self.call;
         let padded = self.queries.len().next_multiple_of(self.width);
         // SAFETY: every size here is one that the fields describe.
@@ -109,10 +146,12 @@ impl Task<'_> {
                 let count = seen_by(self.queries.end - 1).len();
                 self.convert(self.head.k.at(keys.start, 0), [count, d], self.k, d);
                 self.convert(self.head.v.at(keys.start, 0).transposed(), [dv, count], self.v, self.v_stride);
+                let (head, key) = if keys.end < lk { (&self.head, keys.end) } else { (next, 0) };
+                let ahead = [(head.k, d), (head.v, dv)].map(|(rows, cols)| Ahead::new(rows.at(key, 0), cols));
                 for (first, queries) in self.groups() {
                     let keys = seen_by(queries.end - 1);
                     if !keys.is_empty() {
-                        self.fold_in(first, queries, keys);
+                        self.fold_in(first, queries, keys, ahead);
                     }
                 }
             }
@@ -132,7 +171,7 @@ impl Task<'_> {
     }
 
     /// Adds the block's first `keys` to one group's running result.
-    unsafe fn fold_in(&self, first: usize, queries: Range<usize>, keys: Range<usize>) {
+    unsafe fn fold_in(&self, first: usize, queries: Range<usize>, keys: Range<usize>, ahead: [Ahead; 2]) {
         let (Attention { d, dv, .. }, &Task { machine, width, scores, .. }) = (*self.call, self);
         let panels = queries.len().div_ceil(machine.panel_cols());
         let product = |[rows, depth]: [usize; 2], a, a_stride: usize, b: *mut f32, c, start| {
@@ -162,12 +201,30 @@ impl Task<'_> {
             }
             let mask = self.head.mask.map(|mask| {
                 let from = mask.at(queries.start, keys.start).transposed();
-                self.convert(from, [keys.len(), queries.len()], self.mask, width);
-                self.mask.cast_const()
+                let to = match self.mask_copy {
+                    MaskCopy::OneBlock => self.mask,
+                    _ => self.mask.add(first * self.call.lk + keys.start * width),
+                };
+                if self.mask_copy != MaskCopy::Kept {
+                    self.convert(from, [keys.len(), queries.len()], to, width);
+                }
+                to.cast_const()
             });
             let (max, sum, out) = (self.max.add(first), self.sum.add(first), self.out.add(first * dv));
+            let first_panel = first / machine.panel_cols();
             let out_rows = if start == Start::Zero { 0 } else { dv };
-            machine.run(&Softmax { keys: keys.len(), panels, scores, mask, max, sum, out, out_rows });
+            machine.run(&Softmax {
+                keys: keys.len(),
+                panels,
+                scores,
+                mask,
+                max,
+                sum,
+                out,
+                out_rows,
+                ahead,
+                first_panel,
+            });
             product([dv, keys.len()], self.v, self.v_stride, scores, out, start).run(machine);
         }
     }
@@ -210,13 +267,37 @@ struct Softmax {
     sum: *mut f32,
     out: *mut f32,
     out_rows: usize,
+    /// The next block's keys and values. The task's `n`th panel fetches the `n`th line of each row.
+    ahead: [Ahead; 2],
+    first_panel: usize,
+}
+
+/// Rows to prefetch. They lie too far apart for the processor to foresee.
+#[derive(Clone, Copy)]
+struct Ahead {
+    first: *const u8,
+    row_bytes: usize,
+    stride_bytes: isize,
+}
+
+impl Ahead {
+    fn new(rows: Matrix, cols: usize) -> Ahead {
+        let size = rows.dtype.size_bytes();
+        Ahead { first: rows.data, row_bytes: cols * size, stride_bytes: rows.row_stride * size as isize }
+    }
+
+    #[inline(always)]
+    fn line(&self, row: usize, line: usize) -> *const u8 {
+        let byte = (64 * line).min(self.row_bytes.saturating_sub(1));
+        self.first.wrapping_add(byte).wrapping_offset(row as isize * self.stride_bytes)
+    }
 }
 
 #[allow(clippy::needless_range_loop, reason = "the indices also form addresses")]
 impl Routine for Softmax {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self) {
-        let Softmax { keys, panels, scores, mask, out, out_rows, .. } = *self;
+        let Softmax { keys, panels, scores, mask, out, out_rows, ahead, first_panel, .. } = *self;
         let width = GROUP_PANELS * 2 * S::LANES;
         for panel in 0..panels {
             let lanes = [2 * panel * S::LANES, (2 * panel + 1) * S::LANES];
@@ -237,6 +318,8 @@ impl Routine for Softmax {
                 }
                 let mut sum = [S::splat(0.0); 2];
                 for key in 0..keys {
+                    S::prefetch(ahead[0].line(key, first_panel + panel));
+                    S::prefetch(ahead[1].line(key, first_panel + panel));
                     for v in 0..2 {
                         let score = scores.add(key * width + lanes[v]);
                         let weight = exp::<S>(S::sub(S::load(score), max[v]));

@@ -23,8 +23,8 @@ use crate::library::{Library, LibraryError};
 
 /// The most tiles in a task.
 const TASK_TILES: usize = 30;
-/// The most output channels in a task.
-const TASK_COLS: usize = 64;
+/// The weights that a task takes at one point, unless that makes under 64 or over 128 columns.
+const POINT_WEIGHTS: usize = 128 * 128;
 
 pub(super) struct Filter {
     /// The side of a tile: 2 or 4.
@@ -151,7 +151,8 @@ impl<'a> Plan<'a> {
         let (tiles, points) = (window.images * grid[0] * grid[1], (tile + 2).pow(2));
         let panels = window.out_channels.div_ceil(machine.panel_cols());
         let mut tile_blocks = tiles.div_ceil(TASK_TILES);
-        let mut col_blocks = panels.div_ceil(TASK_COLS / machine.panel_cols());
+        let mut col_blocks =
+            panels.div_ceil((POINT_WEIGHTS / window.channels).clamp(64, 128) / machine.panel_cols());
         let threads = library.threads_for(points * tiles * window.channels * window.out_channels);
         while !(tile_blocks * col_blocks).is_multiple_of(threads) && tile_blocks * col_blocks < 8 * threads {
             if tiles / (tile_blocks + 1) >= TASK_TILES / 2 {

@@ -44,6 +44,7 @@ impl Simd for Avx2 {
         fn int_to_float(a: __m256) -> __m256 = _mm256_cvtepi32_ps(_mm256_castps_si256(a));
         fn load_pairs(from: *const [i8; 2]) -> __m256 =
             _mm256_castsi256_ps(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
+        fn dot_pairs(a: __m256, b: __m256, c: __m256) -> __m256 = vpmaddwd_add(a, b, c);
         fn dot_quads(a: __m256, b: __m256, c: __m256) -> __m256 = vpdpbusd(a, b, c);
         fn prefetch(line: *const u8) = _mm_prefetch::<_MM_HINT_T1>(line.cast());
     }
@@ -53,12 +54,6 @@ impl Simd for Avx2 {
         let four = _mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
         let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
         _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
-    }
-
-    #[inline(always)]
-    unsafe fn dot_pairs(a: __m256, b: __m256, c: __m256) -> __m256 {
-        let products = _mm256_madd_epi16(_mm256_castps_si256(a), _mm256_castps_si256(b));
-        _mm256_castsi256_ps(_mm256_add_epi32(products, _mm256_castps_si256(c)))
     }
 
     #[inline(always)]
@@ -94,6 +89,20 @@ unsafe fn vpdpbusd(a: __m256, b: __m256, mut c: __m256) -> __m256 {
     std::arch::asm!(
         "{{vex}} vpdpbusd {}, {}, {}", inout(ymm_reg) c, in(ymm_reg) a, in(ymm_reg) b,
         options(pure, nomem, nostack, preserves_flags)
+    );
+    c
+}
+
+/// In assembly, since the compiler would reorder the integer sums and run out of registers.
+/// Marked `pure`, it would still have its loads moved too far up.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn vpmaddwd_add(a: __m256, b: __m256, mut c: __m256) -> __m256 {
+    let _products: __m256;
+    std::arch::asm!(
+        "vpmaddwd {products}, {a}, {b}", "vpaddd {c}, {c}, {products}",
+        a = in(ymm_reg) a, b = in(ymm_reg) b, c = inout(ymm_reg) c, products = out(ymm_reg) _products,
+        options(nomem, nostack, preserves_flags)
     );
     c
 }

@@ -50,14 +50,9 @@ impl Simd for Avx512 {
         fn int_to_float(a: __m512) -> __m512 = _mm512_cvtepi32_ps(_mm512_castps_si512(a));
         fn load_pairs(from: *const [i8; 2]) -> __m512 =
             _mm512_castsi512_ps(_mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast())));
+        fn dot_pairs(a: __m512, b: __m512, c: __m512) -> __m512 = vpmaddwd_add(a, b, c);
         fn dot_quads(a: __m512, b: __m512, c: __m512) -> __m512 = vpdpbusd(a, b, c);
         fn prefetch(line: *const u8) = Avx2::prefetch(line);
-    }
-
-    #[inline(always)]
-    unsafe fn dot_pairs(a: __m512, b: __m512, c: __m512) -> __m512 {
-        let products = _mm512_madd_epi16(_mm512_castps_si512(a), _mm512_castps_si512(b));
-        _mm512_castsi512_ps(_mm512_add_epi32(products, _mm512_castps_si512(c)))
     }
 
     #[inline(always)]
@@ -73,6 +68,20 @@ unsafe fn vpdpbusd(a: __m512, b: __m512, mut c: __m512) -> __m512 {
     std::arch::asm!(
         "vpdpbusd {}, {}, {}", inout(zmm_reg) c, in(zmm_reg) a, in(zmm_reg) b,
         options(pure, nomem, nostack, preserves_flags)
+    );
+    c
+}
+
+/// In assembly, since the compiler would reorder the integer sums and run out of registers.
+/// Marked `pure`, it would still have its loads moved too far up.
+#[inline]
+#[target_feature(enable = "avx512bw")]
+unsafe fn vpmaddwd_add(a: __m512, b: __m512, mut c: __m512) -> __m512 {
+    let _products: __m512;
+    std::arch::asm!(
+        "vpmaddwd {products}, {a}, {b}", "vpaddd {c}, {c}, {products}",
+        a = in(zmm_reg) a, b = in(zmm_reg) b, c = inout(zmm_reg) c, products = out(zmm_reg) _products,
+        options(nomem, nostack, preserves_flags)
     );
     c
 }

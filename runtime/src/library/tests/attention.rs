@@ -7,6 +7,8 @@ enum Mask {
     None,
     /// One row for all heads and queries.
     Keys,
+    /// One matrix for all heads.
+    Shared,
     /// A matrix for each head, in which every third row and some other scores get this value.
     Full(f32),
 }
@@ -66,7 +68,11 @@ fn check_case(case: Case, random: &mut Random) {
         random.data(DType::F32, batch * lk * kv_heads * dv).values.iter().map(|&v| v as f32).collect();
     v.iter_mut().take(1).for_each(|v| *v = case.first_value);
     let v = Data::new(case.kv_dtype, &v);
-    let [mask_head, mask_row] = if let Mask::Full(_) = case.mask { [lq * lk, lk] } else { [0, 0] };
+    let [mask_head, mask_row] = match case.mask {
+        Mask::None | Mask::Keys => [0, 0],
+        Mask::Shared => [0, lk],
+        Mask::Full(_) => [lq * lk, lk],
+    };
     let mask_value = |i: usize| match case.mask {
         Mask::None => 0.0,
         Mask::Full(value) if (i / lk).is_multiple_of(3) || random.below(2 * lk) < 2 => value,
@@ -139,7 +145,13 @@ fn random_sizes_and_masks() {
             d: random.pick(&[0, 3, 8, 21, 32]),
             dv: random.pick(&[1, 5, 16, 43, 136]),
             kv_dtype: random.pick(&FLOATS),
-            mask: random.pick(&[Mask::None, Mask::Keys, Mask::Full(f32::MIN), Mask::Full(f32::NEG_INFINITY)]),
+            mask: random.pick(&[
+                Mask::None,
+                Mask::Keys,
+                Mask::Shared,
+                Mask::Full(f32::MIN),
+                Mask::Full(f32::NEG_INFINITY),
+            ]),
             visibility: random.pick(&[Visibility::Full, Visibility::Causal]),
             nan_rows: random.pick(&[NanRows::Propagate, NanRows::ZeroWeights]),
             ..PLAIN
@@ -152,9 +164,9 @@ fn random_sizes_and_masks() {
 fn several_blocks_of_keys_and_queries() {
     let mut random = Random(5);
     for (lq, lk, visibility) in
-        [(400, 300, Visibility::Causal), (70, 600, Visibility::Full), (290, 290, Visibility::Causal)]
+        [(530, 300, Visibility::Causal), (40, 600, Visibility::Full), (290, 290, Visibility::Causal)]
     {
-        check_case(Case { heads: [1, 1], lq, lk, d: 8, dv: 9, visibility, ..PLAIN }, &mut random);
+        check_case(Case { lq, lk, d: 8, dv: 9, mask: Mask::Shared, visibility, ..PLAIN }, &mut random);
     }
 }
 

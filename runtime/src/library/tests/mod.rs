@@ -14,7 +14,7 @@ use super::simd::Machine;
 use super::*;
 
 /// For each instruction set, the library on one thread and on three.
-static LIBRARIES: LazyLock<Vec<[Library; 2]>> = LazyLock::new(|| {
+pub(super) static LIBRARIES: LazyLock<Vec<[Library; 2]>> = LazyLock::new(|| {
     let pools = [1, 3].map(|threads| Arc::new(Pool::new(threads).unwrap()));
     let detect = |isa| Machine::detect(isa).or_else(|| skipped(isa));
     let machines = [Isa::Portable, Isa::Avx2, Isa::Avx512, Isa::Neon].into_iter().filter_map(detect);
