@@ -18,6 +18,8 @@ const COLD_BYTES: usize = 64 << 20;
 enum Stored {
     Plain(DType),
     Blocks(BlockFormat),
+    /// Row-major f32 that is not packed beforehand.
+    Unpacked,
 }
 
 const F32: Stored = Stored::Plain(DType::F32);
@@ -35,6 +37,9 @@ const MATMULS: &[(&str, Stored, [usize; 3])] = &[
     ("minilm", Stored::Plain(DType::I8), [1024, 384, 1536]),
     ("smollm2", F32, [64, 576, 3072]),
     ("vit", F32, [197, 768, 3072]),
+    ("square", Stored::Unpacked, [1024, 1024, 1024]),
+    ("bert", Stored::Unpacked, [128, 768, 2304]),
+    ("small", Stored::Unpacked, [160, 64, 512]),
     ("decode", F32, [1, 576, 3072]),
     ("decode", Stored::Plain(DType::F16), [1, 576, 3072]),
     ("decode", Stored::Blocks(BlockFormat::Q8_0), [1, 576, 3072]),
@@ -111,9 +116,9 @@ fn cold<T>(
     (0..count).map(|_| pack()).collect()
 }
 
-/// Words that are small, normal numbers in every float dtype.
+/// Words that are small, normal numbers in every float dtype, and narrow pairs as bytes.
 fn filled(len: usize) -> Vec<u32> {
-    (0..len as u32).map(|i| 0x3c00_3c00 | i.wrapping_mul(0x9e37_79b9) & 0x80ff_80ff).collect()
+    (0..len as u32).map(|i| 0x3c00_3c00 | i.wrapping_mul(0x9e37_79b9) & 0x801f_801f).collect()
 }
 
 /// Runs `call` with an epilogue that adds to a `[rows, cols]` result, as a residual would.
@@ -140,20 +145,23 @@ impl Bench {
         let (a, b) = (filled(m * k), filled(k * n));
         let a_dtype = if let Stored::Plain(DType::I8) = stored { DType::U8 } else { DType::F32 };
         let a = Matrix::row_major(a.as_ptr().cast(), a_dtype, k);
-        let copies = cold(PackedWeights::size_bytes, || match stored {
-            // SAFETY: `b` has `k * n` elements.
-            Stored::Plain(dtype) => unsafe {
-                self.library.pack(Matrix::row_major(b.as_ptr().cast(), dtype, k).transposed(), &[], k, n)
-            },
+        let copies = match stored {
+            Stored::Plain(dtype) => {
+                let b = Matrix::row_major(b.as_ptr().cast(), dtype, k).transposed();
+                // SAFETY: `b` has `k * n` elements.
+                cold(PackedWeights::size_bytes, || unsafe { self.library.pack(b, &[], k, n) })?
+            }
             Stored::Blocks(format) => {
                 let blocks = &bytemuck::cast_slice(&b)[..k * n / 32 * format.block_bytes()];
-                self.library.pack_quantized(blocks, format, k, n)
+                cold(PackedWeights::size_bytes, || self.library.pack_quantized(blocks, format, k, n))?
             }
-        })?;
+            Stored::Unpacked => Vec::new(),
+        };
+        let unpacked = Rhs::Strided(Matrix::row_major(b.as_ptr().cast(), DType::F32, n));
         with_epilogue(m, n, |out| {
-            self.report(name, m * k * n, copies[0].size_bytes(), |run| {
-                let b = Rhs::Packed(&copies[run % copies.len()]);
-                // SAFETY: `a` has `m * k` elements.
+            self.report(name, m * k * n, copies.first().map_or(0, PackedWeights::size_bytes), |run| {
+                let b = copies.get(run % copies.len().max(1)).map_or(unpacked, Rhs::Packed);
+                // SAFETY: `a` has `m * k` elements, and `b` has `k * n`.
                 unsafe { self.library.matmul(&Matmul { batch: &[], m, k, n, a, b, out }) }
             })
         });

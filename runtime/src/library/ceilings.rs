@@ -33,8 +33,8 @@ impl Library {
 
         let bytes = CHUNKS * CHUNK_BYTES;
         let mut pages = Pages::zeroed(bytes).map_err(|source| LibraryError::Memory { bytes, source })?;
-        // SAFETY: the pages are that long. Untouched, they would all be one page of zeros, in cache.
-        unsafe { pages.as_mut_ptr().write_bytes(0, bytes) };
+        // Untouched, they would all be one page of zeros, in cache.
+        pages.bytes_mut().fill(0x3c);
         let reading = self.best_seconds(CHUNKS, &|chunk| {
             let data = pages.as_ptr().wrapping_add(chunk * CHUNK_BYTES).cast();
             // SAFETY: the chunk is within the pages.

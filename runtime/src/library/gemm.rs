@@ -15,7 +15,7 @@ use super::integer::{SHIFTED_ZEROS, Shifts, Unshift};
 use super::operands::{Block, Buffers, Destination, Matrix, padded_stride, piece};
 use super::product::Product;
 use super::simd::Machine;
-use super::strip::{Format, Panels, STRIP_ROWS, Start};
+use super::strip::{Format, Panels, STRIP_ROWS, Start, Strip};
 use super::weights::{FillPanel, PackedWeights, pack_panel};
 
 /// The most rows in a task.
@@ -61,6 +61,12 @@ pub(super) enum Weights<'a> {
     },
 }
 
+impl Weights<'_> {
+    fn is_row_major(&self) -> bool {
+        matches!(self, Weights::Strided(Matrix { col_stride: 1, .. }))
+    }
+}
+
 /// Where one batch's operands are.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Place {
@@ -88,6 +94,11 @@ impl Library {
         let scratch_bytes = plan.buffers.bytes() + gemm.out.scratch_bytes();
         self.pool.run(plan.tasks(), scratch_bytes, &|tasks, scratch| {
             let ([a, b, tile, shifted_zeros, col_terms], scratch) = plan.buffers.cut(scratch);
+            // SAFETY: the buffers have the plan's sizes.
+            unsafe {
+                std::slice::from_raw_parts_mut(shifted_zeros.cast(), plan.buffers.0[3]).fill(SHIFTED_ZEROS);
+                col_terms.write_bytes(0, plan.buffers.0[4]);
+            }
             let mut worker = Worker {
                 plan: &plan,
                 a,
@@ -143,7 +154,8 @@ impl<'a> Plan<'a> {
 
         // A single strip uses each weight once, so there is nothing to keep in cache.
         let streams = m <= STRIP_ROWS && matches!(gemm.b, Weights::Packed(_));
-        let depth_blocks = if streams { 1 } else { k.div_ceil(MAX_DEPTH).max(1) };
+        let max_depth = if gemm.b.is_row_major() { MAX_DEPTH / 2 } else { MAX_DEPTH };
+        let depth_blocks = if streams { 1 } else { k.div_ceil(max_depth).max(1) };
         let depth = k.div_ceil(depth_blocks).next_multiple_of(granule);
         let (panels, group) = (n.div_ceil(machine.panel_cols()), machine.panels_at_once(m));
         let (groups, group_cols) = (panels.div_ceil(group), group * machine.panel_cols());
@@ -173,9 +185,15 @@ impl<'a> Plan<'a> {
         let (copy_stride, tile_stride) =
             (copied.then(|| padded_stride(k * format.words_per_step() + 1)), padded_stride(cols));
         let b_elements = if matches!(gemm.b, Weights::Packed(_)) { 0 } else { depth * cols };
-        let shifted_steps = if gemm.shifts.a { depth } else { 0 };
-        let buffers =
-            Buffers([rows * copy_stride.unwrap_or(0), b_elements, rows * tile_stride, shifted_steps, cols]);
+        let col_terms = if gemm.shifts == Shifts::default() { 0 } else { cols };
+        let shifted_steps = if gemm.shifts.a { k } else { 0 };
+        let buffers = Buffers([
+            rows * copy_stride.unwrap_or(0),
+            b_elements,
+            rows * tile_stride,
+            shifted_steps,
+            col_terms,
+        ]);
         Plan {
             gemm,
             machine,
@@ -270,37 +288,52 @@ impl Worker<'_> {
                     start: if block == 0 { Start::Zero } else { Start::Sums },
                     next: self.plan.next_block(index, &task, &depth),
                 };
+                let last = block + 1 == depth_blocks;
                 if gemm.shifts.a {
-                    std::slice::from_raw_parts_mut(self.shifted_zeros.cast(), depth.len())
-                        .fill(SHIFTED_ZEROS);
-                    Product { rows: 1, a: self.shifted_zeros, c: self.col_terms, ..product }.run(machine);
-                } else if shifted {
-                    self.col_terms.write_bytes(0, cols.len());
+                    let extra_row = Product { rows: 1, a: self.shifted_zeros, c: self.col_terms, ..product };
+                    extra_row
+                        .strips(machine)
+                        .for_each(|(_, strip)| self.run_strip(&task, &strip, last, self.shifted_zeros));
                 }
                 for (rows, mut strip) in product.strips(machine) {
                     if depth_blocks == 1 && direct.is_none() {
                         // No sums are carried over, so every strip can use the same few cache lines.
                         strip.c = self.tile;
                     }
-                    machine.run(&strip);
-                    if block + 1 == depth_blocks && direct.is_none() {
-                        if shifted {
-                            machine.run(&Unshift {
-                                sums: strip.c.cast(),
-                                sums_stride: tile_stride,
-                                rows: rows.len(),
-                                cols: cols.len(),
-                                row_terms: strip.a.add(depth.len()).cast(),
-                                row_terms_stride: a_stride as usize,
-                                col_terms: self.col_terms.cast(),
-                            });
-                        }
+                    let first_step = a.wrapping_offset(rows.start as isize * a_stride);
+                    self.run_strip(&task, &strip, last, first_step);
+                    if last && shifted {
+                        machine.run(&Unshift {
+                            sums: strip.c.cast(),
+                            sums_stride: tile_stride,
+                            rows: rows.len(),
+                            cols: cols.len(),
+                            row_terms: first_step.add(gemm.k).cast(),
+                            row_terms_stride: a_stride as usize,
+                            col_terms: self.col_terms.cast(),
+                        });
+                    }
+                    if last && direct.is_none() {
                         let rows = task.rows.start + rows.start..task.rows.start + rows.end;
                         let tile = strip.c.cast_const().cast();
                         let block = Block { rows, cols: cols.clone(), tile, tile_row_stride: tile_stride };
                         gemm.out.deliver(&task.place, block, self.scratch, &self.flush);
                     }
                 }
+            }
+        }
+    }
+
+    /// Runs a strip and, after the last block, any extra steps. Its rows of A start at `first_step`.
+    #[inline]
+    unsafe fn run_strip(&self, task: &Task, strip: &Strip, last: bool, first_step: *const f32) {
+        let Plan { gemm, machine, panels, .. } = *self.plan;
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            machine.run(strip);
+            if last && let Weights::Packed(PackedWeights { remainders: Some(remainders), .. }) = gemm.b {
+                let first_panel = task.place.b as usize * panels + task.panels.start;
+                remainders.add_to(machine, &Strip { a: first_step, ..*strip }, first_panel);
             }
         }
     }
@@ -330,12 +363,21 @@ impl Worker<'_> {
     unsafe fn block_of_b(&mut self, task: &Task, depth: &Range<usize>, cols: &Range<usize>) -> Panels {
         let (machine, count) = (self.plan.machine, task.panels.len());
         let width = machine.panel_cols();
+        // A row-major source is read a few rows at a time, right across the block.
+        let slice_steps = if self.plan.gemm.b.is_row_major() { 8 } else { depth.len().max(1) };
         let lay_out = |format: Format, fill: &FillPanel<'_>| {
             let step_bytes = width * format.lane_bytes();
             let (data, panel_bytes) = (self.b.cast::<u8>(), step_bytes * depth.len());
-            for (panel, col) in cols.clone().step_by(width).enumerate() {
-                let (cols, to) = (col..cols.end.min(col + width), data.wrapping_add(panel * panel_bytes));
-                fill(task.place.b as usize, depth.clone(), cols, to);
+            for step in depth.clone().step_by(slice_steps) {
+                for (panel, col) in cols.clone().step_by(width).enumerate() {
+                    let to = data.wrapping_add(panel * panel_bytes + (step - depth.start) * step_bytes);
+                    fill(
+                        task.place.b as usize,
+                        step..depth.end.min(step + slice_steps),
+                        col..cols.end.min(col + width),
+                        to,
+                    );
+                }
             }
             Panels { data, format, count, step_bytes: step_bytes as isize, panel_bytes: panel_bytes as isize }
         };

@@ -1,7 +1,7 @@
 //! Matmul of 8-bit integers, exact in (wrapping) i32.
 //!
-//! The microkernel multiplies words of A by lanes of B: four bytes by four where the processor has a
-//! dot product instruction, and otherwise two 16-bit values by two bytes. B is stored signed, and that
+//! The microkernel multiplies words of A by lanes of B: four bytes by four where the processor has an
+//! instruction for it (see also `narrow`), and otherwise two 16-bit values by two bytes. B is stored signed, and that
 //! instruction wants one particular sign of A. An operand of the other sign is shifted by 128, and
 //! the shift's share of each sum is taken out afterwards (see [`Shifts`]).
 
@@ -31,8 +31,10 @@ impl Library {
     /// # Safety
     /// As for [`Library::matmul`].
     pub(super) unsafe fn integer_gemm(&self, gemm: Gemm<'_>, a: Matrix, b_dtype: DType) {
-        let (machine, format, k) = (self.machine, self.machine.byte_format(), gemm.k);
-        let shifts = Shifts { a: format == Format::Quads && a.dtype != QUAD_DTYPE, b: b_dtype == DType::U8 };
+        let (machine, k) = (self.machine, gemm.k);
+        let format =
+            if let Weights::Packed(weights) = gemm.b { weights.format } else { machine.byte_format() };
+        let shifts = Shifts { a: format != Format::Pairs && a.dtype != QUAD_DTYPE, b: b_dtype == DType::U8 };
         let gather = |offset: isize, rows: Range<usize>, to: *mut f32, to_stride: usize| {
             let from = a.offset(offset).at(rows.start, 0);
             // SAFETY: `gemm` asks for rows that exist, and has room for them.
@@ -48,6 +50,7 @@ impl Library {
                     unsafe {
                         pack_panel(
                             machine,
+                            format,
                             b.offset(offset as isize).at(0, cols.start),
                             k,
                             steps,
@@ -113,7 +116,7 @@ impl Words {
         // the last word meets zeros in B.
         unsafe {
             let value = |i: usize| i16::from(*from.offset(i as isize * stride) ^ sign) - i16::from(sign);
-            if self.format == Format::Quads {
+            if self.format != Format::Pairs {
                 (0..k).for_each(|i| *to.cast::<u8>().add(i) = value(i) as u8 ^ flip);
             } else {
                 (0..k).for_each(|i| *to.cast::<i16>().add(i) = value(i));
@@ -130,23 +133,41 @@ impl Words {
 /// `from` has those rows and columns, and `to` has room for the steps.
 pub(super) unsafe fn pack_panel(
     machine: Machine,
+    format: Format,
     from: Matrix,
     k: usize,
     steps: Range<usize>,
     cols: usize,
     to: *mut u8,
 ) {
-    let (width, lane_bytes) = (machine.panel_cols(), machine.byte_format().lane_bytes());
+    let (width, lane_bytes) = (machine.panel_cols(), format.lane_bytes());
     let flip = if from.dtype == DType::U8 { 0x80 } else { 0 };
     // SAFETY: the caller's promise covers these rows, columns and steps.
     unsafe {
         to.write_bytes(0, steps.len() * width * lane_bytes);
-        for (index, row) in (steps.start * lane_bytes..k.min(steps.end * lane_bytes)).enumerate() {
-            let to = to.add(index / lane_bytes * width * lane_bytes + index % lane_bytes);
-            let row = from.at(row, 0).data;
-            (0..cols).for_each(|col| {
-                *to.add(col * lane_bytes) = *row.offset(col as isize * from.col_stride) ^ flip
-            });
+        for (index, step) in steps.enumerate() {
+            let (from, rows) = (from.at(step * lane_bytes, 0), lane_bytes.min(k - step * lane_bytes));
+            let to = std::slice::from_raw_parts_mut(to.add(index * width * lane_bytes), cols * lane_bytes);
+            // Literal sizes in the common cases let the compiler unroll and vectorise.
+            match (lane_bytes, rows, from.col_stride) {
+                (4, 4, 1) => interleave(Matrix { col_stride: 1, ..from }, 4, flip, to, 4),
+                (4, 4, _) => interleave(from, 4, flip, to, 4),
+                (2, 2, _) => interleave(from, 2, flip, to, 2),
+                _ => interleave(from, rows, flip, to, lane_bytes),
+            }
+        }
+    }
+}
+
+/// Writes the first `rows` bytes of each column of `from` to its lane.
+#[inline(always)]
+unsafe fn interleave(from: Matrix, rows: usize, flip: u8, to: &mut [u8], lane_bytes: usize) {
+    for (col, lane) in to.chunks_exact_mut(lane_bytes).enumerate() {
+        for (row, byte) in lane[..rows].iter_mut().enumerate() {
+            // SAFETY: the caller has these rows, and a column for each lane.
+            *byte =
+                unsafe { *from.data.offset(row as isize * from.row_stride + col as isize * from.col_stride) }
+                    ^ flip;
         }
     }
 }
@@ -183,7 +204,7 @@ impl Routine for Unshift {
 }
 
 impl Machine {
-    /// How bytes are laid out for this machine.
+    /// How any bytes can be laid out for this machine.
     pub(super) fn byte_format(self) -> Format {
         if self.has_dot_quads() { Format::Quads } else { Format::Pairs }
     }

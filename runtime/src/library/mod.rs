@@ -16,6 +16,7 @@ mod gemm;
 mod integer;
 mod isa;
 mod matmul;
+mod narrow;
 mod operands;
 mod product;
 mod quantized;

@@ -25,6 +25,8 @@ pub(super) enum Format {
     Pairs,
     /// Four i8 a column, for a word of A that is four bytes. Sums are i32.
     Quads,
+    /// The same, for a processor that can multiply them only if they are [narrow](super::narrow).
+    NarrowQuads,
     /// A quantized block a column, for one row of A.
     Blocks(BlockFormat),
 }
@@ -33,7 +35,7 @@ impl Format {
     /// The bytes of one column in one step.
     pub(super) fn lane_bytes(self) -> usize {
         match self {
-            Format::F32 | Format::Quads => 4,
+            Format::F32 | Format::Quads | Format::NarrowQuads => 4,
             Format::F16 | Format::BF16 | Format::Pairs => 2,
             Format::Blocks(format) => format.block_bytes(),
         }
@@ -44,7 +46,7 @@ impl Format {
         match self {
             Format::F32 | Format::F16 | Format::BF16 => 1,
             Format::Pairs => 2,
-            Format::Quads => 4,
+            Format::Quads | Format::NarrowQuads => 4,
             Format::Blocks(_) => quantized::BLOCK,
         }
     }
@@ -85,6 +87,7 @@ weights! {
     bf16: load_bf16, mul_add;
     [i8; 2]: load_pairs, dot_pairs;
     [i8; 4]: load, dot_quads;
+    [[i8; 2]; 2]: load, dot_narrow_quads;
 }
 
 impl Machine {
@@ -169,6 +172,7 @@ impl Routine for Strip {
                 Format::BF16 => self.with_format::<S, bf16>(),
                 Format::Pairs => self.with_format::<S, [i8; 2]>(),
                 Format::Quads => self.with_format::<S, [i8; 4]>(),
+                Format::NarrowQuads => self.with_format::<S, [[i8; 2]; 2]>(),
                 Format::Blocks(BlockFormat::Q8_0) => S::enter(&OneRow::<8>(self)),
                 Format::Blocks(BlockFormat::Q4_0) => S::enter(&OneRow::<4>(self)),
             }

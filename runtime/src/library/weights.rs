@@ -2,12 +2,14 @@
 //!
 //! The layout is `[matrix][panel][depth][column]`. Columns past the matrix's last are zero.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use tensmith_ir::DType;
 
 use super::convert::Convert;
 use super::integer::{self, is_byte};
+use super::narrow::Remainders;
 use super::operands::{BatchAxis, Matrix, Shared};
 use super::simd::Machine;
 use super::strip::{Format, Panels};
@@ -24,6 +26,8 @@ pub struct PackedWeights {
     pub(super) matrices: usize,
     pub(super) k: usize,
     pub(super) n: usize,
+    /// What [`Format::NarrowQuads`] leaves over.
+    pub(super) remainders: Option<Remainders>,
 }
 
 /// `fill(matrix, depth, cols, to)` writes the steps `depth` of the panel that holds `cols`, from `to` on.
@@ -42,18 +46,33 @@ impl Library {
         k: usize,
         n: usize,
     ) -> Result<PackedWeights, LibraryError> {
-        let format = if is_byte(b.dtype) { self.machine.byte_format() } else { Format::of(b.dtype)? };
-        self.pack_with(format, b.dtype, [BatchAxis::count(batch), k, n], &|matrix, steps, cols, to| {
-            let from = b.offset(BatchAxis::offsets(batch, matrix)[0]).at(0, cols.start);
-            // SAFETY: the caller vouches for the source, and `pack_with` for the panel.
-            unsafe {
-                if is_byte(b.dtype) {
-                    integer::pack_panel(self.machine, from, k, steps, cols.len(), to);
-                } else {
-                    pack_panel(self.machine, format, from.at(steps.start, 0), steps.len(), cols.len(), to);
+        let (machine, shape) = (self.machine, [BatchAxis::count(batch), k, n]);
+        let pack_as = |format: Format| {
+            self.pack_with(format, b.dtype, shape, &|matrix, steps, cols, to| {
+                let from = b.offset(BatchAxis::offsets(batch, matrix)[0]).at(0, cols.start);
+                // SAFETY: the caller vouches for the source, and `pack_with` for the panel.
+                unsafe {
+                    if is_byte(b.dtype) {
+                        integer::pack_panel(machine, format, from, k, steps, cols.len(), to);
+                    } else {
+                        pack_panel(machine, format, from.at(steps.start, 0), steps.len(), cols.len(), to);
+                    }
                 }
+            })
+        };
+        if !is_byte(b.dtype) {
+            return pack_as(Format::of(b.dtype)?);
+        }
+        if machine.has_dot_narrow_quads() && !machine.has_dot_quads() {
+            let mut weights = pack_as(Format::NarrowQuads)?;
+            let panels = weights.matrices * n.div_ceil(machine.panel_cols());
+            weights.remainders =
+                self.narrow(bytemuck::cast_slice_mut(weights.pages.bytes_mut()), panels, k.div_ceil(4));
+            if weights.remainders.is_some() {
+                return Ok(weights);
             }
-        })
+        }
+        pack_as(machine.byte_format())
     }
 
     /// Packs weights of shape `[matrices, k, n]`.
@@ -73,7 +92,7 @@ impl Library {
         let steps = k.div_ceil(format.depth_per_step());
         let bytes = [steps, n.div_ceil(width), step_bytes].into_iter().fold(matrices, usize::saturating_mul);
         let mut pages = Pages::zeroed(bytes).map_err(|source| LibraryError::Memory { bytes, source })?;
-        let packed = Shared(pages.as_mut_ptr());
+        let packed = Shared(pages.bytes_mut().as_mut_ptr());
         let col_tasks = if k == 0 { 0 } else { n.div_ceil(TASK_COLS) };
         self.pool.for_each(matrices * col_tasks, 0, |task, _| {
             let (matrix, first_col) = (task / col_tasks, task % col_tasks * TASK_COLS);
@@ -85,7 +104,7 @@ impl Library {
                 }
             }
         });
-        Ok(PackedWeights { pages, machine: self.machine, format, dtype, matrices, k, n })
+        Ok(PackedWeights { pages, machine: self.machine, format, dtype, matrices, k, n, remainders: None })
     }
 }
 
@@ -152,10 +171,26 @@ pub(super) unsafe fn pack_panel(
                 machine.run(&Convert { from, rows: depth, cols, to: to.cast(), to_stride: width as isize })
             }
             _ => {
-                for step in 0..depth {
-                    let (row, to) = (from.at(step, 0).data.cast::<u16>(), to.cast::<u16>().add(step * width));
-                    for col in 0..cols {
-                        *to.add(col) = row.offset(col as isize * from.col_stride).read_unaligned();
+                // Widening bf16 only shifts its bits, so this route moves any 16-bit values.
+                let mut wide = [MaybeUninit::<u32>::uninit(); 2048];
+                for first in (0..depth).step_by(wide.len() / width) {
+                    let (from, rows) = (
+                        Matrix { dtype: DType::BF16, ..from.at(first, 0) },
+                        (wide.len() / width).min(depth - first),
+                    );
+                    machine.run(&Convert {
+                        from,
+                        rows,
+                        cols,
+                        to: wide.as_mut_ptr().cast(),
+                        to_stride: width as isize,
+                    });
+                    for row in 0..rows {
+                        let to =
+                            std::slice::from_raw_parts_mut(to.cast::<u16>().add((first + row) * width), cols);
+                        to.iter_mut()
+                            .zip(&wide[row * width..])
+                            .for_each(|(to, wide)| *to = (wide.assume_init() >> 16) as u16);
                     }
                 }
             }

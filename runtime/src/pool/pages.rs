@@ -55,7 +55,7 @@ impl Pages {
         self.map[self.start..].as_ptr()
     }
 
-    pub(crate) fn as_mut_ptr(&mut self) -> *mut u8 {
-        self.map[self.start..].as_mut_ptr()
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut self.map[self.start..][..self.len]
     }
 }

@@ -45,6 +45,7 @@ impl Simd for Avx2 {
         fn load_pairs(from: *const [i8; 2]) -> __m256 =
             _mm256_castsi256_ps(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
         fn dot_pairs(a: __m256, b: __m256, c: __m256) -> __m256 = vpmaddwd_add(a, b, c);
+        fn dot_narrow_quads(a: __m256, b: __m256, c: __m256) -> __m256 = vpmaddubsw_add(a, b, c);
         fn dot_quads(a: __m256, b: __m256, c: __m256) -> __m256 = vpdpbusd(a, b, c);
         fn prefetch(line: *const u8) = _mm_prefetch::<_MM_HINT_T1>(line.cast());
     }
@@ -103,6 +104,21 @@ unsafe fn vpmaddwd_add(a: __m256, b: __m256, mut c: __m256) -> __m256 {
         "vpmaddwd {products}, {a}, {b}", "vpaddd {c}, {c}, {products}",
         a = in(ymm_reg) a, b = in(ymm_reg) b, c = inout(ymm_reg) c, products = out(ymm_reg) _products,
         options(nomem, nostack, preserves_flags)
+    );
+    c
+}
+
+/// In assembly for the same reason, and to keep the ones in memory: no register is free for them.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn vpmaddubsw_add(a: __m256, b: __m256, mut c: __m256) -> __m256 {
+    // SAFETY: any bits are a vector.
+    static ONES: __m256i = unsafe { std::mem::transmute([1i16; 16]) };
+    let _products: __m256;
+    std::arch::asm!(
+        "vpmaddubsw {products}, {a}, {b}", "vpmaddwd {products}, {products}, [{ones}]", "vpaddd {c}, {c}, {products}",
+        a = in(ymm_reg) a, b = in(ymm_reg) b, c = inout(ymm_reg) c, products = out(ymm_reg) _products,
+        ones = in(reg) &raw const ONES, options(readonly, nostack, preserves_flags)
     );
     c
 }

@@ -51,6 +51,7 @@ impl Simd for Avx512 {
         fn load_pairs(from: *const [i8; 2]) -> __m512 =
             _mm512_castsi512_ps(_mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast())));
         fn dot_pairs(a: __m512, b: __m512, c: __m512) -> __m512 = vpmaddwd_add(a, b, c);
+        fn dot_narrow_quads(a: __m512, b: __m512, c: __m512) -> __m512 = vpmaddubsw_add(a, b, c);
         fn dot_quads(a: __m512, b: __m512, c: __m512) -> __m512 = vpdpbusd(a, b, c);
         fn prefetch(line: *const u8) = Avx2::prefetch(line);
     }
@@ -82,6 +83,21 @@ unsafe fn vpmaddwd_add(a: __m512, b: __m512, mut c: __m512) -> __m512 {
         "vpmaddwd {products}, {a}, {b}", "vpaddd {c}, {c}, {products}",
         a = in(zmm_reg) a, b = in(zmm_reg) b, c = inout(zmm_reg) c, products = out(zmm_reg) _products,
         options(nomem, nostack, preserves_flags)
+    );
+    c
+}
+
+/// In assembly for the same reason, and to keep the ones in memory: no register is free for them.
+#[inline]
+#[target_feature(enable = "avx512bw")]
+unsafe fn vpmaddubsw_add(a: __m512, b: __m512, mut c: __m512) -> __m512 {
+    // SAFETY: any bits are a vector.
+    static ONES: __m512i = unsafe { std::mem::transmute([1i16; 32]) };
+    let _products: __m512;
+    std::arch::asm!(
+        "vpmaddubsw {products}, {a}, {b}", "vpmaddwd {products}, {products}, [{ones}]", "vpaddd {c}, {c}, {products}",
+        a = in(zmm_reg) a, b = in(zmm_reg) b, c = inout(zmm_reg) c, products = out(zmm_reg) _products,
+        ones = in(reg) &raw const ONES, options(readonly, nostack, preserves_flags)
     );
     c
 }

@@ -69,6 +69,12 @@ pub(super) trait Simd: Sized {
     /// Adds to `c` the products of each lane's four bytes. Those of `b` are signed, and those of `a`
     /// only on Arm. Needs [`Machine::has_dot_quads`].
     unsafe fn dot_quads(a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// The same for x86, where each two weights of `b` add up to at most 128 in size. Needs
+    /// [`Machine::has_dot_narrow_quads`].
+    #[inline(always)]
+    unsafe fn dot_narrow_quads(_: Self::Vector, _: Self::Vector, _: Self::Vector) -> Self::Vector {
+        unreachable!("weights are packed as narrow quads only on x86")
+    }
 
     /// Writes the transpose of a square of side [`SQUARE`], widened to f32.
     #[inline(always)]
@@ -190,6 +196,14 @@ impl Machine {
 
     pub(super) fn registers(self) -> usize {
         with_simd!(self, S => S::REGISTERS)
+    }
+
+    pub(super) fn has_dot_narrow_quads(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        if let Kind::Avx2 | Kind::Avx512 = self.0 {
+            return true;
+        }
+        false
     }
 
     pub(super) fn has_dot_quads(self) -> bool {

@@ -107,7 +107,8 @@ fn sizes_that_span_several_blocks() {
     let mut random = Random(2);
     for mkn in [[600, 20, 40], [14, 1700, 130], [1, 900, 700], [30, 9, 1100]] {
         for (packed, out) in [(true, None), (true, Some(Layout::Rows)), (false, Some(Layout::Rows))] {
-            check_case(Case { mkn, packed, out, ..PLAIN }, &mut random);
+            let b = (random.pick(&FLOATS), random.pick(&[Layout::Rows, Layout::Columns]));
+            check_case(Case { mkn, packed, out, b, ..PLAIN }, &mut random);
             let [a, b] = [(); 2].map(|()| (random.pick(&BYTES), Layout::Rows));
             check_case(Case { mkn, packed, out, a, b, ..PLAIN }, &mut random);
         }
@@ -199,5 +200,36 @@ fn quantized_weights() {
                 })
             });
         }
+    }
+}
+
+/// Weights like a real model's, of which a few pairs would saturate a 16-bit sum.
+#[test]
+fn small_weights_with_a_few_large_ones() {
+    let mut random = Random(10);
+    let (k, n) = (3300, 70);
+    for (m, a_dtype, b_dtype) in
+        [(1, DType::U8, DType::I8), (8, DType::I8, DType::U8), (9, DType::U8, DType::I8)]
+    {
+        let zero = if b_dtype == DType::U8 { 128.0 } else { 0.0 };
+        let mut b: Vec<f32> = (0..k * n).map(|_| zero + random.below(129) as f32 - 64.0).collect();
+        for _ in 0..150 {
+            let at = random.below(k * n / 2) * 2;
+            b[at..at + 2].fill(zero + random.pick(&[-128.0, -65.0, 65.0, 127.0]));
+        }
+        let (a, b) = (random.data(a_dtype, m * k), Data::new(b_dtype, &b));
+        let element = |at: usize| (0..k).map(|i| a.values[at / n * k + i] * b.values[at % n * k + i]).sum();
+        check(&(m, a_dtype, b_dtype), &(0..m * n).map(element).collect::<Vec<_>>(), 0.0, |library| {
+            // SAFETY: `b` has `k * n` elements.
+            let packed = unsafe { library.pack(b.matrix([1, k as isize]), &[], k, n) }.unwrap();
+            let narrow = library.machine.has_dot_narrow_quads() && !library.machine.has_dot_quads();
+            assert_eq!(packed.remainders.is_some(), narrow);
+            let (a, b) = (a.matrix([k as isize, 1]), Rhs::Packed(&packed));
+            // SAFETY: `a` has `m * k` elements.
+            let sums = through_epilogue(m, n, |out| unsafe {
+                library.matmul(&Matmul { batch: &[], m, k, n, a, b, out })
+            });
+            sums.into_iter().map(|sum| sum.to_bits() as i32).collect()
+        });
     }
 }
