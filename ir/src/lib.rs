@@ -15,6 +15,8 @@ pub mod interpret;
 pub mod kernel;
 mod op;
 mod pointwise;
+#[doc(hidden)]
+pub mod random_program;
 mod scalar;
 pub mod schedule;
 mod specialise;

@@ -9,12 +9,14 @@ mod element;
 mod movement;
 mod ops;
 mod products;
+mod reference;
 mod rows;
 mod sample;
 
 pub use compare::{Comparison, Difference, Tolerance, compare_tensors};
 pub use element::{binary, compare, unary};
 pub use ops::evaluate;
+pub use reference::Reference;
 pub use sample::{Values, lay_out, sample_inputs, sample_tensor};
 
 use crate::{Bindings, DimError, Graph, Node, Op, Tensor, TensorError, Type, TypeError, Value};
