@@ -40,13 +40,14 @@ pub use quantized::BlockFormat;
 use simd::Machine;
 pub use weights::PackedWeights;
 
-use crate::pool::Pool;
+use crate::pool::{Arena, Pages, Pool};
 
 /// The library, bound to an instruction set and a thread pool. Cheap to clone.
 #[derive(Clone, Debug)]
 pub struct Library {
     machine: Machine,
     pool: Arc<Pool>,
+    arena: Arc<Arena>,
 }
 
 /// Why the library could not be set up, or could not pack weights.
@@ -63,10 +64,8 @@ pub enum LibraryError {
         "cannot pack weights of dtype {0}\nhelp: cast them to f32, f16 or bf16 (or, for a matmul, i8 or u8)"
     )]
     WeightDType(DType),
-    /// There was no memory for packed weights.
-    #[error(
-        "cannot map {bytes} bytes for packed weights: {source}\nhelp: free memory, or use smaller weights"
-    )]
+    /// There was not enough memory.
+    #[error("cannot map {bytes} bytes: {source}\nhelp: free memory, or use smaller weights")]
     Memory {
         /// How much was asked for.
         bytes: usize,
@@ -78,12 +77,20 @@ pub enum LibraryError {
 impl Library {
     /// The library for `isa`, which the processor must have; [`host_isa`] gives the best one.
     pub fn new(isa: Isa, pool: Arc<Pool>) -> Result<Library, LibraryError> {
-        Ok(Library { machine: Machine::detect(isa).ok_or(LibraryError::MissingIsa(isa))?, pool })
+        Ok(Library {
+            machine: Machine::detect(isa).ok_or(LibraryError::MissingIsa(isa))?,
+            pool,
+            arena: Arc::default(),
+        })
     }
 
     /// The pool that calls run on.
     pub fn pool(&self) -> &Arc<Pool> {
         &self.pool
+    }
+
+    fn pages_for_weights(&self, bytes: usize) -> Result<Pages, LibraryError> {
+        self.arena.zeroed(bytes).map_err(|source| LibraryError::Memory { bytes, source })
     }
 
     /// How many threads are worth using on `multiply_adds` of work.

@@ -1,7 +1,7 @@
 //! Weights in blocks of 32 small integers that share an f16 scale, as ggml stores them.
 //!
 //! They stay quantized when packed. One step of a panel is a whole block: each column's scale, and
-//! then words of `32 / BITS` unsigned fields, the first depth in the lowest bits. A single row of A
+//! then words of `32 / BITS` unsigned fields, in the source's order. A single row of A
 //! is multiplied straight from that form. For more rows, each block of B is expanded to f32 once.
 #![allow(clippy::needless_range_loop, reason = "the indices also form addresses")]
 
@@ -45,17 +45,6 @@ impl BlockFormat {
             BlockFormat::Q4_0 => 4,
         }
     }
-
-    /// The `index`th word of the packed form of a block's integers.
-    fn word(self, integers: &[u8], index: usize) -> u32 {
-        match self {
-            BlockFormat::Q8_0 => u32::from_le_bytes(std::array::from_fn(|i| integers[4 * index + i] ^ 0x80)),
-            BlockFormat::Q4_0 => {
-                let (bytes, shift) = (&integers[8 * (index % 2)..][..8], 4 * (index / 2));
-                bytes.iter().rev().fold(0, |word, byte| word << 4 | u32::from(byte >> shift & 15))
-            }
-        }
-    }
 }
 
 impl Library {
@@ -74,6 +63,7 @@ impl Library {
         let (width, block_bytes) = (self.machine.panel_cols(), format.block_bytes());
         let fits = k.is_multiple_of(BLOCK) && (k / BLOCK * block_bytes).checked_mul(n) == Some(blocks.len());
         assert!(fits, "{} bytes are not {format:?}[{k}, {n}]", blocks.len());
+        let to_unsigned = if format == BlockFormat::Q8_0 { 0x8080_8080 } else { 0 };
         self.pack_with(Format::Blocks(format), DType::F32, [1, k, n], &|_, steps, cols, to| {
             // SAFETY: the panel has room for these steps, which are this task's own.
             let to = unsafe { std::slice::from_raw_parts_mut(to, steps.len() * width * block_bytes) };
@@ -83,9 +73,9 @@ impl Library {
                     let (scale, integers) =
                         blocks[(col * (k / BLOCK) + step) * block_bytes..][..block_bytes].split_at(2);
                     scales[2 * lane..][..2].copy_from_slice(scale);
-                    for index in 0..integers.len() / 4 {
-                        words[4 * (index * width + lane)..][..4]
-                            .copy_from_slice(&format.word(integers, index).to_le_bytes());
+                    let rows = words.as_chunks_mut::<4>().0.iter_mut().skip(lane).step_by(width);
+                    for (to, word) in rows.zip(integers.as_chunks().0) {
+                        *to = (u32::from_le_bytes(*word) ^ to_unsigned).to_le_bytes();
                     }
                 }
             }
@@ -145,15 +135,21 @@ fn place_value(bits: usize, index: usize) -> f32 {
     if bits * (index + 1) == 32 { 1.0 } else { (1 << (bits * index)) as f32 }
 }
 
-/// Rewrites a row of A, in place, for [`OneRow`]. Each block's values are divided by their fields'
-/// place values, and followed by what the fields' offset takes from the block's sum.
+/// Which of a block's values is in its `field`th field, counted through all words.
+#[inline(always)]
+fn value_in(bits: usize, field: usize) -> usize {
+    if bits == 4 { field / 2 + field % 2 * (BLOCK / 2) } else { field }
+}
+
+/// Rewrites a row of A, in place, for [`OneRow`]. Each block's values are put in their fields' order,
+/// divided by their place values, and followed by what the fields' offset takes from the block's sum.
 fn prepare_row(format: BlockFormat, row: &mut [f32]) {
     let bits = format.bits();
     let factors: [f32; BLOCK] = std::array::from_fn(|i| place_value(bits, i % (32 / bits)).recip());
     for block in (0..row.len() / PREPARED_WORDS).rev() {
         let values: [f32; BLOCK] = std::array::from_fn(|i| row[block * BLOCK + i]);
         let prepared = &mut row[block * PREPARED_WORDS..][..PREPARED_WORDS];
-        (0..BLOCK).for_each(|i| prepared[i] = values[i] * factors[i]);
+        (0..BLOCK).for_each(|i| prepared[i] = values[value_in(bits, i)] * factors[i]);
         prepared[BLOCK] = values.iter().sum::<f32>() * -((1 << (bits - 1)) as f32);
     }
 }
@@ -256,7 +252,7 @@ impl Expand {
                             let unit = S::splat(place_value(BITS, index).recip());
                             let value =
                                 S::mul(S::mul_add(field::<S, BITS>(fields, index), unit, offset), scale);
-                            let row = slot * BLOCK + word * (32 / BITS) + index;
+                            let row = slot * BLOCK + value_in(BITS, word * (32 / BITS) + index);
                             S::store(self.to.add((2 * row + v) * S::LANES), value);
                         }
                     }

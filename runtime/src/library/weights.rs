@@ -91,8 +91,8 @@ impl Library {
         let step_bytes = width * format.lane_bytes();
         let steps = k.div_ceil(format.depth_per_step());
         let bytes = [steps, n.div_ceil(width), step_bytes].into_iter().fold(matrices, usize::saturating_mul);
-        let mut pages = Pages::zeroed(bytes).map_err(|source| LibraryError::Memory { bytes, source })?;
-        let packed = Shared(pages.bytes_mut().as_mut_ptr());
+        let mut pages = self.pages_for_weights(bytes)?;
+        let packed = Shared(pages.as_mut_ptr());
         let col_tasks = if k == 0 { 0 } else { n.div_ceil(TASK_COLS) };
         self.pool.for_each(matrices * col_tasks, 0, |task, _| {
             let (matrix, first_col) = (task / col_tasks, task % col_tasks * TASK_COLS);

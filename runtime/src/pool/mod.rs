@@ -5,6 +5,7 @@
 //! (as they are in a forked child). A warm region does not allocate.
 
 mod pages;
+mod scratch;
 mod tasks;
 mod team;
 #[cfg(test)]
@@ -13,8 +14,8 @@ mod tests;
 use std::num::NonZeroUsize;
 use std::sync::{Arc, OnceLock};
 
-pub(crate) use pages::Pages;
-use pages::with_scratch;
+pub(crate) use pages::{Arena, Pages};
+use scratch::with_scratch;
 pub use tasks::Tasks;
 use team::Team;
 

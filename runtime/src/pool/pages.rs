@@ -1,50 +1,72 @@
-//! Memory mapped straight from the operating system: each thread's scratch, and packed weights.
+//! Large blocks of memory, mapped straight from the operating system, on huge pages.
 //!
-//! Pages cost nothing until they are touched, start as zeros, and go back when they are dropped.
+//! Huge pages fill several times faster than small ones, and are streamed without misses in the
+//! address cache. Most weights are smaller than a few of them, so weights share large mappings.
+//!
+//! Invariant: no two [`Pages`] have a small page in common, and none is ever handed out twice.
 
-use std::cell::Cell;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use memmap2::MmapMut;
+use memmap2::{MmapOptions, MmapRaw};
 
-/// Scratch is reserved in steps so large that a thread seldom has to map it twice.
-const SCRATCH_STEP_BYTES: usize = 8 << 20;
-/// Scratch larger than this is given back after the region.
-const SCRATCH_KEPT_BYTES: usize = 32 << 20;
+/// No system has larger small pages.
+const PAGE_BYTES: usize = if cfg!(target_arch = "x86_64") { 4 << 10 } else { 64 << 10 };
 const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// Address space only: a mapping's pages cost nothing until they are touched.
+const MAPPING_BYTES: usize = 128 << 20;
 
-/// Calls `body` with `bytes` bytes of this thread's scratch. A nested call gets other bytes.
-pub(super) fn with_scratch(bytes: usize, body: impl FnOnce(&mut [u8])) {
-    thread_local!(static SCRATCH: Cell<Option<MmapMut>> = const { Cell::new(None) });
-    let kept = SCRATCH.try_with(Cell::take).ok().flatten().filter(|map| map.len() >= bytes);
-    let mut map = kept.unwrap_or_else(|| {
-        let reserved = bytes.max(1).next_multiple_of(SCRATCH_STEP_BYTES);
-        MmapMut::map_anon(reserved).unwrap_or_else(|e| panic!("cannot map {reserved} bytes of scratch: {e}"))
-    });
-    body(&mut map[..bytes]);
-    if map.len() <= SCRATCH_KEPT_BYTES {
-        // This fails only while the thread is ending, and then there is nobody to keep it for.
-        let _ = SCRATCH.try_with(|scratch| scratch.set(Some(map)));
-    }
-}
+/// Hands out [`Pages`], one after another, from the newest mapping.
+#[derive(Debug, Default)]
+pub(crate) struct Arena(Mutex<(Weak<MmapRaw>, usize)>);
 
-/// Zeroed, page-aligned bytes, on huge pages as far as they fill them.
+/// Bytes that start as zeros, are aligned to a page, and go back to the system when dropped.
 pub(crate) struct Pages {
-    map: MmapMut,
+    mapping: Arc<MmapRaw>,
     start: usize,
     len: usize,
 }
 
-impl Pages {
-    pub(crate) fn zeroed(len: usize) -> std::io::Result<Pages> {
-        if len < HUGE_PAGE_BYTES {
-            return Ok(Pages { map: MmapMut::map_anon(len)?, start: 0, len });
-        }
-        let map = MmapMut::map_anon(len.saturating_add(HUGE_PAGE_BYTES))?;
-        let start = map.as_ptr().addr().wrapping_neg() % HUGE_PAGE_BYTES;
+impl Arena {
+    pub(crate) fn zeroed(&self, len: usize) -> std::io::Result<Pages> {
+        let (newest, used) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mapping = match newest.upgrade().filter(|mapping| len <= mapping.len() - *used) {
+            Some(mapping) => mapping,
+            None => {
+                // The start stays on small pages, so that a small program takes little memory.
+                let reserved = len.max(MAPPING_BYTES);
+                let mapping = map(reserved, HUGE_PAGE_BYTES / 2..reserved)?;
+                (*newest, *used) = (Arc::downgrade(&mapping), 0);
+                mapping
+            }
+        };
+        let start = *used;
+        *used += len.next_multiple_of(PAGE_BYTES);
+        Ok(Pages { mapping, start, len })
+    }
+}
+
+/// Maps at least `len` bytes, and asks for huge pages in the range `huge` of them.
+fn map(len: usize, huge: Range<usize>) -> std::io::Result<Arc<MmapRaw>> {
+    // Linux aligns a mapping to a huge page if its length is a multiple of one.
+    let len = len.max(1).checked_next_multiple_of(HUGE_PAGE_BYTES).unwrap_or(usize::MAX);
+    let mapping = MmapRaw::from(MmapOptions::new().len(len).map_anon()?);
+    if !huge.is_empty() {
         // Only a hint: a kernel without huge pages refuses it.
         #[cfg(target_os = "linux")]
-        let _ = map.advise_range(memmap2::Advice::HugePage, start, len - len % HUGE_PAGE_BYTES);
-        Ok(Pages { map, start, len })
+        let _ = mapping.advise_range(memmap2::Advice::HugePage, huge.start, huge.len());
+    }
+    Ok(Arc::new(mapping))
+}
+
+impl Pages {
+    /// A mapping of its own, on huge pages as far as it fills them.
+    pub(crate) fn zeroed(len: usize) -> std::io::Result<Pages> {
+        Ok(Pages { mapping: map(len, 0..len - len % HUGE_PAGE_BYTES)?, start: 0, len })
+    }
+
+    pub(crate) fn as_mut_ptr(&mut self) -> *mut u8 {
+        self.bytes_mut().as_mut_ptr()
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -52,10 +74,37 @@ impl Pages {
     }
 
     pub(crate) fn as_ptr(&self) -> *const u8 {
-        self.map[self.start..].as_ptr()
+        self.mapping.as_ptr().wrapping_add(self.start)
     }
 
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
-        &mut self.map[self.start..][..self.len]
+        // SAFETY: these bytes of the mapping belong to `self` alone.
+        unsafe { std::slice::from_raw_parts_mut(self.mapping.as_mut_ptr().add(self.start), self.len) }
     }
+}
+
+#[cfg(unix)]
+impl Drop for Pages {
+    /// Gives the pages back now, since the mapping may live on.
+    fn drop(&mut self) {
+        // SAFETY: these pages belong to `self` alone, and nobody reads them again.
+        let _ = unsafe {
+            self.mapping.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, self.start, self.len)
+        };
+    }
+}
+
+#[test]
+fn dropping_pages_leaves_their_neighbours_alone() {
+    let arena = Arena::default();
+    let mut all = [100, 5000, 0, 3 << 20, MAPPING_BYTES + 1, 7].map(|len| Some(arena.zeroed(len).unwrap()));
+    for pages in all.iter_mut().flatten().filter(|pages| pages.len() < MAPPING_BYTES) {
+        assert!(
+            pages.as_ptr().addr().is_multiple_of(4096) && pages.bytes_mut().iter().all(|&byte| byte == 0)
+        );
+        pages.bytes_mut().fill(1);
+    }
+    (all[1], all[2], all[4]) = (None, None, None);
+    assert!(all.iter_mut().flatten().all(|pages| pages.bytes_mut().iter().all(|&byte| byte == 1)));
+    assert!(arena.zeroed(usize::MAX).is_err());
 }

@@ -31,9 +31,9 @@ pub(super) unsafe fn pack(
     source: FilterSource,
 ) -> Result<Pages, LibraryError> {
     let bytes = 4 * window.taps() * window.channels;
-    let mut pages = Pages::zeroed(bytes).map_err(|source| LibraryError::Memory { bytes, source })?;
+    let mut pages = library.pages_for_weights(bytes)?;
     // SAFETY: the caller vouches for the source, and the pages have room for it.
-    unsafe { lay_out(library.machine, window, source, pages.bytes_mut().as_mut_ptr().cast()) };
+    unsafe { lay_out(library.machine, window, source, pages.as_mut_ptr().cast()) };
     Ok(pages)
 }
 

@@ -20,7 +20,7 @@ pub(super) static LIBRARIES: LazyLock<Vec<[Library; 2]>> = LazyLock::new(|| {
     let machines = [Isa::Portable, Isa::Avx2, Isa::Avx512, Isa::Neon].into_iter().filter_map(detect);
     machines
         .chain([Machine::LIKE_AVX512])
-        .map(|machine| pools.clone().map(|pool| Library { machine, pool }))
+        .map(|machine| pools.clone().map(|pool| Library { machine, pool, arena: Arc::default() }))
         .collect()
 });
 
