@@ -7,6 +7,11 @@
 //! - Half floats are only loaded, stored, cast, bitcast and selected. Arithmetic is on `f32`.
 //! - A load reads memory as it was before the kernel ran, except in a combining store.
 
+mod analysis;
+mod display;
+
+pub use analysis::{Analysis, LoopSet};
+
 use crate::{BinaryOp, CompareOp, DType, Dim, ReduceOp, Scalar, UnaryOp};
 
 /// A loop nest and its body.

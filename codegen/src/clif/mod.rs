@@ -1,0 +1,246 @@
+//! Emits a plan as one Cranelift function, with the signature of [`crate::call::Entry`].
+//!
+//! Invariant: a node's value is remembered only while the block that defined it dominates the code
+//! being emitted.
+
+mod ops;
+mod sweep;
+mod transpose;
+
+use std::mem::offset_of;
+
+use cranelift_codegen::ir::condcodes::IntCC;
+use cranelift_codegen::ir::types::{I32, I64};
+use cranelift_codegen::ir::{
+    AbiParam, Block, ExtFuncData, ExternalName, FuncRef, Function, InstBuilder, MemFlagsData, Signature,
+    UserFuncName, Value,
+};
+use cranelift_codegen::isa::TargetIsa;
+use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext, Variable};
+use rustc_hash::FxHashMap;
+
+use crate::BadIndex;
+use crate::lane::{Id, Op, cone};
+use crate::plan::{Plan, Range, Stmt, Width};
+use crate::wide::{Extension, WideLoop};
+
+/// Kernels neither assume alignment nor catch faults.
+const PLAIN: MemFlagsData = MemFlagsData::new().with_notrap();
+
+/// The name by which a kernel's function calls its wide loop of this number.
+pub(crate) fn wide_name(number: usize) -> String {
+    format!("wide{number}")
+}
+
+/// The function of `plan`, and the wide loops that it calls, if the processor has `extension`.
+pub(crate) fn emit(
+    plan: &Plan,
+    isa: &dyn TargetIsa,
+    extension: Option<Extension>,
+) -> (Function, Vec<WideLoop>) {
+    let mut signature = Signature::new(isa.default_call_conv());
+    signature.params.extend([AbiParam::new(I64); 2]);
+    signature.returns.push(AbiParam::new(I32));
+    let mut function = Function::with_name_signature(UserFuncName::testcase("kernel"), signature);
+    let mut context = FunctionBuilderContext::new();
+    let mut builder = FunctionBuilder::new(&mut function, &mut context);
+
+    let entry = builder.create_block();
+    builder.append_block_params_for_function_params(entry);
+    builder.switch_to_block(entry);
+    let [arguments, report] = [0, 1].map(|position| builder.block_params(entry)[position]);
+    let mut emitter = Emitter {
+        builder,
+        plan,
+        extension,
+        values: vec![None; plan.nodes.len()],
+        bound: Vec::new(),
+        totals: FxHashMap::default(),
+        callees: FxHashMap::default(),
+        fault: None,
+        wide: Vec::new(),
+    };
+    emitter.bind(plan.arguments, arguments);
+    emitter.statements(&plan.body);
+    emitter.finish_with(0);
+    if let Some(fault) = emitter.fault {
+        emitter.builder.switch_to_block(fault);
+        for (position, offset) in
+            [offset_of!(BadIndex, index), offset_of!(BadIndex, size)].into_iter().enumerate()
+        {
+            let value = emitter.builder.block_params(fault)[position];
+            emitter.builder.ins().store(PLAIN, value, report, offset as i32);
+        }
+        emitter.finish_with(1);
+    }
+    let Emitter { mut builder, wide, .. } = emitter;
+    builder.seal_all_blocks();
+    builder.finalize(isa.frontend_config());
+    (function, wide)
+}
+
+struct Emitter<'a> {
+    builder: FunctionBuilder<'a>,
+    plan: &'a Plan,
+    extension: Option<Extension>,
+    values: Vec<Option<Value>>,
+    /// The nodes that have values, in the order in which they got them.
+    bound: Vec<Id>,
+    totals: FxHashMap<usize, Variable>,
+    callees: FxHashMap<String, FuncRef>,
+    /// The block that reports the index and the size that it is passed.
+    fault: Option<Block>,
+    wide: Vec<WideLoop>,
+}
+
+impl Emitter<'_> {
+    fn finish_with(&mut self, status: i64) {
+        let status = self.builder.ins().iconst(I32, status);
+        self.builder.ins().return_(&[status]);
+    }
+
+    fn statements(&mut self, body: &[Stmt]) {
+        for stmt in body {
+            let mut uses = Vec::new();
+            stmt.uses(&mut uses);
+            self.hoist(&uses);
+            match stmt {
+                Stmt::Loop(range, body) => self.nest(&[*range], &[], &mut |this| this.statements(body)),
+                Stmt::If(condition, body) => {
+                    let condition = self.value(*condition);
+                    self.when(condition, &mut |this| this.scoped(&mut |this| this.statements(body)));
+                }
+                Stmt::Effects(effects) => self.evaluate(effects),
+                Stmt::Accumulate(totals, body) => {
+                    for total in totals {
+                        let initial = self.value(total.initial);
+                        let variable = self.variable(initial);
+                        self.totals.insert(total.result, variable);
+                    }
+                    self.statements(body);
+                    for total in totals {
+                        let result = self.builder.use_var(self.totals[&total.result]);
+                        self.bind(total.result, result);
+                    }
+                }
+                Stmt::Sweep(sweep) => self.sweep(sweep),
+                Stmt::Transpose(copy) => self.transpose(copy),
+            }
+        }
+    }
+
+    fn bind(&mut self, id: Id, value: Value) {
+        self.values[id] = Some(value);
+        self.bound.push(id);
+    }
+
+    fn scoped(&mut self, body: &mut dyn FnMut(&mut Self)) {
+        let outside = self.bound.len();
+        body(self);
+        for id in self.bound.drain(outside..) {
+            self.values[id] = None;
+        }
+    }
+
+    fn value(&mut self, id: Id) -> Value {
+        self.evaluate(&[id]);
+        self.values[id].expect("a node has a value once it is evaluated")
+    }
+
+    fn evaluate(&mut self, roots: &[Id]) {
+        for id in cone(&self.plan.nodes, roots, &|id| self.values[id].is_some()) {
+            assert!(self.try_node(id), "node {id} is used outside the loop that supplies its operands");
+        }
+    }
+
+    /// Computes whatever `uses` need that can be computed here.
+    fn hoist(&mut self, uses: &[Id]) {
+        for id in cone(&self.plan.nodes, uses, &|id| self.values[id].is_some()) {
+            if !self.plan.nodes[id].per_lane {
+                self.try_node(id);
+            }
+        }
+    }
+
+    fn try_node(&mut self, id: Id) -> bool {
+        let node = &self.plan.nodes[id];
+        let operands: Option<Vec<Value>> = node.args.iter().map(|&arg| self.values[arg]).collect();
+        let Some(operands) = operands.filter(|_| !matches!(node.op, Op::Given(_))) else { return false };
+        let value = self.operation(node, &operands, Width::Scalar);
+        self.bind(id, value);
+        true
+    }
+
+    /// Emits `body` inside `ranges`, computing what `uses` need as far out as it can be.
+    fn nest(&mut self, ranges: &[Range], uses: &[Id], body: &mut dyn FnMut(&mut Self)) {
+        self.hoist(uses);
+        let [range, inner @ ..] = ranges else { return body(self) };
+        let [start, end] = [range.start, range.end].map(|id| self.value(id));
+        self.repeat(start, end, &mut |this, counter| {
+            let mut step = counter;
+            this.scoped(&mut |this| {
+                this.bind(range.counter, counter);
+                step = this.value(range.step);
+                this.nest(inner, uses, body);
+            });
+            this.builder.ins().iadd(counter, step)
+        });
+    }
+
+    /// Runs `body` at `start`, and then at each counter that it gives that is below `end`.
+    fn repeat(&mut self, start: Value, end: Value, body: &mut dyn FnMut(&mut Self, Value) -> Value) {
+        let [top, after] = [(); 2].map(|()| self.builder.create_block());
+        let counter = self.builder.append_block_param(top, I64);
+        self.builder.ins().jump(top, &[start.into()]);
+        self.builder.switch_to_block(top);
+        let next = body(self, counter);
+        let again = self.builder.ins().icmp(IntCC::SignedLessThan, next, end);
+        self.builder.ins().brif(again, top, &[next.into()], after, &[]);
+        self.builder.switch_to_block(after);
+    }
+
+    /// Runs `body` at `start`, `start + step`, and so on, below `end`. That may be never.
+    fn count(&mut self, start: Value, end: Value, step: i64, body: &mut dyn FnMut(&mut Self, Value)) {
+        let any = self.builder.ins().icmp(IntCC::SignedLessThan, start, end);
+        self.when(any, &mut |this| {
+            this.repeat(start, end, &mut |this, counter| {
+                body(this, counter);
+                this.builder.ins().iadd_imm_s(counter, step)
+            });
+        });
+    }
+
+    /// The end of the whole groups of `group`, a power of two, that fit in `start..end`.
+    fn end_of_groups(&mut self, start: Value, end: Value, group: i64) -> Value {
+        let length = self.builder.ins().isub(end, start);
+        let whole = self.builder.ins().band_imm_s(length, -group);
+        self.builder.ins().iadd(start, whole)
+    }
+
+    fn when(&mut self, condition: Value, body: &mut dyn FnMut(&mut Self)) {
+        let [then, after] = [(); 2].map(|()| self.builder.create_block());
+        self.builder.ins().brif(condition, then, &[], after, &[]);
+        self.builder.switch_to_block(then);
+        body(self);
+        self.builder.ins().jump(after, &[]);
+        self.builder.switch_to_block(after);
+    }
+
+    fn variable(&mut self, initial: Value) -> Variable {
+        let variable = self.builder.declare_var(self.builder.func.dfg.value_type(initial));
+        self.builder.def_var(variable, initial);
+        variable
+    }
+
+    fn callee(&mut self, name: &str, signature: Signature) -> FuncRef {
+        *self.callees.entry(name.into()).or_insert_with(|| {
+            let signature = self.builder.import_signature(signature);
+            self.builder.import_function(ExtFuncData {
+                name: ExternalName::testcase(name),
+                signature,
+                colocated: false,
+                patchable: false,
+            })
+        })
+    }
+}

@@ -1,0 +1,61 @@
+//! Rough costs, and the choice of the lane loop that follows from them.
+//!
+//! Invariant: the unit is one simple vector operation on one element, and nothing depends on the host.
+
+use tensmith_ir::kernel::{Address, Analysis, Instr, InstrKind};
+use tensmith_ir::{BinaryOp, DType, Dim, Kernel, UnaryOp};
+
+/// The cost of doing one thing to one element outside a vector.
+const SCALAR: u64 = 8;
+
+/// The cost of an instruction, if the lane loop is `lane_loop`.
+pub(super) fn of_instr(instr: &Instr, facts: &Analysis, lane_loop: usize) -> u64 {
+    use UnaryOp::*;
+    let in_vectors = match &instr.kind {
+        InstrKind::Const(_) => return 0,
+        InstrKind::Load(address) => return of_access(address, facts, lane_loop),
+        InstrKind::Unary(Neg | Abs | Not | Floor | Ceil | Trunc | Round | Relu, _) => 1,
+        InstrKind::Unary(Sqrt | Rsqrt, _) | InstrKind::Binary(BinaryOp::Div, ..) => 6,
+        InstrKind::Unary(Exp | Expm1 | Tanh | Erf | Sigmoid | Silu | Gelu | GeluTanh, _) => 14,
+        InstrKind::Unary(Log | Log1p | Sin | Cos, _) => 30,
+        InstrKind::Binary(BinaryOp::Pow, ..) => 60,
+        InstrKind::Unary(..) | InstrKind::Binary(BinaryOp::Rem | BinaryOp::Atan2, ..) => 30 * SCALAR,
+        InstrKind::Scan(..) => 2 * SCALAR,
+        _ => 1,
+    };
+    if matches!(instr.dtype, DType::F64 | DType::I64 | DType::U64) { in_vectors * SCALAR } else { in_vectors }
+}
+
+fn of_access(address: &Address, facts: &Analysis, lane_loop: usize) -> u64 {
+    let gathered = address.indirect.is_some_and(|index| facts.varies(index).contains(lane_loop));
+    if !gathered && [Dim::ZERO, Dim::ONE].contains(&address.affine.strides[lane_loop]) { 1 } else { SCALAR }
+}
+
+/// The cost of one point of all the loops.
+pub(super) fn of_point(kernel: &Kernel, facts: &Analysis, lane_loop: usize) -> u64 {
+    // Without serial loops everything runs at each point; with them, only what varies along them.
+    let in_lanes = |value| facts.varies(value).contains(lane_loop) || facts.is_serial(value);
+    let needed = facts.needed(kernel.stores.iter().flat_map(|store| store.operands()), &|_| false);
+    let computed = needed
+        .into_iter()
+        .filter(|&value| if kernel.serial.is_empty() { in_lanes(value) } else { facts.is_serial(value) });
+    let stores = kernel.stores.iter().filter(|store| kernel.serial.is_empty() || facts.repeats(store));
+    let computing: u64 = computed.map(|value| of_instr(&kernel.body[value.0], facts, lane_loop)).sum();
+    1 + computing + stores.map(|store| of_access(&store.address, facts, lane_loop)).sum::<u64>()
+}
+
+/// The last parallel loop or the last serial one, whichever makes the cheaper lanes.
+pub(super) fn lane_loop(kernel: &Kernel, facts: &Analysis) -> usize {
+    /// What it costs to start and end a sweep.
+    const OVERHEAD: u64 = 200;
+    /// The extent assumed of a loop that is sized at run time.
+    const TYPICAL: i64 = 128;
+    let extents: Vec<Dim> = kernel.extents().collect();
+    let cost = |&position: &usize| {
+        let extent = extents[position].as_const().unwrap_or(TYPICAL).clamp(1, TYPICAL) as u64;
+        // Lanes across rows keep their totals in memory.
+        let totals = u64::from(position < kernel.parallel.len());
+        (of_point(kernel, facts, position) + totals) * TYPICAL as u64 + OVERHEAD * TYPICAL as u64 / extent
+    };
+    [extents.len() - 1, kernel.parallel.len() - 1].into_iter().min_by_key(cost).unwrap_or(0)
+}

@@ -1,0 +1,115 @@
+//! Vector instructions on values that have no registers yet.
+//!
+//! Invariant: a [`Value::Local`] is defined once, before its uses, within one straight run of steps.
+
+use iced_x86::{Code, MemoryOperand, Register};
+
+/// The contents of a vector register.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) enum Value {
+    Local(usize),
+    /// These bits in every lane.
+    Splat(u32),
+    /// The `vpshufb` control that gathers this many low bytes of each lane, within each 128 bits.
+    LowBytes(usize),
+    /// The `vpermd` control that then joins the halves.
+    JoinHalves(usize),
+    /// The stage's input at this position, in every lane.
+    Input(usize),
+    /// All ones in the lanes of the last, partial vector.
+    TailMask,
+    /// What one copy of the body has so far of one fold. It always has a register.
+    Partial {
+        fold: usize,
+        copy: usize,
+    },
+}
+
+/// The elements of one copy of the body in the memory that an input points to.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Elements {
+    pub input: usize,
+    pub size: usize,
+    /// How many lanes after the loop's counter the first one is.
+    pub lane: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Operand {
+    /// A result, with the bytes that it has for each lane.
+    Def(Value, usize),
+    /// A value in a register, likewise.
+    Use(Value, usize),
+    /// A whole value, in a register or in memory.
+    Any(Value),
+    Elements(Elements),
+    /// The stack slot through which narrow elements pass in a tail.
+    Staging,
+    Register(Register),
+    Memory(MemoryOperand),
+    Immediate(i32),
+}
+
+/// Which lanes an AVX-512 instruction writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Masking {
+    None,
+    Merge(Register),
+    Zero(Register),
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Step {
+    Plain(Code, Vec<Operand>, Masking),
+    /// `[result, a, b]`, where `a` and `b` may change places.
+    Commutative(Code, [Value; 3]),
+    /// `[result, a, b, c]`, with the encodings that overwrite the first of `a · mem + c`,
+    /// `a · b + mem` and `c + a · mem`.
+    MultiplyAdd([Code; 3], [Value; 4]),
+    /// Copies the elements of a tail to the staging slot.
+    Stage(Elements),
+    /// Copies them back.
+    Unstage(Elements),
+}
+
+impl Step {
+    pub fn uses(&self) -> Vec<Value> {
+        match self {
+            Step::Plain(_, operands, _) => operands
+                .iter()
+                .filter_map(|operand| {
+                    if let Operand::Use(value, _) | Operand::Any(value) = operand {
+                        Some(*value)
+                    } else {
+                        None
+                    }
+                })
+                .collect(),
+            Step::Commutative(_, [_, uses @ ..]) => uses.to_vec(),
+            Step::MultiplyAdd(_, [_, uses @ ..]) => uses.to_vec(),
+            Step::Stage(_) | Step::Unstage(_) => Vec::new(),
+        }
+    }
+}
+
+/// The most locals that are alive at once.
+pub(super) fn pressure(steps: &[Step]) -> usize {
+    let mut alive = std::collections::BTreeSet::new();
+    let mut most = 1;
+    for step in steps.iter().rev() {
+        match step {
+            Step::Plain(_, operands, _) => {
+                if let Some(Operand::Def(result, _)) = operands.first() {
+                    alive.remove(result);
+                }
+            }
+            Step::Commutative(_, [result, ..]) | Step::MultiplyAdd(_, [result, ..]) => {
+                _ = alive.remove(result)
+            }
+            Step::Stage(_) | Step::Unstage(_) => {}
+        }
+        alive.extend(step.uses().into_iter().filter(|value| matches!(value, Value::Local(_))));
+        most = most.max(alive.len());
+    }
+    most
+}
