@@ -9,6 +9,7 @@ use std::sync::OnceLock;
 
 use super::Library;
 use super::operands::Shared;
+use super::product::Product;
 use super::simd::Machine;
 use super::strip::{Format, Panels, STRIP_ROWS, Start, Strip};
 
@@ -64,7 +65,7 @@ impl Remainders {
     ///
     /// # Safety
     /// The strip's rows of A have every step, and its sums are writable.
-    pub(super) unsafe fn add_to(&self, machine: Machine, strip: &Strip, first_panel: usize) {
+    pub(super) unsafe fn add_to(&self, machine: Machine, strip: &Product, first_panel: usize) {
         const CHUNK: usize = 16;
         let width = machine.panel_cols();
         let mut words = [[0f32; CHUNK]; STRIP_ROWS];
@@ -90,7 +91,7 @@ impl Remainders {
                     (words.as_ptr().cast(), CHUNK as isize, strip.c.wrapping_add(panel * width));
                 // SAFETY: `words` and `weights` have this many steps, and the panel's sums are the strip's.
                 unsafe {
-                    machine.run(&Strip {
+                    machine.run(&Strip::new(Product {
                         depth: steps.len(),
                         a,
                         a_stride,
@@ -98,7 +99,7 @@ impl Remainders {
                         c,
                         start: Start::Sums,
                         ..*strip
-                    })
+                    }))
                 };
             }
         }

@@ -18,39 +18,34 @@ pub(super) struct Product {
     pub c: *mut f32,
     pub c_stride: isize,
     pub start: Start,
-    /// Panels laid out like `b` that will be needed next. They are fetched bit by bit, behind the
-    /// arithmetic, so that weights that come from main memory cost no time.
-    pub next: Option<*const u8>,
 }
 
 impl Product {
     /// # Safety
     /// The pointers are valid for the sizes and strides.
-    pub(super) unsafe fn run(self, machine: Machine) {
+    pub(super) unsafe fn run(self, machine: Machine, next: Option<*const u8>) {
         // SAFETY: each strip is a part of the product.
-        self.strips(machine).for_each(|(_, strip)| unsafe { machine.run(&strip) });
+        self.strips(machine, next).for_each(|(_, strip)| unsafe { machine.run(&strip) });
     }
 
     /// The strips, of nearly equal height, each with the rows that it covers.
-    pub(super) fn strips(self, machine: Machine) -> impl Iterator<Item = (Range<usize>, Strip)> {
-        let Product { depth, a, a_stride, b, c, c_stride, start, .. } = self;
+    ///
+    /// `next` points at panels laid out like `b` that will be needed next. The strips fetch them bit by
+    /// bit, behind the arithmetic, so that weights that come from main memory cost no time.
+    pub(super) fn strips(
+        self,
+        machine: Machine,
+        next: Option<*const u8>,
+    ) -> impl Iterator<Item = (Range<usize>, Strip)> {
         let count = self.rows.div_ceil(STRIP_ROWS);
+        // A single strip reads B once, in order, which the processor foresees by itself.
+        let next = next.filter(|_| count > 1);
         (0..count).map(move |index| {
             let rows = piece(self.rows, count, index);
-            let mut strip = Strip {
-                rows: rows.len(),
-                depth,
-                a: a.wrapping_offset(rows.start as isize * a_stride),
-                a_stride,
-                b,
-                c: c.wrapping_offset(rows.start as isize * c_stride),
-                c_stride,
-                start,
-                prefetch: b.data,
-                prefetch_step_bytes: 0,
-            };
-            // A single strip reads B once, in order, which the processor foresees by itself.
-            if let Some(next) = self.next.filter(|_| count > 1) {
+            let a = self.a.wrapping_offset(rows.start as isize * self.a_stride);
+            let c = self.c.wrapping_offset(rows.start as isize * self.c_stride);
+            let mut strip = Strip::new(Product { rows: rows.len(), a, c, ..self });
+            if let Some(next) = next {
                 strip.share_prefetch(machine, next, index, count);
             }
             (rows, strip)

@@ -13,8 +13,9 @@ use tensmith_ir::DType;
 use super::convert::Convert;
 use super::gemm::{Gemm, Lhs, Weights};
 use super::operands::Matrix;
+use super::product::Product;
 use super::simd::{Routine, Simd};
-use super::strip::{Format, Panels, Strip};
+use super::strip::{Format, Panels};
 use super::weights::PackedWeights;
 use super::{Library, LibraryError};
 
@@ -155,13 +156,13 @@ fn prepare_row(format: BlockFormat, row: &mut [f32]) {
 }
 
 /// A strip of one prepared row, whose sums start from zero.
-pub(super) struct OneRow<'a, const BITS: usize>(pub &'a Strip);
+pub(super) struct OneRow<'a, const BITS: usize>(pub &'a Product);
 
 impl<const BITS: usize> Routine for OneRow<'_, BITS> {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self) {
         const VECTORS: usize = 8;
-        let Strip { depth, a, b, c, .. } = *self.0;
+        let Product { depth, a, b, c, .. } = *self.0;
         let next_group = (VECTORS / 2) as isize * b.panel_bytes;
         for first in (0..b.count).step_by(VECTORS / 2) {
             // SAFETY: panels are clamped to the last, which is then computed more than once.

@@ -8,6 +8,7 @@ use std::marker::PhantomData;
 
 use half::{bf16, f16};
 
+use super::product::Product;
 use super::quantized::{self, BlockFormat, OneRow};
 use super::simd::{Machine, Routine, Simd};
 
@@ -59,13 +60,17 @@ impl Format {
 
 /// One column of one step of a panel.
 trait Weight: Sized {
+    /// Whether the sums are floats.
+    const ROUNDS: bool;
     unsafe fn load<S: Simd>(from: *const Self) -> S::Vector;
     unsafe fn mul_add<S: Simd>(a: S::Vector, weights: S::Vector, sums: S::Vector) -> S::Vector;
 }
 
 macro_rules! weights {
-    ($($type:ty: $load:ident, $mul_add:ident;)*) => {$(
+    ($($type:ty: $load:ident, $mul_add:ident, rounds = $rounds:literal;)*) => {$(
         impl Weight for $type {
+            const ROUNDS: bool = $rounds;
+
             #[inline(always)]
             unsafe fn load<S: Simd>(from: *const Self) -> S::Vector {
                 // SAFETY: the caller points at a vector of weights.
@@ -82,12 +87,12 @@ macro_rules! weights {
 }
 
 weights! {
-    f32: load, mul_add;
-    f16: load_f16, mul_add;
-    bf16: load_bf16, mul_add;
-    [i8; 2]: load_pairs, dot_pairs;
-    [i8; 4]: load, dot_quads;
-    [[i8; 2]; 2]: load, dot_narrow_quads;
+    f32: load, mul_add, rounds = true;
+    f16: load_f16, mul_add, rounds = true;
+    bf16: load_bf16, mul_add, rounds = true;
+    [i8; 2]: load_pairs, dot_pairs, rounds = false;
+    [i8; 4]: load, dot_quads, rounds = false;
+    [[i8; 2]; 2]: load, dot_narrow_quads, rounds = false;
 }
 
 impl Machine {
@@ -127,31 +132,28 @@ pub(super) enum Start {
     Sums,
 }
 
-/// `c[rows, panels] = start + a[rows, depth] * b[depth, panels]`.
+/// A product of at most [`STRIP_ROWS`] rows.
 #[derive(Clone, Copy)]
 pub(super) struct Strip {
-    pub rows: usize,
-    pub depth: usize,
-    pub a: *const f32,
-    pub a_stride: isize,
-    pub b: Panels,
-    /// Written in whole panels.
-    pub c: *mut f32,
-    pub c_stride: isize,
-    pub start: Start,
+    pub product: Product,
     /// Where to start prefetching while on the first panel; it moves with the panel.
-    pub prefetch: *const u8,
+    prefetch: *const u8,
     /// From one prefetch to the next. At zero, nothing new is fetched.
-    pub prefetch_step_bytes: usize,
+    prefetch_step_bytes: usize,
 }
 
 impl Strip {
+    /// A strip that prefetches nothing.
+    pub(super) fn new(product: Product) -> Strip {
+        Strip { product, prefetch: product.b.data, prefetch_step_bytes: 0 }
+    }
+
     /// Makes this the `index`th of `strips` strips that together prefetch the panels at `next`.
     pub(super) fn share_prefetch(&mut self, machine: Machine, next: *const u8, index: usize, strips: usize) {
         let steps = steps_per_turn(machine.lanes());
-        let turn_bytes = steps * machine.panel_cols() * self.b.format.lane_bytes();
+        let turn_bytes = steps * machine.panel_cols() * self.product.b.format.lane_bytes();
         self.prefetch_step_bytes = turn_bytes.div_ceil(strips).min(LINE_BYTES);
-        self.prefetch = next.wrapping_add(index * (self.depth / steps) * self.prefetch_step_bytes);
+        self.prefetch = next.wrapping_add(index * (self.product.depth / steps) * self.prefetch_step_bytes);
     }
 }
 
@@ -166,15 +168,15 @@ impl Routine for Strip {
     unsafe fn run<S: Simd>(&self) {
         // SAFETY: `format` says what the panels hold.
         unsafe {
-            match self.b.format {
+            match self.product.b.format {
                 Format::F32 => self.with_format::<S, f32>(),
                 Format::F16 => self.with_format::<S, f16>(),
                 Format::BF16 => self.with_format::<S, bf16>(),
                 Format::Pairs => self.with_format::<S, [i8; 2]>(),
                 Format::Quads => self.with_format::<S, [i8; 4]>(),
                 Format::NarrowQuads => self.with_format::<S, [[i8; 2]; 2]>(),
-                Format::Blocks(BlockFormat::Q8_0) => S::enter(&OneRow::<8>(self)),
-                Format::Blocks(BlockFormat::Q4_0) => S::enter(&OneRow::<4>(self)),
+                Format::Blocks(BlockFormat::Q8_0) => S::enter(&OneRow::<8>(&self.product)),
+                Format::Blocks(BlockFormat::Q4_0) => S::enter(&OneRow::<4>(&self.product)),
             }
         }
     }
@@ -185,7 +187,7 @@ impl Strip {
     unsafe fn with_format<S: Simd, W: Weight>(&self) {
         // SAFETY: each arm passes on the number of rows that it matched.
         unsafe {
-            match self.rows {
+            match self.product.rows {
                 1 => self.in_groups::<S, W, 1, 4>(),
                 2 => self.in_groups::<S, W, 2, 2>(),
                 3 => self.with_rows::<S, W, 3>(),
@@ -212,7 +214,7 @@ impl Strip {
     /// Takes the panels `PANELS` at a time, and those left over one at a time.
     #[inline(always)]
     unsafe fn in_groups<S: Simd, W: Weight, const ROWS: usize, const PANELS: usize>(&self) {
-        let (strip, count) = (self, self.b.count);
+        let (strip, count) = (self, self.product.b.count);
         let grouped = count - count % PANELS;
         // SAFETY: the two calls cover the strip's panels between them.
         unsafe {
@@ -238,18 +240,19 @@ type Sums<S, const ROWS: usize, const PANELS: usize> = [[[<S as Simd>::Vector; 2
 impl<W: Weight, const ROWS: usize, const PANELS: usize> Routine for Tiles<'_, W, ROWS, PANELS> {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self) {
-        let strip = *self.strip;
+        let Strip { product: strip, prefetch, prefetch_step_bytes } = *self.strip;
         let Panels { step_bytes, panel_bytes, .. } = strip.b;
         let whole_turns = strip.depth - strip.depth % steps_per_turn(S::LANES);
         // Hiding how the rows are related makes the compiler keep one pointer each, and one index.
         let a = black_box(std::array::from_fn(|row| strip.a.wrapping_offset(row as isize * strip.a_stride)));
+        let adds_at_end = strip.start == Start::Sums && W::ROUNDS;
         let mut panel = self.first;
         while panel < self.end {
             // SAFETY: rows, steps and panels stay within the strip's, which its maker vouches for.
             unsafe {
                 let c = strip.c.add(panel * 2 * S::LANES);
                 let mut sums: Sums<S, ROWS, PANELS> = [[[S::splat(0.0); 2]; PANELS]; ROWS];
-                if strip.start == Start::Sums {
+                if strip.start == Start::Sums && !W::ROUNDS {
                     for row in 0..ROWS {
                         for v in 0..2 * PANELS {
                             sums[row][v / 2][v % 2] =
@@ -258,13 +261,13 @@ impl<W: Weight, const ROWS: usize, const PANELS: usize> Routine for Tiles<'_, W,
                     }
                 }
                 let mut b = strip.b.data.wrapping_offset(panel as isize * panel_bytes);
-                let mut ahead = strip.prefetch.wrapping_offset(panel as isize * panel_bytes);
+                let mut ahead = prefetch.wrapping_offset(panel as isize * panel_bytes);
                 let mut step = 0;
                 while step < whole_turns {
                     for p in 0..PANELS {
                         S::prefetch(ahead.wrapping_offset(p as isize * panel_bytes));
                     }
-                    ahead = ahead.wrapping_add(strip.prefetch_step_bytes);
+                    ahead = ahead.wrapping_add(prefetch_step_bytes);
                     for _ in 0..steps_per_turn(S::LANES) {
                         Self::step::<S>(&mut sums, &a, step, b, panel_bytes);
                         (step, b) = (step + 1, b.wrapping_offset(step_bytes));
@@ -276,10 +279,12 @@ impl<W: Weight, const ROWS: usize, const PANELS: usize> Routine for Tiles<'_, W,
                 }
                 for row in 0..ROWS {
                     for v in 0..2 * PANELS {
-                        S::store(
+                        let (to, sum) = (
                             c.offset(row as isize * strip.c_stride).add(v * S::LANES),
                             sums[row][v / 2][v % 2],
                         );
+                        // Adding whole blocks keeps the rounding error of a long sum small.
+                        S::store(to, if adds_at_end { S::add(S::load(to), sum) } else { sum });
                     }
                 }
             }

@@ -177,22 +177,13 @@ impl Task<'_> {
         let product = |[rows, depth]: [usize; 2], a, a_stride: usize, b: *mut f32, c, start| {
             let (step_bytes, panel_bytes) = (4 * width as isize, 4 * machine.panel_cols() as isize);
             let b = Panels { data: b.cast(), format: Format::F32, count: panels, step_bytes, panel_bytes };
-            Product {
-                rows,
-                depth,
-                a,
-                a_stride: a_stride as isize,
-                b,
-                c,
-                c_stride: width as isize,
-                start,
-                next: None,
-            }
+            Product { rows, depth, a, a_stride: a_stride as isize, b, c, c_stride: width as isize, start }
         };
         let start = if keys.start == 0 { Start::Zero } else { Start::Sums };
         // SAFETY: every size here is one that the fields describe.
         unsafe {
-            product([keys.len(), d], self.k, d, self.q.add(first * d), scores, Start::Zero).run(machine);
+            product([keys.len(), d], self.k, d, self.q.add(first * d), scores, Start::Zero)
+                .run(machine, None);
             let seen_by_all = self.call.keys_seen(queries.start);
             for key in seen_by_all.max(keys.start)..keys.end {
                 let hidden_from = key + self.call.lq - self.call.lk - queries.start;
@@ -225,7 +216,7 @@ impl Task<'_> {
                 ahead,
                 first_panel,
             });
-            product([dv, keys.len()], self.v, self.v_stride, scores, out, start).run(machine);
+            product([dv, keys.len()], self.v, self.v_stride, scores, out, start).run(machine, None);
         }
     }
 

@@ -245,10 +245,9 @@ impl<'a> Plan<'a> {
                 c: sums.wrapping_add(point * self.sum_step),
                 c_stride: self.cols as isize,
                 start: Start::Zero,
-                next: Some(next.data),
             };
             // SAFETY: the buffers were sized for the largest task.
-            unsafe { product.run(self.machine) };
+            unsafe { product.run(self.machine, Some(next.data)) };
         }
     }
 

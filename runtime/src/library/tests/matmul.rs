@@ -134,6 +134,19 @@ fn random_layouts_and_sizes() {
 }
 
 #[test]
+fn a_long_sum_keeps_its_digits() {
+    let (k, tenth) = (300_000, Data::new(DType::F32, &[0.1]));
+    let expected = k as f64 * tenth.values[0].powi(2);
+    check(&"a long sum", &[expected], 2e-5 * expected, |library| {
+        let (a, b) = (tenth.matrix([0, 0]), Rhs::Strided(tenth.matrix([0, 0])));
+        // SAFETY: both operands repeat their one element.
+        through_epilogue(1, 1, |out| unsafe {
+            library.matmul(&Matmul { batch: &[], m: 1, k, n: 1, a, b, out })
+        })
+    });
+}
+
+#[test]
 fn negative_strides_nan_and_infinity() {
     let a = Data::new(DType::F32, &[1.0, 2.0, f32::INFINITY, 0.0, f32::NAN, 1.0]);
     let b = Data::new(DType::F32, &[1.0, 0.0, 3.0, 4.0]);

@@ -4,27 +4,20 @@
 //! of B stays in the second-level cache while the strips of A pass over it, and meanwhile the next
 //! block is prefetched. Each strip of the last block goes to the destination at once.
 
+mod plan;
+
 use std::ops::Range;
 
-use tensmith_ir::DType;
+use plan::{Plan, Task};
 
 use super::Library;
 use super::convert::Convert;
 use super::denormals::Flush;
 use super::integer::{SHIFTED_ZEROS, Shifts, Unshift};
-use super::operands::{Block, Buffers, Destination, Matrix, padded_stride, piece};
+use super::operands::{Block, Destination, Matrix, piece};
 use super::product::Product;
-use super::simd::Machine;
 use super::strip::{Format, Panels, STRIP_ROWS, Start, Strip};
 use super::weights::{FillPanel, PackedWeights, pack_panel};
-
-/// The most rows in a task.
-const MAX_ROWS: usize = 264;
-/// The most steps in a block.
-const MAX_DEPTH: usize = 768;
-/// The most elements in a block of B. Two blocks, and what passes by, fit a cache of 512 KiB.
-/// Processors with wider vectors than AVX2 have larger caches, and get larger blocks.
-const BLOCK_ELEMENTS: usize = 48 * 768;
 
 /// `batches` products `[m, k] * [k, n]`, where `k` counts the steps of B's format.
 pub(super) struct Gemm<'a> {
@@ -116,125 +109,6 @@ impl Library {
     }
 }
 
-struct Plan<'a> {
-    gemm: &'a Gemm<'a>,
-    machine: Machine,
-    panels: usize,
-    /// Tasks get panels in multiples of this.
-    group: usize,
-    row_blocks: usize,
-    col_blocks: usize,
-    depth_blocks: usize,
-    /// Blocks get steps in multiples of this.
-    granule: usize,
-    /// The stride of the copy of A, if it cannot be read where it lies.
-    copy_stride: Option<usize>,
-    tile_stride: usize,
-    /// Those of a [`Worker`].
-    buffers: Buffers<5>,
-}
-
-struct Task {
-    place: Place,
-    rows: Range<usize>,
-    panels: Range<usize>,
-}
-
-impl<'a> Plan<'a> {
-    fn new(library: &Library, gemm: &'a Gemm<'a>) -> Plan<'a> {
-        let (&Gemm { batches, m, k, n, .. }, machine) = (gemm, library.machine);
-        let (format, granule) = match gemm.b {
-            Weights::Packed(weights) => (weights.format, 1),
-            Weights::Strided(_) => (Format::F32, 1),
-            Weights::Gathered { format, granule, .. } => (format, granule),
-        };
-        let copied = !matches!(gemm.a, Lhs::Strided(Matrix { dtype: DType::F32, col_stride: 1, .. }));
-        let max_rows = if copied { ((1 << 20) / k.max(1)).clamp(STRIP_ROWS, MAX_ROWS) } else { MAX_ROWS };
-        let mut row_blocks = m.div_ceil(max_rows);
-
-        // A single strip uses each weight once, so there is nothing to keep in cache.
-        let streams = m <= STRIP_ROWS && matches!(gemm.b, Weights::Packed(_));
-        let max_depth = if gemm.b.is_row_major() { MAX_DEPTH / 2 } else { MAX_DEPTH };
-        let depth_blocks = if streams { 1 } else { k.div_ceil(max_depth).max(1) };
-        let depth = k.div_ceil(depth_blocks).next_multiple_of(granule);
-        let (panels, group) = (n.div_ceil(machine.panel_cols()), machine.panels_at_once(m));
-        let (groups, group_cols) = (panels.div_ceil(group), group * machine.panel_cols());
-        // With few rows, nothing hides the wait for a task's first block, so blocks are kept small.
-        let block_elements = BLOCK_ELEMENTS.min(m * 1024) * machine.lanes().div_ceil(8);
-        let max_cols = (block_elements / depth.max(1)).clamp(32, 512);
-        let mut col_blocks = groups.div_ceil((max_cols / group_cols).max(1));
-
-        // Reading a weight takes as long as about eight multiply-adds.
-        let threads = library.threads_for(
-            [m.max(8), k * format.words_per_step(), n].into_iter().fold(batches, usize::saturating_mul),
-        );
-        // Cut further until the threads get equal shares, or so many tasks that it matters little.
-        let uneven = |tasks: usize| !tasks.is_multiple_of(threads) && tasks < 16 * threads;
-        while uneven(batches * row_blocks * col_blocks) {
-            let (rows, cols) = (m / (row_blocks + 1), groups / (col_blocks + 1) * group_cols);
-            if cols > 0 && (2 * cols >= rows || m <= n) {
-                col_blocks += 1;
-            } else if rows >= STRIP_ROWS {
-                row_blocks += 1;
-            } else {
-                break;
-            }
-        }
-
-        let (rows, cols) = (m.div_ceil(row_blocks), groups.div_ceil(col_blocks) * group_cols);
-        let (copy_stride, tile_stride) =
-            (copied.then(|| padded_stride(k * format.words_per_step() + 1)), padded_stride(cols));
-        let b_elements = if matches!(gemm.b, Weights::Packed(_)) { 0 } else { depth * cols };
-        let col_terms = if gemm.shifts == Shifts::default() { 0 } else { cols };
-        let shifted_steps = if gemm.shifts.a { k } else { 0 };
-        let buffers = Buffers([
-            rows * copy_stride.unwrap_or(0),
-            b_elements,
-            rows * tile_stride,
-            shifted_steps,
-            col_terms,
-        ]);
-        Plan {
-            gemm,
-            machine,
-            panels,
-            group,
-            row_blocks,
-            col_blocks,
-            depth_blocks,
-            granule,
-            copy_stride,
-            tile_stride,
-            buffers,
-        }
-    }
-
-    fn tasks(&self) -> usize {
-        self.gemm.batches * self.row_blocks * self.col_blocks
-    }
-
-    fn task(&self, index: usize) -> Task {
-        let (outer, col_block) = (index / self.col_blocks, index % self.col_blocks);
-        let groups = piece(self.panels.div_ceil(self.group), self.col_blocks, col_block);
-        Task {
-            place: (self.gemm.place)(outer / self.row_blocks),
-            rows: piece(self.gemm.m, self.row_blocks, outer % self.row_blocks),
-            panels: groups.start * self.group..self.panels.min(groups.end * self.group),
-        }
-    }
-
-    /// The packed weights that a thread is likely to need after this block of this task.
-    fn next_block(&self, index: usize, task: &Task, depth: &Range<usize>) -> Option<*const u8> {
-        let Weights::Packed(weights) = self.gemm.b else { return None };
-        let block = |task: &Task, step| weights.panels(task.place.b as usize, task.panels.clone(), step).data;
-        if depth.end < self.gemm.k {
-            Some(block(task, depth.end))
-        } else {
-            (index + 1 < self.tasks()).then(|| block(&self.task(index + 1), 0))
-        }
-    }
-}
-
 /// One thread's part in a call.
 struct Worker<'a> {
     plan: &'a Plan<'a>,
@@ -286,25 +160,22 @@ impl Worker<'_> {
                     c,
                     c_stride,
                     start: if block == 0 { Start::Zero } else { Start::Sums },
-                    next: self.plan.next_block(index, &task, &depth),
                 };
                 let last = block + 1 == depth_blocks;
                 if gemm.shifts.a {
                     let extra_row = Product { rows: 1, a: self.shifted_zeros, c: self.col_terms, ..product };
-                    extra_row
-                        .strips(machine)
-                        .for_each(|(_, strip)| self.run_strip(&task, &strip, last, self.shifted_zeros));
+                    self.run_strip(&task, &Strip::new(extra_row), last, self.shifted_zeros);
                 }
-                for (rows, mut strip) in product.strips(machine) {
+                for (rows, mut strip) in product.strips(machine, self.plan.next_block(index, &task, &depth)) {
                     if depth_blocks == 1 && direct.is_none() {
                         // No sums are carried over, so every strip can use the same few cache lines.
-                        strip.c = self.tile;
+                        strip.product.c = self.tile;
                     }
                     let first_step = a.wrapping_offset(rows.start as isize * a_stride);
                     self.run_strip(&task, &strip, last, first_step);
                     if last && shifted {
                         machine.run(&Unshift {
-                            sums: strip.c.cast(),
+                            sums: strip.product.c.cast(),
                             sums_stride: tile_stride,
                             rows: rows.len(),
                             cols: cols.len(),
@@ -315,7 +186,7 @@ impl Worker<'_> {
                     }
                     if last && direct.is_none() {
                         let rows = task.rows.start + rows.start..task.rows.start + rows.end;
-                        let tile = strip.c.cast_const().cast();
+                        let tile = strip.product.c.cast_const().cast();
                         let block = Block { rows, cols: cols.clone(), tile, tile_row_stride: tile_stride };
                         gemm.out.deliver(&task.place, block, self.scratch, &self.flush);
                     }
@@ -333,7 +204,7 @@ impl Worker<'_> {
             machine.run(strip);
             if last && let Weights::Packed(PackedWeights { remainders: Some(remainders), .. }) = gemm.b {
                 let first_panel = task.place.b as usize * panels + task.panels.start;
-                remainders.add_to(machine, &Strip { a: first_step, ..*strip }, first_panel);
+                remainders.add_to(machine, &Product { a: first_step, ..strip.product }, first_panel);
             }
         }
     }

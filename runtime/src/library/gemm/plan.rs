@@ -1,0 +1,144 @@
+//! Chooses the tasks and blocks of a [`Gemm`].
+//!
+//! Invariant: the blocks of depth, which decide how sums round, do not depend on the thread count.
+
+use std::ops::Range;
+
+use tensmith_ir::DType;
+
+use super::{Gemm, Lhs, Place, Weights};
+use crate::library::Library;
+use crate::library::integer::Shifts;
+use crate::library::operands::{Buffers, Matrix, padded_stride, piece};
+use crate::library::simd::Machine;
+use crate::library::strip::{Format, STRIP_ROWS};
+
+/// The most rows in a task.
+const MAX_ROWS: usize = 264;
+/// The most steps in a block.
+const MAX_DEPTH: usize = 768;
+/// The most elements in a block of B. Two blocks, and what passes by, fit a cache of 512 KiB.
+/// Processors with wider vectors than AVX2 have larger caches, and get larger blocks.
+const BLOCK_ELEMENTS: usize = 48 * 768;
+
+pub(super) struct Plan<'a> {
+    pub gemm: &'a Gemm<'a>,
+    pub machine: Machine,
+    pub panels: usize,
+    /// Tasks get panels in multiples of this.
+    group: usize,
+    row_blocks: usize,
+    col_blocks: usize,
+    pub depth_blocks: usize,
+    /// Blocks get steps in multiples of this.
+    pub granule: usize,
+    /// The stride of the copy of A, if it cannot be read where it lies.
+    pub copy_stride: Option<usize>,
+    pub tile_stride: usize,
+    /// The sizes of the buffers that each thread needs.
+    pub buffers: Buffers<5>,
+}
+
+pub(super) struct Task {
+    pub place: Place,
+    pub rows: Range<usize>,
+    pub panels: Range<usize>,
+}
+
+impl<'a> Plan<'a> {
+    pub(super) fn new(library: &Library, gemm: &'a Gemm<'a>) -> Plan<'a> {
+        let (&Gemm { batches, m, k, n, .. }, machine) = (gemm, library.machine);
+        let (format, granule) = match gemm.b {
+            Weights::Packed(weights) => (weights.format, 1),
+            Weights::Strided(_) => (Format::F32, 1),
+            Weights::Gathered { format, granule, .. } => (format, granule),
+        };
+        let copied = !matches!(gemm.a, Lhs::Strided(Matrix { dtype: DType::F32, col_stride: 1, .. }));
+        let max_rows = if copied { ((1 << 20) / k.max(1)).clamp(STRIP_ROWS, MAX_ROWS) } else { MAX_ROWS };
+        let mut row_blocks = m.div_ceil(max_rows);
+
+        let max_depth = match format {
+            Format::Blocks(_) => usize::MAX,
+            // A shallower block is wider, and takes longer pieces of the source's rows.
+            _ if gemm.b.is_row_major() => MAX_DEPTH / 2,
+            _ => MAX_DEPTH,
+        };
+        let depth_blocks = k.div_ceil(max_depth).max(1);
+        let depth = k.div_ceil(depth_blocks).next_multiple_of(granule);
+        let (panels, group) = (n.div_ceil(machine.panel_cols()), machine.panels_at_once(m));
+        let (groups, group_cols) = (panels.div_ceil(group), group * machine.panel_cols());
+        // With few rows, nothing hides the wait for a task's first block, so blocks are kept small.
+        let block_elements = BLOCK_ELEMENTS.min(m * 1024) * machine.lanes().div_ceil(8);
+        let max_cols = (block_elements / depth.max(1)).clamp(32, 512);
+        let mut col_blocks = groups.div_ceil((max_cols / group_cols).max(1));
+
+        // Reading a weight takes as long as about eight multiply-adds.
+        let threads = library.threads_for(
+            [m.max(8), k * format.words_per_step(), n].into_iter().fold(batches, usize::saturating_mul),
+        );
+        // Cut further until the threads get equal shares, or so many tasks that it matters little.
+        let uneven = |tasks: usize| !tasks.is_multiple_of(threads) && tasks < 16 * threads;
+        while uneven(batches * row_blocks * col_blocks) {
+            let (rows, cols) = (m / (row_blocks + 1), groups / (col_blocks + 1) * group_cols);
+            if cols > 0 && (2 * cols >= rows || m <= n) {
+                col_blocks += 1;
+            } else if rows >= STRIP_ROWS {
+                row_blocks += 1;
+            } else {
+                break;
+            }
+        }
+
+        let (rows, cols) = (m.div_ceil(row_blocks), groups.div_ceil(col_blocks) * group_cols);
+        let (copy_stride, tile_stride) =
+            (copied.then(|| padded_stride(k * format.words_per_step() + 1)), padded_stride(cols));
+        let b_elements = if matches!(gemm.b, Weights::Packed(_)) { 0 } else { depth * cols };
+        let col_terms = if gemm.shifts == Shifts::default() { 0 } else { cols };
+        let shifted_steps = if gemm.shifts.a { k } else { 0 };
+        let buffers = Buffers([
+            rows * copy_stride.unwrap_or(0),
+            b_elements,
+            rows * tile_stride,
+            shifted_steps,
+            col_terms,
+        ]);
+        Plan {
+            gemm,
+            machine,
+            panels,
+            group,
+            row_blocks,
+            col_blocks,
+            depth_blocks,
+            granule,
+            copy_stride,
+            tile_stride,
+            buffers,
+        }
+    }
+
+    pub(super) fn tasks(&self) -> usize {
+        self.gemm.batches * self.row_blocks * self.col_blocks
+    }
+
+    pub(super) fn task(&self, index: usize) -> Task {
+        let (outer, col_block) = (index / self.col_blocks, index % self.col_blocks);
+        let groups = piece(self.panels.div_ceil(self.group), self.col_blocks, col_block);
+        Task {
+            place: (self.gemm.place)(outer / self.row_blocks),
+            rows: piece(self.gemm.m, self.row_blocks, outer % self.row_blocks),
+            panels: groups.start * self.group..self.panels.min(groups.end * self.group),
+        }
+    }
+
+    /// The packed weights that a thread is likely to need after this block of this task.
+    pub(super) fn next_block(&self, index: usize, task: &Task, depth: &Range<usize>) -> Option<*const u8> {
+        let Weights::Packed(weights) = self.gemm.b else { return None };
+        let block = |task: &Task, step| weights.panels(task.place.b as usize, task.panels.clone(), step).data;
+        if depth.end < self.gemm.k {
+            Some(block(task, depth.end))
+        } else {
+            (index + 1 < self.tasks()).then(|| block(&self.task(index + 1), 0))
+        }
+    }
+}
