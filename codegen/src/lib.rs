@@ -13,6 +13,8 @@ mod listing;
 mod machine;
 mod module;
 mod plan;
+#[cfg(test)]
+mod tests;
 mod wide;
 
 use tensmith_ir::Isa;

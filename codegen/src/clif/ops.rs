@@ -108,7 +108,13 @@ impl Emitter<'_> {
     pub(super) fn load(&mut self, storage: Storage, address: Value, width: Width) -> Value {
         let ins = self.builder.ins();
         match (storage, width) {
-            (Storage::Whole(ty), _) => ins.load(machine_type(ty, width), PLAIN, address, 0),
+            (Storage::Whole(ty), Width::Scalar) => ins.load(machine_type(ty, width), PLAIN, address, 0),
+            (Storage::Whole(ty), Width::Vector) => {
+                // Cranelift would merge a load of the right type into SSE's `cmpps`, which faults on
+                // an address that is not aligned. It merges none through a bitcast.
+                let bytes = ins.load(I8X16, PLAIN, address, 0);
+                self.bitcast(machine_type(ty, width), bytes)
+            }
             (Storage::U8, Width::Scalar) => ins.uload8(I32, PLAIN, address, 0),
             (Storage::I8, Width::Scalar) => ins.sload8(I32, PLAIN, address, 0),
             (Storage::U16, Width::Scalar) => ins.uload16(I32, PLAIN, address, 0),
