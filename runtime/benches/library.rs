@@ -7,6 +7,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use memmap2::MmapMut;
 use tensmith_ir::DType;
 use tensmith_runtime::library::*;
 use tensmith_runtime::pool::Pool;
@@ -116,14 +117,18 @@ fn cold<T>(
     (0..count).map(|_| pack()).collect()
 }
 
-/// Words that are small, normal numbers in every float dtype, and narrow pairs as bytes.
-fn filled(len: usize) -> Vec<u32> {
-    (0..len as u32).map(|i| 0x3c00_3c00 | i.wrapping_mul(0x9e37_79b9) & 0x801f_801f).collect()
+/// Aligned words that are small, normal numbers in every float dtype, and narrow pairs as bytes.
+fn filled(len: usize) -> MmapMut {
+    let mut pages = MmapMut::map_anon(4 * len).expect("memory for an operand");
+    for (word, i) in bytemuck::cast_slice_mut::<u8, u32>(&mut pages).iter_mut().zip(0u32..) {
+        *word = 0x3c00_3c00 | i.wrapping_mul(0x9e37_79b9) & 0x801f_801f;
+    }
+    pages
 }
 
 /// Runs `call` with an epilogue that adds to a `[rows, cols]` result, as a residual would.
 fn with_epilogue(rows: usize, cols: usize, call: impl FnOnce(Destination<'_>)) {
-    let mut result = vec![0f32; rows * cols];
+    let mut result = filled(rows * cols);
     let address = result.as_mut_ptr().expose_provenance();
     let run = |block: &Block, _: &mut [u8]| {
         for (index, row) in block.rows.clone().enumerate() {
@@ -144,20 +149,20 @@ impl Bench {
     fn matmul(&self, name: &str, stored: Stored, [m, k, n]: [usize; 3]) -> Result<(), LibraryError> {
         let (a, b) = (filled(m * k), filled(k * n));
         let a_dtype = if let Stored::Plain(DType::I8) = stored { DType::U8 } else { DType::F32 };
-        let a = Matrix::row_major(a.as_ptr().cast(), a_dtype, k);
+        let a = Matrix::row_major(a.as_ptr(), a_dtype, k);
         let copies = match stored {
             Stored::Plain(dtype) => {
-                let b = Matrix::row_major(b.as_ptr().cast(), dtype, k).transposed();
+                let b = Matrix::row_major(b.as_ptr(), dtype, k).transposed();
                 // SAFETY: `b` has `k * n` elements.
                 cold(PackedWeights::size_bytes, || unsafe { self.library.pack(b, &[], k, n) })?
             }
             Stored::Blocks(format) => {
-                let blocks = &bytemuck::cast_slice(&b)[..k * n / 32 * format.block_bytes()];
+                let blocks = &b[..k * n / 32 * format.block_bytes()];
                 cold(PackedWeights::size_bytes, || self.library.pack_quantized(blocks, format, k, n))?
             }
             Stored::Unpacked => Vec::new(),
         };
-        let unpacked = Rhs::Strided(Matrix::row_major(b.as_ptr().cast(), DType::F32, n));
+        let unpacked = Rhs::Strided(Matrix::row_major(b.as_ptr(), DType::F32, n));
         with_epilogue(m, n, |out| {
             self.report(name, m * k * n, copies.first().map_or(0, PackedWeights::size_bytes), |run| {
                 let b = copies.get(run % copies.len().max(1)).map_or(unpacked, Rhs::Packed);
@@ -171,8 +176,8 @@ impl Bench {
     fn attention(&self, name: &str, [heads, lq, lk, d]: [usize; 4]) {
         let [q, k, v, mask] = [heads * lq * d, heads * lk * d, heads * lk * d, lq * lk].map(filled);
         let mut out = filled(heads * lq * d);
-        let split = |data: *const u32, row_len: usize, head_stride: usize| Heads {
-            first: Matrix::row_major(data.cast(), DType::F32, row_len),
+        let split = |data: *const u8, row_len: usize, head_stride: usize| Heads {
+            first: Matrix::row_major(data, DType::F32, row_len),
             head_stride: head_stride as isize,
         };
         let [q, k, v, out] =
@@ -207,10 +212,8 @@ impl Bench {
         let axes = [ConvAxis { input, output, taps, stride, dilation: 1, pad_before: taps / 2 }; 2];
         let shape = ConvShape { images: 1, axes: &axes, channels, out_channels, groups };
         let (x, w) = (filled(input * input * channels), filled(out_channels * depth));
-        let first_tap = Matrix {
-            col_stride: (taps * taps) as isize,
-            ..Matrix::row_major(w.as_ptr().cast(), DType::F32, depth)
-        };
+        let first_tap =
+            Matrix { col_stride: (taps * taps) as isize, ..Matrix::row_major(w.as_ptr(), DType::F32, depth) };
         let source = FilterSource { first_tap, tap_strides: [taps as isize, 1, 0] };
         // SAFETY: `w` has these sizes and strides.
         let copies = cold(PackedFilter::size_bytes, || unsafe {
@@ -219,7 +222,7 @@ impl Bench {
         let (rows, name) = (output * output, format!("{name} {}", copies[0].method()));
         with_epilogue(rows, out_channels, |out| {
             self.report(&name, rows * depth * out_channels, copies[0].size_bytes(), |run| {
-                let (x, filter) = (x.as_ptr().cast(), Filter::Packed(&copies[run % copies.len()]));
+                let (x, filter) = (x.as_ptr(), Filter::Packed(&copies[run % copies.len()]));
                 // SAFETY: `x` has these sizes.
                 unsafe {
                     self.library.convolution(&Convolution { shape, x, x_dtype: DType::F32, filter, out })

@@ -10,7 +10,7 @@ use crate::library::simd::{Element, Machine, Routine, Simd, with_element};
 use crate::library::{Library, LibraryError};
 use crate::pool::Pages;
 
-/// The sums in a block, so that they are still in the first-level cache for the epilogue.
+/// The sums in a block, unless it is under 32 pixels, so that they are still in cache for the epilogue.
 const BLOCK_SUMS: usize = 4096;
 
 pub(super) fn applies(machine: Machine, window: &Window) -> bool {
@@ -54,7 +54,7 @@ pub(super) unsafe fn run(
     out: Destination<'_>,
 ) {
     let (machine, channels, rows) = (library.machine, window.channels, window.rows());
-    let block_rows = (BLOCK_SUMS / channels).max(16);
+    let block_rows = (BLOCK_SUMS / channels).max(32);
     let blocks = rows.div_ceil(block_rows);
     // Each multiply-add needs a load of its own.
     let tasks = match library.threads_for(4 * rows * channels * window.taps()) {
@@ -62,10 +62,10 @@ pub(super) unsafe fn run(
         threads => blocks.min(8 * threads),
     };
     let filter_len = if let Taps::Strided(_) = taps { window.taps() * channels } else { 0 };
-    let buffers = Buffers([filter_len, block_rows * channels]);
+    let buffers = Buffers([filter_len, block_rows * channels, window.taps() * size_of::<[isize; 2]>() / 4]);
     library.pool.run(tasks, buffers.bytes() + out.scratch_bytes(), &|mine, scratch| {
         let flush = Flush::begin();
-        let ([copy, tile], scratch) = buffers.cut(scratch);
+        let ([copy, tile, list], scratch) = buffers.cut(scratch);
         // SAFETY: the buffers have the sizes used here, and a block's rows are its task's own.
         unsafe {
             let filter = match taps {
@@ -75,10 +75,20 @@ pub(super) unsafe fn run(
                     copy.cast_const()
                 }
             };
+            let list = std::slice::from_raw_parts_mut(list.cast(), window.taps());
+            let row_stride = x.row_stride * window.axes[2].stride as isize;
             for block in mine.flat_map(|task| piece(blocks, tasks, task)) {
                 let (rows, mut to) = (piece(rows, blocks, block), tile);
                 for (pixels, patch) in window.runs(rows.clone()) {
-                    machine.run(&Run { window, x, filter, patch, pixels, to });
+                    let x = Matrix { row_stride, ..x.offset(patch.origin * x.row_stride) };
+                    machine.run(&Run {
+                        x,
+                        filter,
+                        taps: list_taps(window, &patch, list),
+                        pixels,
+                        channels,
+                        to,
+                    });
                     to = to.add(pixels * channels);
                 }
                 let block = Block { rows, cols: 0..channels, tile: tile.cast(), tile_row_stride: channels };
@@ -88,81 +98,84 @@ pub(super) unsafe fn run(
     });
 }
 
+/// Lists the taps of `patch` that fall on the input: the offset of each in the input, from the
+/// patch's origin, and in the filter.
+fn list_taps<'a>(window: &Window, patch: &Patch, list: &'a mut [[isize; 2]]) -> &'a [[isize; 2]] {
+    let ([_, height, width], steps) = (window.axes, window.tap_steps());
+    let ([planes, lines, cols], mut count) = (&patch.inside, 0);
+    for plane in planes.clone() {
+        for line in lines.clone() {
+            for col in cols.clone() {
+                let pixel = plane as isize * steps[0] + line as isize * steps[1] + col as isize * steps[2];
+                let tap = (plane * height.taps + line) * width.taps + col;
+                list[count] = [pixel, tap as isize].map(|index| index * window.channels as isize);
+                count += 1;
+            }
+        }
+    }
+    &list[..count]
+}
+
 /// One of [`Window::runs`], written to `to` as `[pixels, channels]`.
+#[derive(Clone, Copy)]
 struct Run<'a> {
-    window: &'a Window,
+    /// From the first patch's origin on, with a row for each pixel of the run.
     x: Matrix,
     filter: *const f32,
-    patch: Patch,
+    taps: &'a [[isize; 2]],
     pixels: usize,
+    channels: usize,
     to: *mut f32,
 }
 
 impl Routine for Run<'_> {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self) {
-        // SAFETY: `dtype` says what `x` holds, and each call stays within the run's pixels.
+        // SAFETY: `dtype` says what `x` holds, and each tile fits in the run.
         unsafe {
-            with_element!(self.x.dtype, E => {
-                let mut pixel = 0;
-                while pixel + 4 <= self.pixels {
-                    self.tiles::<S, E, 4, 2>(pixel);
-                    pixel += 4;
-                }
-                for pixel in pixel..self.pixels {
-                    self.tiles::<S, E, 1, 4>(pixel);
-                }
+            with_element!(self.x.dtype, E => match (self.pixels, self.channels / S::LANES) {
+                (4.., 2..) => self.tiles::<S, E, 4, 2>(),
+                (_, 4..) => self.tiles::<S, E, 1, 4>(),
+                _ => self.tiles::<S, E, 1, 1>(),
             });
         }
     }
 }
 
 impl Run<'_> {
-    /// Computes `PIXELS` pixels from `first` on, `VECTORS` vectors of channels at a time.
+    /// Covers the run with tiles of `PIXELS` pixels by `VECTORS` vectors of channels. A tile that would
+    /// stick out is moved back, and repeats some sums.
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "the indices also form addresses")]
-    unsafe fn tiles<S: Simd, E: Element, const PIXELS: usize, const VECTORS: usize>(&self, first: usize) {
-        let Window { axes: [_, height, width], channels, .. } = *self.window;
-        let [plane_step, line_step, col_step] = self.window.tap_steps().map(|step| step * channels as isize);
-        let [planes, lines, cols] = self.patch.inside.clone();
-        let pixel_step = width.stride * channels;
-        let x = self
-            .x
-            .data
-            .cast::<E>()
-            .wrapping_offset(self.patch.origin * channels as isize)
-            .wrapping_add(first * pixel_step);
-        for group in 0..channels.div_ceil(VECTORS * S::LANES) {
-            // A vector that would stick out is moved back, and repeats some channels.
-            let mut lanes = [0; VECTORS];
-            for v in 0..VECTORS {
-                lanes[v] = ((group * VECTORS + v) * S::LANES).min(channels - S::LANES);
-            }
-            // SAFETY: only taps inside the input are read, at channels that exist.
-            unsafe {
-                let mut sums = [[S::splat(0.0); VECTORS]; PIXELS];
-                for plane in planes.clone() {
-                    for line in lines.clone() {
-                        let x = x.wrapping_offset(plane as isize * plane_step + line as isize * line_step);
-                        let filter = self.filter.add((plane * height.taps + line) * width.taps * channels);
-                        for col in cols.clone() {
-                            for v in 0..VECTORS {
-                                let weight = S::load(filter.add(col * channels + lanes[v]));
-                                let x = x.wrapping_offset(col as isize * col_step).add(lanes[v]);
-                                for pixel in 0..PIXELS {
-                                    sums[pixel][v] = S::mul_add(
-                                        E::load::<S>(x.add(pixel * pixel_step)),
-                                        weight,
-                                        sums[pixel][v],
-                                    );
-                                }
+    unsafe fn tiles<S: Simd, E: Element, const PIXELS: usize, const VECTORS: usize>(&self) {
+        let Run { x, filter, taps, pixels, channels, to } = *self;
+        for block in 0..pixels.div_ceil(PIXELS) {
+            let first = (block * PIXELS).min(pixels - PIXELS);
+            for group in 0..channels.div_ceil(VECTORS * S::LANES) {
+                let channel = (group * VECTORS * S::LANES).min(channels - VECTORS * S::LANES);
+                let origin =
+                    x.data.cast::<E>().wrapping_offset(first as isize * x.row_stride).wrapping_add(channel);
+                // SAFETY: only taps inside the input are read, at channels that exist.
+                unsafe {
+                    let mut sums = [[S::splat(0.0); VECTORS]; PIXELS];
+                    for &[in_x, in_filter] in taps {
+                        for v in 0..VECTORS {
+                            let weight = S::load(filter.offset(in_filter).add(channel + v * S::LANES));
+                            for pixel in 0..PIXELS {
+                                let from = origin
+                                    .wrapping_offset(in_x + pixel as isize * x.row_stride)
+                                    .add(v * S::LANES);
+                                sums[pixel][v] = S::mul_add(E::load::<S>(from), weight, sums[pixel][v]);
                             }
                         }
                     }
-                }
-                for pixel in 0..PIXELS {
-                    for v in 0..VECTORS {
-                        S::store(self.to.add((first + pixel) * channels + lanes[v]), sums[pixel][v]);
+                    for pixel in 0..PIXELS {
+                        for v in 0..VECTORS {
+                            S::store(
+                                to.add((first + pixel) * channels + channel + v * S::LANES),
+                                sums[pixel][v],
+                            );
+                        }
                     }
                 }
             }
