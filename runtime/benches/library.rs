@@ -94,6 +94,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("{isa:?} on {threads} threads: {gflops:.0} GFLOP/s, {gbytes:.1} GB/s");
     let bench = Bench { library, ceilings };
     let chosen = |name: String| Some(name).filter(|name| name.contains(&filter));
+    chosen("pool, 1000 empty regions".to_owned()).inspect(|name| {
+        let pool = bench.library.pool();
+        bench.report(name, 0, 0, |_| (0..1000).for_each(|_| pool.for_each(threads, 0, |_, _| {})));
+    });
     for &(model, stored, sizes) in MATMULS {
         chosen(format!("matmul {model} {sizes:?} {stored:?}"))
             .map_or(Ok(()), |name| bench.matmul(&name, stored, sizes))?;

@@ -21,9 +21,12 @@ const STAY_AWAKE: Duration = Duration::from_micros(500);
 
 // The fields of `Gate::state`. Above them is the number of the region.
 const JOINED: u64 = 0xffff;
-const OPEN: u64 = 1 << 16;
-const STOP: u64 = 1 << 17;
-const REGION: u64 = 1 << 18;
+/// How many seats the region has: no more than it has tasks, and none once it is closed.
+const SEATS: u64 = 0x7ff * SEAT;
+const SEAT: u64 = 1 << 16;
+const STOP: u64 = 1 << 27;
+const REGION: u64 = 1 << 28;
+const _: () = assert!(super::MAX_THREADS as u64 * SEAT <= SEATS);
 
 pub(super) struct Team {
     shared: Arc<Shared>,
@@ -92,16 +95,17 @@ impl Team {
 
     fn lead(&self, count: u32, job: &Job<'_>) {
         let Shared { gate, shares, asleep } = &*self.shared;
+        let shares = &shares[..shares.len().min(count as usize)];
         Share::deal(shares, count);
         gate.job.store(std::ptr::from_ref(job).cast_mut().cast(), Relaxed);
-        gate.state.fetch_add(REGION | OPEN, SeqCst);
-        for (worker, asleep) in self.workers.iter().zip(asleep).take(count as usize - 1) {
+        gate.state.fetch_add(REGION + shares.len() as u64 * SEAT, SeqCst);
+        for (worker, asleep) in self.workers.iter().zip(asleep).take(shares.len() - 1) {
             if asleep.load(SeqCst) && asleep.swap(false, SeqCst) {
                 worker.unpark();
             }
         }
         job.work(Tasks::shared(shares, 0));
-        gate.state.fetch_and(!OPEN, SeqCst);
+        gate.state.fetch_and(!SEATS, SeqCst);
         wait(Duration::MAX, || gate.state.load(Acquire) & JOINED == 0);
     }
 }
@@ -132,14 +136,15 @@ impl Shared {
                 asleep.store(false, SeqCst);
                 continue;
             }
-            let joined = state.fetch_update(SeqCst, SeqCst, |now| (now & OPEN != 0).then_some(now + 1));
+            let seats = |state: u64| ((state & SEATS) / SEAT) as usize;
+            let joined = state.fetch_update(SeqCst, SeqCst, |now| (seat < seats(now)).then_some(now + 1));
             let (Ok(before) | Err(before)) = joined;
             seen = before / REGION;
             if joined.is_ok() {
                 // SAFETY: the caller stored the job before it opened the region that we joined,
                 // and keeps it alive until we leave, on the line after next.
                 let job = unsafe { &*self.gate.job.load(Relaxed).cast::<Job<'_>>() };
-                job.work(Tasks::shared(&self.shares, seat));
+                job.work(Tasks::shared(&self.shares[..seats(before)], seat));
                 state.fetch_sub(1, Release);
             } else if before & STOP != 0 {
                 return;
