@@ -1,7 +1,7 @@
 //! The typing rule of each op. The builder, the verifier and the e-graph all use this one.
 
 use crate::pointwise::Domain;
-use crate::{Answer, ConvSpec, DType, Dim, Op, Type};
+use crate::{Answer, BlockFormat, ConvSpec, DType, Dim, Op, Type};
 
 /// The most axes that a tensor can have.
 pub const MAX_RANK: usize = 32;
@@ -67,6 +67,16 @@ impl Op {
             (Op::View(view), [x]) => {
                 ensure!(view.dims().all(Dim::is_valid), "a size overflows");
                 Type::new(x.dtype, view.shape())
+            }
+            (Op::Dequantize(format), [x]) => {
+                let blocks = x.shape.last().and_then(|bytes| bytes.exact_div(format.block_bytes()));
+                let Some(blocks) = blocks.filter(|_| x.dtype == DType::U8) else {
+                    return Err(format!(
+                        "it takes u8 whose last size is a multiple of {}",
+                        format.block_bytes()
+                    ));
+                };
+                Type::new(DType::F32, x.shape[..x.rank() - 1].iter().chain([&(blocks * BlockFormat::VALUES)]))
             }
             (Op::Reduce { op, axes }, [x]) => reduced(within(op.domain(), x)?, axes)?,
             (Op::Mean { axes }, [x]) => reduced(within(Domain::Float, x)?, axes)?,

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod blocks;
 pub mod builder;
 pub mod dim;
 mod dtype;
@@ -26,6 +27,7 @@ pub mod text;
 mod verify;
 mod view;
 
+pub use blocks::BlockFormat;
 pub use builder::{BuildError, Builder, Expr, IntoExpr, ReducedDim};
 pub use dim::{Answer, Bindings, Dim, DimCheck, DimError, Relation, Symbol};
 pub use dtype::DType;

@@ -6,7 +6,8 @@
 use std::sync::Arc;
 
 use crate::{
-    BinaryOp, CompareOp, Constant, DType, Dim, Real, ReduceOp, Region, Scalar, Symbol, Type, UnaryOp, View,
+    BinaryOp, BlockFormat, CompareOp, Constant, DType, Dim, Real, ReduceOp, Region, Scalar, Symbol, Type,
+    UnaryOp, View,
 };
 
 /// An operation with its attributes. The comments give the operands in order.
@@ -34,6 +35,8 @@ pub enum Op {
     /// Reads each element's bits as another dtype of the same size. Neither is `bool`.
     Bitcast(DType),
     View(View),
+    /// Expands the `u8` blocks along the last axis to the `f32` values that they hold, which is exact.
+    Dequantize(BlockFormat),
 
     /// Combines along `axes`, which are sorted and stay in the result with size 1.
     Reduce {
@@ -252,6 +255,7 @@ impl Op {
             Op::Cast(_) => "cast",
             Op::Bitcast(_) => "bitcast",
             Op::View(_) => "view",
+            Op::Dequantize(_) => "dequantize",
             Op::Reduce { op, .. } => op.name(),
             Op::Scan { op, .. } => ["cumsum", "cumprod", "cummax", "cummin"][*op as usize],
             Op::ArgSort { .. } => "argsort",

@@ -118,6 +118,8 @@ pub struct Target {
     pub kind: DeviceKind,
     /// What its library calls can fuse.
     pub epilogues: Epilogues,
+    /// Whether its matmul and attention widen half floats and quantized blocks as they load them.
+    pub expands_on_load: bool,
     /// Its cost figures.
     pub costs: Costs,
     /// The [names](Op::name) of the ops that it cannot run.
@@ -133,6 +135,7 @@ impl Target {
             name: "cpu".into(),
             kind: DeviceKind::Cpu,
             epilogues: Epilogues::Fused,
+            expands_on_load: true,
             costs: Costs {
                 launch_ns: 500,
                 bytes_per_ns: 40,

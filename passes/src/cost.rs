@@ -45,7 +45,7 @@ pub(crate) fn lane_ops(op: &Op) -> u64 {
         Op::Unary(Erf | Tanh | Sigmoid | Silu | Gelu | GeluTanh) => 18,
         Op::Unary(_) => 24,
         Op::Binary(BinaryOp::Pow | BinaryOp::Atan2 | BinaryOp::Rem) => 60,
-        Op::Gather { .. } | Op::Scan { .. } => 4,
+        Op::Gather { .. } | Op::Scan { .. } | Op::Dequantize(_) => 4,
         Op::LayerNorm { .. } | Op::RmsNorm { .. } => 5,
         Op::Softmax { .. } | Op::LogSoftmax { .. } => 16,
         Op::ArgSort { .. } => 400,
@@ -138,11 +138,11 @@ impl Model<'_> {
             (Op::Conv(_), [_, weights]) => {
                 (self.count(result.element_count() * Dim::product(&weights.shape[1..])), 0)
             }
-            (Op::Attention(spec), [q, k, v, ..]) => {
+            (Op::Attention(spec), [q, k, ..]) => {
                 let last = q.rank() - 1;
                 let scores = self.count(Dim::product(&q.shape[..last]) * k.shape[last - 1]);
                 let scores = if spec.causal { scores - scores / 4 } else { scores };
-                (scores.saturating_mul(self.count(q.shape[last] + v.shape[last])).min(HUGE), scores * 14)
+                (scores.saturating_mul(self.count(q.shape[last] + result.shape[last])).min(HUGE), scores * 14)
             }
             _ => return 0,
         };

@@ -21,6 +21,7 @@ mod arithmetic;
 mod expr;
 mod layers;
 mod movement;
+mod quantize;
 
 use std::cell::RefCell;
 use std::fmt;
@@ -32,8 +33,8 @@ pub use layers::ReducedDim;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{
-    Answer, Constant, DType, Dim, DimCheck, Graph, Input, Op, Origins, Output, Region, Relation, Scalar,
-    Symbol, Tensor, Type, Value,
+    Answer, Constant, DType, Dim, DimCheck, Graph, Input, Node, Op, Origins, Output, Region, Relation,
+    Scalar, Symbol, Tensor, Type, Value,
 };
 
 /// The first mistake made while building a graph.
@@ -220,6 +221,17 @@ impl Builder {
     /// Adds `op` as it is, with no broadcast and no simplification.
     #[track_caller]
     pub fn apply(&self, op: Op, operands: &[Expr<'_>]) -> Expr<'_> {
+        self.add(op, operands, None)
+    }
+
+    /// Adds `op` with the type `ty`, whether or not its typing rule would accept the operands.
+    #[track_caller]
+    pub fn apply_typed(&self, op: Op, operands: &[Expr<'_>], ty: Type) -> Expr<'_> {
+        self.add(op, operands, Some(ty))
+    }
+
+    #[track_caller]
+    fn add(&self, op: Op, operands: &[Expr<'_>], ty: Option<Type>) -> Expr<'_> {
         let mut values = Vec::with_capacity(operands.len());
         for &operand in operands {
             let Some(value) = self.own(operand) else { return Expr::failed(self) };
@@ -230,10 +242,12 @@ impl Builder {
             return self.expr(value);
         }
         let origins = self.origins();
-        let pushed = self.state.borrow_mut().graph.push(key.0.clone(), key.1.clone(), origins);
-        match pushed {
-            Ok(value) => {
-                self.state.borrow_mut().built.insert(key, value);
+        match ty.map_or_else(|| self.inspect(|graph| key.0.infer(&graph.types(&key.1))), Ok) {
+            Ok(ty) => {
+                let mut state = self.state.borrow_mut();
+                let value =
+                    state.graph.push_typed(Node { op: key.0.clone(), operands: key.1.clone(), ty, origins });
+                state.built.insert(key, value);
                 self.expr(value)
             }
             Err(error) => self.fail(error),

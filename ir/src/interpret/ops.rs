@@ -3,7 +3,7 @@
 //! Invariant: the op's typing rule has accepted the operands before any element is read.
 
 use super::{Fault, binary, compare, movement, products, rows, type_of, unary};
-use crate::{Bindings, DType, Op, Scalar, Tensor, Type};
+use crate::{Bindings, BlockFormat, DType, Op, Scalar, Tensor, Type};
 
 /// The result of `op` on `operands`, with `sizes` for the symbols in its attributes.
 /// Inputs, `bind_dim` and control flow have no value outside a graph.
@@ -31,6 +31,7 @@ pub fn evaluate(op: &Op, operands: &[&Tensor], sizes: &Bindings) -> Result<Tenso
         Op::Cast(_) => each(&|i| at(0, i).cast(dtype)),
         Op::Bitcast(_) => Ok(Tensor::from_bytes(dtype, shape, operands[0].bytes())?),
         Op::View(view) => movement::view(operands[0], view, sizes),
+        Op::Dequantize(format) => each(&|i| quantized_value(operands[0].bytes(), *format, i)),
         Op::Gather { axis } => movement::gather(operands[0], operands[1], *axis),
         Op::Concat { axis } => movement::concat(operands, *axis, shape),
         Op::Pad { widths } => movement::pad(operands[0], at(1, 0), widths, shape, sizes),
@@ -58,6 +59,16 @@ pub fn evaluate(op: &Op, operands: &[&Tensor], sizes: &Bindings) -> Result<Tenso
         Op::Conv(spec) => products::conv(operands[0], operands[1], spec, shape, sizes),
         Op::Attention(spec) => products::attention(operands, *spec, shape),
     }
+}
+
+fn quantized_value(bytes: &[u8], format: BlockFormat, position: usize) -> Scalar {
+    let (block, index) = (&bytes[position / 32 * format.block_bytes()..], position % 32);
+    let scale = Scalar::from_bits(DType::F16, u16::from_le_bytes([block[0], block[1]]).into());
+    let integer = match format {
+        BlockFormat::Q8_0 => block[2 + index] as i8,
+        BlockFormat::Q4_0 => (block[2 + index % 16] >> (index / 16 * 4) & 15) as i8 - 8,
+    };
+    Scalar::from_f64(DType::F32, scale.to_f64() * f64::from(integer))
 }
 
 /// The index of each axis of `shape` at a row-major position.

@@ -5,7 +5,7 @@
 
 use std::ops::BitOr;
 
-use super::{Address, Affine, InstrKind, Kernel, Reg, Store};
+use super::{Address, Affine, Instr, InstrKind, Kernel, Reg, Store};
 use crate::Dim;
 
 /// A set of loops, numbered as in [`Kernel::extents`].
@@ -50,6 +50,8 @@ impl Affine {
 pub struct Analysis<'k> {
     kernel: &'k Kernel,
     serial: LoopSet,
+    /// Whether there are serial loops that only the stores can be the reason for.
+    scatters: bool,
     varies: Vec<LoopSet>,
     phase: Vec<usize>,
 }
@@ -59,7 +61,9 @@ impl<'k> Analysis<'k> {
     pub fn new(kernel: &'k Kernel) -> Analysis<'k> {
         let rank = kernel.parallel.len();
         let serial = LoopSet::of(rank..rank + kernel.serial.len());
-        let mut facts = Analysis { kernel, serial, varies: Vec::new(), phase: Vec::new() };
+        let combines = |instr: &Instr| matches!(instr.kind, InstrKind::Reduce(..) | InstrKind::Scan(..));
+        let scatters = !kernel.serial.is_empty() && !kernel.body.iter().any(combines);
+        let mut facts = Analysis { kernel, serial, scatters, varies: Vec::new(), phase: Vec::new() };
         for instr in &kernel.body {
             let operands = instr.kind.operands();
             let own = instr.kind.affine().map(Affine::loops).unwrap_or_default();
@@ -94,7 +98,7 @@ impl<'k> Analysis<'k> {
 
     /// Whether a store happens at each point of the serial loops, and not once for the row.
     pub fn repeats(&self, store: &Store) -> bool {
-        self.address_varies(&store.address).meets(self.serial) || self.is_serial(store.value)
+        self.address_varies(&store.address).meets(self.serial) || self.is_serial(store.value) || self.scatters
     }
 
     /// How many passes over the serial loops must be complete before a value can be computed.

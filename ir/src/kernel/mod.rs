@@ -90,8 +90,8 @@ pub enum InstrKind {
     Scan(ReduceOp, Reg),
 }
 
-/// A write. It happens at each point of the serial loops if its address varies along any of them,
-/// and otherwise once for the row.
+/// A write. It happens at each point of the serial loops if its address or its value varies along any
+/// of them, or if the kernel has no reduction and no scan. Otherwise it happens once for the row.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Store {
     /// Where to write.

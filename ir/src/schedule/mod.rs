@@ -166,6 +166,8 @@ pub enum Destination {
 /// `out[.., m, n] = activation(alpha · a[.., m, k] @ b[.., k, n] + beta · bias[.., m, n])`.
 ///
 /// All have the same leading axes. Floats accumulate in `f32`, and 8-bit integers in `i32`.
+/// If `a` is float and `b` is `u8`, each column of `b` is a run of quantized blocks, they follow each
+/// other without gaps, and they are constant. [`crate::BlockFormat::of_row`] tells their format.
 /// With [`crate::Epilogues::Fused`], `alpha` is 1 and there is no bias and no activation.
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
@@ -190,6 +192,7 @@ pub struct ConvCall {
 }
 
 /// [`crate::Op::Attention`]. The last axis of `q`, `k`, `v` and `out` has stride 1, or size 1.
+/// `k` and `v` may be narrower than `q`; if they are `u8`, their rows are blocks in [`crate::BlockFormat::Q8_0`].
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
 pub struct AttentionCall {

@@ -28,6 +28,7 @@ pub fn describe(op: &Op, source: Option<&Type>) -> Option<Described> {
         Op::Iota(dim) | Op::Size(dim) => vec![(*dim).into()],
         Op::BindDim(symbol) => vec![Datum::Size((*symbol).into())],
         Op::Cast(dtype) | Op::Bitcast(dtype) => vec![Datum::DType(*dtype)],
+        Op::Dequantize(format) => vec![Datum::Name(format.name().into())],
         Op::Reduce { axes, .. } | Op::Mean { axes } => {
             vec![Datum::list(axes.iter().copied()), Datum::Bool(true)]
         }

@@ -3,8 +3,8 @@
 use super::function::Call;
 use super::{Arity, Attribute, AttributeKind as Kind, Datum, Function, weights};
 use crate::{
-    Answer, AttentionSpec, BinaryOp, CompareOp, ConvSpec, DType, Dim, Expr, Op, ReduceOp, ReducedDim,
-    Relation, Slide, SortOrder, Span, UnaryOp, View,
+    Answer, AttentionSpec, BinaryOp, BlockFormat, CompareOp, ConvSpec, DType, Dim, Expr, Op, ReduceOp,
+    ReducedDim, Relation, Slide, SortOrder, Span, UnaryOp, View,
 };
 
 fn row(
@@ -67,7 +67,7 @@ fn sources() -> Vec<Function> {
 
 fn pointwise() -> Vec<Function> {
     let of = |op: Op, operands| row(op.name(), operands, &[], move |c| c.g.pointwise(op.clone(), c.x));
-    let dtype = [needs("dtype", Kind::DType)];
+    let (dtype, format) = ([needs("dtype", Kind::DType)], [needs("format", Kind::Name)]);
     let mut rows: Vec<Function> = UnaryOp::ALL.iter().map(|&op| of(Op::Unary(op), &["x"])).collect();
     rows.extend(BinaryOp::ALL.iter().map(|&op| of(Op::Binary(op), &["a", "b"])));
     rows.extend(CompareOp::ALL.iter().map(|&op| of(Op::Compare(op), &["a", "b"])));
@@ -78,6 +78,8 @@ fn pointwise() -> Vec<Function> {
         of(Op::Select, &["condition", "if_true", "if_false"]),
         row("cast", &["x"], &dtype, |c| c.x[0].cast(c.dtype(0))),
         row("bitcast", &["x"], &dtype, |c| c.x[0].bitcast(c.dtype(0))),
+        row("quantize", &["x"], &format, |c| with_format(c, Expr::quantize)),
+        row("dequantize", &["blocks"], &format, |c| with_format(c, Expr::dequantize)),
     ]);
     rows
 }
@@ -253,4 +255,9 @@ fn attention<'g>(c: &Call<'_, 'g>) -> Expr<'g> {
     };
     let spec = AttentionSpec { scale: scale.into(), causal: c.flag(1), zero_nan_rows: c.flag(2) };
     c.x[0].attention(c.x[1], c.x[2], c.x.get(3).copied(), spec)
+}
+
+fn with_format<'g>(c: &Call<'_, 'g>, convert: fn(Expr<'g>, BlockFormat) -> Expr<'g>) -> Expr<'g> {
+    let format = BlockFormat::ALL.iter().find(|format| Some(format.name()) == c.name(0));
+    format.map_or_else(|| c.g.fail("`format` must be `q8_0` or `q4_0`"), |&format| convert(c.x[0], format))
 }

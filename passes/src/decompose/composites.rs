@@ -4,7 +4,7 @@ use tensmith_ir::{AttentionSpec, Dim, Expr, Op, ReduceOp};
 
 use super::Decomposer;
 
-impl<'g> Decomposer<'g> {
+impl<'g> Decomposer<'g, '_> {
     pub(super) fn composite(&self, op: &Op, operands: &[Expr<'g>]) -> Option<Expr<'g>> {
         let wide = |position: usize| operands[position].cast(operands[position].dtype().widened());
         Some(match *op {

@@ -5,11 +5,13 @@
 
 mod composites;
 mod products;
+mod prologues;
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tensmith_ir::schedule::DeviceId;
 use tensmith_ir::{
-    BuildError, Builder, Dim, Expr, Graph, Node, Op, ReduceOp, ReducedDim, Target, Type, Value, View,
+    BlockFormat, BuildError, Builder, Dim, Expr, Graph, Node, Op, ReduceOp, ReducedDim, Target, Type, Value,
+    View,
 };
 
 /// A decomposed graph, with the device of each node. It may hold dead nodes.
@@ -38,12 +40,18 @@ pub(crate) fn decompose<'a>(
     device_of: &dyn Fn(Value) -> DeviceId,
     targets: &'a [Target],
 ) -> Result<Placed<'a>, BuildError> {
-    let g = Builder::new();
+    let (g, constant) = (Builder::new(), graph.constant_values());
     let (mut built, mut devices): (Vec<Expr<'_>>, _) = (Vec::with_capacity(graph.len()), Vec::new());
+    let mut blocks = FxHashMap::default();
     for (value, node) in graph.nodes() {
         g.set_origins(node.origins.clone());
         let operands: Vec<Expr<'_>> = node.operands.iter().map(|operand| built[operand.0]).collect();
-        built.push(Decomposer { g: &g, target: &targets[device_of(value).0] }.node(node, &operands));
+        let decomposer = Decomposer { g: &g, target: &targets[device_of(value).0], blocks: &blocks };
+        let result = decomposer.node(node, &operands, &|position| constant[node.operands[position].0]);
+        if let (Op::Dequantize(format), Some(expanded)) = (&node.op, result.value()) {
+            blocks.insert(expanded, (operands[0], *format));
+        }
+        built.push(result);
         devices.resize(g.inspect(Graph::len), device_of(value));
     }
     graph.outputs.iter().for_each(|output| g.output(&output.name, built[output.value.0]));
@@ -53,19 +61,25 @@ pub(crate) fn decompose<'a>(
     Ok(placed)
 }
 
-struct Decomposer<'g> {
+struct Decomposer<'g, 'a> {
     g: &'g Builder,
-    target: &'g Target,
+    target: &'a Target,
+    /// For each expansion of quantized blocks, those blocks.
+    blocks: &'a FxHashMap<Value, (Expr<'g>, BlockFormat)>,
 }
 
-impl<'g> Decomposer<'g> {
-    fn node(&self, node: &Node, operands: &[Expr<'g>]) -> Expr<'g> {
+impl<'g> Decomposer<'g, '_> {
+    fn node(&self, node: &Node, operands: &[Expr<'g>], is_constant: &dyn Fn(usize) -> bool) -> Expr<'g> {
         let is_source = matches!(node.op, Op::Input(_) | Op::If(_) | Op::Loop(_));
         if node.ty.shape.contains(&Dim::ZERO) && !is_source {
             return self.g.scalar(node.ty.dtype, 0.0).broadcast(&node.ty.shape);
         }
+        if let Some(call) = self.with_prologue(node, operands, is_constant) {
+            return call;
+        }
         match &node.op {
             Op::View(view) => operands[0].view(view.clone()),
+            Op::Dequantize(format) => operands[0].expand_blocks(*format),
             Op::Reduce { op, axes } => self.reduce_in_stages(*op, operands[0], axes),
             Op::Scan { axis, .. } if node.ty.shape[*axis] == Dim::ONE => operands[0],
             op if op.is_pointwise() => self.pointwise(op, operands, &node.ty.shape),

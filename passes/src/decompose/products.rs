@@ -7,7 +7,7 @@ use tensmith_ir::{ConvSpec, DType, Dim, Epilogues, Expr, Op, ReduceOp};
 
 use super::Decomposer;
 
-impl<'g> Decomposer<'g> {
+impl<'g> Decomposer<'g, '_> {
     /// With fused epilogues a call yields its accumulator, and a kernel does the rounding.
     pub(super) fn library_call(&self, op: Op, operands: &[Expr<'g>], out: DType) -> Expr<'g> {
         let op = match op {

@@ -5,15 +5,16 @@ use tensmith_ir::{Dim, Epilogues, Layer, Op, Real, Value, View};
 
 use super::Lowering;
 use super::draft::Loops;
-use super::storage::{Need, layout_like};
+use super::storage::{Need, has_quantized_weights, layout_like};
 use crate::fusion::{Group, library_activation};
 
 impl Lowering<'_> {
     pub(super) fn library_call(&mut self, group: &Group) {
         let (leader, node) = (group.leader(), &self.placed.graph[group.leader()]);
         let inputs = node.operands.iter().enumerate();
-        let mut operands: Vec<Operand> =
-            inputs.map(|(at, &x)| self.in_memory(x, Need::of(&node.op, at)).operand()).collect();
+        let mut operands: Vec<Operand> = inputs
+            .map(|(at, &x)| self.in_memory(x, Need::of(&self.placed.graph, node, at)).operand())
+            .collect();
         let mut values: Vec<Value> = group.members.iter().map(|member| member.value).collect();
         let mut next = || operands.remove(0);
         let action = match node.op {
@@ -43,6 +44,9 @@ impl Lowering<'_> {
             Op::AddMm { alpha, beta } | Op::BAddBmm { alpha, beta } => {
                 let bias = Some((next(), beta)).filter(|_| beta.get() != 0.0);
                 self.matmul(group, [next(), next()], alpha, bias, &mut values)
+            }
+            _ if has_quantized_weights(&self.placed.graph, node) => {
+                self.matmul(group, [next(), with_axis_last(next(), 0)], Real::ONE, None, &mut values)
             }
             _ => self.matmul(group, [next(), next()], Real::ONE, None, &mut values),
         };

@@ -5,7 +5,7 @@
 
 use rustc_hash::FxHashMap;
 use tensmith_ir::schedule::{Buffer, BufferId, DeviceId, Operand, Role};
-use tensmith_ir::{Dim, Op, Value, View};
+use tensmith_ir::{DType, Dim, Graph, Node, Op, Value, View};
 
 use super::draft::memory_order;
 use crate::decompose::Placed;
@@ -39,12 +39,14 @@ pub(super) enum Need {
 }
 
 impl Need {
-    /// What `op` needs of its operand at `position`.
-    pub fn of(op: &Op, position: usize) -> Need {
+    /// What `node` needs of its operand at `position`.
+    pub fn of(graph: &Graph, node: &Node, position: usize) -> Need {
+        let op = &node.op;
         match (op, position) {
             _ if !Class::reads_memory(op, position) => Need::Nothing,
             _ if Class::of(op) == Class::Control => Need::Whole,
             (Op::Conv(_), 0) => Need::RowMajor,
+            (Op::MatMul { .. }, 1) if has_quantized_weights(graph, node) => Need::RowMajor,
             (Op::Attention(_), 0..3) => Need::Rows,
             _ => Need::Strided,
         }
@@ -61,6 +63,11 @@ impl Need {
             _ => layout.is_contiguous(),
         }
     }
+}
+
+/// Whether a matmul's second operand is a row of blocks for each column of the result.
+pub(super) fn has_quantized_weights(graph: &Graph, matmul: &Node) -> bool {
+    matmul.ty.dtype.is_float() && graph[matmul.operands[1]].ty.dtype == DType::U8
 }
 
 pub(super) struct Memory<'a> {
@@ -107,7 +114,7 @@ impl<'a> Memory<'a> {
                 memory.stored[value.0] = Some(memory.allocate(value, Role::Weight(constant.clone())));
             }
             for (position, &operand) in node.operands.iter().enumerate() {
-                let ((base, view), need) = (placed.under_view(operand), Need::of(&node.op, position));
+                let ((base, view), need) = (placed.under_view(operand), Need::of(graph, node, position));
                 if need != Need::Nothing {
                     memory.needs.entry(base).or_default().push((view, need));
                 }

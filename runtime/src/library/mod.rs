@@ -36,8 +36,8 @@ pub use convolution::{ConvAxis, ConvShape, Convolution, Filter, FilterSource, Pa
 pub use isa::{host_isa, host_supports};
 pub use matmul::{Matmul, Rhs};
 pub use operands::{BatchAxis, Block, Destination, Matrix};
-pub use quantized::BlockFormat;
 use simd::Machine;
+pub use tensmith_ir::BlockFormat;
 pub use weights::PackedWeights;
 
 use crate::pool::{Arena, Pages, Pool};

@@ -8,7 +8,7 @@
 use std::ops::Range;
 
 use half::f16;
-use tensmith_ir::DType;
+use tensmith_ir::{BlockFormat, DType};
 
 use super::convert::Convert;
 use super::gemm::{Gemm, Lhs, Weights};
@@ -20,33 +20,9 @@ use super::weights::PackedWeights;
 use super::{Library, LibraryError};
 
 /// The values in a block.
-pub(super) const BLOCK: usize = 32;
+pub(super) const BLOCK: usize = BlockFormat::VALUES;
 /// The words that [`prepare_row`] makes of one block of A.
 pub(super) const PREPARED_WORDS: usize = BLOCK + 1;
-
-/// A layout of quantized weights. Each block is a little-endian f16 scale, then 32 integers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum BlockFormat {
-    /// 32 signed bytes `q`; a value is `scale * q`.
-    Q8_0,
-    /// 16 bytes, with values 0 to 15 in their low halves and 16 to 31 in their high halves; a value
-    /// is `scale * (q - 8)`.
-    Q4_0,
-}
-
-impl BlockFormat {
-    /// The size of a block of 32 values.
-    pub const fn block_bytes(self) -> usize {
-        2 + BLOCK * self.bits() / 8
-    }
-
-    const fn bits(self) -> usize {
-        match self {
-            BlockFormat::Q8_0 => 8,
-            BlockFormat::Q4_0 => 4,
-        }
-    }
-}
 
 impl Library {
     /// Packs quantized weights `[k, n]` for [`Rhs::Packed`](super::Rhs::Packed), in parallel.
@@ -229,10 +205,7 @@ impl Routine for Expand {
     unsafe fn run<S: Simd>(&self) {
         // SAFETY: `format` says what the panel holds.
         unsafe {
-            match self.format {
-                BlockFormat::Q8_0 => self.expand::<S, 8>(),
-                BlockFormat::Q4_0 => self.expand::<S, 4>(),
-            }
+if self.format.bits() == 8 { self.expand::<S, 8>() } else { self.expand::<S, 4>() }
         }
     }
 }

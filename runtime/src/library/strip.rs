@@ -9,7 +9,8 @@ use std::marker::PhantomData;
 use half::{bf16, f16};
 
 use super::product::Product;
-use super::quantized::{self, BlockFormat, OneRow};
+use super::BlockFormat;
+use super::quantized::{self, OneRow};
 use super::simd::{Machine, Routine, Simd};
 
 /// The most rows in a strip. With one panel they fill 12 of 16 registers, and with two 24 of 32.
@@ -176,7 +177,7 @@ impl Routine for Strip {
                 Format::Quads => self.with_format::<S, [i8; 4]>(),
                 Format::NarrowQuads => self.with_format::<S, [[i8; 2]; 2]>(),
                 Format::Blocks(BlockFormat::Q8_0) => S::enter(&OneRow::<8>(&self.product)),
-                Format::Blocks(BlockFormat::Q4_0) => S::enter(&OneRow::<4>(&self.product)),
+                Format::Blocks(_) => S::enter(&OneRow::<4>(&self.product)),
             }
         }
     }

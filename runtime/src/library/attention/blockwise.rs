@@ -8,7 +8,10 @@
 
 use std::ops::Range;
 
+use tensmith_ir::DType;
+
 use super::exp::exp;
+use super::rows::widen;
 use super::{Attention, Head, LOWEST};
 use crate::library::Library;
 use crate::library::convert::Convert;
@@ -38,14 +41,14 @@ pub(super) unsafe fn run(library: &Library, call: &Attention<'_>) {
     }
     let key_blocks = call.lk.div_ceil((BLOCK_SCORES / width).max(96));
     let (keys, queries) = (call.lk.div_ceil(key_blocks.max(1)), groups.div_ceil(parts) * width);
-    let (k_stride, v_stride) = (call.d, padded_stride(keys));
+    let v_stride = padded_stride(keys);
     let keeps_mask = call.mask.is_some() && queries * call.lk <= KEPT_MASK_SCORES;
     let buffers = Buffers([
         queries * call.d,
         queries * call.dv,
         queries,
         queries,
-        keys * k_stride,
+        keys * call.d.max(call.dv),
         call.dv * v_stride,
         keys * width,
         if keeps_mask { queries * call.lk } else { keys * width },
@@ -144,8 +147,14 @@ impl Task<'_> {
             for keys in (0..key_blocks).map(|block| piece(lk, key_blocks, block)) {
                 let seen_by = |last: usize| keys.start..keys.end.min(self.call.keys_seen(last));
                 let count = seen_by(self.queries.end - 1).len();
-                self.convert(self.head.k.at(keys.start, 0), [count, d], self.k, d);
-                self.convert(self.head.v.at(keys.start, 0).transposed(), [dv, count], self.v, self.v_stride);
+                let mut values = self.head.v.at(keys.start, 0);
+                // Blocks cannot be read down a column, so they are expanded first, in the keys' room.
+                if values.dtype == DType::U8 {
+                    widen(self.machine, values, [count, dv], self.k);
+                    values = Matrix::row_major(self.k.cast(), DType::F32, dv);
+                }
+                self.convert(values.transposed(), [dv, count], self.v, self.v_stride);
+                widen(self.machine, self.head.k.at(keys.start, 0), [count, d], self.k);
                 let (head, key) = if keys.end < lk { (&self.head, keys.end) } else { (next, 0) };
                 let ahead = [(head.k, d), (head.v, dv)].map(|(rows, cols)| Ahead::new(rows.at(key, 0), cols));
                 for (first, queries) in self.groups() {

@@ -3,11 +3,11 @@
 mod blockwise;
 mod exp;
 mod one_query;
+mod rows;
 
 use tensmith_ir::DType;
 
 use super::Library;
-use super::convert::Convert;
 use super::operands::{BatchAxis, Matrix};
 use super::simd::Machine;
 
@@ -30,9 +30,9 @@ pub struct Attention<'a> {
     pub dv: usize,
     /// `[lq, d]` a head: f32, f16 or bf16.
     pub q: Heads,
-    /// `[lk, d]` a head: f32, f16 or bf16.
+    /// `[lk, d]` a head: f32, f16 or bf16; or u8, where each row is `d / 32` adjacent blocks in Q8_0.
     pub k: Heads,
-    /// `[lk, dv]` a head: f32, f16 or bf16.
+    /// `[lk, dv]` a head, in any of the forms of `k`.
     pub v: Heads,
     /// `[lq, lk]` a head, added to the scaled scores: f32, f16 or bf16.
     pub mask: Option<Heads>,
@@ -161,13 +161,7 @@ impl Attention<'_> {
         for key in 0..self.lk {
             // SAFETY: the caller's promise, and `v` has `lk` rows.
             let values = unsafe {
-                machine.run(&Convert {
-                    from: head.v.at(key, 0),
-                    rows: 1,
-                    cols: self.dv,
-                    to: spare,
-                    to_stride: 0,
-                });
+                rows::widen(machine, head.v.at(key, 0), [1, self.dv], spare);
                 std::slice::from_raw_parts(spare, self.dv)
             };
             row.iter_mut().zip(values).for_each(|(sum, value)| *sum += 0.0 * value);

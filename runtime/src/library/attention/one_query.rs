@@ -1,12 +1,13 @@
 //! Attention for one query at a time, as in decoding: it reads keys and values where they lie.
 
 use super::exp::exp;
+use super::rows::{Row, with_row};
 use super::{Attention, LOWEST};
 use crate::library::Library;
 use crate::library::convert::Convert;
 use crate::library::denormals::Flush;
 use crate::library::operands::{Buffers, Matrix, piece};
-use crate::library::simd::{Element, Routine, Simd, with_element};
+use crate::library::simd::{Routine, Simd, with_element};
 
 pub(super) unsafe fn run(library: &Library, call: &Attention<'_>) {
     let (machine, count) = (library.machine, call.all_heads() * call.lq);
@@ -57,7 +58,7 @@ impl Routine for Query<'_> {
     unsafe fn run<S: Simd>(&self) {
         // SAFETY: the dtypes say what `k` and `v` hold, and `scores` has room for the last vector.
         unsafe {
-            let max = S::splat(with_element!(self.k.dtype, E => self.score::<S, E>()));
+            let max = S::splat(with_row!(self.k.dtype, E => self.score::<S, E>()));
             let padded = self.keys.next_multiple_of(S::LANES);
             std::slice::from_raw_parts_mut(self.scores.add(self.keys), padded - self.keys)
                 .fill(f32::NEG_INFINITY);
@@ -69,7 +70,7 @@ impl Routine for Query<'_> {
                 sum = S::add(sum, weight);
             }
             *self.sum = S::sum(sum);
-            with_element!(self.v.dtype, E => self.mix::<S, E>(self.sum.read().recip()));
+            with_row!(self.v.dtype, E => self.mix::<S, E>(self.sum.read().recip()));
         }
     }
 }
@@ -77,28 +78,28 @@ impl Routine for Query<'_> {
 impl Query<'_> {
     /// Adds the scaled products to the scores, and returns the largest.
     #[inline(always)]
-    unsafe fn score<S: Simd, E: Element>(&self) -> f32 {
+    unsafe fn score<S: Simd, E: Row>(&self) -> f32 {
         const KEYS: usize = 4;
         let (&Query { q, k, keys, scores, .. }, Attention { d, scale, .. }) = (self, *self.call);
         let mut max = LOWEST;
         for first in (0..keys).step_by(KEYS) {
             // SAFETY: rows are clamped to the last key, and columns stay below `d`.
             unsafe {
-                let (mut rows, mut sums) = ([k.data.cast::<E>(); KEYS], [S::splat(0.0); KEYS]);
+                let (mut rows, mut sums) = ([k.data; KEYS], [S::splat(0.0); KEYS]);
                 for (key, row) in rows.iter_mut().enumerate() {
-                    *row = row.wrapping_offset((first + key).min(keys - 1) as isize * k.row_stride);
+                    *row = k.at((first + key).min(keys - 1), 0).data;
                 }
                 for vector in 0..d / S::LANES {
                     let q = S::load(q.add(vector * S::LANES));
                     for (sum, row) in sums.iter_mut().zip(rows) {
-                        *sum = S::mul_add(q, E::load::<S>(row.add(vector * S::LANES)), *sum);
+                        *sum = S::mul_add(q, E::load::<S>(row, vector * S::LANES), *sum);
                     }
                 }
                 for key in 0..KEYS {
                     if first + key < keys {
                         let mut product = S::sum(sums[key]);
                         for col in d - d % S::LANES..d {
-                            product += *q.add(col) * rows[key].add(col).read_unaligned().widen();
+                            product += *q.add(col) * E::get(rows[key], col);
                         }
                         let score = scores.add(first + key);
                         *score += product * scale;
@@ -112,7 +113,7 @@ impl Query<'_> {
 
     /// Writes the weighted sum of the values, times `factor`.
     #[inline(always)]
-    unsafe fn mix<S: Simd, E: Element>(&self, factor: f32) {
+    unsafe fn mix<S: Simd, E: Row>(&self, factor: f32) {
         let (dv, mut col) = (self.call.dv, 0);
         // SAFETY: each call's columns stay below `dv`.
         unsafe {
@@ -126,7 +127,7 @@ impl Query<'_> {
                 col = self.mix_vectors::<S, E, 1>(col, factor);
             }
             for col in col..dv {
-                let value = |key| self.v.at(key, col).data.cast::<E>().read_unaligned().widen();
+                let value = |key| E::get(self.v.at(key, 0).data, col);
                 *self.out.add(col) =
                     factor * (0..self.keys).map(|key| *self.scores.add(key) * value(key)).sum::<f32>();
             }
@@ -135,19 +136,15 @@ impl Query<'_> {
 
     /// Does `VECTORS` vectors of columns from `col` on, and returns the next column.
     #[inline(always)]
-    unsafe fn mix_vectors<S: Simd, E: Element, const VECTORS: usize>(
-        &self,
-        col: usize,
-        factor: f32,
-    ) -> usize {
+    unsafe fn mix_vectors<S: Simd, E: Row, const VECTORS: usize>(&self, col: usize, factor: f32) -> usize {
         // SAFETY: the caller checked that the columns exist.
         unsafe {
             let mut sums = [S::splat(0.0); VECTORS];
             for key in 0..self.keys {
-                let row = self.v.data.cast::<E>().offset(key as isize * self.v.row_stride).add(col);
+                let row = self.v.at(key, 0).data;
                 let weight = S::splat(*self.scores.add(key));
                 for (vector, sum) in sums.iter_mut().enumerate() {
-                    *sum = S::mul_add(weight, E::load::<S>(row.add(vector * S::LANES)), *sum);
+                    *sum = S::mul_add(weight, E::load::<S>(row, col + vector * S::LANES), *sum);
                 }
             }
             for (vector, &sum) in sums.iter().enumerate() {

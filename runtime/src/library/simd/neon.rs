@@ -26,6 +26,8 @@ impl Simd for Neon {
         fn load(from: *const f32) -> V = from.cast::<V>().read_unaligned();
         fn load_bf16(from: *const bf16) -> V =
             vreinterpretq_f32_u32(vshll_n_u16::<16>(from.cast::<uint16x4_t>().read_unaligned()));
+        fn load_i8(from: *const i8) -> V =
+            vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(from.cast::<u32>().read_unaligned().into())))));
         fn store(to: *mut f32, value: V) = to.cast::<V>().write_unaligned(value);
         fn add(a: V, b: V) -> V = vaddq_f32(a, b);
         fn sub(a: V, b: V) -> V = vsubq_f32(a, b);

@@ -24,6 +24,7 @@ impl<const N: usize, const REGISTERS: usize> Simd for Portable<N, REGISTERS> {
         fn load(from: *const f32) -> [f32; N] = from.cast::<[f32; N]>().read_unaligned();
         fn load_f16(from: *const f16) -> [f32; N] = from.cast::<[f16; N]>().read_unaligned().map(f16::to_f32);
         fn load_bf16(from: *const bf16) -> [f32; N] = from.cast::<[bf16; N]>().read_unaligned().map(bf16::to_f32);
+        fn load_i8(from: *const i8) -> [f32; N] = from.cast::<[i8; N]>().read().map(f32::from);
         fn store(to: *mut f32, value: [f32; N]) = to.cast::<[f32; N]>().write_unaligned(value);
         fn add(a: [f32; N], b: [f32; N]) -> [f32; N] = from_fn(|i| a[i] + b[i]);
         fn sub(a: [f32; N], b: [f32; N]) -> [f32; N] = from_fn(|i| a[i] - b[i]);

@@ -197,7 +197,7 @@ fn quantized_weights() {
                 let bytes: Vec<u8> = (2..format.block_bytes()).map(|_| random.below(256) as u8).collect();
                 let integer = |i: usize| match format {
                     BlockFormat::Q8_0 => bytes[i] as i8,
-                    BlockFormat::Q4_0 => (bytes[i % 16] >> (i / 16 * 4) & 15) as i8 - 8,
+                    _ => (bytes[i % 16] >> (i / 16 * 4) & 15) as i8 - 8,
                 };
                 b.extend((0..32).map(|i| f64::from(scale) * f64::from(integer(i))));
                 blocks.extend(scale.to_le_bytes().into_iter().chain(bytes));
