@@ -204,9 +204,7 @@ impl Routine for Expand {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self) {
         // SAFETY: `format` says what the panel holds.
-        unsafe {
-if self.format.bits() == 8 { self.expand::<S, 8>() } else { self.expand::<S, 4>() }
-        }
+        unsafe { if self.format.bits() == 8 { self.expand::<S, 8>() } else { self.expand::<S, 4>() } }
     }
 }
 

@@ -8,8 +8,8 @@ use std::marker::PhantomData;
 
 use half::{bf16, f16};
 
-use super::product::Product;
 use super::BlockFormat;
+use super::product::Product;
 use super::quantized::{self, OneRow};
 use super::simd::{Machine, Routine, Simd};
 
