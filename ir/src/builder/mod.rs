@@ -18,6 +18,8 @@
 //! Invariant: equal nodes are built once, and a view of a view is one view.
 
 mod arithmetic;
+#[doc(hidden)]
+pub mod expand;
 mod expr;
 mod layers;
 mod movement;

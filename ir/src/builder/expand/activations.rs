@@ -1,0 +1,107 @@
+//! Pointwise functions made of the primitive ones. All of them keep NaN.
+
+use crate::{DType, Expr, IntoExpr};
+
+#[doc(hidden)]
+impl<'g> Expr<'g> {
+    /// Applies a function of several steps, rounding to a half dtype only at its end.
+    pub fn widely(self, function: impl FnOnce(Expr<'g>) -> Expr<'g>) -> Expr<'g> {
+        function(self.widen()).cast(self.dtype())
+    }
+
+    /// Applies a function of floats. Integers go through `f64`, and are truncated on the way back.
+    pub fn as_reals(self, function: impl FnOnce(Expr<'g>) -> Expr<'g>) -> Expr<'g> {
+        function(if self.dtype().is_float() { self } else { self.cast(DType::F64) }).cast(self.dtype())
+    }
+
+    /// Casts a half dtype to `f32`, and leaves any other as it is.
+    pub fn widen(self) -> Expr<'g> {
+        self.cast(self.dtype().widened())
+    }
+
+    /// Limits each element to `low..=high`. If they cross, `high` wins.
+    pub fn clamp(self, low: impl IntoExpr<'g>, high: impl IntoExpr<'g>) -> Expr<'g> {
+        self.maximum(low).minimum(high)
+    }
+
+    /// -1, 0 or 1.
+    pub fn sign(self) -> Expr<'g> {
+        let positive = self.gt(0).select(self.scalar_like(1.0), self);
+        if self.dtype().is_unsigned() {
+            positive
+        } else {
+            self.lt(0).select(self.scalar_like(-1.0), positive)
+        }
+    }
+
+    /// The remainder with the divisor's sign, as Python's `%`.
+    pub fn floor_mod(self, divisor: impl IntoExpr<'g>) -> Expr<'g> {
+        let divisor = divisor.into_expr(self);
+        let rest = self % divisor;
+        if self.dtype().is_unsigned() {
+            return rest;
+        }
+        let rest = (rest.ne(0) & rest.lt(0).ne(divisor.lt(0))).select(rest + divisor, rest);
+        if !self.dtype().is_float() {
+            return rest;
+        }
+        rest.eq(0).select(divisor.lt(0).select(self.scalar_like(-0.0), 0.0), rest)
+    }
+
+    /// `self` to the power of `exponent`, for any two dtypes. Integers are exact up to 2⁵³.
+    pub fn power(self, exponent: Expr<'g>) -> Expr<'g> {
+        match (self.dtype().is_float(), exponent.dtype().is_float()) {
+            (true, _) if self.dtype() == exponent.dtype() => self.pow(exponent),
+            (true, _) => self.widely(|x| x.pow(exponent.cast(x.dtype()))),
+            (false, true) => self.cast(DType::F64).pow(exponent.cast(DType::F64)).cast(self.dtype()),
+            (false, false) => self.cast(DType::F64).pow(exponent.cast(DType::F64)).round().cast(self.dtype()),
+        }
+    }
+
+    /// `slope · x` below 0, and `x` elsewhere.
+    pub fn leaky_relu(self, slope: impl IntoExpr<'g>) -> Expr<'g> {
+        self.lt(0).select(self * slope, self)
+    }
+
+    /// `alpha · (eˣ - 1)` below 0, and `x` elsewhere.
+    pub fn elu(self, alpha: f64) -> Expr<'g> {
+        self.widely(|x| x.lt(0).select(x.expm1() * alpha, x))
+    }
+
+    /// `alpha · x + beta`, limited to 0 and 1.
+    pub fn hard_sigmoid(self, alpha: f64, beta: f64) -> Expr<'g> {
+        self.widely(|x| (x * alpha + beta).clamp(0, 1))
+    }
+
+    /// `x · hard_sigmoid(x)` with a slope of 1/6.
+    pub fn hard_swish(self) -> Expr<'g> {
+        self.widely(|x| x * x.hard_sigmoid(1.0 / 6.0, 0.5))
+    }
+
+    /// `x · sigmoid(alpha · x)`.
+    pub fn swish(self, alpha: f64) -> Expr<'g> {
+        if alpha == 1.0 { self.silu() } else { self.widely(|x| x * (x * alpha).sigmoid()) }
+    }
+
+    /// `log(1 + eˣ)`, which does not overflow.
+    pub fn softplus(self) -> Expr<'g> {
+        self.widely(|x| x.relu() + (-x.abs()).exp().log1p())
+    }
+
+    /// `x / (1 + |x|)`.
+    pub fn softsign(self) -> Expr<'g> {
+        self.widely(|x| x / (x.abs() + 1))
+    }
+
+    /// `x · tanh(softplus(x))`.
+    pub fn mish(self) -> Expr<'g> {
+        self.widely(|x| x * x.softplus().tanh())
+    }
+
+    /// `log(eˣ + eʸ)`, which does not overflow.
+    pub fn log_add_exp(self, other: Expr<'g>) -> Expr<'g> {
+        // Equal infinities would give a gap of NaN.
+        let gap = self.ne(other).select((self - other).abs(), 0);
+        self.maximum(other) + (-gap).exp().log1p()
+    }
+}

@@ -1,0 +1,121 @@
+//! Pooling as a pad, a view of sliding windows and a reduction.
+//!
+//! The work is done channels-last, so that the transposes cancel with those of the convolutions around it.
+
+use crate::ReducedDim::{Drop, Keep};
+use crate::{Dim, Expr, Scalar, Slide, Span};
+
+/// Whether a last window that sticks out past the padding is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rounding {
+    /// It is dropped.
+    Floor,
+    /// It is kept, unless it starts past the input.
+    Ceil,
+}
+
+/// Whether the padding counts among the elements of an average.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum PadCount {
+    Include,
+    Exclude,
+}
+
+/// How a pooling moves over one spatial axis.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct PoolAxis {
+    pub taps: usize,
+    pub slide: Slide,
+    pub rounding: Rounding,
+}
+
+impl PoolAxis {
+    /// The number of windows, and how far past the padding the last one may reach.
+    fn count(self, size: Dim) -> (Dim, Dim) {
+        let PoolAxis { taps, slide, rounding } = self;
+        if rounding == Rounding::Floor {
+            return (slide.count(size, taps.into()), Dim::ZERO);
+        }
+        let starts_inside = (size + slide.pad.0).ceil_div(slide.stride);
+        let count = slide.count(size + slide.stride - 1, taps.into()).minimum(starts_inside);
+        let reach = (count - 1) * slide.stride + (Dim::from(taps) - 1) * slide.dilation + 1;
+        let excess = (reach - size - slide.pad.0 - slide.pad.1).maximum(0);
+        (count, if excess.as_const().is_some() { excess } else { Dim::from(slide.stride) - 1 })
+    }
+}
+
+#[doc(hidden)]
+impl<'g> Expr<'g> {
+    /// The greatest element of each window. Padding never wins.
+    pub fn max_pool(self, axes: &[PoolAxis]) -> Expr<'g> {
+        let least = self.builder.literal(Scalar::least(self.dtype()));
+        self.pool_windows(axes, least).max(&tap_axes(axes), Drop).move_axis(-1, 1)
+    }
+
+    /// The element of `labels`, of this value's shape, that lies where each window's first greatest one does.
+    pub fn max_pool_labels(self, axes: &[PoolAxis], labels: Expr<'g>) -> Expr<'g> {
+        let least = self.builder.literal(Scalar::least(self.dtype()));
+        let values = self.pool_windows(axes, least).flatten_from(self.rank());
+        let labels = labels.pool_windows(axes, labels.scalar_like(-1.0)).flatten_from(self.rank());
+        let hit = (values.eq(values.max(&[-1], Keep)) | values.is_nan()) & labels.ge(0);
+        labels.gather(-1, hit.arg_extreme(crate::ReduceOp::Max, -1, Keep)).squeeze(-1).move_axis(-1, 1)
+    }
+
+    /// The mean of each window. What sticks out past the padding never counts.
+    pub fn average_pool(self, axes: &[PoolAxis], padding: PadCount) -> Expr<'g> {
+        let is_padded = |axis: &PoolAxis| padding == PadCount::Exclude && axis.slide.pad != Slide::DENSE.pad;
+        if !axes.iter().any(|axis| is_padded(axis) || axis.rounding == Rounding::Ceil) {
+            return self
+                .pool_windows(axes, self.scalar_like(0.0))
+                .mean(&tap_axes(axes), Drop)
+                .move_axis(-1, 1);
+        }
+        self.widely(|x| {
+            let sums = x.pool_windows(axes, x.scalar_like(0.0)).sum(&tap_axes(axes), Drop);
+            let counts = (2..).zip(axes).map(|(at, axis)| {
+                let (size, Slide { stride, dilation, pad }) = (x.dim(at), axis.slide);
+                let starts = x.builder.iota(axis.count(size).0).unsqueeze(1) * Dim::from(stride);
+                let taps = starts + x.builder.iota(axis.taps) * Dim::from(dilation);
+                let counted = match padding {
+                    PadCount::Include => taps.lt(pad.0 + size + pad.1),
+                    PadCount::Exclude => taps.ge(pad.0) & taps.lt(pad.0 + size),
+                };
+                counted.cast(x.dtype()).sum(&[1], Drop).aligned_with(sums, at - 1)
+            });
+            counts.reduce(|a, b| a * b).map_or(sums, |count| sums / count).move_axis(-1, 1)
+        })
+    }
+
+    /// The Lp norm of each window.
+    pub fn lp_pool(self, axes: &[PoolAxis], p: f64) -> Expr<'g> {
+        self.pool_windows(axes, self.scalar_like(0.0)).lp_norm(p, &tap_axes(axes), Drop).move_axis(-1, 1)
+    }
+
+    /// `[n, c, spatial..]` as `[n, windows.., c, taps..]`.
+    fn pool_windows(self, axes: &[PoolAxis], fill: Expr<'g>) -> Expr<'g> {
+        if self.rank() != axes.len() + 2 || axes.iter().any(|axis| axis.taps == 0 || axis.slide.dilation == 0)
+        {
+            return self.fail(format!("{} needs a window that is not empty on each spatial axis", self.ty()));
+        }
+        let counts: Vec<(Dim, Dim)> = (2..).zip(axes).map(|(at, axis)| axis.count(self.dim(at))).collect();
+        let widths = axes
+            .iter()
+            .zip(&counts)
+            .map(|(axis, &(_, excess))| (axis.slide.pad.0, axis.slide.pad.1 + excess));
+        let widths: Vec<(Dim, Dim)> =
+            [Slide::DENSE.pad].into_iter().chain(widths).chain([Slide::DENSE.pad]).collect();
+        (1..).zip(axes.iter().zip(counts)).fold(
+            self.move_axis(1, -1).pad(&widths, fill),
+            |x, (at, (axis, (count, _)))| {
+                x.windows(at, axis.taps, axis.slide.stride, axis.slide.dilation)
+                    .slice_span(at, Span::new(0, count))
+            },
+        )
+    }
+}
+
+fn tap_axes(axes: &[PoolAxis]) -> Vec<isize> {
+    (-(axes.len() as isize)..0).collect()
+}

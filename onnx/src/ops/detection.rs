@@ -1,0 +1,87 @@
+//! The ops of object detectors, which work on boxes.
+
+use tensmith_ir::ReducedDim::{Drop, Keep};
+use tensmith_ir::builder::expand::{Edge, Filter, Step, Trips};
+use tensmith_ir::{DType, Dim, Expr, ReduceOp};
+
+use super::{Row, one};
+use crate::import::{Node, Result};
+
+pub const OPS: &[Row] = &[one("NonMaxSuppression", 10, non_max_suppression), one("RoiAlign", 10, roi_align)];
+
+/// Each iteration picks the best remaining box of every image and class, and drops those it overlaps.
+fn non_max_suppression<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
+    let (boxes, scores) = (n.input(0), n.input(1));
+    let [batch, _, count] = n.shape(scores)?;
+    let [a, b] = boxes.coerce(&[batch, count, 4.into()]).unsqueeze(1).chunks(3);
+    let (low, high) =
+        if n.flag("center_point_box") { (a - b / 2, a + b / 2) } else { (a.minimum(b), a.maximum(b)) };
+    let overlap_limit = n.optional(3).map_or(scores.scalar_like(0.0), Expr::item);
+    let alive = n.optional(4).map_or(scores.eq(scores), |least| scores.gt(least.item()));
+    let limit = n.optional(2).map_or(n.g.size(0), Expr::item);
+
+    let trips = Trips::While { condition: alive.max(&[0, 1, 2], Drop), limit };
+    let results =
+        n.g.repeat(trips, &[alive], &[scores, low, high, overlap_limit], &|_, carried, captured| {
+            let (alive, [scores, low, high, overlap_limit]) =
+                (carried[0], [0, 1, 2, 3].map(|at| captured[at]));
+            let best = alive.select(scores, f64::NEG_INFINITY).max(&[2], Keep);
+            let pick = (alive & scores.eq(best)).arg_extreme(ReduceOp::Max, 2, Keep);
+            let [picked_low, picked_high] = [low, high].map(|corner| {
+                let corner = corner.broadcast([scores.shape(), vec![2.into()]].concat());
+                corner.gather(2, pick.unsqueeze(3).repeat_each(3, 2))
+            });
+            let shared = area((high.minimum(picked_high) - low.maximum(picked_low)).relu());
+            let overlap = shared / (area(high - low) + area(picked_high - picked_low) - shared);
+            let next = alive & !overlap.gt(overlap_limit) & alive.positions(2).ne(pick);
+            let stacked = vec![alive.max(&[2], Keep).select(pick, -1).squeeze(2)];
+            Result::Ok(Step { proceed: Some(next.max(&[0, 1, 2], Drop)), carried: vec![next], stacked })
+        })?;
+
+    let picks = super::control::nth(n, &results, 1)?.move_axis(0, 2);
+    let places = picks.ge(0).nonzero().transpose(0, 1);
+    Ok(n.g.concat(1, &[places.slice(1, 0, 2), picks.gather_nd(places, 0).unsqueeze(1)]))
+}
+
+fn area(sides: Expr<'_>) -> Expr<'_> {
+    sides.at(-1, 0) * sides.at(-1, 1)
+}
+
+fn roi_align<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
+    let (x, regions) = (n.input(0), n.input(1).widen());
+    let ([batch, channels, height, width], [count, _]) = (n.shape(x)?, n.shape(regions)?);
+    n.choice("mode", &[("avg", ())]);
+    let modes = [("half_pixel", true), ("output_half_pixel", false)];
+    let is_centred = n.opset >= 16 && n.choice("coordinate_transformation_mode", &modes);
+    let regions = regions * n.float_or("spatial_scale", 1.0) - if is_centred { 0.5 } else { 0.0 };
+    let ratio = n.count("sampling_ratio").unwrap_or(0);
+
+    // The samples along one axis, as `[regions, bins, samples]`: where they are, and their weights.
+    let samples = |column: usize, bins: Dim, size: Dim| -> Result<(Expr<'g>, Expr<'g>)> {
+        let [start, end] = [column, column + 2].map(|column| regions.slice(1, column, 1).unsqueeze(2));
+        let bin = if is_centred { end - start } else { (end - start).maximum(1) } / bins;
+        let used = if ratio > 0 { regions.scalar_like(ratio as f64) } else { bin.ceil() };
+        let most = n.late_size(used.flatten().max(&[0], Drop).maximum(1).cast(DType::I64))?;
+        let (index, sample) =
+            (n.g.iota(bins).unsqueeze(1).cast(bin.dtype()), n.g.iota(most).cast(bin.dtype()));
+        let place = start + index * bin + (sample + 0.5) * bin / used.maximum(1);
+        let counts = sample.lt(used) & place.ge(-1) & place.le(size);
+        Ok((place.clamp(0, size - 1), counts.select(1.0 / used, 0)))
+    };
+    let bins = |name: &str| Dim::from(n.count(name).unwrap_or(1));
+    let (rows, row_weights) = samples(1, bins("output_height"), height)?;
+    let (columns, column_weights) = samples(0, bins("output_width"), width)?;
+
+    // The images lie one below the other, so that no region needs a copy of its own.
+    let images = x.transpose(0, 1).reshape([Dim::ONE, channels, batch * height, width]);
+    let tops = (n.g.iota(batch) * height).take(0, n.input(2)).cast(rows.dtype()).aligned_with(rows, 0);
+    let grid = [count, rows.dim(1), columns.dim(1), rows.dim(2), columns.dim(2)];
+    let down = |rows: Expr<'g>| rows.unsqueeze(2).unsqueeze(4).broadcast(grid);
+    let across = |columns: Expr<'g>| columns.unsqueeze(1).unsqueeze(3).broadcast(grid);
+    let points = [down(rows + tops), across(columns)].map(|places| places.flatten().unsqueeze(0));
+    let values = images.sample(&points, Filter::Linear, Edge::Repeat).squeeze(0).unflatten(1, &grid).widen();
+    Ok((values * down(row_weights) * across(column_weights))
+        .sum(&[4, 5], Drop)
+        .transpose(0, 1)
+        .cast(x.dtype()))
+}

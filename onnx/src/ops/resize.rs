@@ -1,0 +1,167 @@
+//! Resizing and sampling of images.
+
+use tensmith_ir::builder::expand::{Coordinates, Edge, Filter, Nearest, ResizeAxis, ResizeSpec};
+use tensmith_ir::{DType, Dim, Expr};
+
+use super::shapes::listed_axes;
+use super::{Row, one};
+use crate::import::{Node, Result, Sign, short_fraction};
+
+pub const OPS: &[Row] = &[
+    one("AffineGrid", 20, affine_grid),
+    one("GridSample", 16, grid_sample),
+    one("Resize", 10, |n| if n.opset < 11 { upsample(n) } else { resize(n) }),
+    one("Upsample", 7, upsample),
+];
+
+fn filter(n: &Node<'_, '_>, default: Filter) -> Filter {
+    let (linear, cubic) = (Filter::Linear, Filter::Cubic(n.float_or("cubic_coeff_a", -0.75)));
+    let modes = [
+        ("nearest", Filter::Nearest),
+        ("linear", linear),
+        ("bilinear", linear),
+        ("cubic", cubic),
+        ("bicubic", cubic),
+    ];
+    n.string("mode").map_or(default, |_| n.choice("mode", &modes))
+}
+
+/// The size `⌊size · scale⌋`, with the product rounded to `f32` as exporters expect.
+fn scaled<'g>(n: &Node<'_, 'g>, x: Expr<'g>, axis: usize, scale: f64) -> Result<ResizeAxis> {
+    ensure!(n, scale > 0.0, "its scale {scale} must be positive");
+    let (axis, from) = (axis as isize, x.dim(axis as isize));
+    let size = match short_fraction(scale) {
+        Some((top, bottom)) => (from * top).floor_div(bottom),
+        None => ((n.fixed(from)? as f32 * scale as f32) as i64).into(),
+    };
+    Ok(ResizeAxis { axis, size, scale: Some(scale), region: (0.0, 1.0) })
+}
+
+fn upsample<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
+    let (x, scales) = (n.input(0), n.floats("scales").map_or_else(|| n.reals(n.input(1)), Ok)?);
+    ensure!(n, scales.len() == x.rank(), "it needs a scale for each axis of {}", x.ty());
+    let (filter, coordinates) = (filter(n, Filter::Nearest), Coordinates::Asymmetric);
+    scales.into_iter().enumerate().try_fold(x, |x, (axis, scale)| {
+        let nearest = if scale < 1.0 { Nearest::Ceil } else { Nearest::Floor };
+        let spec = ResizeSpec { filter, coordinates, nearest, antialias: false, edge: Edge::Repeat };
+        Ok(x.resize(&[scaled(n, x, axis, scale)?], spec))
+    })
+}
+
+fn resize<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
+    let (x, spec) = (n.input(0), resize_spec(n));
+    let [region, scales, sizes] =
+        [1, 2, 3].map(|at| n.optional(at).filter(|list| list.ty().element_count() != Dim::ZERO));
+    let listed = super::shapes::axes(n, 4)?;
+    let count = listed.as_ref().map_or(x.rank(), Vec::len);
+    let axes = listed_axes(n, x, listed, count)?;
+    let policies: [(&str, Option<Pick>); 3] =
+        [("stretch", None), ("not_larger", Some(f64::min)), ("not_smaller", Some(f64::max))];
+    let policy = n.choice("keep_aspect_ratio_policy", &policies);
+    let list = sizes.or(scales).ok_or_else(|| n.error("it needs scales or sizes"))?;
+    ensure!(n, n.fixed(list.ty().element_count())? == count, "it needs {count} scales or sizes");
+
+    let mut targets: Vec<ResizeAxis> = if sizes.is_some() {
+        let target = |(&axis, size): (&usize, Dim)| ResizeAxis {
+            axis: axis as isize,
+            size,
+            scale: None,
+            region: (0.0, 1.0),
+        };
+        axes.iter().zip(n.sizes(list, Sign::Unsigned)?).map(target).collect()
+    } else {
+        axes.iter()
+            .zip(n.reals(list)?)
+            .map(|(&axis, scale)| scaled(n, x, axis, scale))
+            .collect::<Result<_>>()?
+    };
+    if sizes.is_some() && (spec.antialias || policy.is_some()) {
+        state_scales(n, x, &mut targets, policy)?;
+    }
+    if let (Some(region), Coordinates::CropAndResize(_)) = (region, spec.coordinates) {
+        let ends = n.reals(region)?;
+        ensure!(n, ends.len() == 2 * count, "its region needs {} entries", 2 * count);
+        targets.iter_mut().enumerate().for_each(|(at, target)| target.region = (ends[at], ends[count + at]));
+    }
+    Ok(x.resize(&targets, spec))
+}
+
+type Pick = fn(f64, f64) -> f64;
+
+/// Works out the scales from the sizes. With a policy, one scale is picked for every axis.
+fn state_scales<'g>(
+    n: &Node<'_, 'g>,
+    x: Expr<'g>,
+    targets: &mut [ResizeAxis],
+    policy: Option<Pick>,
+) -> Result<()> {
+    for target in targets.iter_mut() {
+        let is_kept = target.size == x.dim(target.axis);
+        target.scale = Some(if is_kept {
+            1.0
+        } else {
+            n.fixed(target.size)? as f64 / n.fixed(x.dim(target.axis))? as f64
+        });
+    }
+    if let Some(common) =
+        policy.and_then(|pick| targets.iter().filter_map(|target| target.scale).reduce(pick))
+    {
+        for target in targets {
+            target.size = ((common * n.fixed(x.dim(target.axis))? as f64 + 0.5) as i64).into();
+            target.scale = Some(common);
+        }
+    }
+    Ok(())
+}
+
+fn resize_spec(n: &Node<'_, '_>) -> ResizeSpec {
+    let coordinates = [
+        ("half_pixel", Coordinates::HalfPixel),
+        ("half_pixel_symmetric", Coordinates::HalfPixelSymmetric),
+        ("pytorch_half_pixel", Coordinates::PytorchHalfPixel),
+        ("align_corners", Coordinates::AlignCorners),
+        ("asymmetric", Coordinates::Asymmetric),
+        ("tf_crop_and_resize", Coordinates::CropAndResize(n.float_or("extrapolation_value", 0.0))),
+    ];
+    let nearest = [
+        ("round_prefer_floor", Nearest::TiesDown),
+        ("round_prefer_ceil", Nearest::TiesUp),
+        ("floor", Nearest::Floor),
+        ("ceil", Nearest::Ceil),
+    ];
+    ResizeSpec {
+        filter: filter(n, Filter::Nearest),
+        coordinates: n.choice("coordinate_transformation_mode", &coordinates),
+        nearest: n.choice("nearest_mode", &nearest),
+        antialias: n.flag("antialias"),
+        edge: if n.flag("exclude_outside") { Edge::Zero } else { Edge::Repeat },
+    }
+}
+
+fn grid_sample<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
+    let (ends, reflection) = if n.flag("align_corners") {
+        (Coordinates::AlignCorners, Edge::Reflect)
+    } else {
+        (Coordinates::HalfPixel, Edge::Mirror)
+    };
+    let edge = n.choice(
+        "padding_mode",
+        &[("zeros", Edge::Zero), ("border", Edge::Repeat), ("reflection", reflection)],
+    );
+    Ok(n.input(0).grid_sample(n.input(1), filter(n, Filter::Linear), edge, ends))
+}
+
+fn affine_grid<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
+    let (theta, sizes) = (n.input(0), n.sizes(n.input(1), Sign::Unsigned)?);
+    let ([batch, rank, _], spatial) = (n.shape(theta)?, sizes.get(2..).unwrap_or(&[]));
+    ensure!(n, rank == spatial.len().into(), "{} does not map {} spatial axes", theta.ty(), spatial.len());
+    let ones = n.g.scalar(DType::F64, 1.0).broadcast([spatial, &[Dim::ONE]].concat());
+    let coordinate = |axis: isize| {
+        let (pixel, size) = (ones.positions(axis).cast(DType::F64) * 2, ones.dim(axis));
+        let unit = if n.flag("align_corners") { pixel / (size - 1).maximum(1) } else { (pixel + 1) / size };
+        (unit - 1).broadcast(ones.shape())
+    };
+    let columns: Vec<Expr<'g>> = (0..spatial.len() as isize).rev().map(coordinate).chain([ones]).collect();
+    let points = n.g.concat(-1, &columns).reshape([Dim::product(spatial), rank + 1]).cast(theta.dtype());
+    Ok(points.matmul(theta.transpose(1, 2)).reshape([&[batch], spatial, &[rank]].concat()))
+}
