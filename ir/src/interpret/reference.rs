@@ -141,6 +141,13 @@ fn is_huge(element: Scalar) -> bool {
     element.dtype().is_float() && element.to_f64().is_finite() && element.to_f64().abs() > limit.sqrt() / 64.0
 }
 
+/// Whether a sum may meet an infinity that the interpreter's does not: from an overflow, or from a
+/// value that causal attention hides and that an implementation gives a weight of 0.
+fn is_unspecified(op: &Op, operands: &[&Tensor]) -> bool {
+    let is_causal = matches!(op, Op::Attention(spec) if spec.causal);
+    operands.iter().any(|x| x.iter().any(is_huge)) || (is_causal && operands[2].iter().any(|x| !x.to_f64().is_finite()))
+}
+
 struct Noise(ChaCha8Rng);
 
 impl Noise {
@@ -165,7 +172,7 @@ impl Noise {
         match freedom {
             Freedom::None => Ok(result),
             Freedom::Zeros => map(&result, &mut |_, x| if x == 0.0 && self.0.random() { -x } else { x }),
-            Freedom::Accumulation if self.0.random() && operands.iter().any(|x| x.iter().any(is_huge)) => {
+            Freedom::Accumulation if self.0.random() && is_unspecified(op, operands) => {
                 map(&result, &mut |_, x| if x.is_nan() { 0.0 } else { f64::NAN })
             }
             _ => {
