@@ -10,6 +10,7 @@ mod fusion;
 pub mod lower;
 mod memory;
 mod placement;
+pub mod rewrite;
 mod transfers;
 
 pub use memory::plan_memory;

@@ -1,1 +1,39 @@
-//! The rule language, guards, rule checker and rule library of tensmith.
+//! The rule language of tensmith: rules as text, their guards, and matching them in an e-graph.
+//!
+//! ```
+//! use tensmith_ir::{Target, text};
+//! use tensmith_patterns::{RuleSet, guards::Setting};
+//!
+//! let mut rules = RuleSet::empty();
+//! rules.add_text("mine.rules", "rule double: exact { match x + x  rewrite x * 2 }")?;
+//! let graph = text::parse("fn main(x: f32[4]) { return x + x }")?;
+//! let setting = Setting { target: &Target::cpu(), unfuse_half: false };
+//! let rewritten = rules.rules()[0].apply(&graph, setting, &[])?;
+//! assert!(rewritten[0].to_string().contains("x * 2.0"));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! Invariant: a rule says what is equal and when. Whether that is worth it is not decided here.
+
+#![forbid(unsafe_code)]
+
+mod condition;
+mod forms;
+mod functions;
+pub mod guards;
+mod matcher;
+mod parse;
+mod reference;
+mod replace;
+mod rule;
+mod set;
+
+pub use condition::{Clause, Condition};
+pub use forms::{Form, Forms, Source};
+pub use matcher::{Binding, Match, Matcher, Miss, Search};
+pub use replace::Failure;
+pub use rule::{AttributePattern, Part, Pattern, Rule, Variable, VariableKind};
+pub use set::{FOLD_CONSTANTS, RuleError, RuleSet};
+
+#[cfg(test)]
+mod tests;

@@ -145,7 +145,8 @@ fn is_huge(element: Scalar) -> bool {
 /// value that causal attention hides and that an implementation gives a weight of 0.
 fn is_unspecified(op: &Op, operands: &[&Tensor]) -> bool {
     let is_causal = matches!(op, Op::Attention(spec) if spec.causal);
-    operands.iter().any(|x| x.iter().any(is_huge)) || (is_causal && operands[2].iter().any(|x| !x.to_f64().is_finite()))
+    operands.iter().any(|x| x.iter().any(is_huge))
+        || (is_causal && operands[2].iter().any(|x| !x.to_f64().is_finite()))
 }
 
 struct Noise(ChaCha8Rng);

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::dim::write_name;
-use crate::{BinaryOp, Builder, DType, Dim, Expr, Real, Scalar, Tensor, Type, UnaryOp, interpret};
+use crate::{BinaryOp, Builder, DType, Dim, Expr, Real, Scalar, Tensor, Type, UnaryOp, View, interpret};
 
 /// The value of an expression.
 #[derive(Clone, Debug)]
@@ -26,6 +26,8 @@ pub enum Datum {
     Type(Type),
     Name(String),
     List(Vec<Datum>),
+    /// An index map, which only a rule's pattern can bind.
+    View(View),
     /// An attribute that was left out, for the function to work out.
     Absent,
 }
@@ -192,6 +194,7 @@ impl fmt::Display for Datum {
             Datum::List(items) => {
                 write!(f, "[{}]", items.iter().map(Datum::to_string).collect::<Vec<_>>().join(", "))
             }
+            Datum::View(view) => view.fmt(f),
             Datum::Absent => f.write_str("_"),
         }
     }

@@ -64,6 +64,7 @@ pub enum AttributeKind {
     Name,
     /// Numbers in nested lists.
     Elements,
+    View,
 }
 
 impl AttributeKind {
@@ -86,6 +87,7 @@ impl AttributeKind {
             Self::DType => matches!(datum, Datum::DType(_)),
             Self::Type => matches!(datum, Datum::Type(_)),
             Self::Name => matches!(datum, Datum::Name(_)),
+            Self::View => matches!(datum, Datum::View(_)),
             Self::Elements => datum.as_list().is_some(),
         }
     }
@@ -105,6 +107,7 @@ impl AttributeKind {
             Self::DType => "a dtype",
             Self::Type => "a type such as `f32[2, 3]`",
             Self::Name => "a name",
+            Self::View => "a view that the pattern binds",
             Self::Elements => "a list of numbers",
         }
     }
@@ -122,6 +125,17 @@ static FUNCTIONS: LazyLock<IndexMap<&'static str, Function, FxBuildHasher>> =
     LazyLock::new(|| table::functions().into_iter().map(|function| (function.name, function)).collect());
 
 impl Function {
+    /// A function beyond the table's, for [`Scope::functions`](super::Scope::functions).
+    pub fn new(
+        name: &'static str,
+        operands: &'static [&'static str],
+        attributes: &[Attribute],
+        build: for<'g> fn(&[Expr<'g>], &[&Datum]) -> Expr<'g>,
+    ) -> Function {
+        let build: Box<Build> = Box::new(move |call| build(call.x, call.attributes));
+        Function { name, operands, arity: Arity::Fixed, attributes: attributes.to_vec(), build }
+    }
+
     /// Every function.
     pub fn all() -> impl Iterator<Item = &'static Function> {
         FUNCTIONS.values()
@@ -134,8 +148,15 @@ impl Function {
 
     /// The function that a call names, or an error with the nearest name.
     pub fn find(name: &Name) -> Result<&'static Function, Diagnostic> {
-        Function::named(&name.text)
-            .ok_or_else(|| name.span.unknown("function", &name.text, FUNCTIONS.keys().copied()))
+        Function::find_among(name, &[])
+    }
+
+    /// As [`Function::find`], with `more` functions beside the table's.
+    pub fn find_among(name: &Name, more: &'static [Function]) -> Result<&'static Function, Diagnostic> {
+        let found = Function::named(&name.text).or_else(|| more.iter().find(|x| x.name == name.text));
+        found.ok_or_else(|| {
+            name.span.unknown("function", &name.text, Function::all().chain(more).map(|x| x.name))
+        })
     }
 
     /// How it is called, such as `softmax(x, axis = -1)`.
@@ -217,6 +238,10 @@ impl Function {
         label: &str,
     ) -> Result<Expr<'g>, String> {
         let usage = |problem: String| format!("{problem}\nhelp: call it as `{}`", self.signature());
+        let operands = match operands {
+            [given @ .., Item::Datum(Datum::Absent)] if self.arity == Arity::LastOptional => given,
+            _ => operands,
+        };
         if let Some(missing) = self.missing_operand(operands.len()) {
             return Err(usage(format!("`{}` needs its operand `{missing}`", self.name)));
         }

@@ -16,6 +16,8 @@ pub struct Scope<'g> {
     pub data: FxHashMap<String, Datum>,
     /// The name for a weight that an expression makes.
     pub label: String,
+    /// Functions beside those of the table.
+    pub functions: &'static [Function],
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -27,7 +29,13 @@ enum Wanted {
 impl<'g> Scope<'g> {
     /// No names yet.
     pub fn new(g: &'g Builder) -> Scope<'g> {
-        Scope { g, tensors: FxHashMap::default(), data: FxHashMap::default(), label: String::new() }
+        Scope {
+            g,
+            tensors: FxHashMap::default(),
+            data: FxHashMap::default(),
+            label: String::new(),
+            functions: &[],
+        }
     }
 
     /// The value of any expression.
@@ -158,7 +166,7 @@ impl<'g> Scope<'g> {
         if let Some(item) = self.built_in(name, arguments, wanted)? {
             return Ok(item);
         }
-        let function = Function::find(name)?;
+        let function = Function::find_among(name, self.functions)?;
         let sorted = function.sort(name, arguments)?;
         let operands = sorted
             .operands

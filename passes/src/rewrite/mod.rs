@@ -1,0 +1,174 @@
+//! Rewrites a graph: rules add equal forms to an e-graph, and the extractor picks the cheapest.
+//!
+//! Invariant: the result has the signature and the outputs of the input, and unless a rule is forced
+//! its estimated cost is no higher.
+
+mod extract;
+mod fold;
+mod options;
+mod saturate;
+mod trace;
+
+use std::sync::Arc;
+
+use extract::selection::{Pick, Selection};
+use extract::{Extractor, Requests};
+pub use options::RewriteOptions;
+use saturate::Logged;
+use tensmith_ir::{Bindings, Graph, Node, Op, Region};
+use tensmith_patterns::{Forms, RuleSet, Source};
+pub use trace::{Application, NearMiss, Outcome, Refused, Trace};
+
+/// The cheapest form of a verified graph that `rules` lead to, and the record of how it was found.
+pub fn optimize(graph: &Graph, rules: &RuleSet, options: &RewriteOptions) -> (Graph, Trace) {
+    let mut trace = Trace::default();
+    let optimized = Rewriter { rules, options, sizes: &graph.typical_sizes(&options.typical_sizes) }
+        .nested(graph, &mut trace);
+    // A rule that fired in one region has no near miss in another, and only the closest is told.
+    let Trace { applications, refusals, near_misses, .. } = &mut trace;
+    near_misses.sort_by(|a, b| (&a.rule, b.matched).cmp(&(&b.rule, a.matched)));
+    near_misses.dedup_by(|a, b| a.rule == b.rule);
+    if graph.nodes().any(|(_, node)| !node.op.regions().is_empty()) {
+        near_misses.retain(|miss| {
+            !applications
+                .iter()
+                .map(|x| &x.rule)
+                .chain(refusals.iter().map(|x| &x.rule))
+                .any(|x| *x == miss.rule)
+        });
+    }
+    (optimized, trace)
+}
+
+struct Rewriter<'a> {
+    rules: &'a RuleSet,
+    options: &'a RewriteOptions,
+    sizes: &'a Bindings,
+}
+
+impl Rewriter<'_> {
+    /// Rewrites the regions of `graph`, and then `graph`. The verifier bounds the recursion.
+    fn nested(&self, graph: &Graph, trace: &mut Trace) -> Graph {
+        if graph.nodes().all(|(_, node)| node.op.regions().is_empty()) {
+            return self.flat(graph, trace);
+        }
+        let mut outer = Graph::default();
+        for (_, node) in graph.nodes() {
+            let mut op = node.op.clone();
+            let regions = match &mut op {
+                Op::If(branches) => {
+                    let branches = Arc::make_mut(branches);
+                    vec![&mut branches.then, &mut branches.otherwise]
+                }
+                Op::Loop(spec) => vec![&mut Arc::make_mut(spec).body],
+                _ => Vec::new(),
+            };
+            for region in regions {
+                *region = Region::new(region.name(), self.nested(region, trace));
+            }
+            outer.push_typed(Node { op, ..node.clone() });
+        }
+        (outer.inputs, outer.outputs) = (graph.inputs.clone(), graph.outputs.clone());
+        (outer.updates, outer.checks) = (graph.updates.clone(), graph.checks.clone());
+        self.flat(&outer, trace)
+    }
+
+    fn flat(&self, graph: &Graph, trace: &mut Trace) -> Graph {
+        let mut forms = Forms::new(graph);
+        let log = saturate::saturate(&mut forms, self.rules, self.options, trace);
+        let selection = Selection::new(&forms);
+        let results: Vec<Vec<Pick>> = log.iter().map(|logged| picks(&selection, logged)).collect();
+        let requests = requests(&selection, &log, &results);
+        let mut extractor = Extractor::new(selection, &requests, self.options, self.sizes);
+        extractor.improve();
+
+        let emit = |selection: &Selection<'_>| {
+            selection.graph(&|form| saturate::origins(graph, &log, form).clone()).compacted()
+        };
+        let mut best = emit(&extractor.selection);
+        if extractor.has_moved && requests.forced.is_empty() {
+            // Each move helped in its window. Only the whole can show that they help together.
+            let start = Selection::new(&forms);
+            let unchanged = emit(&start);
+            let excess = extractor.cost_of(&best).saturating_sub(extractor.cost_of(&unchanged));
+            if excess > 0 {
+                extractor.margins.values_mut().for_each(|margin| *margin = excess.max(*margin));
+                (best, extractor.selection) = (unchanged, start);
+            }
+        }
+        let outcomes = outcomes(&extractor, &log, &results);
+        let applications = log.into_iter().zip(outcomes);
+        trace.applications.extend(applications.map(|(x, outcome)| Application {
+            rule: x.rule,
+            nodes: x.nodes,
+            outcome,
+        }));
+        best
+    }
+}
+
+/// The forms that an application added at its roots.
+fn picks(selection: &Selection<'_>, logged: &Logged) -> Vec<Pick> {
+    logged
+        .roots
+        .iter()
+        .zip(&logged.results)
+        .filter_map(|((root, _), form)| selection.pick(*root, form.as_ref()?))
+        .collect()
+}
+
+fn requests(selection: &Selection<'_>, log: &[Logged], results: &[Vec<Pick>]) -> Requests {
+    let mut requests = Requests {
+        groups: results.iter().filter(|picks| picks.len() > 1).cloned().collect(),
+        ..Requests::default()
+    };
+    for (logged, picks) in log.iter().zip(results) {
+        // What a later rule makes of a forced form is as good as that form.
+        let is_forced = |(root, form): &(_, _)| {
+            selection.pick(*root, form).is_some_and(|pick| requests.forced.contains(&pick))
+        };
+        if logged.is_forced || (!requests.forced.is_empty() && logged.roots.iter().any(is_forced)) {
+            requests.forced.extend(picks);
+        }
+    }
+    requests
+}
+
+fn outcomes(extractor: &Extractor<'_>, log: &[Logged], results: &[Vec<Pick>]) -> Vec<Outcome> {
+    let selection = &extractor.selection;
+    let is_chosen = |&(class, alternative): &Pick| {
+        selection.is_live(class) && selection.classes[class].chosen == alternative
+    };
+    let mut kept = vec![false; log.len()];
+    for (number, logged) in log.iter().enumerate().rev() {
+        // A replacement that is just an operand is kept if the form that it replaced is gone.
+        let is_gone =
+            |(root, form): &(_, _)| !selection.pick(*root, form).is_some_and(|pick| is_chosen(&pick));
+        let was_given = logged.roots.iter().all(|(_, form)| matches!(form.source, Source::Given(_)));
+        let is_needed =
+            was_given || logged.roots.iter().any(|(root, _)| selection.is_live(selection.position(*root)));
+        kept[number] |= match &results[number][..] {
+            [] => is_needed && logged.roots.iter().all(is_gone),
+            picks => picks.iter().all(is_chosen),
+        };
+        if kept[number] {
+            logged.builds_on.iter().for_each(|&earlier| kept[earlier] = true);
+        }
+    }
+    let outcome = |(picks, kept): (&Vec<Pick>, bool)| {
+        let margin = picks
+            .iter()
+            .filter(|(class, _)| selection.is_live(*class))
+            .filter_map(|pick| extractor.margins.get(pick))
+            .max();
+        match margin {
+            _ if kept => Outcome::Kept,
+            Some(&by_picoseconds) => Outcome::Costlier { by_picoseconds },
+            None => Outcome::Superseded,
+        }
+    };
+    results.iter().zip(kept).map(outcome).collect()
+}
+
+#[cfg(test)]
+mod tests;

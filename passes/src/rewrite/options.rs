@@ -1,0 +1,55 @@
+//! What a caller can choose about rewriting.
+
+use tensmith_ir::{Numerics, Target};
+use tensmith_patterns::Rule;
+
+/// The settings of [`optimize`](super::optimize). A name that no rule has is ignored here: test
+/// names with [`RuleSet::find`](tensmith_patterns::RuleSet::find), whose error gives the nearest one.
+#[derive(Clone, Debug)]
+pub struct RewriteOptions {
+    /// The device that guards see and that forms are costed for.
+    pub target: Target,
+    /// The loosest class of rule that may fire.
+    pub numerics: Numerics,
+    /// Whether a half-precision bias may leave its product, which rounds twice.
+    pub unfuse_half: bool,
+    /// The sizes at which symbolic dims are costed, where the usual guess will not do.
+    pub typical_sizes: Vec<(String, i64)>,
+    /// Rules, or families of rules, that never fire.
+    pub disabled: Vec<String>,
+    /// Rules whose replacements are kept whatever they cost. Their guards still hold.
+    pub forced: Vec<String>,
+    /// Rules that may fire although their class is beyond `numerics`.
+    pub allowed: Vec<String>,
+    /// Stops after this many applications. They come in a fixed order, so a search over the limit
+    /// finds the first one that changes an answer: the last of that run's trace.
+    pub application_limit: Option<usize>,
+}
+
+impl RewriteOptions {
+    /// The defaults for `target`.
+    pub fn new(target: Target) -> RewriteOptions {
+        RewriteOptions {
+            target,
+            numerics: Numerics::default(),
+            unfuse_half: false,
+            typical_sizes: Vec::new(),
+            disabled: Vec::new(),
+            forced: Vec::new(),
+            allowed: Vec::new(),
+            application_limit: None,
+        }
+    }
+
+    pub(super) fn disables(&self, rule: &Rule) -> bool {
+        self.disabled.iter().any(|name| rule.answers_to(name))
+    }
+
+    pub(super) fn forces(&self, rule: &Rule) -> bool {
+        self.forced.iter().any(|name| rule.answers_to(name))
+    }
+
+    pub(super) fn allows(&self, rule: &Rule) -> bool {
+        rule.numerics <= self.numerics || self.allowed.iter().any(|name| rule.answers_to(name))
+    }
+}

@@ -1,0 +1,107 @@
+//! The record of what the rules did and did not do, in the names of the user's model.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use tensmith_ir::Origins;
+
+/// What happened while one graph, with its regions, was rewritten.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Trace {
+    /// Every time that a rule added a form, in order.
+    pub applications: Vec<Application>,
+    /// The places where a pattern matched and the rule still did not fire: one for each rule and node.
+    pub refusals: Vec<Refused>,
+    /// For each rule whose pattern matched nowhere but began to, the attempt that got furthest.
+    pub near_misses: Vec<NearMiss>,
+    /// Limits that were hit and replacements that were ill-typed, each naming its rule.
+    pub warnings: Vec<String>,
+}
+
+/// One firing of a rule.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Application {
+    /// The rule's name.
+    pub rule: Arc<str>,
+    /// The user's nodes that the pattern covered, its root first.
+    pub nodes: Origins,
+    /// What became of the replacement.
+    pub outcome: Outcome,
+}
+
+/// What the extractor made of a replacement.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// It is in the program, or later rules turned it into something that is.
+    Kept,
+    /// Another form was cheaper, or as cheap.
+    Costlier {
+        /// The estimated time that it would have added to a run.
+        by_picoseconds: u64,
+    },
+    /// The program no longer computes the value that it would have replaced.
+    Superseded,
+}
+
+/// A match that was turned down.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Refused {
+    /// The rule's name.
+    pub rule: Arc<str>,
+    /// The user's node at the root of the match.
+    pub node: Arc<str>,
+    /// The guard as the rule spells it; `numerics` for the rule's class; `rewrite` for the replacement.
+    pub guard: Arc<str>,
+    /// Why, with the values that were seen.
+    pub reason: String,
+}
+
+/// Where a pattern broke off.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct NearMiss {
+    /// The rule's name.
+    pub rule: Arc<str>,
+    /// The user's node at the root of the attempt.
+    pub node: Arc<str>,
+    /// How many parts of the pattern had matched.
+    pub matched: usize,
+    /// What the pattern wanted next, and what was there.
+    pub reason: String,
+}
+
+impl Trace {
+    /// How often each rule fired, whether or not its result was kept.
+    pub fn fired(&self) -> BTreeMap<&str, usize> {
+        count(self.applications.iter())
+    }
+
+    /// How often each rule's result was kept.
+    pub fn kept(&self) -> BTreeMap<&str, usize> {
+        count(self.applications.iter().filter(|application| application.outcome == Outcome::Kept))
+    }
+}
+
+fn count<'a>(applications: impl Iterator<Item = &'a Application>) -> BTreeMap<&'a str, usize> {
+    let mut counts = BTreeMap::new();
+    applications.for_each(|application| *counts.entry(&*application.rule).or_default() += 1);
+    counts
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Outcome::Kept => f.write_str("kept"),
+            Outcome::Costlier { by_picoseconds: 0 } => f.write_str("not kept: the other form was as cheap"),
+            Outcome::Costlier { by_picoseconds } => {
+                write!(f, "not kept: the other form was cheaper by {:.3} µs", by_picoseconds as f64 / 1e6)
+            }
+            Outcome::Superseded => f.write_str("not kept: another rewrite removed the value"),
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! The guards that every rule can use.
+
+use std::sync::Arc;
+
+use tensmith_ir::{Answer, DeviceKind, Dim, GpuKind, Op, Refusal, Scalar, View};
+
+use super::Parameter::{self, Number, Value};
+use super::{Arguments, Facts, Guard};
+
+type Verdict = Result<(), Refusal>;
+type Row = (&'static str, &'static [Parameter], fn(&Arguments<'_>) -> Verdict, &'static str);
+
+#[rustfmt::skip]
+const GUARDS: &[Row] = &[
+    ("on_cpu", &[], |a| device(a, "the CPU", !a.on_gpu()), "The device is the CPU."),
+    ("on_gpu", &[], |a| device(a, "a GPU", a.on_gpu()), "The device is a GPU, real or soft."),
+    ("on_xpu", &[], |a| device(a, "an XPU", on_xpu(a)), "The device is a GPU of the `xpu` kind."),
+    ("is_float", &[Value], |a| dtype(a, "a float", |x| x.is_float()), "Its dtype is a float of any width."),
+    ("is_half", &[Value], |a| dtype(a, "f16 or bf16", |x| x.is_half()), "Its dtype is `f16` or `bf16`."),
+    ("is_integer", &[Value], |a| dtype(a, "an integer", |x| x.is_integer()), "Its dtype is an integer, signed or not."),
+    ("fits_in", &[Value, Value], fits_in, "Every value of the first's dtype is a value of the second's."),
+    ("is_constant", &[Value], is_constant, "It depends on weights and literals alone, so work on it is done once."),
+    ("is_contiguous", &[Value], is_contiguous, "Its elements lie in row-major order, with no gaps."),
+    ("is_broadcast", &[Value], is_broadcast, "Some axis repeats one element: its stride is 0."),
+    ("varies_only_along", &[Value, Number], varies_only_along, "It repeats along every axis but this one."),
+    ("is_one_matrix", &[Value], is_one_matrix, "It repeats along every axis but the last two."),
+    ("counts_along", &[Value, Number], counts_along, "Each element is its own index along this axis."),
+    ("bias_like", &[Value], bias_like, "It is an input or a weight, or has a lower rank, or is broadcast or expanded."),
+    ("users_pointwise", &[Value], users_pointwise, "Every user is pointwise, looking through views. An output is not."),
+    ("used_once", &[Value], used_once, "One node reads it, or it is only an output. A view is a node here."),
+    ("discards", &[Value, Value], discards, "The first may have fewer elements than the second, and repeats none."),
+    ("may_unfuse_half", &[Value], may_unfuse_half, "This bias is not half precision, or `--unfuse-half` is given, or the device is an XPU and the bias was just narrowed by a cast."),
+    ("is_finite", &[Number], is_finite, "The number is neither infinite nor NaN."),
+    ("is_normal", &[Number, Value], is_normal, "The number keeps its full precision in the tensor's float dtype: it is not 0, subnormal, infinite or NaN there."),
+    ("is_power_of_two", &[Number], is_power_of_two, "The number, or its negation, is 2 to a whole power."),
+];
+
+pub(crate) fn builtin() -> Vec<Guard> {
+    GUARDS
+        .iter()
+        .map(|&(name, parameters, test, about)| Guard::new(name, parameters, about, Arc::new(test)))
+        .collect()
+}
+
+macro_rules! require {
+    ($holds:expr, $($reason:tt)*) => {
+        if $holds { Ok(()) } else { Err(Refusal::new(format!($($reason)*))) }
+    };
+}
+
+fn device(arguments: &Arguments<'_>, wanted: &str, holds: bool) -> Verdict {
+    require!(holds, "the device is {}, not {wanted}", arguments.device())
+}
+
+fn on_xpu(arguments: &Arguments<'_>) -> bool {
+    arguments.setting.target.kind == DeviceKind::Gpu(GpuKind::Xpu)
+}
+
+fn dtype(arguments: &Arguments<'_>, wanted: &str, test: fn(tensmith_ir::DType) -> bool) -> Verdict {
+    let x = arguments.value(0)?;
+    require!(test(x.dtype()), "`{}` is {}, not {wanted}", x.name(), x.dtype())
+}
+
+fn fits_in(arguments: &Arguments<'_>) -> Verdict {
+    let (x, wider) = (arguments.value(0)?, arguments.value(1)?);
+    require!(x.dtype().fits_in(wider.dtype()), "{} does not hold every value of {}", wider.dtype(), x.dtype())
+}
+
+fn is_constant(arguments: &Arguments<'_>) -> Verdict {
+    let x = arguments.value(0)?;
+    require!(x.is_constant(), "`{}` depends on an input", x.name())
+}
+
+fn is_contiguous(arguments: &Arguments<'_>) -> Verdict {
+    let x = arguments.value(0)?;
+    require!(x.layout().is_contiguous(), "`{}` is laid out as {}", x.name(), x.layout())
+}
+
+fn is_broadcast(arguments: &Arguments<'_>) -> Verdict {
+    let x = arguments.value(0)?;
+    require!(x.layout().repeats(), "no axis of `{}` repeats", x.name())
+}
+
+fn varies_only_along(arguments: &Arguments<'_>) -> Verdict {
+    let (x, axis) = (arguments.value(0)?, arguments.number(1)?);
+    let axis = if axis < 0.0 { axis + x.shape().len() as f64 } else { axis };
+    repeats_along(x, (0..x.shape().len()).filter(|&other| other as f64 != axis))
+}
+
+fn is_one_matrix(arguments: &Arguments<'_>) -> Verdict {
+    let x = arguments.value(0)?;
+    repeats_along(x, 0..x.shape().len().saturating_sub(2))
+}
+
+/// Passes if the element at index 0 of each of `axes` can stand for the whole axis. It must then
+/// exist even when the axis is empty, as it does in the source of a broadcast.
+fn repeats_along(x: Facts<'_>, mut axes: impl Iterator<Item = usize>) -> Verdict {
+    let own = x.forms.as_view(x.class).and_then(|(_, view)| view.as_strided());
+    let (layout, is_empty) = (x.layout(), x.shape().contains(&Dim::ZERO));
+    let has_elements = x.source().shape().iter().all(|size| size.at_least(1).is_yes());
+    axes.try_for_each(|axis| {
+        let is_broadcast = has_elements && own.is_some_and(|layer| layer.strides[axis] == Dim::ZERO);
+        let repeats = layout.top().strides[axis] == Dim::ZERO && x.shape()[axis].at_least(1).is_yes();
+        require!(!is_empty && (is_broadcast || repeats), "`{}` may vary along axis {axis}", x.name())
+    })
+}
+
+fn counts_along(arguments: &Arguments<'_>) -> Verdict {
+    let (x, axis) = (arguments.value(0)?, arguments.number(1)?);
+    let axis = if axis < 0.0 { axis + x.shape().len() as f64 } else { axis };
+    let unit = |other: usize| if other as f64 == axis { Dim::ONE } else { Dim::ZERO };
+    let counting = View::strided(x.shape().to_vec(), (0..x.shape().len()).map(unit).collect(), Dim::ZERO);
+    let is_iota = x.source().ops().any(|(op, _)| matches!(op, Op::Iota(_)));
+    require!(is_iota && x.layout() == counting, "`{}` is not the index along axis {axis}", x.name())
+}
+
+fn bias_like(arguments: &Arguments<'_>) -> Verdict {
+    let bias = arguments.value(0)?;
+    let source = bias.source();
+    let is_given = bias.is_constant() || source.ops().any(|(op, _)| matches!(op, Op::Input(_)));
+    let is_smaller = source.shape().len() < bias.shape().len() || bias.layout().repeats();
+    require!(
+        is_given || is_smaller,
+        "`{}` is computed at its full size, {}",
+        bias.name(),
+        bias.forms.ty(bias.class)
+    )
+}
+
+fn unknown_users(arguments: &Arguments<'_>, x: Facts<'_>) -> Refusal {
+    arguments.unknown(format!("a rewrite made `{}`, so its users are not known", x.name()))
+}
+
+fn users_pointwise(arguments: &Arguments<'_>) -> Verdict {
+    let x = arguments.value(0)?;
+    match x.users().ok_or_else(|| unknown_users(arguments, x))?.into_iter().find(|user| !user.is_pointwise())
+    {
+        None => Ok(()),
+        Some(user) if user.op() == "output" => {
+            Err(Refusal::new(format!("`{}` is an output of the graph", x.name())))
+        }
+        Some(user) => Err(Refusal::new(format!(
+            "`{}` feeds {} `{}`, which is not pointwise",
+            x.name(),
+            user.op(),
+            user.node()
+        ))),
+    }
+}
+
+fn used_once(arguments: &Arguments<'_>) -> Verdict {
+    let x = arguments.value(0)?;
+    let values = x.forms.values(x.class);
+    let users = values.iter().flat_map(|&value| x.forms.users(value));
+    let mut users =
+        users.map(|user| user.map(|user| x.forms.class_of(user))).filter(|&user| user != Some(x.class));
+    let first = users.next().ok_or_else(|| unknown_users(arguments, x))?;
+    require!(users.all(|user| user == first), "`{}` has more than one user", x.name())
+}
+
+fn discards(arguments: &Arguments<'_>) -> Verdict {
+    let (part, whole) = (arguments.value(0)?, arguments.value(1)?);
+    let count = |x: Facts<'_>| x.forms.ty(x.class).element_count();
+    let repeats = part.forms.as_view(part.class).is_some_and(|(_, view)| view.repeats());
+    let may_be_fewer =
+        count(part) != count(whole) && !repeats && count(part).at_most(count(whole)) != Answer::No;
+    require!(may_be_fewer, "`{}` has as many elements as `{}`, or repeats some", part.name(), whole.name())
+}
+
+fn may_unfuse_half(arguments: &Arguments<'_>) -> Verdict {
+    let bias = arguments.value(0)?;
+    let narrows = |(op, operands): (&Op, &[_])| matches!(op, Op::Cast(to) if bias.forms.ty(operands[0]).dtype.is_float() && bias.forms.ty(operands[0]).dtype.size_bytes() > to.size_bytes());
+    let is_exempt = arguments.setting.unfuse_half || (on_xpu(arguments) && bias.source().ops().any(narrows));
+    require!(
+        !bias.dtype().is_half() || is_exempt,
+        "`{}` is {}, and unfusing would round twice; --unfuse-half allows it",
+        bias.name(),
+        bias.dtype()
+    )
+}
+
+fn is_finite(arguments: &Arguments<'_>) -> Verdict {
+    let number = arguments.number(0)?;
+    require!(number.is_finite(), "`{}` is {number}", arguments.given[0].0)
+}
+
+fn is_normal(arguments: &Arguments<'_>) -> Verdict {
+    let (number, dtype) = (arguments.number(0)?, arguments.value(1)?.dtype());
+    let bits = dtype.significand_bits().ok_or_else(|| Refusal::new(format!("{dtype} is not a float")))?;
+    let least = Scalar::from_bits(dtype, 1 << (bits - 1)).to_f64();
+    let fits = number.abs() >= least && Scalar::from_f64(dtype, number).to_f64().is_finite();
+    require!(fits, "`{}` is {number:?}, which is not a normal {dtype}", arguments.given[0].0)
+}
+
+fn is_power_of_two(arguments: &Arguments<'_>) -> Verdict {
+    let number = arguments.number(0)?;
+    let has_no_fraction = number.to_bits().trailing_zeros() >= f64::MANTISSA_DIGITS - 1;
+    require!(
+        number.is_normal() && has_no_fraction,
+        "`{}` is {number:?}, not a power of two",
+        arguments.given[0].0
+    )
+}

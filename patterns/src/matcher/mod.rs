@@ -1,0 +1,413 @@
+//! Finds the places where a rule's pattern matches, or how far it got.
+//!
+//! Invariant: a match is what the builder would make of the pattern, up to the order of commutative
+//! operands. So a part is found behind the broadcast that the builder would have put around it, and
+//! a name stands for the operand as it is, broadcast included.
+
+mod readings;
+mod siblings;
+
+use std::rc::Rc;
+
+use egg::Id;
+use readings::Reading;
+use rustc_hash::FxHashMap;
+use tensmith_ir::Op;
+use tensmith_ir::text::{AttributeKind, Datum, Function, SourceSpan};
+
+use crate::condition::equals;
+use crate::{AttributePattern, Form, Forms, Part, Pattern, Rule};
+
+/// How many steps one search may take. Only classes that a runaway rule has swollen come near it.
+const STEP_LIMIT: usize = 20_000;
+
+/// What a variable stands for in a match.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Binding {
+    /// A tensor.
+    Value(Id),
+    /// An attribute or a number. An optional operand that is not there is [`Datum::Absent`].
+    Datum(Datum),
+}
+
+/// One way in which a pattern matches.
+#[derive(Clone, Debug)]
+pub struct Match {
+    roots: Vec<(Id, Form)>,
+    bindings: Vec<Binding>,
+    forms: Vec<Form>,
+}
+
+/// Where a pattern broke off.
+pub struct Miss<'a> {
+    /// How many of its calls had matched.
+    pub matched: usize,
+    rule: &'a Rule,
+    wanted: SourceSpan,
+    found: Id,
+    attribute: Option<(&'static str, Datum)>,
+}
+
+/// The result of trying one rule at one form.
+#[allow(missing_docs)]
+pub struct Search<'a> {
+    pub matches: Vec<Match>,
+    pub miss: Option<Miss<'a>>,
+    /// Whether the search gave up before it had tried every way.
+    pub was_cut_short: bool,
+}
+
+/// Searches one state of an e-graph, and remembers what it has worked out about it.
+pub struct Matcher<'a> {
+    forms: &'a Forms<'a>,
+    /// By function, op and type of the first operand.
+    readings: FxHashMap<(&'static str, u32, u32), Rc<[Vec<Datum>]>>,
+    siblings: FxHashMap<(Id, *const Pattern), Vec<Id>>,
+}
+
+#[derive(Clone, Copy)]
+enum Goal<'r> {
+    Class(&'r Pattern, Id),
+    /// The root at this position, wherever it is.
+    Root(usize),
+}
+
+struct Attempt<'m, 'a, 'r> {
+    matcher: &'m mut Matcher<'a>,
+    rule: &'r Rule,
+    /// The form that the first root must match.
+    first: &'a Form,
+    goals: Vec<Goal<'r>>,
+    bindings: Vec<Option<Binding>>,
+    /// The variables in the order in which they were bound.
+    trail: Vec<usize>,
+    /// Each root, with the position of its form in `matched`.
+    roots: Vec<(Id, usize)>,
+    matched: Vec<&'a Form>,
+    steps: usize,
+    search: Search<'r>,
+}
+
+impl<'a> Matcher<'a> {
+    /// A matcher for a rebuilt e-graph.
+    pub fn new(forms: &'a Forms<'a>) -> Matcher<'a> {
+        Matcher { forms, readings: FxHashMap::default(), siblings: FxHashMap::default() }
+    }
+
+    /// The matches of `rule` whose first root is `form`, of `class`.
+    pub fn search<'r>(&mut self, rule: &'r Rule, class: Id, form: &'a Form) -> Search<'r> {
+        let search = Search { matches: Vec::new(), miss: None, was_cut_short: false };
+        // Merged values would be merged again without end, so only those of the program are.
+        if rule.roots.len() > 1 && self.forms.values(class).is_empty() {
+            return search;
+        }
+        let mut goals = Vec::with_capacity(16);
+        goals.extend((1..rule.roots.len()).rev().map(Goal::Root));
+        let (bindings, roots) = (vec![None; rule.variables.len()], vec![(class, 0)]);
+        let mut attempt = Attempt {
+            matcher: self,
+            rule,
+            first: form,
+            goals,
+            bindings,
+            trail: Vec::new(),
+            roots,
+            matched: Vec::new(),
+            steps: 0,
+            search,
+        };
+        attempt.class(&rule.roots[0], class);
+        attempt.search
+    }
+}
+
+impl Rule {
+    /// Whether the first root can match a form with this op.
+    pub fn may_match(&self, op: &Op) -> bool {
+        may_match(&self.roots[0], op)
+    }
+}
+
+fn may_match(pattern: &Pattern, op: &Op) -> bool {
+    match &pattern.part {
+        Part::Call(function, ..) => readings::may_read(function, op),
+        _ => pattern.children().iter().any(|inner| may_match(inner, op)),
+    }
+}
+
+fn is_number(pattern: &Pattern) -> bool {
+    matches!(pattern.part, Part::Literal(_) | Part::Number(_))
+}
+
+impl<'a, 'r> Attempt<'_, 'a, 'r> {
+    /// Meets the remaining goals in every way, and leaves them as they were.
+    fn solve(&mut self) {
+        self.steps += 1;
+        self.search.was_cut_short |= self.steps > STEP_LIMIT;
+        if self.search.was_cut_short {
+            return;
+        }
+        let Some(goal) = self.goals.pop() else {
+            let bindings =
+                self.bindings.iter().map(|binding| binding.clone().expect("a match binds every variable"));
+            return self.search.matches.push(Match {
+                roots: self.roots.iter().map(|&(class, at)| (class, self.matched[at].clone())).collect(),
+                bindings: bindings.collect(),
+                forms: self.matched.iter().map(|&form| form.clone()).collect(),
+            });
+        };
+        match goal {
+            Goal::Class(pattern, class) => self.class(pattern, class),
+            Goal::Root(position) => self.root(position),
+        }
+        self.goals.push(goal);
+    }
+
+    fn root(&mut self, position: usize) {
+        let (pattern, (shared, depth)) = (&self.rule.roots[position], self.rule.joins[position - 1]);
+        let Some(Binding::Value(shared)) = self.bindings[shared] else { return };
+        for class in self.matcher.siblings(pattern, shared, depth, self.roots[0].0) {
+            if self.roots.iter().all(|&(root, _)| root != class) {
+                self.roots.push((class, self.matched.len()));
+                self.class(pattern, class);
+                self.roots.pop();
+            }
+        }
+    }
+
+    fn class(&mut self, pattern: &'r Pattern, class: Id) {
+        let (forms, mark) = (self.matcher.forms, self.trail.len());
+        let holds = match &pattern.part {
+            Part::Any => true,
+            Part::Tensor(variable) | Part::Optional(variable) => self.bind(*variable, Binding::Value(class)),
+            Part::Literal(number) => forms.splat(class).is_some_and(|x| number.to_scalar(x.dtype()) == Ok(x)),
+            Part::Number(variable) => forms.splat(class).is_some_and(|x| {
+                self.bind(*variable, Binding::Datum(x.as_int().map_or(x.to_f64().into(), Datum::Integer)))
+            }),
+            Part::Named(variable, _) if self.bindings[*variable].is_some() => {
+                self.bind(*variable, Binding::Value(class))
+            }
+            Part::Named(variable, inner) => {
+                self.bind(*variable, Binding::Value(class));
+                self.class(inner, class);
+                return self.unwind(mark);
+            }
+            Part::Either(alternatives) => {
+                return alternatives.iter().for_each(|inner| self.class(inner, class));
+            }
+            Part::Call(..) => return self.call(pattern, class),
+        };
+        if holds {
+            self.solve()
+        } else {
+            self.miss(pattern, class, None)
+        }
+        self.unwind(mark);
+    }
+
+    fn call(&mut self, pattern: &'r Pattern, class: Id) {
+        let Part::Call(function, operands, attributes) = &pattern.part else { return };
+        let (forms, is_root) =
+            (self.matcher.forms, self.roots.last().is_some_and(|&(_, at)| at == self.matched.len()));
+        let candidates =
+            if self.matched.is_empty() { std::slice::from_ref(self.first) } else { forms.of(class) };
+        self.miss(pattern, class, None);
+        for form in candidates.iter().filter(|form| readings::may_read(function, forms.op(form))) {
+            for reading in self.matcher.read(function, form) {
+                self.matched.push(form);
+                self.reading(pattern, class, function, (operands, attributes), &reading);
+                self.matched.pop();
+            }
+        }
+        if function.name == "viewed" && !is_root {
+            let attributes_of_none = vec![Datum::View(tensmith_ir::View::contiguous(&forms.ty(class).shape))];
+            let reading = Reading {
+                operands: &[],
+                source: Some(class),
+                attributes: Rc::from([attributes_of_none]),
+                which: 0,
+            };
+            self.reading(pattern, class, function, (operands, attributes), &reading);
+        }
+    }
+
+    /// Matches a call against one way of reading a form as that function.
+    fn reading(
+        &mut self,
+        pattern: &'r Pattern,
+        class: Id,
+        function: &Function,
+        (operands, attributes): (&'r [Pattern], &[AttributePattern]),
+        reading: &Reading<'a>,
+    ) {
+        let (forms, mark) = (self.matcher.forms, self.trail.len());
+        let classes = if reading.source.is_some() { reading.source.as_slice() } else { reading.operands };
+        let first = forms.ty(classes.first().copied().unwrap_or(class));
+        // An axis counts the axes of the operand, unless the result has more.
+        let rank = first.rank().max(forms.ty(class).rank());
+        let values = function.attributes.iter().zip(&reading.attributes[reading.which]);
+        let differs = attributes.iter().zip(values).find(|(wanted, (attribute, value))| match wanted {
+            AttributePattern::Default => !readings::is_default(attribute, value, first),
+            _ => !self.attribute(
+                wanted,
+                value,
+                matches!(attribute.kind, AttributeKind::Axis | AttributeKind::Axes).then_some(rank),
+            ),
+        });
+        let operands = match operands.split_last() {
+            Some((Pattern { part: Part::Optional(variable), .. }, rest)) if classes.len() == rest.len() => {
+                if self.bind(*variable, Binding::Datum(Datum::Absent)) {
+                    rest
+                } else {
+                    operands
+                }
+            }
+            _ => operands,
+        };
+        if let Some((_, (attribute, value))) = differs {
+            self.miss(pattern, class, Some((attribute.name, value)));
+        } else if operands.len() == classes.len() {
+            let op = self.matched.last().filter(|_| reading.source.is_none()).map(|form| forms.op(form));
+            self.operands(op, operands, classes);
+            if let (Some(true), &[a, b]) = (op.map(Op::is_commutative), classes)
+                && a != b
+            {
+                self.operands(op, operands, &[b, a]);
+            }
+        }
+        self.unwind(mark);
+    }
+
+    /// Goes on with each operand as it is, and with each choice of them taken from behind a broadcast.
+    fn operands(&mut self, op: Option<&Op>, patterns: &'r [Pattern], classes: &[Id]) {
+        let broadcasts = |position: usize| match op {
+            Some(Op::AddMm { .. } | Op::BAddBmm { .. }) => position == 0,
+            Some(Op::Attention(_)) => position == 3,
+            _ => op.is_some_and(Op::is_pointwise) && patterns.len() > 1,
+        };
+        let mut behind = [None; 4];
+        for (position, source) in behind.iter_mut().enumerate().take(patterns.len()) {
+            *source = broadcasts(position)
+                .then(|| self.matcher.behind_broadcast(&patterns[position], classes[position]))
+                .flatten();
+        }
+        let possible = (0..behind.len())
+            .filter(|&position| behind[position].is_some())
+            .fold(0, |set, position| set | 1 << position);
+        for choice in (0..=possible).filter(|choice| choice & !possible == 0) {
+            let source = |position: usize| {
+                behind.get(position).copied().flatten().filter(|_| choice >> position & 1 == 1)
+            };
+            // Some operand must have the full shape, or the builder would not have broadcast the others.
+            if choice != 0
+                && (0..patterns.len())
+                    .all(|position| source(position).is_some() || is_number(&patterns[position]))
+            {
+                continue;
+            }
+            let height = self.goals.len();
+            let goal = |position: usize| {
+                Goal::Class(&patterns[position], source(position).unwrap_or(classes[position]))
+            };
+            // Numbers go first, since they fail soonest.
+            for is_early in [false, true] {
+                self.goals.extend(
+                    (0..patterns.len()).rev().filter(|&x| is_number(&patterns[x]) == is_early).map(goal),
+                );
+            }
+            self.solve();
+            self.goals.truncate(height);
+        }
+    }
+
+    /// `rank` is given where the value is an axis or a list of them.
+    fn attribute(&mut self, wanted: &AttributePattern, value: &Datum, rank: Option<usize>) -> bool {
+        match (wanted, rank) {
+            (AttributePattern::Any | AttributePattern::Default, _) => true,
+            (AttributePattern::Variable(variable), _) => self.bind(*variable, Binding::Datum(value.clone())),
+            (AttributePattern::Literal(Datum::Integer(axis @ ..0)), Some(rank)) => {
+                *value == Datum::Integer(axis + rank as i128)
+            }
+            (AttributePattern::Literal(wanted), _) => equals(wanted, value).is_yes(),
+            (AttributePattern::List(items), _) => value.as_list().is_some_and(|values| {
+                items.len() == values.len()
+                    && items.iter().zip(values).all(|(item, value)| self.attribute(item, value, rank))
+            }),
+        }
+    }
+
+    fn bind(&mut self, variable: usize, binding: Binding) -> bool {
+        if let Some(bound) = &self.bindings[variable] {
+            return *bound == binding;
+        }
+        self.bindings[variable] = Some(binding);
+        self.trail.push(variable);
+        true
+    }
+
+    fn unwind(&mut self, mark: usize) {
+        self.trail.drain(mark..).for_each(|variable| self.bindings[variable] = None);
+    }
+
+    /// Notes a place where the pattern may break off. Getting further replaces the note.
+    fn miss(&mut self, wanted: &Pattern, found: Id, attribute: Option<(&'static str, &Datum)>) {
+        let matched = self.matched.len();
+        if matched > self.search.miss.as_ref().map_or(0, |miss| miss.matched) {
+            let attribute = attribute.map(|(name, value)| (name, value.clone()));
+            self.search.miss = Some(Miss { matched, rule: self.rule, wanted: wanted.span, found, attribute });
+        }
+    }
+}
+
+impl Match {
+    /// A match of one form, for a replacement that no pattern describes.
+    pub fn of_form(class: Id, form: Form) -> Match {
+        Match { roots: vec![(class, form.clone())], bindings: Vec::new(), forms: vec![form] }
+    }
+
+    /// The classes to replace, each with its form that matched.
+    pub fn roots(&self) -> &[(Id, Form)] {
+        &self.roots
+    }
+
+    /// Every form that a call of the pattern matched, the first root's first.
+    pub fn forms(&self) -> &[Form] {
+        &self.forms
+    }
+
+    /// What the variable at this position stands for.
+    pub fn binding(&self, variable: usize) -> &Binding {
+        &self.bindings[variable]
+    }
+
+    /// What matches of one rule share if one of them is enough: the root and the bindings, or the
+    /// set of roots where there are several.
+    pub fn key(&self) -> Vec<Binding> {
+        let mut roots: Vec<Id> = self.roots.iter().map(|&(root, _)| root).collect();
+        roots.sort_unstable();
+        let bindings = if roots.len() == 1 { &self.bindings[..] } else { &[] };
+        roots.into_iter().map(Binding::Value).chain(bindings.iter().cloned()).collect()
+    }
+}
+
+impl Miss<'_> {
+    /// What the pattern wanted, and what was there.
+    pub fn describe(&self, forms: &Forms<'_>) -> String {
+        let wanted = self.rule.spelling(self.wanted).split_whitespace().collect::<Vec<_>>().join(" ");
+        let given = forms.values(self.found).first().map(|&value| &forms.graph()[value]);
+        let op = given.map_or(forms.op(&forms.of(self.found)[0]), |node| &node.op);
+        let place = match (op, given) {
+            (Op::Input(input), _) => format!(" `{}`", input.name),
+            (_, Some(node)) => format!(" `{}`", node.origins.first()),
+            _ => String::new(),
+        };
+        match (&self.attribute, forms.splat(self.found)) {
+            (Some((name, value)), _) => format!(
+                "wanted `{wanted}`, but `{name}` is {value} at{}",
+                if place.is_empty() { " that node" } else { &place }
+            ),
+            (_, Some(number)) => format!("wanted `{wanted}`, but found the number {number}"),
+            _ => format!("wanted `{wanted}`, but found {}{place}", op.name()),
+        }
+    }
+}

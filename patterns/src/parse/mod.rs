@@ -1,0 +1,202 @@
+//! Reads rule files.
+//!
+//! ```text
+//! rule NAME: CLASS [within BOUND] {
+//!   match   [name =] pattern, ..
+//!   when    condition, ..
+//!   let     name = expression
+//!   rewrite expression, ..
+//! }
+//! ```
+//!
+//! Invariant: in a rule that was read, every name is bound and every call fits its function.
+
+mod pattern;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use pattern::Resolver;
+use tensmith_ir::text::{AttributeKind, Diagnostic, Form, Function, Parser, Syntax, Token};
+use tensmith_ir::{DType, Numerics};
+
+use crate::functions::FUNCTIONS;
+use crate::{Clause, FOLD_CONSTANTS, Rule, RuleError, RuleSet};
+
+/// The rules in `text`, resolved against the guards of `set`.
+pub(crate) fn rules(file: &str, text: &str, set: &RuleSet) -> Result<Vec<Rule>, RuleError> {
+    let family = Path::new(file).file_stem().and_then(|stem| stem.to_str()).unwrap_or(file);
+    let reader = Reader { set, file: file.into(), family: family.into(), source: text.into() };
+    reader.rules(text).map_err(|mistake| RuleError(mistake.locate(file, text).to_string()))
+}
+
+struct Reader<'a> {
+    set: &'a RuleSet,
+    file: Arc<str>,
+    family: Arc<str>,
+    source: Arc<str>,
+}
+
+impl Reader<'_> {
+    fn rules(&self, text: &str) -> Result<Vec<Rule>, Diagnostic> {
+        let mut parser = Parser::new(text)?;
+        let mut taken: rustc_hash::FxHashSet<Arc<str>> =
+            self.set.rules().iter().map(|rule| rule.name.clone()).collect();
+        taken.insert(FOLD_CONSTANTS.into());
+        let mut rules = Vec::new();
+        while *parser.token() != Token::End {
+            let reason = comment_above(&text[parser.previous_span().end..parser.span().start]);
+            parser.expect("rule")?;
+            let name = parser.name()?;
+            if !taken.insert(name.text.as_str().into()) {
+                let error = name.span.error(format!("there is already a rule named `{}`", name.text));
+                return Err(error.with_help("give this one another name; `--disable` turns the other off"));
+            }
+            rules.push(self.rule(&mut parser, &name.text, reason)?);
+        }
+        Ok(rules)
+    }
+
+    fn rule(&self, parser: &mut Parser<'_>, name: &str, reason: String) -> Result<Rule, Diagnostic> {
+        let (numerics, bound) = class(parser)?;
+        parser.expect("{")?;
+        parser.expect("match")?;
+        let mut resolver = Resolver::default();
+        let roots = resolver.roots(&list(parser, Parser::argument)?)?;
+        let joins = pattern::joins(&roots)?;
+        let variables = resolver.variables;
+        let mut names: Vec<String> = variables.iter().map(|variable| variable.name.clone()).collect();
+
+        let mut guards = Vec::new();
+        while parser.eat("when")? {
+            for condition in list(parser, Parser::expression)? {
+                guards.push(Clause::resolve(&condition, &self.source, &variables, self.set.guards())?);
+            }
+        }
+        let mut lets = Vec::new();
+        while parser.eat("let")? {
+            let name = parser.name()?;
+            if names.contains(&name.text) {
+                return Err(name
+                    .span
+                    .error(format!("`{}` is bound already", name.text))
+                    .with_help("choose another name"));
+            }
+            parser.expect("=")?;
+            let value = parser.expression()?;
+            check_names(&value, &names)?;
+            names.push(name.text.clone());
+            lets.push((name, value));
+        }
+        if !parser.eat("rewrite")? {
+            return Err(parser.expected(if lets.is_empty() {
+                "`,`, `when`, `let` or `rewrite`"
+            } else {
+                "`let` or `rewrite`"
+            }));
+        }
+        let keyword = parser.previous_span();
+        let replacements = list(parser, Parser::expression)?;
+        replacements.iter().try_for_each(|replacement| check_names(replacement, &names))?;
+        if replacements.len() != roots.len() {
+            let counts = format!(
+                "the number of replacements is {}, and that of roots is {}",
+                replacements.len(),
+                roots.len()
+            );
+            return Err(keyword
+                .error(counts)
+                .with_help("a root is an item of `match` that no later item uses"));
+        }
+        parser.expect("}")?;
+        Ok(Rule {
+            name: name.into(),
+            family: self.family.clone(),
+            numerics,
+            bound,
+            reason,
+            variables,
+            depth: roots.iter().map(pattern::depth).max().unwrap_or(0),
+            roots,
+            guards,
+            lets,
+            replacements,
+            joins,
+            file: self.file.clone(),
+            source: self.source.clone(),
+        })
+    }
+}
+
+fn class(parser: &mut Parser<'_>) -> Result<(Numerics, Option<f64>), Diagnostic> {
+    let help =
+        "say what the rule does to numbers: `exact`, `reassociate`, `finite` or `approximate within BOUND`";
+    parser.expect(":").map_err(|error| error.with_help(help))?;
+    let name = parser.name().map_err(|error| error.with_help(help))?;
+    let unknown = || name.span.unknown("class of numerics", &name.text, []).with_help(help);
+    let numerics = Numerics::from_name(&name.text).ok_or_else(unknown)?;
+    if numerics != Numerics::Approximate {
+        return Ok((numerics, None));
+    }
+    parser
+        .expect("within")
+        .map_err(|error| error.with_help("state the error that it may add: `approximate within 1e-3`"))?;
+    match *parser.token() {
+        Token::Float(bound) => parser.advance().map(|_| (numerics, Some(bound))),
+        Token::Integer(bound) => parser.advance().map(|_| (numerics, Some(bound as f64))),
+        _ => Err(parser.expected("a number")),
+    }
+}
+
+fn list<'s, T>(
+    parser: &mut Parser<'s>,
+    item: fn(&mut Parser<'s>) -> Result<T, Diagnostic>,
+) -> Result<Vec<T>, Diagnostic> {
+    let mut items = vec![item(parser)?];
+    while parser.eat(",")? {
+        items.push(item(parser)?);
+    }
+    Ok(items)
+}
+
+/// The comment lines that end `gap`, with no blank line after them, as one line.
+fn comment_above(gap: &str) -> String {
+    let lines = gap.trim_start_matches('\u{feff}').trim_end_matches([' ', '\t']).lines().rev();
+    let mut lines: Vec<&str> = lines.map_while(|line| line.trim().strip_prefix('#')).map(str::trim).collect();
+    lines.reverse();
+    lines.join(" ")
+}
+
+/// Checks that an expression names only what is bound, and calls functions as they ask.
+pub(crate) fn check_names(syntax: &Syntax, bound: &[String]) -> Result<(), Diagnostic> {
+    let is_built_in = |function: &str, arguments: usize| match function {
+        "shape" | "rank" | "dtype" => arguments == 1,
+        "dim" | "min" | "max" => arguments == 2,
+        _ => DType::from_name(function).is_some() && arguments == 1,
+    };
+    match &syntax.form {
+        Form::Name(name) if !bound.contains(name) && name != "pi" && DType::from_name(name).is_none() => {
+            let nearest = syntax.span.unknown("name", name, bound.iter().map(String::as_str)).help;
+            let error = syntax.span.error(format!("`{name}` is not bound"));
+            Err(error
+                .with_help(nearest.unwrap_or_else(|| format!("the names here are: {}", bound.join(", ")))))
+        }
+        Form::Call(name, arguments) if !is_built_in(&name.text, arguments.len()) => {
+            let function = Function::find_among(name, &FUNCTIONS)?;
+            let sorted = function.sort(name, arguments)?;
+            for (given, attribute) in sorted.attributes.iter().zip(&function.attributes) {
+                match given {
+                    Some(word) if attribute.kind == AttributeKind::Name && word.as_name().is_some() => {}
+                    Some(given) => check_names(given, bound)?,
+                    None if attribute.default.is_some() => {}
+                    None => {
+                        let error = name.span.error(format!("`{}` needs `{}`", name.text, attribute.name));
+                        return Err(error.with_help(format!("call it as `{}`", function.signature())));
+                    }
+                }
+            }
+            sorted.operands.into_iter().try_for_each(|operand| check_names(operand, bound))
+        }
+        _ => syntax.children().into_iter().try_for_each(|child| check_names(child, bound)),
+    }
+}

@@ -1,0 +1,107 @@
+//! A set of rules, with the guards that they may name.
+//!
+//! Invariant: names are unique, and every rule in a set has been resolved against the set's guards.
+
+use std::sync::{Arc, LazyLock};
+
+use tensmith_ir::Refusal;
+
+use crate::guards::{self, Arguments, Guard, Parameter};
+use crate::{Rule, parse};
+
+macro_rules! families {
+    ($($family:literal),*) => { [$((concat!($family, ".rules"), include_str!(concat!("../rules/", $family, ".rules")))),*] };
+}
+
+const LIBRARY: &[(&str, &str)] = &families![
+    "activations",
+    "attention",
+    "bias",
+    "casts",
+    "convolution",
+    "identities",
+    "matmul",
+    "normalization",
+    "projections",
+    "slices",
+    "views"
+];
+
+/// The name under which constant folding, which is not written as a rule, is traced and disabled.
+pub const FOLD_CONSTANTS: &str = "fold_constants";
+
+/// A mistake in a rule or in the name of one. It shows the line with a caret, where there is a line.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct RuleError(pub(crate) String);
+
+/// Rules and guards. Cloning is cheap.
+#[derive(Clone, Debug)]
+pub struct RuleSet {
+    rules: Vec<Arc<Rule>>,
+    guards: Vec<Guard>,
+}
+
+impl RuleSet {
+    /// The built-in guards, and no rules.
+    pub fn empty() -> RuleSet {
+        RuleSet { rules: Vec::new(), guards: guards::builtin() }
+    }
+
+    /// The built-in guards and rules.
+    pub fn builtin() -> RuleSet {
+        static BUILTIN: LazyLock<RuleSet> = LazyLock::new(|| {
+            let mut set = RuleSet::empty();
+            for (file, text) in LIBRARY {
+                set.add_text(file, text).unwrap_or_else(|error| panic!("a built-in rule is wrong: {error}"));
+            }
+            set
+        });
+        BUILTIN.clone()
+    }
+
+    /// Adds the rules in `text`, or none of them, and returns them. Errors name `file`, and its stem
+    /// is the family of the rules.
+    pub fn add_text(&mut self, file: &str, text: &str) -> Result<&[Arc<Rule>], RuleError> {
+        let (first, added) = (self.rules.len(), parse::rules(file, text, self)?);
+        self.rules.extend(added.into_iter().map(Arc::new));
+        Ok(&self.rules[first..])
+    }
+
+    /// Adds a guard that rules added later can name. It gets one argument for each of `parameters`.
+    pub fn add_guard(
+        &mut self,
+        name: &str,
+        parameters: &[Parameter],
+        test: impl Fn(&Arguments<'_>) -> Result<(), Refusal> + Send + Sync + 'static,
+    ) -> Result<(), RuleError> {
+        if self.guards.iter().any(|guard| guard.name() == name) {
+            return Err(RuleError(format!(
+                "there is already a guard named `{name}`\nhelp: choose another name"
+            )));
+        }
+        self.guards.push(Guard::new(name, parameters, "", Arc::new(test)));
+        Ok(())
+    }
+
+    /// The rules, in the order in which they were added.
+    pub fn rules(&self) -> &[Arc<Rule>] {
+        &self.rules
+    }
+
+    /// The guards, in the order in which they were added.
+    pub fn guards(&self) -> &[Guard] {
+        &self.guards
+    }
+
+    /// The rule or the family of rules with this name. [`FOLD_CONSTANTS`] is known, and holds none.
+    pub fn find(&self, name: &str) -> Result<Vec<&Arc<Rule>>, RuleError> {
+        let found: Vec<_> = self.rules.iter().filter(|rule| rule.answers_to(name)).collect();
+        if !found.is_empty() || name == FOLD_CONSTANTS {
+            return Ok(found);
+        }
+        let names = self.rules.iter().flat_map(|rule| [&*rule.name, &*rule.family]).chain([FOLD_CONSTANTS]);
+        let nearest = names.min_by_key(|known| strsim::levenshtein(name, known)).unwrap_or(FOLD_CONSTANTS);
+        Err(RuleError(format!("there is no rule named `{name}`\nhelp: the nearest name is `{nearest}`")))
+    }
+}
