@@ -1,4 +1,13 @@
 //! The runtime of tensmith: devices, threads, matmul, attention, convolution and the executor.
+//!
+//! [`Executable::load`] turns a schedule, its memory plan and one [`Device`] for each target into
+//! something that runs. Invariant: every decision about *what* runs *where* was made before, and is
+//! in the schedule. The runtime never falls back to another device.
 
+pub mod device;
+mod executor;
 pub mod library;
 pub mod pool;
+
+pub use device::{CpuDevice, Device, DeviceError, SoftDevice};
+pub use executor::{CancelToken, Executable, Instance, Limits, RunError, RunOptions, StepProfile};

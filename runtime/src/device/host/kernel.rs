@@ -1,0 +1,181 @@
+//! Runs a generated kernel: by itself, cut into boxes for the pool, or as a library's epilogue.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use tensmith_codegen::{BadIndex, CompiledKernel, KernelArgs};
+use tensmith_ir::Kernel;
+use tensmith_ir::schedule::BufferId;
+
+use crate::device::{Frame, SizeId, Sizes};
+use crate::library::{Block, Destination};
+use crate::pool::Pool;
+
+/// About two microseconds of a kernel's work, which is what it costs to bring in another thread.
+const WORK_PER_TASK: u64 = 1 << 16;
+/// More tasks than threads let a fast thread help a slow one.
+const TASKS_PER_THREAD: usize = 4;
+
+/// A kernel with the places of its arguments.
+pub(super) struct KernelCall {
+    /// A position in the module.
+    pub kernel: usize,
+    pub buffers: Vec<BufferId>,
+    sizes: Vec<SizeId>,
+    parallel: Vec<SizeId>,
+}
+
+/// Room for the arguments of one call, kept from one launch to the next.
+#[derive(Default)]
+pub(super) struct Arguments {
+    /// Host addresses.
+    buffers: Vec<usize>,
+    sizes: Vec<i64>,
+}
+
+impl KernelCall {
+    pub fn new(position: usize, kernel: &Kernel, buffers: Vec<BufferId>, sizes: &mut Sizes) -> KernelCall {
+        KernelCall {
+            kernel: position,
+            buffers,
+            sizes: sizes.ids(&kernel.size_arguments()),
+            parallel: sizes.ids(&kernel.parallel),
+        }
+    }
+
+    fn bind<'a>(
+        &self,
+        code: &'a CompiledKernel,
+        frame: Frame<'_>,
+        arguments: &'a mut Arguments,
+    ) -> Bound<'a> {
+        arguments.buffers.clear();
+        arguments.buffers.extend(self.buffers.iter().map(|buffer| frame.buffers[buffer.0].address as usize));
+        arguments.sizes.clear();
+        arguments.sizes.extend(self.sizes.iter().map(|size| frame.sizes[size.0]));
+        Bound { code, arguments, fault: OnceLock::new() }
+    }
+
+    /// Runs every point.
+    ///
+    /// # Safety
+    /// As for [`crate::device::Code::launch`].
+    pub unsafe fn run(
+        &self,
+        code: &CompiledKernel,
+        frame: Frame<'_>,
+        arguments: &mut Arguments,
+        pool: &Pool,
+    ) -> Result<(), BadIndex> {
+        let (cols, outer) = self.parallel.split_last().expect("a kernel has a parallel loop");
+        let (rows, cols) =
+            (outer.iter().fold(1, |rows, &size| frame.count(size).saturating_mul(rows)), frame.count(*cols));
+        if rows == 0 || cols == 0 {
+            return Ok(());
+        }
+        let bound = self.bind(code, frame, arguments);
+        let work =
+            code.work_per_point(&bound.arguments.sizes).saturating_mul(rows.saturating_mul(cols) as u64);
+        let threads = pool.threads();
+        let tasks = match usize::try_from(work / WORK_PER_TASK).unwrap_or(usize::MAX) {
+            _ if threads == 1 => 1,
+            worth if worth < threads => worth.max(1),
+            worth => (worth / threads).min(TASKS_PER_THREAD) * threads,
+        };
+        if tasks == 1 && code.scratch_bytes(&bound.arguments.sizes) == 0 {
+            // SAFETY: the box is the whole nest, whose memory the caller vouches for.
+            unsafe { bound.call(0..rows, 0..cols, (std::ptr::null(), 0), &mut []) };
+            return bound.result();
+        }
+        let grain = code.grain();
+        let (row_grains, col_grains) = (rows.div_ceil(grain.rows), cols.div_ceil(grain.cols));
+        // Whole rows are best, unless they are too few to come out even.
+        let row_parts = if row_grains >= 4 * tasks || row_grains % tasks == 0 || col_grains < tasks {
+            tasks.min(row_grains)
+        } else {
+            1
+        };
+        let col_parts = (tasks / row_parts).min(col_grains);
+        pool.for_each(row_parts * col_parts, code.scratch_bytes(&bound.arguments.sizes), |task, scratch| {
+            let rows = part(rows, grain.rows, row_parts, task / col_parts);
+            let cols = part(cols, grain.cols, col_parts, task % col_parts);
+            // SAFETY: the boxes lie inside the nest and do not overlap.
+            unsafe { bound.call(rows, cols, (std::ptr::null(), 0), scratch) };
+        });
+        bound.result()
+    }
+
+    /// Calls `library` with a destination that hands each block to this kernel.
+    ///
+    /// # Safety
+    /// As for [`KernelCall::run`], and the library's result has the kernel's rows and columns.
+    pub unsafe fn run_after(
+        &self,
+        code: &CompiledKernel,
+        frame: Frame<'_>,
+        arguments: &mut Arguments,
+        library: impl FnOnce(Destination<'_>),
+    ) -> Result<(), BadIndex> {
+        let bound = self.bind(code, frame, arguments);
+        let run = |block: &Block, scratch: &mut [u8]| {
+            // SAFETY: the library gives each point of its result once, with a tile that covers the block.
+            unsafe {
+                bound.call(
+                    block.rows.clone(),
+                    block.cols.clone(),
+                    (block.tile, block.tile_row_stride),
+                    scratch,
+                )
+            }
+        };
+        library(Destination::Epilogue {
+            scratch_bytes: code.scratch_bytes(&bound.arguments.sizes),
+            run: &run,
+        });
+        bound.result()
+    }
+}
+
+/// The `index`th of `parts` nearly equal pieces of `0..total`, cut at multiples of `grain`.
+fn part(total: usize, grain: usize, parts: usize, index: usize) -> Range<usize> {
+    let border = |index: usize| (total.div_ceil(grain) * index / parts * grain).min(total);
+    border(index)..border(index + 1)
+}
+
+struct Bound<'a> {
+    code: &'a CompiledKernel,
+    arguments: &'a Arguments,
+    fault: OnceLock<BadIndex>,
+}
+
+impl Bound<'_> {
+    /// # Safety
+    /// As for [`CompiledKernel::call`].
+    unsafe fn call(
+        &self,
+        rows: Range<usize>,
+        cols: Range<usize>,
+        (tile, tile_row_stride): (*const u8, usize),
+        scratch: &mut [u8],
+    ) {
+        let args = KernelArgs {
+            buffers: self.arguments.buffers.as_ptr().cast(),
+            sizes: self.arguments.sizes.as_ptr(),
+            row_start: rows.start,
+            row_end: rows.end,
+            col_start: cols.start,
+            col_end: cols.end,
+            tile,
+            tile_row_stride,
+            scratch: scratch.as_mut_ptr(),
+        };
+        // SAFETY: `bind` listed the buffers and sizes in the kernel's order; the caller vouches for the rest.
+        if let Err(fault) = unsafe { self.code.call(&args) } {
+            self.fault.get_or_init(|| fault);
+        }
+    }
+
+    fn result(self) -> Result<(), BadIndex> {
+        self.fault.into_inner().map_or(Ok(()), Err)
+    }
+}

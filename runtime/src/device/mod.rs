@@ -1,0 +1,159 @@
+//! The interface between the executor and anything that holds memory and runs steps.
+//!
+//! Invariant: the executor never reads through a [`DeviceSlice`] that is not the host's. It only
+//! offsets one within its allocation, and hands it back to the device that gave it.
+
+mod frame;
+mod host;
+mod soft;
+
+use std::any::Any;
+use std::fmt::Debug;
+use std::ops::Range;
+
+pub use frame::{DeviceSlice, Frame, Memory, SizeId, Sizes};
+pub use host::CpuDevice;
+pub use soft::SoftDevice;
+use tensmith_ir::schedule::{BufferId, DeviceId};
+use tensmith_ir::{Op, Refusal, Schedule, Target, Type};
+
+/// Something that runs steps in memory of its own.
+pub trait Device: Debug + Send + Sync {
+    /// What the compiler needs to know of it.
+    fn target(&self) -> &Target;
+
+    /// Whether it can run `op` on these types, and if not, why.
+    fn supports(&self, op: &Op, operands: &[&Type], result: &Type) -> Result<(), Refusal> {
+        self.target().supports(op, operands, result)
+    }
+
+    /// All the memory that it has.
+    fn capacity_bytes(&self) -> u64;
+
+    /// Memory that is aligned to [`tensmith_ir::schedule::ALIGNMENT_BYTES`], and freed on drop.
+    fn allocate(&self, bytes: u64, contents: Contents) -> Result<Memory, DeviceError>;
+
+    /// Compiles the computations that `schedule` gives to the device `id`, and enters in `sizes`
+    /// each dim whose value a launch will need.
+    fn compile(
+        &self,
+        schedule: &Schedule,
+        id: DeviceId,
+        sizes: &mut Sizes,
+    ) -> Result<Box<dyn Code>, DeviceError>;
+
+    /// A new line of work, for one thread at a time and one [`Code`].
+    fn queue(&self) -> Result<Box<dyn Queue>, DeviceError>;
+}
+
+/// What new memory holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Contents {
+    Unspecified,
+    Zeros,
+}
+
+/// One device's share of a schedule, ready to launch.
+pub trait Code: Send + Sync {
+    /// Tells the code that `buffer` now has its final contents, so that it can lay them out in a
+    /// form of its own. The answer says how the steps of a run will still use the buffer itself.
+    ///
+    /// # Safety
+    /// `frame` has the buffer, filled, and the values of the constant sizes.
+    unsafe fn adopt(&mut self, _: &Schedule, _: BufferId, _: Frame<'_>) -> Result<Use, DeviceError> {
+        Ok(Use::Aligned)
+    }
+
+    /// Whether a series of steps runs faster in one launch, as a replayed graph does, than one by one.
+    fn launches_series(&self) -> bool {
+        false
+    }
+
+    /// Starts the computations at these positions of [`Schedule::all_steps`].
+    ///
+    /// # Safety
+    /// `frame` has the sizes for dims that pass the schedule's checks, and memory of those sizes for
+    /// the steps' buffers, which nothing else writes until `queue` has finished.
+    unsafe fn launch(
+        &self,
+        steps: Range<usize>,
+        frame: Frame<'_>,
+        queue: &mut dyn Queue,
+    ) -> Result<(), DeviceError>;
+}
+
+/// How steps read a constant buffer, from the weakest need to the strongest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Use {
+    /// Not at all.
+    None,
+    /// At any address.
+    Unaligned,
+    /// At a multiple of the size of its elements.
+    Aligned,
+}
+
+/// Work that a device does in the order in which it was given.
+pub trait Queue: Any + Send {
+    /// Copies between slices of one size. When this returns, the device is done with the host's side.
+    ///
+    /// # Safety
+    /// Both are live memory of the kinds that `direction` says, and they do not overlap.
+    unsafe fn copy(
+        &mut self,
+        from: DeviceSlice,
+        to: DeviceSlice,
+        direction: Direction,
+    ) -> Result<(), DeviceError>;
+
+    /// Waits for all work, and reports the first fault in it.
+    fn finish(&mut self) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
+    /// Memory that the queue keeps for its next launch.
+    fn held_bytes(&self) -> u64 {
+        0
+    }
+}
+
+/// Which way a copy goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Direction {
+    HostToDevice,
+    DeviceToHost,
+    WithinDevice,
+}
+
+/// The queue that [`Device::queue`] made, as its own type.
+fn own_queue<Q: Queue>(queue: &mut dyn Queue) -> &mut Q {
+    (queue as &mut dyn Any).downcast_mut().expect("code is launched on a queue of its own device")
+}
+
+/// Why a device could not do something.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum DeviceError {
+    #[error(
+        "{device} is out of memory: {needed} bytes are needed, and {free} are free\nhelp: use smaller inputs, or drop other programs"
+    )]
+    OutOfMemory { device: String, needed: u64, free: u64 },
+    /// `step` is a position in [`Schedule::all_steps`].
+    #[error("index {index} is out of range for an axis of size {size}")]
+    BadIndex { step: usize, index: i64, size: i64 },
+    #[error("{device}: out of bounds: {access}")]
+    OutOfBounds { device: String, access: String },
+    #[error("{device} is not available: {reason}\nhelp: choose another device")]
+    Unavailable { device: String, reason: String },
+    #[error("{device}: {cause}")]
+    Failed { device: String, cause: String },
+}
+
+impl DeviceError {
+    fn failed(target: &Target, cause: impl ToString) -> DeviceError {
+        DeviceError::Failed { device: target.name.clone(), cause: cause.to_string() }
+    }
+}

@@ -1,0 +1,73 @@
+//! The settings of a program and of one run.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
+
+use super::RunError;
+
+/// How much memory a program may take.
+#[derive(Clone, Debug)]
+pub struct Limits {
+    /// The most that the weights and one instance may need on each device, in the order of the
+    /// schedule's targets. Where there is no entry, the device's capacity is the limit.
+    pub memory_bytes: Vec<Option<u64>>,
+    /// The most workspace that is kept between runs, over all threads and devices.
+    pub idle_bytes: u64,
+}
+
+impl Default for Limits {
+    fn default() -> Limits {
+        Limits { memory_bytes: Vec::new(), idle_bytes: 1 << 30 }
+    }
+}
+
+/// The settings of one run.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RunOptions<'a> {
+    /// Values for symbols, such as those that are in no input's shape.
+    pub dims: &'a [(&'a str, i64)],
+    /// Stops the run at the next step or iteration.
+    pub cancel: Option<&'a CancelToken>,
+    /// Stops the run at the first step or iteration after this time.
+    pub deadline: Option<Instant>,
+}
+
+impl RunOptions<'_> {
+    #[inline]
+    pub(super) fn may_go_on(&self) -> Result<(), RunError> {
+        if self.cancel.is_some_and(CancelToken::is_cancelled) {
+            Err(RunError::Cancelled)
+        } else if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            Err(RunError::DeadlinePassed)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// Lets one thread stop the runs of others. Clones are the same token.
+#[derive(Clone, Debug, Default)]
+pub struct CancelToken(Arc<AtomicBool>);
+
+impl CancelToken {
+    /// A token that is not cancelled.
+    pub fn new() -> CancelToken {
+        CancelToken::default()
+    }
+
+    /// Makes every run that has this token fail, until [`CancelToken::reset`].
+    pub fn cancel(&self) {
+        self.0.store(true, Relaxed);
+    }
+
+    /// Lets runs go on again.
+    pub fn reset(&self) {
+        self.0.store(false, Relaxed);
+    }
+
+    /// Whether runs are to stop.
+    pub fn is_cancelled(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+}

@@ -1,0 +1,330 @@
+//! The outermost machine of a run: takes the caller's tensors by name, and holds the state.
+//!
+//! Invariant: steps start only after every input has been checked against its declaration, so a
+//! caller's mistake leaves the state as it was.
+
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use tensmith_ir::{Bindings, Input, Symbol, Tensor, TensorMut, TensorRef};
+
+use super::machine::{Machine, Outputs, Run, copy_bindings};
+use super::queues::HOST;
+use super::routine::Routine;
+use super::signature::{self, Described};
+use super::{RunError, RunOptions};
+use crate::device::{Contents, DeviceSlice, Memory};
+
+/// The names by which a caller refers to the parts of a routine.
+pub(super) struct Names {
+    inputs: Directory,
+    states: Directory,
+    outputs: Directory,
+    symbols: Vec<Symbol>,
+    /// The inputs for which [`signature::complete`] has something to do.
+    compound: Vec<usize>,
+}
+
+impl Names {
+    pub fn new(routine: &Routine) -> Names {
+        let inputs = routine.schedule.inputs.iter().map(|(input, _)| input).enumerate();
+        let named = |is_state: bool| {
+            inputs
+                .clone()
+                .filter(move |(at, _)| routine.is_state(*at) == is_state)
+                .map(|(at, x)| (x.name.clone(), at))
+        };
+        let mut symbols = routine.free_symbols();
+        symbols.sort();
+        symbols.dedup_by_key(|symbol| symbol.name());
+        Names {
+            inputs: Directory::new("input", named(false)),
+            states: Directory::new("state", named(true)),
+            outputs: Directory::new(
+                "output",
+                routine.schedule.outputs.iter().map(|output| output.name.clone()).zip(0..),
+            ),
+            compound: inputs
+                .clone()
+                .filter(|(_, input)| signature::is_compound(input))
+                .map(|(at, _)| at)
+                .collect(),
+            symbols,
+        }
+    }
+
+    pub fn has_state(&self) -> bool {
+        !self.states.entries.is_empty()
+    }
+
+    pub fn state(&self, name: &str) -> Result<usize, RunError> {
+        self.states.find(name, 0)
+    }
+
+    pub fn symbol(&self, name: &str) -> Result<Symbol, RunError> {
+        let found = self.symbols.iter().find(|symbol| symbol.name() == name).copied();
+        found.ok_or_else(|| RunError::unknown("dim", name, self.symbols.iter().map(|symbol| symbol.name())))
+    }
+}
+
+struct Directory {
+    kind: &'static str,
+    entries: Vec<(String, usize)>,
+    positions: FxHashMap<String, usize>,
+}
+
+impl Directory {
+    fn new(kind: &'static str, entries: impl Iterator<Item = (String, usize)>) -> Directory {
+        let entries: Vec<_> = entries.collect();
+        Directory { kind, positions: entries.iter().cloned().collect(), entries }
+    }
+
+    /// The position of `name`, which is most likely that of the entry `guess`.
+    #[inline]
+    fn find(&self, name: &str, guess: usize) -> Result<usize, RunError> {
+        let guessed =
+            self.entries.get(guess).filter(|(entry, _)| entry == name).map(|(_, position)| position);
+        let found = guessed.or_else(|| self.positions.get(name)).copied();
+        found.ok_or_else(|| {
+            RunError::unknown(self.kind, name, self.entries.iter().map(|(name, _)| name.as_str()))
+        })
+    }
+
+    /// Notes in `given`, for each position, which of `names` it has.
+    #[inline]
+    fn assign<'a>(
+        &self,
+        names: impl Iterator<Item = &'a str>,
+        given: &mut [Option<usize>],
+    ) -> Result<(), RunError> {
+        given.fill(None);
+        for (index, name) in names.enumerate() {
+            if given[self.find(name, index)?].replace(index).is_some() {
+                return Err(RunError::Repeated { kind: self.kind, name: name.into() });
+            }
+        }
+        Ok(())
+    }
+}
+
+struct State {
+    shape: Vec<usize>,
+    memory: Memory,
+}
+
+pub(super) struct Session {
+    pub machine: Machine,
+    /// The dims that hold for every run.
+    pub fixed: Bindings,
+    given: Bindings,
+    /// By input; none until it is first needed.
+    states: Vec<Option<State>>,
+    /// By input and by output: the position in the caller's list.
+    given_inputs: Vec<Option<usize>>,
+    given_places: Vec<Option<usize>>,
+}
+
+impl Session {
+    pub fn new(routine: &Routine) -> Result<Session, RunError> {
+        let (inputs, outputs) = (routine.schedule.inputs.len(), routine.schedule.outputs.len());
+        Ok(Session {
+            machine: Machine::new(routine)?,
+            fixed: Bindings::new(),
+            given: Bindings::new(),
+            states: (0..inputs).map(|_| None).collect(),
+            given_inputs: vec![None; inputs],
+            given_places: vec![None; outputs],
+        })
+    }
+
+    pub fn run(
+        &mut self,
+        (routine, names): (&Routine, &Names),
+        inputs: &[(&str, TensorRef<'_>)],
+        places: &mut [(&str, TensorMut<'_>)],
+        options: &RunOptions<'_>,
+        times: Option<&mut [Duration]>,
+    ) -> Result<Vec<Tensor>, RunError> {
+        names.inputs.assign(inputs.iter().map(|(name, _)| *name), &mut self.given_inputs)?;
+        names.outputs.assign(places.iter().map(|(name, _)| *name), &mut self.given_places)?;
+        self.bind(routine, names, options, &|index| (&inputs[index].1).into())?;
+
+        let mut copies = Vec::new();
+        for &(_, position) in &names.inputs.entries {
+            let (input, buffer) = &routine.schedule.inputs[position];
+            let tensor = &inputs[self.given_inputs[position].expect("binding found every input")].1;
+            let (mut slice, bytes) =
+                (DeviceSlice::of_host(tensor.bytes()), self.machine.size_bytes(routine, *buffer));
+            if !slice.is_aligned_for(tensor.dtype())
+                || !signature::has_declared_layout(input, tensor.into(), &self.given)?
+            {
+                routine.check_limit(HOST, bytes)?;
+                let copy = signature::relaid(input, tensor, &self.given, bytes)?;
+                slice = DeviceSlice::of_host(copy.bytes());
+                copies.push(copy);
+            }
+            self.machine.buffers[buffer.0] = slice.part(0, bytes);
+        }
+        let mut outputs =
+            CallersOutputs { routine, given: &self.given_places, places, allocated: Vec::new() };
+        // SAFETY: `bind` entered the states. Each input has its declared shape and layout, and
+        // `inputs` or `copies` holds it until this returns.
+        unsafe { self.machine.execute(routine, &mut Run { options, outputs: &mut outputs, times }) }?;
+        Ok(outputs.finish())
+    }
+
+    /// Binds the dims, and enters the states. `described` gives the input at a position of the caller's list.
+    #[inline]
+    fn bind<'a>(
+        &mut self,
+        routine: &Routine,
+        names: &Names,
+        options: &RunOptions<'_>,
+        described: &dyn Fn(usize) -> Described<'a>,
+    ) -> Result<(), RunError> {
+        copy_bindings(&self.fixed, &mut self.given)?;
+        for &(name, value) in options.dims {
+            self.given.bind(names.symbol(name)?, value)?;
+        }
+        let declared = &routine.schedule.inputs;
+        let tensor = |position: usize| match (self.given_inputs[position], &self.states[position]) {
+            (Some(index), _) => Some(("input", described(index))),
+            (None, state) => state
+                .as_ref()
+                .map(|state| ("state", Described::row_major(declared[position].0.ty.dtype, &state.shape))),
+        };
+        for (position, (input, _)) in declared.iter().enumerate() {
+            match tensor(position) {
+                Some((kind, given)) => signature::bind(kind, input, given, &mut self.given)?,
+                None if routine.is_state(position) => {}
+                None => {
+                    return Err(RunError::Missing {
+                        name: input.name.clone(),
+                        expected: input.ty.to_string(),
+                    });
+                }
+            }
+        }
+        for &position in &names.compound {
+            if let Some((kind, given)) = tensor(position) {
+                signature::complete(kind, &declared[position].0, given, &mut self.given)?;
+            }
+        }
+        self.machine.bind(routine, &self.given)?;
+        for &(_, position) in &names.states.entries {
+            let (input, buffer) = &declared[position];
+            let state = match &mut self.states[position] {
+                Some(state) => state,
+                none => {
+                    none.insert(State::zeros(routine, position, self.given.eval_shape(&input.ty.shape)?)?)
+                }
+            };
+            self.machine.buffers[buffer.0] = state.memory.slice();
+        }
+        Ok(())
+    }
+
+    pub fn read_state(&mut self, routine: &Routine, position: usize) -> Result<Tensor, RunError> {
+        let (input, buffer) = &routine.schedule.inputs[position];
+        let Some(state) = &self.states[position] else {
+            return Ok(Tensor::zeros(input.ty.dtype, &self.fixed.eval_shape(&input.ty.shape)?)?);
+        };
+        let mut tensor = Tensor::zeros(input.ty.dtype, &state.shape)?;
+        let to = DeviceSlice::of_host_mut(tensor.bytes_mut());
+        // SAFETY: the tensor is new, and has the state's dtype and shape.
+        unsafe { self.machine.queues.copy((routine.device_of(*buffer), state.memory.slice()), (HOST, to)) }?;
+        Ok(tensor)
+    }
+
+    pub fn write_state(
+        &mut self,
+        routine: &Routine,
+        position: usize,
+        tensor: TensorRef<'_>,
+    ) -> Result<(), RunError> {
+        let (input, buffer): &(std::sync::Arc<Input>, _) = &routine.schedule.inputs[position];
+        signature::bind("state", input, (&tensor).into(), &mut self.fixed.clone())?;
+        let dense = tensor.strides().map(|_| tensor.to_tensor()).transpose()?;
+        let from = DeviceSlice::of_host(dense.as_ref().map_or(tensor.bytes(), Tensor::bytes));
+        self.states[position].take_if(|state| state.shape != tensor.shape());
+        let state = match &mut self.states[position] {
+            Some(state) => state,
+            none => none.insert(State::zeros(routine, position, tensor.shape().to_vec())?),
+        };
+        // SAFETY: the state has the tensor's dtype and shape, and is not the caller's to borrow.
+        unsafe {
+            self.machine.queues.copy((HOST, from), (routine.device_of(*buffer), state.memory.slice()))
+        }?;
+        Ok(self.machine.queues.finish()?)
+    }
+
+    pub fn reset_state(&mut self) {
+        self.states.fill_with(|| None);
+    }
+}
+
+impl State {
+    fn zeros(routine: &Routine, position: usize, shape: Vec<usize>) -> Result<State, RunError> {
+        let (input, buffer) = &routine.schedule.inputs[position];
+        let bytes = shape
+            .iter()
+            .fold(input.ty.dtype.size_bytes() as u64, |bytes, &size| bytes.saturating_mul(size as u64));
+        routine.check_limit(routine.device_of(*buffer), bytes)?;
+        Ok(State {
+            shape,
+            memory: routine.devices[routine.device_of(*buffer)].allocate(bytes, Contents::Zeros)?,
+        })
+    }
+}
+
+struct CallersOutputs<'a, 'n, 't> {
+    routine: &'a Routine,
+    given: &'a [Option<usize>],
+    places: &'a mut [(&'n str, TensorMut<'t>)],
+    /// The outputs that have no place, or a misaligned one, each with its position.
+    allocated: Vec<(usize, Tensor)>,
+}
+
+impl Outputs for CallersOutputs<'_, '_, '_> {
+    fn place(&mut self, position: usize, shape: &[usize], _: u64) -> Result<DeviceSlice, RunError> {
+        let output = &self.routine.schedule.outputs[position];
+        if let Some(index) = self.given[position] {
+            let place = &mut self.places[index].1;
+            // Comparing slices would call `memcmp`, which is slow on the dangling address of an empty one.
+            if place.dtype() != output.ty.dtype || !place.shape().iter().eq(shape) {
+                let expected = tensmith_ir::Type::new(output.ty.dtype, shape.iter().copied());
+                return Err(signature::mismatch(
+                    "output",
+                    &output.name,
+                    &expected,
+                    Described::row_major(place.dtype(), place.shape()),
+                    &Bindings::new(),
+                ));
+            }
+            let slice = DeviceSlice::of_host_mut(place.bytes_mut());
+            if slice.is_aligned_for(output.ty.dtype) {
+                return Ok(slice);
+            }
+        }
+        let mut tensor = Tensor::zeros(output.ty.dtype, shape)?;
+        let slice = DeviceSlice::of_host_mut(tensor.bytes_mut());
+        self.allocated.push((position, tensor));
+        Ok(slice)
+    }
+}
+
+impl CallersOutputs<'_, '_, '_> {
+    /// The outputs that have no place, in order.
+    #[inline]
+    fn finish(mut self) -> Vec<Tensor> {
+        let mut returned = Vec::new();
+        self.allocated.sort_unstable_by_key(|(position, _)| *position);
+        for (position, tensor) in self.allocated {
+            match self.given[position] {
+                Some(index) => self.places[index].1.bytes_mut().copy_from_slice(tensor.bytes()),
+                None => returned.push(tensor),
+            }
+        }
+        returned
+    }
+}
