@@ -1,1 +1,62 @@
 //! An optimizing compiler for tensor programs.
+//!
+//! A [`Model`] comes from an ONNX file, from text or from a [`Builder`]. [`compile`] rewrites it, fuses
+//! its ops into kernels and generates their code. The [`Program`] then runs at any size, from any thread.
+//!
+//! ```
+//! use tensmith::{Model, Options, TensorRef};
+//!
+//! let model = Model::parse("fn main(x: f32[n, 2], w: f32[2, 2]) { y = relu(matmul(x, w)) \n return y }")?;
+//! let program = tensmith::compile(model, &Options::new())?;
+//! let x = TensorRef::new(&[1, 2], &[1f32, 2.0])?;
+//! let w = TensorRef::new(&[2, 2], &[1f32, -1.0, 3.0, -1.0])?;
+//! let outputs = program.run(&[("x", x), ("w", w)])?;
+//! assert_eq!(outputs["y"].as_slice::<f32>()?, [7.0, 0.0]);
+//! # Ok::<(), tensmith::Error>(())
+//! ```
+//!
+//! What this crate documents is stable. The crates that it is made of are not.
+
+#![forbid(unsafe_code)]
+
+mod device;
+mod error;
+mod explain;
+mod files;
+mod instance;
+mod model;
+mod options;
+mod plan;
+mod profile;
+mod program;
+mod rules;
+mod tensors;
+mod units;
+mod verify;
+mod versions;
+
+pub use device::Device;
+pub use error::{Error, ErrorKind, Result};
+pub use explain::{Explanation, Launch, Listing, MemoryUse, Processor, Refused, explain};
+pub use half::{bf16, f16};
+pub use instance::Instance;
+pub use model::{Model, ValueInfo};
+pub use options::{Options, ThreadPool};
+pub use profile::Profile;
+pub use program::{Inputs, Program, RunOptions, compile};
+pub use rules::Rules;
+pub use tensmith_ir::{
+    AttentionSpec, BuildError, Builder, DType, Dim, Element, Expr, IntoExpr, Numerics, ReduceOp, ReducedDim,
+    Scalar, SharedBytes, SortOrder, Symbol, Tensor, TensorError, TensorMut, TensorRef, Type, dims,
+};
+pub use tensmith_runtime::CancelToken;
+pub use tensors::Tensors;
+#[doc(hidden)]
+pub use units::{Bytes, Elapsed, counted};
+pub use verify::Verification;
+
+/// What a guard written in Rust sees and says. See [`Rules::with_guard`].
+pub mod guard {
+    pub use tensmith_ir::Refusal;
+    pub use tensmith_patterns::guards::{Arguments, Facts, Parameter, User};
+}

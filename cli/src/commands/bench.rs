@@ -1,0 +1,167 @@
+//! `tensmith bench`.
+//!
+//! Invariant: a timed run does what a service's would. It borrows its inputs and reuses its outputs.
+
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+use tensmith::{Bytes, Elapsed, Inputs, Instance, Program, Tensors, counted};
+
+use crate::flags::{CompileFlags, Subject, positive};
+use crate::inputs::{InputFiles, or_random};
+use crate::{Failure, note, say};
+
+#[derive(clap::Args)]
+pub(crate) struct Bench {
+    #[command(flatten)]
+    subject: Subject,
+
+    /// How many runs to time, after two to warm up
+    #[arg(long, value_name = "N", default_value_t = 20, value_parser = positive())]
+    runs: usize,
+
+    /// Time each kernel, beside the ceilings of this machine
+    #[arg(long)]
+    profile: bool,
+
+    /// Measure what a rule, or a family of rules, gains, by timing the model without it too
+    #[arg(long, value_name = "RULE")]
+    ablate: Option<String>,
+
+    /// Print one line of JSON
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    flags: CompileFlags,
+}
+
+const WARM_UP_RUNS: usize = 2;
+
+impl Bench {
+    pub(crate) fn execute(self) -> Result<(), Failure> {
+        let files = InputFiles::read(&self.subject.inputs)?;
+        let start = Instant::now();
+        let (model, options) = (self.subject.open()?, self.flags.options()?);
+        let program = tensmith::compile(&model, &options)?;
+        let compiling = start.elapsed();
+        let tensors = or_random(files.fitted_to(&model)?, &program)?;
+        let inputs = tensors.as_inputs();
+        let start = Instant::now();
+        let mut runner = Runner::start(&program, &inputs)?;
+        let first_result = compiling + start.elapsed();
+        program.notes().iter().for_each(note);
+
+        runner.time(&inputs, WARM_UP_RUNS)?;
+        let [low, median, high] = quartiles(runner.time(&inputs, self.runs)?);
+        let peak = peak_rss_bytes();
+        let mut json = json!({
+            "first_result_ms": first_result.as_secs_f64() * 1e3,
+            "median_ms": median * 1e3,
+            "quartiles_ms": [low * 1e3, high * 1e3],
+            "runs": self.runs,
+            "peak_rss_bytes": peak,
+        });
+        let mut lines = vec![
+            format!("first result  {} ({} to compile)", Elapsed(first_result), Elapsed(compiling)),
+            format!(
+                "median        {} of {} (quartiles {} to {})",
+                elapsed(median),
+                counted(self.runs, "run"),
+                elapsed(low),
+                elapsed(high)
+            ),
+        ];
+        lines.extend(peak.map(|bytes| format!("peak memory   {}", Bytes(bytes))));
+
+        if let Some(rule) = &self.ablate {
+            let ablated = tensmith::compile(&model, &options.disable_rule(rule))?;
+            let (with, without) = (program.explain_for(&inputs)?, ablated.explain_for(&inputs)?);
+            if with.kept() == without.kept() {
+                note(format_args!("`{rule}` changes nothing in this model, so any difference is noise"));
+            }
+            let (time, [low, gain, high]) =
+                self.compare(&mut runner, &mut Runner::start(&ablated, &inputs)?, &inputs)?;
+            json["ablation"] =
+                json!({ "rule": rule, "median_ms": time * 1e3, "gain": gain, "gain_quartiles": [low, high] });
+            let verdict = if low <= 1.0 && 1.0 <= high { ", which is within the noise" } else { "" };
+            lines.push(format!("without it    {}", elapsed(time)));
+            lines.push(format!(
+                "gain          {gain:.3}× from {rule} (quartiles {low:.3} to {high:.3}){verdict}"
+            ));
+        }
+        if self.profile {
+            let profile = program.profile(&inputs, self.runs)?;
+            json["profile"] = serde_json::from_str::<Value>(&profile.to_json())?;
+            lines.push(format!("\n{profile}"));
+        }
+        if self.json { say(json) } else { say(lines.join("\n")) }
+    }
+
+    /// The median time of `other`, and the quartiles of its time over `base`'s. The two take turns, so
+    /// that a noisy spell hits both, and each timed run follows one of its own, so that its caches are warm.
+    fn compare(
+        &self,
+        base: &mut Runner,
+        other: &mut Runner,
+        inputs: Inputs<'_>,
+    ) -> Result<(f64, [f64; 3]), Failure> {
+        other.time(inputs, WARM_UP_RUNS)?;
+        let (mut times, mut ratios) = (Vec::new(), Vec::new());
+        for _ in 0..self.runs {
+            let (with, without) = (base.time(inputs, 2)?[1], other.time(inputs, 2)?[1]);
+            times.push(without);
+            ratios.push(without / with.max(1e-9));
+        }
+        Ok((quartiles(times)[1], quartiles(ratios)))
+    }
+}
+
+/// An instance that has run once, with the outputs of that run to write into.
+struct Runner {
+    instance: Instance,
+    outputs: Tensors,
+}
+
+impl Runner {
+    fn start(program: &Program, inputs: Inputs<'_>) -> Result<Runner, Failure> {
+        let mut instance = program.instance()?;
+        Ok(Runner { outputs: instance.run(inputs)?, instance })
+    }
+
+    /// The seconds that each of `runs` runs takes.
+    fn time(&mut self, inputs: Inputs<'_>, runs: usize) -> Result<Vec<f64>, Failure> {
+        let mut outputs = self.outputs.as_outputs();
+        let mut run = || {
+            let start = Instant::now();
+            self.instance.run_into(inputs, &mut outputs)?;
+            Ok(start.elapsed().as_secs_f64())
+        };
+        (0..runs).map(|_| run()).collect()
+    }
+}
+
+fn quartiles(mut values: Vec<f64>) -> [f64; 3] {
+    values.sort_by(f64::total_cmp);
+    [0.25, 0.5, 0.75].map(|fraction| {
+        let at = fraction * (values.len() - 1) as f64;
+        values[at.floor() as usize] * (1.0 - at.fract()) + values[at.ceil() as usize] * at.fract()
+    })
+}
+
+fn elapsed(seconds: f64) -> Elapsed {
+    Elapsed(Duration::from_secs_f64(seconds))
+}
+
+/// The most memory that the process has had resident, where the system says.
+fn peak_rss_bytes() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kibibytes: u64 = status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse().ok()?;
+    Some(kibibytes * 1024)
+}
+
+#[test]
+fn quartiles_interpolate() {
+    assert_eq!(quartiles(vec![7.0]), [7.0; 3]);
+    assert_eq!(quartiles(vec![4.0, 1.0, 3.0, 2.0]), [1.75, 2.5, 3.25]);
+}

@@ -1,0 +1,84 @@
+//! `tensmith explain`.
+
+use std::path::PathBuf;
+
+use clap::ValueEnum;
+use tensmith::{Device, Explanation, Listing};
+
+use crate::flags::{CompileFlags, Subject};
+use crate::inputs::InputFiles;
+use crate::{Failure, note, say};
+
+#[derive(clap::Args)]
+pub(crate) struct Explain {
+    #[command(flatten)]
+    subject: Subject,
+
+    /// Print one line of JSON
+    #[arg(long, conflicts_with = "emit")]
+    json: bool,
+
+    /// Write a self-contained page with the graphs, the kernels and the memory plan
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+
+    /// The processor for clif and asm, or a device to plan for, which need not be there
+    #[arg(long, value_name = "NAME")]
+    target: Option<String>,
+
+    /// Print what one stage made of the model, in place of the report
+    #[arg(long, value_name = "STAGE")]
+    emit: Option<Stage>,
+
+    #[command(flatten)]
+    flags: CompileFlags,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Stage {
+    /// The graph as it was given
+    Ir,
+    /// The graph after rewriting
+    Optimized,
+    /// The buffers and the steps
+    Schedule,
+    /// Each fused kernel, with its math unexpanded
+    Kernels,
+    /// Cranelift IR
+    Clif,
+    /// Assembly
+    Asm,
+    /// CUDA C
+    Cuda,
+}
+
+impl Explain {
+    pub(crate) fn execute(self) -> Result<(), Failure> {
+        let (model, mut options) = (self.subject.open()?, self.flags.options()?);
+        let mut processor = self.target.as_deref();
+        if let Some(device) = processor.and_then(|name| name.parse::<Device>().ok()) {
+            (options, processor) = (options.device(device), None);
+        }
+        let processor = processor.map_or_else(tensmith::Processor::host, str::parse)?;
+
+        let inputs = InputFiles::read(&self.subject.inputs)?.fitted_to(&model)?.unwrap_or_default();
+        let explanation = Explanation::for_inputs(model, &options, &inputs.as_inputs())?;
+        if let Some(path) = &self.html {
+            explanation.save_html(path)?;
+            note(format_args!("wrote {}", path.display()));
+        }
+        let listing = match self.emit {
+            None if self.json => return say(explanation.to_json()),
+            None if self.html.is_some() => return say(explanation.summary()),
+            None => return say(explanation),
+            Some(Stage::Ir) => Listing::Ir,
+            Some(Stage::Optimized) => Listing::Optimized,
+            Some(Stage::Schedule) => Listing::Schedule,
+            Some(Stage::Kernels) => Listing::Kernels,
+            Some(Stage::Clif) => Listing::Clif(processor),
+            Some(Stage::Asm) => Listing::Asm(processor),
+            Some(Stage::Cuda) => Listing::Cuda,
+        };
+        say(explanation.listing(listing)?)
+    }
+}

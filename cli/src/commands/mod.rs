@@ -1,0 +1,5 @@
+//! The subcommands, one to a file: its arguments, and what it does with them.
+
+pub(crate) mod bench;
+pub(crate) mod explain;
+pub(crate) mod run;

@@ -1,0 +1,134 @@
+//! The arguments of every command that compiles.
+
+use std::path::PathBuf;
+
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use tensmith::{Bytes, Device, Model, Numerics, Options, Rules};
+
+/// The model, and its inputs.
+#[derive(clap::Args)]
+pub(crate) struct Subject {
+    /// A .onnx or .tir file
+    model: PathBuf,
+
+    /// A .npz, .safetensors or .npy file, or NAME=FILE.npy [default: seeded random values]
+    #[arg(long, value_name = "FILE")]
+    pub(crate) inputs: Vec<PathBuf>,
+
+    /// Compute only this output
+    #[arg(long, value_name = "NAME")]
+    select: Vec<String>,
+}
+
+impl Subject {
+    pub(crate) fn open(&self) -> tensmith::Result<Model> {
+        let model = Model::open(&self.model)?;
+        let names: Vec<&str> = self.select.iter().map(String::as_str).collect();
+        if names.is_empty() { Ok(model) } else { model.select_outputs(&names) }
+    }
+}
+
+/// How to compile.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Compiling")]
+pub(crate) struct CompileFlags {
+    /// cpu, soft, soft:xpu, cuda, gpu or auto, or a list in order of preference
+    #[arg(long, value_name = "NAME", value_delimiter = ',', default_value = "cpu")]
+    device: Vec<Device>,
+
+    /// Fail if an op would leave the requested device
+    #[arg(long)]
+    strict_device: bool,
+
+    /// [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = positive())]
+    threads: Option<usize>,
+
+    /// The most memory to use on each device, such as 512M or 2GiB
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<Bytes>,
+
+    /// Fix a symbolic dim
+    #[arg(long, value_name = "NAME=N", value_parser = named_size)]
+    dim: Vec<(String, usize)>,
+
+    /// Give a symbolic dim a maximum
+    #[arg(long, value_name = "NAME=N", value_parser = named_size)]
+    max_dim: Vec<(String, usize)>,
+
+    /// Leave a dim symbolic, but compare costs and make random inputs at this size
+    #[arg(long, value_name = "NAME=N", value_parser = named_size)]
+    typical_dim: Vec<(String, usize)>,
+
+    /// What the compiler may do to the numbers
+    #[arg(long, value_name = "CLASS", default_value_t, value_parser = numerics())]
+    numerics: Numerics,
+
+    /// Let a bias leave an f16 or bf16 matmul, although the result then rounds twice
+    #[arg(long)]
+    unfuse_half: bool,
+
+    /// Add the rules in a file to the built-in ones
+    #[arg(long, value_name = "FILE")]
+    rules: Vec<PathBuf>,
+
+    /// Never apply a rule, or a family of rules
+    #[arg(long, value_name = "RULE", value_delimiter = ',')]
+    disable: Vec<String>,
+
+    /// Keep a rule's results whatever they cost
+    #[arg(long, value_name = "RULE", value_delimiter = ',')]
+    force: Vec<String>,
+
+    /// Apply a rule although it is beyond --numerics
+    #[arg(long, value_name = "RULE", value_delimiter = ',')]
+    allow: Vec<String>,
+
+    /// Apply no rules
+    #[arg(long)]
+    no_rewrite: bool,
+
+    /// Give each op a kernel of its own
+    #[arg(long)]
+    no_fuse: bool,
+}
+
+impl CompileFlags {
+    pub(crate) fn options(&self) -> tensmith::Result<Options> {
+        let mut options = Options::new().devices(self.device.clone()).numerics(self.numerics);
+        if !self.rules.is_empty() {
+            options = options.rules(self.rules.iter().try_fold(Rules::builtin(), Rules::with_file)?);
+        }
+        options = self.threads.into_iter().fold(options, Options::threads);
+        options = self.memory.into_iter().fold(options, |options, Bytes(limit)| options.memory_limit(limit));
+        options = self.dim.iter().fold(options, |options, (name, size)| options.dim(name, *size));
+        options = self.max_dim.iter().fold(options, |options, (name, size)| options.max_dim(name, *size));
+        options =
+            self.typical_dim.iter().fold(options, |options, (name, size)| options.typical_dim(name, *size));
+        options = self.disable.iter().fold(options, |options, rule| options.disable_rule(rule));
+        options = self.force.iter().fold(options, |options, rule| options.force_rule(rule));
+        options = self.allow.iter().fold(options, |options, rule| options.allow_rule(rule));
+        let switches: [(bool, fn(Options) -> Options); 4] = [
+            (self.strict_device, Options::strict_device),
+            (self.unfuse_half, Options::unfuse_half),
+            (self.no_rewrite, Options::no_rewrite),
+            (self.no_fuse, Options::no_fuse),
+        ];
+        Ok(switches.into_iter().filter(|(on, _)| *on).fold(options, |options, (_, set)| set(options)))
+    }
+}
+
+pub(crate) fn positive() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=u64::from(u32::MAX))
+}
+
+fn numerics() -> impl TypedValueParser<Value = Numerics> {
+    let names = PossibleValuesParser::new(Numerics::ALL.iter().map(|class| class.name()));
+    names.try_map(|name| Numerics::from_name(&name).ok_or("no such class"))
+}
+
+fn named_size(text: &str) -> Result<(String, usize), &'static str> {
+    let parsed =
+        text.rsplit_once('=').and_then(|(name, size)| Some((name.trim().into(), size.trim().parse().ok()?)));
+    parsed.ok_or("write a name and a whole number, such as batch=8")
+}

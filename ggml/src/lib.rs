@@ -1,0 +1,1 @@
+//! A ggml back end on the public API of tensmith.

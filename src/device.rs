@@ -1,0 +1,238 @@
+//! The devices that a user can ask for, and how a request becomes a target or an open device.
+//!
+//! Invariant: only `gpu` and `auto` depend on what the machine has, and both say what they chose.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::{Arc, Once, OnceLock};
+
+use tensmith_ir::{DType, GpuKind, Target};
+use tensmith_runtime::{CpuDevice, SoftDevice};
+
+use crate::{Error, ErrorKind, Options, Result};
+
+/// Somewhere to run. It parses from `cpu`, `soft`, `soft:xpu`, `cuda`, `cuda:N`, `gpu` or `auto`.
+///
+/// Clones are the same device: programs compiled for them share its memory.
+#[derive(Clone)]
+#[must_use]
+pub struct Device {
+    kind: Kind,
+    memory_bytes: Option<u64>,
+    lacks_ops: Vec<String>,
+    lacks_dtypes: Vec<DType>,
+    arena: Arc<OnceLock<Arc<SoftDevice>>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Cpu,
+    Soft(GpuKind),
+    Cuda(usize),
+    Gpu,
+    Auto,
+}
+
+const NAMES: &[(&str, Kind)] = &[
+    ("cpu", Kind::Cpu),
+    ("soft", Kind::Soft(GpuKind::Cuda)),
+    ("soft:xpu", Kind::Soft(GpuKind::Xpu)),
+    ("soft:cuda", Kind::Soft(GpuKind::Cuda)),
+    ("cuda", Kind::Cuda(0)),
+    ("gpu", Kind::Gpu),
+    ("auto", Kind::Auto),
+];
+
+impl Device {
+    fn new(kind: Kind) -> Device {
+        Device {
+            kind,
+            memory_bytes: None,
+            lacks_ops: Vec::new(),
+            lacks_dtypes: Vec::new(),
+            arena: Arc::default(),
+        }
+    }
+
+    /// The host's processor.
+    pub fn cpu() -> Device {
+        Device::new(Kind::Cpu)
+    }
+
+    /// A stand-in for a CUDA GPU whose kernels run on the host. It is for checking, not for speed.
+    pub fn soft() -> Device {
+        Device::new(Kind::Soft(GpuKind::Cuda))
+    }
+
+    /// As [`Device::soft`], standing in for an Intel GPU.
+    pub fn soft_xpu() -> Device {
+        Device::new(Kind::Soft(GpuKind::Xpu))
+    }
+
+    /// The CUDA GPU with this number. Compiling for one that is not there is an error.
+    pub fn cuda(ordinal: usize) -> Device {
+        Device::new(Kind::Cuda(ordinal))
+    }
+
+    /// What `TENSMITH_DEVICE` names, or CUDA if it is there, or the soft GPU, which announces itself once
+    /// on standard error.
+    pub fn gpu() -> Device {
+        Device::new(Kind::Gpu)
+    }
+
+    /// What `TENSMITH_DEVICE` names, or CUDA if it is there, or the CPU. The program's notes say which.
+    pub fn auto() -> Device {
+        Device::new(Kind::Auto)
+    }
+
+    /// A device like this one with so much memory.
+    pub fn memory(self, bytes: u64) -> Device {
+        Device { memory_bytes: Some(bytes), arena: Arc::default(), ..self }
+    }
+
+    /// A device like this one that cannot run an op, named as in the text form. It tests placement.
+    pub fn without_op(mut self, name: &str) -> Device {
+        self.lacks_ops.push(name.to_owned());
+        Device { arena: Arc::default(), ..self }
+    }
+
+    /// A device like this one that cannot compute on a dtype. It tests placement.
+    pub fn without_dtype(mut self, dtype: DType) -> Device {
+        self.lacks_dtypes.push(dtype);
+        Device { arena: Arc::default(), ..self }
+    }
+
+    /// The most bytes that a soft device has held at once. Other devices, and unused ones, give `None`.
+    pub fn high_water_bytes(&self) -> Option<u64> {
+        self.arena.get().map(|arena| arena.high_water_bytes())
+    }
+
+    /// The device that this one stands for on this machine.
+    fn chosen(&self, notes: &mut Vec<String>) -> Result<Device> {
+        if !matches!(self.kind, Kind::Gpu | Kind::Auto) {
+            return Ok(self.clone());
+        }
+        let forced = std::env::var("TENSMITH_DEVICE").ok().filter(|name| !name.is_empty());
+        let forced = forced.map(|name| name.parse::<Device>()).transpose();
+        let forced = forced.map_err(|cause| Error::new(cause.kind(), format!("TENSMITH_DEVICE: {cause}")))?;
+        let (kind, why) = match forced.map(|device| device.kind) {
+            Some(kind) if !matches!(kind, Kind::Gpu | Kind::Auto) => (kind, "TENSMITH_DEVICE says so"),
+            _ if open_cuda(0).is_ok() => (Kind::Cuda(0), "there is a CUDA GPU"),
+            _ if self.kind == Kind::Auto => (Kind::Cpu, "there is no CUDA GPU"),
+            _ => {
+                static ANNOUNCEMENT: Once = Once::new();
+                ANNOUNCEMENT
+                    .call_once(|| eprintln!("tensmith: no GPU was found, so the soft GPU stands in for one"));
+                return Ok(Device { kind: Kind::Soft(GpuKind::Cuda), ..self.clone() });
+            }
+        };
+        let chosen = Device { kind, ..self.clone() };
+        notes.push(format!("`{self}` chose {chosen}, because {why}"));
+        Ok(chosen)
+    }
+
+    fn target(&self) -> Result<Target> {
+        let target = match self.kind {
+            Kind::Soft(kind) => Target::soft(kind),
+            Kind::Cuda(_) => return Err(no_cuda()),
+            _ => Target::cpu(),
+        };
+        Ok(Target {
+            lacks_ops: [&target.lacks_ops[..], &self.lacks_ops].concat(),
+            lacks_dtypes: [&target.lacks_dtypes[..], &self.lacks_dtypes].concat(),
+            ..target
+        })
+    }
+}
+
+fn open_cuda(_ordinal: usize) -> Result<Arc<dyn tensmith_runtime::Device>> {
+    Err(no_cuda())
+}
+
+fn no_cuda() -> Error {
+    Error::new(ErrorKind::Device, "this build has no CUDA back end\nhelp: use the device `cpu` or `soft`")
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Device> {
+        let numbered = name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Kind::Cuda);
+        let kind = numbered.or_else(|| NAMES.iter().find(|(known, _)| *known == name).map(|&(_, kind)| kind));
+        kind.map(Device::new)
+            .ok_or_else(|| Error::unknown("device", name, NAMES.iter().map(|&(name, _)| name)))
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.kind, NAMES.iter().find(|(_, kind)| *kind == self.kind)) {
+            (Kind::Cuda(ordinal), None) => write!(f, "cuda:{ordinal}"),
+            (_, named) => f.pad(named.map_or("", |(name, _)| name)),
+        }
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({self})")
+    }
+}
+
+/// The devices of one compilation, in the order of a schedule: the host, then the others as requested.
+pub(crate) struct Machine {
+    devices: Vec<Device>,
+    pub(crate) targets: Vec<Target>,
+    /// For each requested device, its position here.
+    pub(crate) positions: Vec<usize>,
+    pub(crate) memory_bytes: Vec<Option<u64>>,
+    pub(crate) notes: Vec<String>,
+}
+
+impl Machine {
+    pub(crate) fn new(options: &Options) -> Result<Machine> {
+        let (mut devices, mut positions, mut notes) = (vec![Device::cpu()], Vec::new(), Vec::new());
+        for requested in &options.devices {
+            match requested.chosen(&mut notes)? {
+                host if host.kind == Kind::Cpu => {
+                    devices[0].memory_bytes = host.memory_bytes;
+                    positions.push(0);
+                }
+                other => {
+                    positions.push(devices.len());
+                    devices.push(other);
+                }
+            }
+        }
+        let mut targets = devices.iter().map(Device::target).collect::<Result<Vec<_>>>()?;
+        let names: Vec<String> = targets.iter().map(|target| target.name.clone()).collect();
+        for (position, target) in targets.iter_mut().enumerate() {
+            if names.iter().filter(|name| **name == target.name).count() > 1 {
+                target.name = format!("{}#{position}", target.name);
+            }
+        }
+        let memory_bytes =
+            devices.iter().map(|device| device.memory_bytes.or(options.memory_bytes)).collect();
+        Ok(Machine { devices, targets, positions, memory_bytes, notes })
+    }
+
+    /// The target that guards see and that rewrites are costed for: the first that was requested.
+    pub(crate) fn requested(&self) -> &Target {
+        &self.targets[self.positions.first().copied().unwrap_or(0)]
+    }
+
+    pub(crate) fn open(&self, host: &Arc<CpuDevice>) -> Result<Vec<Arc<dyn tensmith_runtime::Device>>> {
+        let open = |((device, target), limit): ((&Device, &Target), &Option<u64>)| match device.kind {
+            Kind::Soft(_) => {
+                let capacity = limit.unwrap_or(SoftDevice::DEFAULT_CAPACITY_BYTES);
+                Ok(device
+                    .arena
+                    .get_or_init(|| Arc::new(SoftDevice::new(target.clone(), capacity, host)))
+                    .clone() as _)
+            }
+            Kind::Cuda(ordinal) => open_cuda(ordinal),
+            _ => Ok(host.clone() as _),
+        };
+        self.devices.iter().zip(&self.targets).zip(&self.memory_bytes).map(open).collect()
+    }
+}

@@ -1,0 +1,112 @@
+//! The one error type of the public API.
+
+use std::fmt;
+use std::path::Path;
+
+use tensmith_ir::{BuildError, DimError, TensorError};
+use tensmith_onnx::ImportError;
+use tensmith_patterns::RuleError;
+use tensmith_runtime::{DeviceError, RunError};
+
+/// A result whose error is tensmith's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why something could not be done. The message names the place, the cause and, where there is one,
+/// the remedy. Whatever returned the error remains usable.
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: Box<str>,
+}
+
+/// What an [`Error`] is about, for callers that treat some differently.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A file could not be read or written.
+    Io,
+    /// The model is malformed or ill-typed.
+    Model,
+    /// The model is valid, but uses something that tensmith or the device lacks.
+    Unsupported,
+    /// A rule is malformed, or there is none of that name.
+    Rule,
+    /// The options do not fit the model or each other.
+    Options,
+    /// A tensor has the wrong name, dtype or shape, or its file is malformed.
+    Input,
+    /// The data held an index out of range.
+    Index,
+    /// A device is missing or failed.
+    Device,
+    /// A run needs more memory than it may have.
+    OutOfMemory,
+    /// The run was cancelled.
+    Cancelled,
+    /// The run's deadline passed.
+    DeadlinePassed,
+}
+
+impl Error {
+    /// What the error is about.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Error {
+        Error { kind, message: message.to_string().into() }
+    }
+
+    pub(crate) fn io(verb: &str, path: &Path, cause: impl fmt::Display) -> Error {
+        Error::new(ErrorKind::Io, format!("cannot {verb} {}: {cause}", path.display()))
+    }
+
+    /// For a `name` that is not among the `known` names of its sort.
+    pub(crate) fn unknown<'a>(sort: &str, name: &str, known: impl Iterator<Item = &'a str>) -> Error {
+        let known: Vec<String> = known.map(|name| format!("`{name}`")).collect();
+        let help =
+            if known.is_empty() { "there are none".into() } else { format!("use {}", known.join(", ")) };
+        Error::new(ErrorKind::Options, format!("there is no {sort} named `{name}`\nhelp: {help}"))
+    }
+}
+
+/// The message, so that `unwrap` and a `main` that returns the error print it readably.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+macro_rules! conversions {
+    ($($(#[$attribute:meta])* $source:ty { $($pattern:pat => $kind:ident),* $(,)? })*) => { $(
+        $(#[$attribute])*
+        impl From<$source> for Error {
+            fn from(error: $source) -> Error {
+                Error::new(match &error { $($pattern => ErrorKind::$kind),* }, error)
+            }
+        }
+    )* };
+}
+
+conversions! {
+    BuildError { _ => Model }
+    TensorError { TensorError::TooLarge { .. } => OutOfMemory, _ => Input }
+    #[doc(hidden)]
+    DimError { _ => Input }
+    #[doc(hidden)]
+    RuleError { _ => Rule }
+    #[doc(hidden)]
+    ImportError { ImportError::Unsupported(_) => Unsupported, ImportError::NeedsInputs { .. } => Input, _ => Model }
+    #[doc(hidden)]
+    DeviceError { DeviceError::OutOfMemory { .. } => OutOfMemory, _ => Device }
+    #[doc(hidden)]
+    RunError {
+        RunError::IndexOutOfRange { .. } => Index,
+        RunError::Cancelled => Cancelled,
+        RunError::DeadlinePassed => DeadlinePassed,
+        RunError::OverLimit { .. } | RunError::Device(DeviceError::OutOfMemory { .. }) => OutOfMemory,
+        RunError::Device(_) => Device,
+        _ => Input,
+    }
+}

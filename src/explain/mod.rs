@@ -1,0 +1,144 @@
+//! What the compiler did with a model, and why, in the names of the user's nodes.
+//!
+//! Invariant: an explanation is the same on every host, so any part of it can be a snapshot.
+
+mod json;
+mod listing;
+mod memory;
+mod page;
+mod text;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+pub use listing::{Listing, Processor};
+pub use memory::MemoryUse;
+use tensmith_ir::Origins;
+use tensmith_ir::schedule::Step;
+pub(crate) use text::{label, origins};
+
+use crate::plan::{Plan, Planner};
+use crate::versions::specialize;
+use crate::{Inputs, Model, Options, Result};
+
+/// Says what [`compile`](crate::compile) would do. It opens no device, generates no code and allocates
+/// no tensor, so it works for hardware that is not there and for models that do not fit.
+pub fn explain(model: impl Into<Model>, options: &Options) -> Result<Explanation> {
+    Explanation::for_inputs(model, options, &[])
+}
+
+/// The rules that fired and those that did not, the kernels, and the memory plan. It prints as a report.
+#[derive(Clone)]
+pub struct Explanation {
+    plan: Arc<Plan>,
+}
+
+/// A place where a rule matched and still did not fire.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Refused {
+    /// The rule's name.
+    pub rule: String,
+    /// The node at the root of the match.
+    pub node: String,
+    /// The guard that refused, as the rule spells it, or `numerics` for the rule's class.
+    pub guard: String,
+    /// Why, with the values that were seen.
+    pub reason: String,
+}
+
+/// One step of a run: a fused kernel, a library call or a copy.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Launch {
+    /// `kernel` for generated code; otherwise `matmul`, `conv`, `attention`, `copy` and so on.
+    pub kind: &'static str,
+    /// The name of the device.
+    pub device: String,
+    /// The ops that it does, in order.
+    pub ops: Vec<&'static str>,
+    /// The nodes of the model whose work it does.
+    pub nodes: Vec<String>,
+}
+
+impl Explanation {
+    pub(crate) fn new(plan: Arc<Plan>) -> Explanation {
+        Explanation { plan }
+    }
+
+    /// As [`explain`], for a model whose structure depends on its inputs.
+    pub fn for_inputs(model: impl Into<Model>, options: &Options, inputs: Inputs<'_>) -> Result<Explanation> {
+        Ok(Explanation::new(Arc::new(specialize(&Planner::new(model.into(), options)?, inputs)?.1)))
+    }
+
+    /// How often each rule fired, whether or not its result was kept.
+    pub fn fired(&self) -> BTreeMap<&str, usize> {
+        self.plan.trace.fired()
+    }
+
+    /// How often each rule's result was kept, being the cheapest form.
+    pub fn kept(&self) -> BTreeMap<&str, usize> {
+        self.plan.trace.kept()
+    }
+
+    /// The matches that were turned down.
+    pub fn refused(&self) -> Vec<Refused> {
+        let describe = |refused: &tensmith_passes::rewrite::Refused| Refused {
+            rule: refused.rule.to_string(),
+            node: refused.node.to_string(),
+            guard: refused.guard.to_string(),
+            reason: refused.reason.clone(),
+        };
+        self.plan.trace.refusals.iter().map(describe).collect()
+    }
+
+    /// The steps of each run, in order. Work on weights alone, which is done once, is not among them.
+    pub fn launches(&self) -> Vec<Launch> {
+        let describe = |step: &Step| Launch {
+            kind: step.action.kind(),
+            device: self.plan.schedule.targets[step.device.0].name.clone(),
+            ops: step.ops.clone(),
+            nodes: names(&step.origins),
+        };
+        self.plan.schedule.steps.iter().map(describe).collect()
+    }
+
+    /// Each op that left the requested device, with its node, the reason and the bytes copied.
+    pub fn fallbacks(&self) -> &[String] {
+        &self.plan.fallbacks
+    }
+
+    /// For each step, the rules that were kept on any of its nodes.
+    fn rules_by_step(&self) -> Vec<BTreeSet<&str>> {
+        let mut by_node: BTreeMap<&str, BTreeSet<&str>> = BTreeMap::new();
+        for application in &self.plan.trace.applications {
+            if application.outcome == tensmith_passes::rewrite::Outcome::Kept {
+                by_node.entry(application.nodes.first()).or_default().insert(&application.rule);
+            }
+        }
+        let rules = |step: &Step| {
+            step.origins.names().iter().filter_map(|node| by_node.get(&**node)).flatten().copied().collect()
+        };
+        self.plan.schedule.steps.iter().map(rules).collect()
+    }
+}
+
+fn names(origins: &Origins) -> Vec<String> {
+    origins.names().iter().map(ToString::to_string).collect()
+}
+
+/// The items that have equal keys, in order of first appearance.
+pub(crate) fn grouped<T, Key: std::hash::Hash + Eq>(
+    items: impl IntoIterator<Item = T>,
+    key: impl Fn(&T) -> Key,
+) -> indexmap::IndexMap<Key, Vec<T>> {
+    let mut groups = indexmap::IndexMap::<Key, Vec<T>>::new();
+    items.into_iter().for_each(|item| groups.entry(key(&item)).or_default().push(item));
+    groups
+}
+
+impl std::fmt::Debug for Explanation {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.summary())
+    }
+}

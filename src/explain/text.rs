@@ -1,0 +1,143 @@
+//! An explanation as text. Whatever repeats, as layers do, is written once with a count.
+
+use std::fmt::{self, Write};
+
+use tensmith_ir::Origins;
+use tensmith_ir::dim::Dims;
+use tensmith_ir::schedule::{Action, Step};
+use tensmith_passes::rewrite::Outcome;
+
+use super::{Explanation, grouped};
+use crate::counted;
+
+/// The most lines that a summary gives to kernels.
+const SUMMARY_LINES: usize = 6;
+
+impl Explanation {
+    /// A few lines: the rules that were kept, and the kernels that came out.
+    pub fn summary(&self) -> String {
+        let kept = self.kept().into_iter().map(|(rule, count)| format!("{rule}{}", times(count)));
+        let kept = kept.collect::<Vec<_>>().join(", ");
+        let steps = &self.plan.schedule.steps;
+        let kinds = grouped(steps, |step| step.action.kind());
+        let kinds: Vec<String> =
+            kinds.iter().map(|(kind, steps)| format!("{kind}{}", times(steps.len()))).collect();
+        let mut text = format!("rules    {}\n", if kept.is_empty() { "none fired" } else { &kept });
+        if steps.len() > SUMMARY_LINES {
+            return text + &format!("kernels  {}: {}\n", counted(steps.len(), "launch"), kinds.join(", "));
+        }
+        for (step, label) in steps.iter().zip(["kernels"].into_iter().chain(std::iter::repeat(""))) {
+            text += &format!("{label:8} {}\n", self.label(step));
+        }
+        text
+    }
+
+    fn label(&self, step: &Step) -> String {
+        label(&self.plan.schedule, step)
+    }
+
+    fn write_rules(&self, f: &mut dyn Write) -> fmt::Result {
+        let trace = &self.plan.trace;
+        let fired =
+            grouped(&trace.applications, |fired| (&*fired.rule, std::mem::discriminant(&fired.outcome)));
+        let mut lines: Vec<_> = fired.values().map(|same| (same[0].outcome != Outcome::Kept, same)).collect();
+        lines.sort_by_key(|&(dropped, _)| dropped);
+        let lines = lines.into_iter().map(|(_, same)| {
+            let nodes = same.iter().map(|fired| fired.nodes.first());
+            format!("{}{}: {}, at {}", same[0].rule, times(same.len()), same[0].outcome, places(nodes))
+        });
+        section(f, "Rules that fired", lines)?;
+
+        let refused = grouped(&trace.refusals, |refused| (&*refused.rule, &*refused.guard));
+        let lines = refused.iter().map(|((rule, guard), same)| {
+            let nodes = places(same.iter().map(|refused| &*refused.node));
+            format!("{rule}{}: at {nodes}\n      {guard}: {}", times(same.len()), same[0].reason)
+        });
+        section(f, "Rules that were refused", lines)?;
+
+        let lines = trace
+            .near_misses
+            .iter()
+            .map(|miss| format!("{}: at `{}`, {}", miss.rule, miss.node, miss.reason));
+        section(f, "Where the closest match of other rules broke off", lines)
+    }
+
+    fn write_steps(&self, f: &mut dyn Write, title: &str, steps: &[Step]) -> fmt::Result {
+        let groups = grouped(steps, |step| self.label(step));
+        let lines = groups.iter().map(|(label, same)| {
+            format!("{label}{}\n      from {}", times(same.len()), origins(&same[0].origins))
+        });
+        section(f, &format!("{title}: {}", counted(steps.len(), "launch")), lines)
+    }
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let plan = &self.plan;
+        let nodes = counted(plan.source.len(), "node");
+        writeln!(f, "The graph has {nodes}, and {} after rewriting.", plan.optimized.len())?;
+        self.write_rules(f)?;
+        self.write_steps(f, "Once, on the weights", &plan.schedule.prepare)?;
+        self.write_steps(f, "Each run", &plan.schedule.steps)?;
+        let sizes = plan.typical.to_string();
+        let title = if sizes.is_empty() { "Memory".into() } else { format!("Memory at {sizes}") };
+        match self.memory_at(&plan.typical) {
+            Ok(uses) => section(f, &title, uses.iter().map(ToString::to_string))?,
+            Err(error) => section(f, &title, [error.to_string()].into_iter())?,
+        }
+        section(f, "Notes", plan.notes.iter().cloned())
+    }
+}
+
+/// What a step does, with no buffer named, so that the steps of repeated layers read the same.
+pub(crate) fn label(schedule: &tensmith_ir::Schedule, step: &Step) -> String {
+    let shape = match &step.action {
+        Action::Kernel(launch) => {
+            Dims(&schedule.kernels[launch.kernel.0].extents().collect::<Vec<_>>()).to_string()
+        }
+        Action::MatMul(call) => format!("{} @ {}", Dims(&call.a.layout.shape), Dims(&call.b.layout.shape)),
+        Action::Conv(call) => {
+            format!("{} * {}", Dims(&call.x.layout.shape), Dims(&call.weights.layout.shape))
+        }
+        Action::Attention(call) => {
+            format!("{}, keys {}", Dims(&call.q.layout.shape), Dims(&call.k.layout.shape))
+        }
+        Action::Copy { from, to } => {
+            let (from, to) = (&schedule.buffers[from.0], &schedule.buffers[to.0]);
+            let name = |buffer: &tensmith_ir::schedule::Buffer| &schedule.targets[buffer.device.0].name;
+            return format!("copy {}[{}] from {} to {}", from.dtype, from.len, name(from), name(to));
+        }
+        _ => String::new(),
+    };
+    let device = &schedule.targets[step.device.0].name;
+    let ops = if step.ops.is_empty() { "copy".into() } else { step.ops.join(", ") };
+    format!("{} {shape} on {device}: {ops}", step.action.kind())
+}
+
+fn section(f: &mut dyn Write, title: &str, lines: impl Iterator<Item = String>) -> fmt::Result {
+    let mut lines = lines.peekable();
+    if lines.peek().is_some() {
+        writeln!(f, "\n{title}")?;
+    }
+    lines.try_for_each(|line| writeln!(f, "  {line}"))
+}
+
+fn times(count: usize) -> String {
+    if count == 1 { String::new() } else { format!(" ×{count}") }
+}
+
+pub(crate) fn origins(origins: &Origins) -> String {
+    places(origins.names().iter().map(|name| &**name))
+}
+
+/// The first few distinct nodes, and how many more there are.
+fn places<'a>(nodes: impl Iterator<Item = &'a str>) -> String {
+    const SHOWN: usize = 3;
+    let nodes: indexmap::IndexSet<&str> = nodes.collect();
+    let shown: Vec<String> = nodes.iter().take(SHOWN).map(|node| format!("`{node}`")).collect();
+    match nodes.len() {
+        0 => "no node".into(),
+        1..=SHOWN => shown.join(", "),
+        count => format!("{} and {} more", shown.join(", "), count - SHOWN),
+    }
+}

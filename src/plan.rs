@@ -1,0 +1,149 @@
+//! The order of the stages, from a model to a schedule with its memory plan.
+//!
+//! Invariant: planning opens no device and reads nothing about the host, so the same model and options
+//! give the same plan on every machine.
+
+use std::sync::Arc;
+
+use tensmith_ir::schedule::{DeviceId, MemoryPlan};
+use tensmith_ir::{Bindings, Graph, Schedule};
+use tensmith_onnx::ImportOptions;
+use tensmith_passes::lower::{Fusion, LowerOptions, lower};
+use tensmith_passes::rewrite::{RewriteOptions, Trace, optimize};
+use tensmith_passes::{PlacementOptions, insert_transfers, place, plan_memory};
+use tensmith_patterns::RuleSet;
+
+use crate::device::Machine;
+use crate::model::ImportFailure;
+use crate::{Error, ErrorKind, Model, Options, Result};
+
+/// What each stage made of one graph.
+pub(crate) struct Plan {
+    pub(crate) source: Graph,
+    pub(crate) optimized: Graph,
+    pub(crate) trace: Trace,
+    pub(crate) schedule: Arc<Schedule>,
+    pub(crate) memory: MemoryPlan,
+    pub(crate) typical: Bindings,
+    /// Each op that left the requested device, with the reason.
+    pub(crate) fallbacks: Vec<String>,
+    /// All that the user should be told, the fallbacks included.
+    pub(crate) notes: Vec<String>,
+}
+
+/// A model, with options that have been checked against it.
+pub(crate) struct Planner {
+    pub(crate) model: Model,
+    pub(crate) options: Options,
+    pub(crate) machine: Machine,
+    pub(crate) rules: RuleSet,
+}
+
+impl Planner {
+    pub(crate) fn new(model: Model, options: &Options) -> Result<Planner> {
+        let rules = match &options.rules {
+            Some(rules) => rules.0.clone(),
+            None => RuleSet::builtin(),
+        };
+        for name in options.disabled.iter().chain(&options.forced).chain(&options.allowed) {
+            rules.find(name)?;
+        }
+        let symbols = model.symbols();
+        for (name, &size) in options.fixed_dims.iter().chain(&options.typical_dims).chain(&options.dim_maxima)
+        {
+            let Some(&symbol) = symbols.iter().find(|symbol| symbol.name() == name) else {
+                return Err(Error::unknown("dim", name, symbols.iter().map(|symbol| symbol.name())));
+            };
+            let most =
+                options.dim_maxima.get(name).map_or(symbol.greatest(), |&most| most.min(symbol.greatest()));
+            if size < symbol.least() || (size > most && options.dim_maxima.get(name) != Some(&size)) {
+                let limits =
+                    format!("`{name}` is {size}, outside its limits of {} to {most}", symbol.least());
+                return Err(Error::new(ErrorKind::Options, limits));
+            }
+        }
+        if let Some((prefix, device)) =
+            options.pins.iter().find(|(_, device)| *device >= options.devices.len())
+        {
+            let count = options.devices.len();
+            let cause = format!(
+                "`{prefix}` is pinned to device {device}, but the list has {count}\nhelp: count from 0"
+            );
+            return Err(Error::new(ErrorKind::Options, cause));
+        }
+        Ok(Planner { machine: Machine::new(options)?, model, options: options.clone(), rules })
+    }
+
+    /// What the model is imported with before any run has shown its inputs.
+    pub(crate) fn import_options(&self) -> ImportOptions {
+        ImportOptions {
+            fixed_dims: self.options.fixed_dims.clone(),
+            dim_maxima: self.options.dim_maxima.clone(),
+            ..ImportOptions::default()
+        }
+    }
+
+    pub(crate) fn plan(&self, import: &ImportOptions) -> Result<Plan, ImportFailure> {
+        let (source, warnings) = self.model.import(import)?;
+        let (optimized, trace) = if self.options.rewrite {
+            self.rewrite(&source, &self.rewrite_options())
+        } else {
+            (source.clone(), Trace::default())
+        };
+        let (schedule, memory, fallbacks) = self.schedule(&optimized)?;
+        Ok(Plan {
+            notes: [&self.machine.notes[..], &warnings, &trace.warnings, &fallbacks].concat(),
+            typical: optimized.typical_sizes(&self.typical_dims()),
+            schedule: Arc::new(schedule),
+            source,
+            optimized,
+            trace,
+            memory,
+            fallbacks,
+        })
+    }
+
+    pub(crate) fn rewrite(&self, graph: &Graph, options: &RewriteOptions) -> (Graph, Trace) {
+        optimize(graph, &self.rules, options)
+    }
+
+    pub(crate) fn rewrite_options(&self) -> RewriteOptions {
+        RewriteOptions {
+            numerics: self.options.numerics,
+            unfuse_half: self.options.unfuse_half,
+            typical_sizes: self.typical_dims(),
+            disabled: self.options.disabled.clone(),
+            forced: self.options.forced.clone(),
+            allowed: self.options.allowed.clone(),
+            ..RewriteOptions::new(self.machine.requested().clone())
+        }
+    }
+
+    /// The stages after rewriting. The last result describes the ops that left the requested device.
+    pub(crate) fn schedule(&self, graph: &Graph) -> Result<(Schedule, MemoryPlan, Vec<String>)> {
+        let (options, targets) = (&self.options, &self.machine.targets);
+        let typical = graph.typical_sizes(&self.typical_dims());
+        let pin =
+            |(prefix, device): &(String, usize)| (prefix.clone(), DeviceId(self.machine.positions[*device]));
+        let pins = options.pins.iter().map(pin).collect();
+        let placing = PlacementOptions { min_batch: options.min_batch, pins, typical: typical.clone() };
+        let placement = place(graph, targets, &placing);
+        let fallbacks: Vec<String> = placement.fallbacks.iter().map(ToString::to_string).collect();
+        if options.strict_device && !fallbacks.is_empty() {
+            let help = "help: without the strict option, these ops run elsewhere";
+            return Err(Error::new(ErrorKind::Unsupported, format!("{}\n{help}", fallbacks.join("\n"))));
+        }
+
+        let fusion = if options.fuse { Fusion::On } else { Fusion::Off };
+        let lowering = LowerOptions { targets: targets.clone(), numerics: options.numerics, fusion };
+        let mut schedule = lower(graph, &placement.devices, &lowering)
+            .map_err(|cause| Error::new(ErrorKind::Unsupported, cause))?;
+        insert_transfers(&mut schedule);
+        let memory = plan_memory(&schedule, &typical);
+        Ok((schedule, memory, fallbacks))
+    }
+
+    fn typical_dims(&self) -> Vec<(String, i64)> {
+        self.options.typical_dims.clone().into_iter().collect()
+    }
+}

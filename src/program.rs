@@ -1,0 +1,253 @@
+//! Compiled programs, and the ways to run one.
+//!
+//! Invariant: a program is immutable. Whatever a run changes belongs to an [`Instance`].
+
+use std::borrow::Cow;
+use std::collections::HashSet;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Instant;
+
+use tensmith_ir::schedule::MemoryPlan;
+use tensmith_ir::{Schedule, Tensor, TensorMut, TensorRef};
+use tensmith_onnx::ImportOptions;
+use tensmith_runtime::library::host_isa;
+use tensmith_runtime::pool::Pool;
+use tensmith_runtime::{CancelToken, CpuDevice, Executable, Limits};
+
+use crate::model::{ImportFailure, signature};
+use crate::options::signed;
+use crate::plan::{Plan, Planner};
+use crate::versions::{Version, Versions};
+use crate::{Error, ErrorKind, Explanation, Instance, Model, Options, Result, Tensors, ValueInfo};
+
+/// The inputs of a run, by name and in any order.
+pub type Inputs<'a> = &'a [(&'a str, TensorRef<'a>)];
+
+/// Compiles a model.
+///
+/// If an ONNX model's structure depends on its inputs, as where one is the target of a reshape, the work
+/// is left to the first run with each value of those inputs.
+pub fn compile(model: impl Into<Model>, options: &Options) -> Result<Program> {
+    Program::new(Planner::new(model.into(), options)?)
+}
+
+/// A compiled model. It runs from any number of threads at once, and cloning is cheap.
+#[derive(Clone)]
+pub struct Program(pub(crate) Arc<Compiled>);
+
+pub(crate) struct Compiled {
+    pub(crate) planner: Planner,
+    pub(crate) pool: Arc<Pool>,
+    devices: Vec<Arc<dyn tensmith_runtime::Device>>,
+    /// The version for runs that give no optional input, or why there can be none.
+    general: Result<Arc<Version>>,
+    specialized: Versions,
+    optional_inputs: HashSet<String>,
+    inputs: Vec<ValueInfo>,
+    outputs: Arc<[ValueInfo]>,
+}
+
+impl Program {
+    fn new(planner: Planner) -> Result<Program> {
+        let pool = planner.options.threads.start()?;
+        let isa = host_isa().map_err(|cause| Error::new(ErrorKind::Options, cause))?;
+        let devices = planner.machine.open(&Arc::new(CpuDevice::new(isa, pool.clone())?))?;
+        let assumed = planner.import_options();
+        let general = match planner.plan(&assumed) {
+            Ok(plan) => Ok(load(&planner, &devices, assumed, plan)?),
+            Err(ImportFailure::Needs { error, .. }) => Err(error),
+            Err(ImportFailure::Failed(error)) => return Err(error),
+        };
+
+        let optional = || planner.model.inputs().iter().filter(|input| input.default().is_some());
+        let (inputs, outputs) = match general.as_ref().map(|version| signature(&version.plan.source)) {
+            Ok((inputs, outputs)) => (inputs.iter().cloned().chain(optional().cloned()).collect(), outputs),
+            Err(_) => (planner.model.inputs().to_vec(), planner.model.outputs().into()),
+        };
+        let optional_inputs = optional().map(|input| input.name().to_owned()).collect();
+        let specialized = Versions::default();
+        Ok(Program(Arc::new(Compiled {
+            planner,
+            pool,
+            devices,
+            general,
+            specialized,
+            optional_inputs,
+            inputs,
+            outputs,
+        })))
+    }
+
+    /// What a run takes.
+    pub fn inputs(&self) -> &[ValueInfo] {
+        &self.0.inputs
+    }
+
+    /// What a run gives.
+    pub fn outputs(&self) -> &[ValueInfo] {
+        &self.0.outputs
+    }
+
+    /// What a user should be told: ops that left the requested device, the device that was chosen, limits
+    /// that were hit. Versions compiled by runs add theirs.
+    pub fn notes(&self) -> Vec<String> {
+        let (mut seen, versions) = (HashSet::new(), self.versions());
+        let notes = versions.iter().flat_map(|version| &version.plan.notes);
+        notes.filter(|note| seen.insert(*note)).cloned().collect()
+    }
+
+    /// Runs the program on borrowed inputs, and returns its outputs.
+    pub fn run(&self, inputs: Inputs<'_>) -> Result<Tensors> {
+        self.run_with(inputs, &mut [], &RunOptions::new())
+    }
+
+    /// Runs the program into the caller's memory, which must have a place for each output. Once the
+    /// program has run at these sizes, this allocates nothing.
+    pub fn run_into(&self, inputs: Inputs<'_>, outputs: &mut [(&str, TensorMut<'_>)]) -> Result<()> {
+        all_placed(self.run_with(inputs, outputs, &RunOptions::new())?)
+    }
+
+    /// Runs the program with options. It writes the outputs that have a place, and returns the others.
+    pub fn run_with(
+        &self,
+        inputs: Inputs<'_>,
+        outputs: &mut [(&str, TensorMut<'_>)],
+        options: &RunOptions<'_>,
+    ) -> Result<Tensors> {
+        let version = self.version(inputs)?;
+        let made = version
+            .with_inputs(inputs, |inputs| version.executable.run(inputs, outputs, &options.lowered()))?;
+        Ok(name_outputs(&version.plan.schedule, outputs, made))
+    }
+
+    /// A private workspace, with the program's state at zero. Programs that have state run only so.
+    pub fn instance(&self) -> Result<Instance> {
+        Instance::new(self.clone(), self.0.general.clone().ok())
+    }
+
+    /// What the compiler did. It fails if that depends on the inputs: use [`Program::explain_for`] then.
+    pub fn explain(&self) -> Result<Explanation> {
+        Ok(Explanation::new(self.0.general.clone()?.plan.clone()))
+    }
+
+    /// What the compiler did for runs on `inputs`.
+    pub fn explain_for(&self, inputs: Inputs<'_>) -> Result<Explanation> {
+        Ok(Explanation::new(self.version(inputs)?.plan.clone()))
+    }
+
+    /// Seeded random inputs, with integers that are valid as indices and each named size at its
+    /// [typical value](Options::typical_dim).
+    pub fn sample_inputs(&self, seed: u64) -> Result<Tensors> {
+        let limit_bytes =
+            self.0.planner.machine.memory_bytes[0].unwrap_or_else(|| self.0.devices[0].capacity_bytes());
+        crate::verify::sample_inputs(&self.0.general.clone()?.plan, seed, limit_bytes)
+    }
+
+    /// The bytes of workspace that are being kept for later runs.
+    pub fn idle_bytes(&self) -> u64 {
+        self.versions().iter().map(|version| version.executable.idle_bytes()).sum()
+    }
+
+    /// Frees the workspace that is being kept for later runs.
+    pub fn release_idle(&self) {
+        self.versions().iter().for_each(|version| version.executable.release_idle());
+    }
+
+    fn versions(&self) -> Vec<Arc<Version>> {
+        self.0.general.iter().cloned().chain(self.0.specialized.all()).collect()
+    }
+
+    pub(crate) fn version(&self, inputs: Inputs<'_>) -> Result<Cow<'_, Arc<Version>>> {
+        let Compiled { planner, devices, general, specialized, optional_inputs, .. } = &*self.0;
+        match general {
+            Ok(general) if inputs.iter().all(|(name, _)| !optional_inputs.contains(*name)) => {
+                Ok(Cow::Borrowed(general))
+            }
+            _ => specialized
+                .select(planner, inputs, |assumed, plan| load(planner, devices, assumed, plan))
+                .map(Cow::Owned),
+        }
+    }
+
+    /// Loads another schedule on the program's devices.
+    pub(crate) fn load(&self, schedule: Schedule, memory: MemoryPlan) -> Result<Executable> {
+        Ok(Executable::load(Arc::new(schedule), memory, &self.0.devices, &limits(&self.0.planner))?)
+    }
+}
+
+fn load(
+    planner: &Planner,
+    devices: &[Arc<dyn tensmith_runtime::Device>],
+    assumed: ImportOptions,
+    plan: Plan,
+) -> Result<Arc<Version>> {
+    let executable = Executable::load(plan.schedule.clone(), plan.memory.clone(), devices, &limits(planner))?;
+    Ok(Arc::new(Version { assumed, plan: Arc::new(plan), executable }))
+}
+
+fn limits(planner: &Planner) -> Limits {
+    let idle_bytes = planner.options.idle_bytes.unwrap_or(Limits::default().idle_bytes);
+    Limits { memory_bytes: planner.machine.memory_bytes.clone(), idle_bytes }
+}
+
+/// `made` holds the outputs that had no place, in the order of the schedule.
+pub(crate) fn name_outputs(
+    schedule: &Schedule,
+    places: &[(&str, TensorMut<'_>)],
+    made: Vec<Tensor>,
+) -> Tensors {
+    if made.is_empty() {
+        return Tensors::new();
+    }
+    let names = schedule.outputs.iter().map(|output| output.name.as_str());
+    names.filter(|name| places.iter().all(|(placed, _)| placed != name)).zip(made).collect()
+}
+
+pub(crate) fn all_placed(unplaced: Tensors) -> Result<()> {
+    let Some((name, _)) = unplaced.iter().next() else { return Ok(()) };
+    let help = "help: give it one, or leave it out with `Model::select_outputs`";
+    Err(Error::new(ErrorKind::Input, format!("output `{name}` has no place to go\n{help}")))
+}
+
+impl fmt::Debug for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Program").field("inputs", &self.inputs()).field("outputs", &self.outputs()).finish()
+    }
+}
+
+/// The settings of one run.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct RunOptions<'a> {
+    dims: Vec<(&'a str, i64)>,
+    cancel: Option<&'a CancelToken>,
+    deadline: Option<Instant>,
+}
+
+impl<'a> RunOptions<'a> {
+    /// No deadline, and no way to cancel.
+    pub fn new() -> RunOptions<'a> {
+        RunOptions::default()
+    }
+
+    /// Ends the run with [`ErrorKind::DeadlinePassed`] at the first step that would start after `deadline`.
+    pub fn deadline(self, deadline: Instant) -> RunOptions<'a> {
+        RunOptions { deadline: Some(deadline), ..self }
+    }
+
+    /// Ends the run with [`ErrorKind::Cancelled`] at the first step after `token` is cancelled.
+    pub fn cancel(self, token: &'a CancelToken) -> RunOptions<'a> {
+        RunOptions { cancel: Some(token), ..self }
+    }
+
+    /// Gives a value to a named size that no input's shape sets.
+    pub fn dim(mut self, name: &'a str, size: usize) -> RunOptions<'a> {
+        self.dims.push((name, signed(size)));
+        self
+    }
+
+    pub(crate) fn lowered(&self) -> tensmith_runtime::RunOptions<'_> {
+        tensmith_runtime::RunOptions { dims: &self.dims, cancel: self.cancel, deadline: self.deadline }
+    }
+}

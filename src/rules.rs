@@ -1,0 +1,70 @@
+//! Rewrite rules, and the guards that users add in Rust.
+
+use std::path::Path;
+
+use tensmith_ir::Refusal;
+use tensmith_patterns::RuleSet;
+use tensmith_patterns::guards::{Arguments, Parameter};
+
+use crate::{Error, Result};
+
+/// A set of rewrite rules, for [`Options::rules`](crate::Options::rules). Cloning is cheap.
+///
+/// ```
+/// use tensmith::{Model, Options, Rules};
+///
+/// let rules = Rules::builtin().with_text(
+///     "rule relu_of_exp: exact {
+///        match   relu(exp(x))
+///        rewrite exp(x)
+///      }",
+/// )?;
+/// let model = Model::parse("fn main(x: f32[n]) { return relu(exp(x)) }")?;
+/// let explanation = tensmith::explain(model, &Options::new().rules(rules))?;
+/// assert_eq!(explanation.kept()["relu_of_exp"], 1);
+/// # Ok::<(), tensmith::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Rules(pub(crate) RuleSet);
+
+impl Rules {
+    /// The library that every compilation uses by default.
+    pub fn builtin() -> Rules {
+        Rules(RuleSet::builtin())
+    }
+
+    /// No rules. The built-in guards are there.
+    pub fn empty() -> Rules {
+        Rules(RuleSet::empty())
+    }
+
+    /// Adds the rules in a file.
+    pub fn with_file(mut self, path: impl AsRef<Path>) -> Result<Rules> {
+        let path = path.as_ref();
+        let text = std::fs::read_to_string(path).map_err(|cause| Error::io("read", path, cause))?;
+        self.0.add_text(&path.display().to_string(), &text)?;
+        Ok(self)
+    }
+
+    /// Adds the rules in `text`.
+    pub fn with_text(mut self, text: &str) -> Result<Rules> {
+        self.0.add_text("<text>", text)?;
+        Ok(self)
+    }
+
+    /// Adds a guard that rules added afterwards can name. It passes, or refuses with the reason.
+    pub fn with_guard(
+        mut self,
+        name: &str,
+        parameters: &[Parameter],
+        test: impl Fn(&Arguments<'_>) -> Result<(), Refusal> + Send + Sync + 'static,
+    ) -> Result<Rules> {
+        self.0.add_guard(name, parameters, test)?;
+        Ok(self)
+    }
+
+    /// The names of the rules, in the order in which they were added.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.rules().iter().map(|rule| &*rule.name)
+    }
+}

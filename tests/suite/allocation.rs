@@ -1,0 +1,84 @@
+//! A warm run into the caller's memory allocates nothing.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use tensmith::{Device, Options};
+
+use crate::harness::compile;
+
+static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+
+struct Counting;
+
+// SAFETY: every call is passed on to the system's allocator as it is.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.fetch_add(1, Ordering::Relaxed);
+        // SAFETY: the caller keeps `alloc`'s contract.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.fetch_add(1, Ordering::Relaxed);
+        // SAFETY: the caller keeps `alloc_zeroed`'s contract.
+        unsafe { System.alloc_zeroed(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: `pointer` came from `System`, with this layout.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+const LAYER: &str = "fn main(ids: i64[batch, length]) {
+  x = layer_norm(take(weight(f32[50, 64], seed = 1), ids))
+  heads = permute(reshape(x, [batch, length, 4, 16]), [0, 2, 1, 3])
+  mixed = matmul(softmax(matmul(heads, transpose(heads, 2, 3)) * 0.25), heads)
+  merged = reshape(permute(mixed, [0, 2, 1, 3]), [batch, length, 64])
+  y = gelu(matmul(merged, weight(f32[64, 256], seed = 2)) + weight(f32[256], seed = 3))
+  return y, x
+}";
+
+#[test]
+fn a_warm_run_allocates_nothing() {
+    // The count is the whole process's, so the test runs again in a process of its own.
+    const ALONE: &str = "TENSMITH_TEST_ALONE";
+    if std::env::var_os(ALONE).is_none() {
+        let arguments = ["--exact", "allocation::a_warm_run_allocates_nothing", "--test-threads=1"];
+        let alone =
+            Command::new(std::env::current_exe().unwrap()).args(arguments).env(ALONE, "1").output().unwrap();
+        let printed = String::from_utf8_lossy(&alone.stdout);
+        return assert!(printed.contains("1 passed"), "{printed}");
+    }
+    let allocations_of = |run: &mut dyn FnMut()| {
+        let before = ALLOCATIONS.load(Ordering::Relaxed);
+        run();
+        ALLOCATIONS.load(Ordering::Relaxed) - before
+    };
+    for device in [Device::cpu(), Device::soft()] {
+        let program =
+            compile(LAYER, &Options::new().device(device.clone()).threads(1).typical_dim("batch", 3));
+        let tensors = program.sample_inputs(0).unwrap();
+        let (inputs, mut instance) = (tensors.as_inputs(), program.instance().unwrap());
+        assert!(allocations_of(&mut || drop(instance.run(&inputs).unwrap())) > 0);
+        let mut places = program.run(&inputs).unwrap();
+        let mut outputs = places.as_outputs();
+        for _ in 0..3 {
+            assert_eq!(
+                allocations_of(&mut || program.run_into(&inputs, &mut outputs).unwrap()),
+                0,
+                "{device}"
+            );
+            assert_eq!(
+                allocations_of(&mut || instance.run_into(&inputs, &mut outputs).unwrap()),
+                0,
+                "{device}"
+            );
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! End-to-end tests, through the public API alone. They are one binary, so that they link once.
+
+mod allocation;
+mod baddbmm;
+mod errors;
+mod harness;
+mod onnx_files;
+mod reports;
+mod service;
+mod specialization;

@@ -1,0 +1,90 @@
+//! `explain`, its page, listings, profiles, and what `verify` says of a wrong rule.
+
+use serde_json::Value;
+use tensmith::{Device, Explanation, Listing, Model, Options, Processor, Rules};
+
+use crate::harness::{compile, snapshot};
+
+const EXAMPLE: &str = include_str!("../../examples/baddbmm_gelu.tir");
+
+fn explain(text: &str, options: &Options) -> Explanation {
+    tensmith::explain(Model::parse(text).unwrap(), options).unwrap()
+}
+
+#[test]
+fn the_report_says_why_each_rule_was_not_kept() {
+    let rules = "
+      rule cancel_negations: exact { match -(-x) rewrite x }
+      rule only_on_gpus: exact { match exp(x) when on_gpu rewrite exp(x * 1.0) }
+      rule spell_out_tanh: reassociate { match tanh(x) rewrite (exp(2.0 * x) - 1.0) / (exp(2.0 * x) + 1.0) }
+      rule cancel_log: finite { match exp(log(x)) rewrite x }";
+    let text = "fn main(x: f32[n, 256]) {\n a = -x\n b = -a\n c = exp(b)\n d = tanh(c)\n return d\n}";
+    let explanation = explain(text, &Options::new().rules(Rules::empty().with_text(rules).unwrap()));
+    snapshot("explain_report", &explanation.to_string());
+    let json: Value = serde_json::from_str(&explanation.to_json()).unwrap();
+    snapshot("explain_json", &format!("{json:#}"));
+}
+
+#[test]
+fn the_example_is_summed_up_in_a_few_lines() {
+    let program = compile(EXAMPLE, &Options::new().device(Device::soft()));
+    let inputs = program.sample_inputs(0).unwrap();
+    assert!(program.verify(&inputs.as_inputs()).unwrap().matches());
+    snapshot("explain_summary", &program.explain().unwrap().summary());
+
+    let profile = program.profile(&inputs.as_inputs(), 1).unwrap();
+    let json: Value = serde_json::from_str(&profile.to_json()).unwrap();
+    let product =
+        json["steps"].as_array().unwrap().iter().find(|step| step["step"].to_string().contains("matmul"));
+    assert_eq!(product.unwrap()["flops"], 2 * 4 * 64 * 64 * 128);
+    assert_eq!(profile.times().len(), program.explain().unwrap().launches().len());
+}
+
+#[test]
+fn a_kernel_reads_the_same_whatever_surrounds_it() {
+    let alone = explain("fn main(x: f32[n, 8]) {\n y = softmax(x)\n return y\n}", &Options::new());
+    let text = "fn main(z: i32[5], x: f32[n, 8]) {\n w = z * z\n y = softmax(x)\n return w, y\n}";
+    let among_others = explain(text, &Options::new());
+    for listing in [Listing::Kernels, Listing::Clif(Processor::Aarch64), Listing::Asm(Processor::Avx512)] {
+        assert_eq!(among_others.listing_for("y", listing).unwrap(), alone.listing(listing).unwrap());
+        assert_ne!(among_others.listing(listing).unwrap(), alone.listing(listing).unwrap());
+    }
+    assert!(alone.listing_for("w", Listing::Kernels).is_err());
+}
+
+#[test]
+fn the_page_folds_layers_and_keeps_names_as_text() {
+    let name = "</script><img src=x onerror=alert(1)> /* data */";
+    let model = Model::build(|g| {
+        let (mut x, w) =
+            (g.input("x", tensmith::DType::F32, [4, 8]), g.input("w", tensmith::DType::F32, [8, 8]));
+        g.set_origin(name);
+        (0..12).for_each(|_| x = x.matmul(w).tanh() + x);
+        g.output("y", x);
+    });
+    let page = tensmith::explain(model.unwrap(), &Options::new()).unwrap().to_html();
+    assert!(!page.contains("<img") && !page.contains(" src=\"") && !page.contains("href="));
+    let data = page.split_once("id=\"data\">").unwrap().1.split_once("</script>").unwrap().0;
+    let data: Value = serde_json::from_str(data).unwrap();
+    assert_eq!(data["report"]["kernels"][0]["nodes"][0], name);
+    assert_eq!(data["before"]["frames"].to_string(), r#"[{"start":2,"rows":3,"count":12}]"#);
+    assert_eq!(data["before"]["rows"].as_array().unwrap().len(), 5);
+}
+
+#[test]
+fn verify_finds_the_wrong_rule_among_right_ones() {
+    let text = "fn main(x: f32[4, 8]) {
+      a = x / 8.0
+      b = abs(sin(a))
+      c = b / 4.0
+      d = softmax(c * 1.0)
+      return d
+    }";
+    let wrong =
+        Rules::builtin().with_text("rule sines_are_positive: exact { match abs(sin(x)) rewrite sin(x) }");
+    let program = compile(text, &Options::new().rules(wrong.unwrap()));
+    assert!(program.explain().unwrap().kept().len() > 1);
+    let verification = program.verify(&program.sample_inputs(0).unwrap().as_inputs()).unwrap();
+    let blame = (verification.matches(), verification.rule_at_fault(), verification.diverging_node());
+    assert_eq!(blame, (false, Some("sines_are_positive"), Some("b")), "{verification}");
+}
