@@ -21,6 +21,7 @@ pub struct Device {
     memory_bytes: Option<u64>,
     lacks_ops: Vec<String>,
     lacks_dtypes: Vec<DType>,
+    lacks_prologues: bool,
     arena: Arc<OnceLock<Arc<SoftDevice>>>,
 }
 
@@ -50,6 +51,7 @@ impl Device {
             memory_bytes: None,
             lacks_ops: Vec::new(),
             lacks_dtypes: Vec::new(),
+            lacks_prologues: false,
             arena: Arc::default(),
         }
     }
@@ -102,6 +104,12 @@ impl Device {
         Device { arena: Arc::default(), ..self }
     }
 
+    /// A device like this one whose matmul and attention cannot expand half floats and quantized blocks
+    /// as they load them. It tests the general path.
+    pub fn without_expanding_loads(self) -> Device {
+        Device { lacks_prologues: true, arena: Arc::default(), ..self }
+    }
+
     /// The most bytes that a soft device has held at once. Other devices, and unused ones, give `None`.
     pub fn high_water_bytes(&self) -> Option<u64> {
         self.arena.get().map(|arena| arena.high_water_bytes())
@@ -140,6 +148,7 @@ impl Device {
         Ok(Target {
             lacks_ops: [&target.lacks_ops[..], &self.lacks_ops].concat(),
             lacks_dtypes: [&target.lacks_dtypes[..], &self.lacks_dtypes].concat(),
+            expands_on_load: target.expands_on_load && !self.lacks_prologues,
             ..target
         })
     }
@@ -195,7 +204,8 @@ impl Machine {
         for requested in &options.devices {
             match requested.chosen(&mut notes)? {
                 host if host.kind == Kind::Cpu => {
-                    devices[0].memory_bytes = host.memory_bytes;
+                    (devices[0].memory_bytes, devices[0].lacks_prologues) =
+                        (host.memory_bytes, host.lacks_prologues);
                     positions.push(0);
                 }
                 other => {

@@ -46,8 +46,9 @@ pub use profile::Profile;
 pub use program::{Inputs, Program, RunOptions, compile};
 pub use rules::Rules;
 pub use tensmith_ir::{
-    AttentionSpec, BuildError, Builder, DType, Dim, Element, Expr, IntoExpr, Numerics, ReduceOp, ReducedDim,
-    Scalar, SharedBytes, SortOrder, Symbol, Tensor, TensorError, TensorMut, TensorRef, Type, dims,
+    AttentionSpec, BlockFormat, BuildError, Builder, DType, Dim, Element, Expr, IntoExpr, Numerics, ReduceOp,
+    ReducedDim, Scalar, SharedBytes, SortOrder, Symbol, Tensor, TensorError, TensorMut, TensorRef, Type,
+    dims,
 };
 pub use tensmith_runtime::CancelToken;
 pub use tensors::Tensors;

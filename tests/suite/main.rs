@@ -4,6 +4,7 @@ mod allocation;
 mod baddbmm;
 mod errors;
 mod harness;
+mod narrow_storage;
 mod onnx_files;
 mod reports;
 mod service;

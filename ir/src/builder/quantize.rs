@@ -4,7 +4,7 @@ use super::{Expr, ReducedDim};
 use crate::{BlockFormat, DType, Dim, Op};
 
 impl<'g> Expr<'g> {
-    /// The `f32` values that these `u8` blocks hold. A matmul on constant blocks, and attention on keys
+    /// The `f32` values that these `u8` blocks hold. A matmul by their transpose, and attention on keys
     /// and values in [`BlockFormat::Q8_0`], expand them as they load them, where the device can.
     #[track_caller]
     pub fn dequantize(self, format: BlockFormat) -> Expr<'g> {

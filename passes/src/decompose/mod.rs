@@ -40,14 +40,14 @@ pub(crate) fn decompose<'a>(
     device_of: &dyn Fn(Value) -> DeviceId,
     targets: &'a [Target],
 ) -> Result<Placed<'a>, BuildError> {
-    let (g, constant) = (Builder::new(), graph.constant_values());
+    let g = Builder::new();
     let (mut built, mut devices): (Vec<Expr<'_>>, _) = (Vec::with_capacity(graph.len()), Vec::new());
     let mut blocks = FxHashMap::default();
     for (value, node) in graph.nodes() {
         g.set_origins(node.origins.clone());
         let operands: Vec<Expr<'_>> = node.operands.iter().map(|operand| built[operand.0]).collect();
         let decomposer = Decomposer { g: &g, target: &targets[device_of(value).0], blocks: &blocks };
-        let result = decomposer.node(node, &operands, &|position| constant[node.operands[position].0]);
+        let result = decomposer.node(node, &operands);
         if let (Op::Dequantize(format), Some(expanded)) = (&node.op, result.value()) {
             blocks.insert(expanded, (operands[0], *format));
         }
@@ -69,12 +69,12 @@ struct Decomposer<'g, 'a> {
 }
 
 impl<'g> Decomposer<'g, '_> {
-    fn node(&self, node: &Node, operands: &[Expr<'g>], is_constant: &dyn Fn(usize) -> bool) -> Expr<'g> {
+    fn node(&self, node: &Node, operands: &[Expr<'g>]) -> Expr<'g> {
         let is_source = matches!(node.op, Op::Input(_) | Op::If(_) | Op::Loop(_));
         if node.ty.shape.contains(&Dim::ZERO) && !is_source {
             return self.g.scalar(node.ty.dtype, 0.0).broadcast(&node.ty.shape);
         }
-        if let Some(call) = self.with_prologue(node, operands, is_constant) {
+        if let Some(call) = self.with_prologue(node, operands) {
             return call;
         }
         match &node.op {

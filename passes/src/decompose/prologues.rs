@@ -8,38 +8,54 @@ use tensmith_ir::{BlockFormat, DType, Expr, Node, Op};
 use super::Decomposer;
 
 impl<'g> Decomposer<'g, '_> {
-    /// `node` on its operands' storage, if any is narrow. `is_constant` is asked of operand positions.
-    pub(super) fn with_prologue(
-        &self,
-        node: &Node,
-        operands: &[Expr<'g>],
-        is_constant: &dyn Fn(usize) -> bool,
-    ) -> Option<Expr<'g>> {
+    /// `node` on its operands' storage, if any is narrow.
+    pub(super) fn with_prologue(&self, node: &Node, operands: &[Expr<'g>]) -> Option<Expr<'g>> {
         if !self.target.expands_on_load || node.ty.dtype != DType::F32 {
             return None;
         }
-        let mut stored = operands.to_vec();
-        match node.op {
-            // Quantized weights are multiplied only in packed form, which takes a constant matrix.
-            Op::MatMul { .. } if operands[0].dtype() == DType::F32 => {
-                let is_packed = is_constant(1) && operands[1].rank() == 2;
-                let rows = is_packed.then(|| self.blocks_under(operands[1].transpose(0, 1))).flatten();
-                stored[1] = rows.map(|(bytes, _)| bytes).or_else(|| half_under(operands[1]))?;
+        let call = |op: Op, stored: &[Expr<'g>]| self.g.apply_typed(op, stored, node.ty.clone());
+        let product = |a: Expr<'g>, b: Expr<'g>| {
+            let rows = self.columns_under(b).map(|(bytes, _)| bytes);
+            let stored = rows.or_else(|| half_under(b)).filter(|_| a.dtype() == DType::F32)?;
+            Some(call(Op::MatMul { out: DType::F32 }, &[a, stored]))
+        };
+        match (&node.op, operands) {
+            (Op::MatMul { .. }, &[a, b]) => product(a, b),
+            (Op::AddMm { alpha, beta }, &[bias, a, b]) => {
+                let scaled = |x: Expr<'g>, factor: f64| if factor == 1.0 { x } else { x * factor };
+                let product = scaled(product(a, b)?, alpha.get());
+                Some(if beta.get() == 0.0 { product } else { product + scaled(bias, beta.get()) })
             }
-            Op::Attention(_) => {
-                let [k, v] = match [operands[1], operands[2]].map(|x| self.blocks_under(x)) {
+            (Op::Attention(_), &[q, k, v, ref mask @ ..]) => {
+                let [k, v] = match [k, v].map(|x| self.blocks_under(x)) {
                     [Some((k, BlockFormat::Q8_0)), Some((v, BlockFormat::Q8_0))] => [k, v],
-                    _ => [half_under(operands[1])?, half_under(operands[2])?],
+                    _ => [half_under(k)?, half_under(v)?],
                 };
-                (stored[1], stored[2]) = (k, v);
+                Some(call(node.op.clone(), &[&[q, k, v], mask].concat()))
             }
-            _ => return None,
+            _ => None,
         }
-        Some(self.g.apply_typed(node.op.clone(), &stored, node.ty.clone()))
     }
 
     fn blocks_under(&self, x: Expr<'g>) -> Option<(Expr<'g>, BlockFormat)> {
         self.blocks.get(&x.value()?).copied()
+    }
+
+    /// The row of blocks that each column of a matrix is expanded from. Matrices that a rule has put
+    /// side by side are joined as they are stored.
+    fn columns_under(&self, matrix: Expr<'g>) -> Option<(Expr<'g>, BlockFormat)> {
+        match matrix.definition()? {
+            _ if matrix.rank() != 2 => None,
+            (Op::Concat { axis: 1 }, pieces) => {
+                let stored = pieces.into_iter().map(|piece| self.columns_under(piece));
+                let (rows, formats): (Vec<_>, Vec<_>) = stored.collect::<Option<_>>()?;
+                formats
+                    .iter()
+                    .all(|&format| format == formats[0])
+                    .then(|| (self.g.concat(0, &rows), formats[0]))
+            }
+            _ => self.blocks_under(matrix.transpose(0, 1)),
+        }
     }
 }
 
@@ -48,6 +64,11 @@ fn half_under(x: Expr<'_>) -> Option<Expr<'_>> {
     match x.definition()? {
         (Op::Cast(_), operands) => Some(operands[0]).filter(|source| source.dtype().is_half()),
         (Op::View(view), operands) => Some(half_under(operands[0])?.view(view)),
+        (Op::Concat { axis }, pieces) => {
+            let pieces: Vec<Expr<'_>> = pieces.into_iter().map(half_under).collect::<Option<_>>()?;
+            let are_alike = pieces.iter().all(|piece| piece.dtype() == pieces[0].dtype());
+            are_alike.then(|| x.builder().concat(axis as isize, &pieces))
+        }
         _ => None,
     }
 }

@@ -1,11 +1,11 @@
 //! Batched matrix multiplication, on operands of any layout.
 
-use super::Library;
 use super::gemm::{Gemm, Lhs, Place, Weights};
 use super::integer::{Shifts, is_byte};
 use super::operands::{BatchAxis, Destination, Matrix};
 use super::strip::Format;
 use super::weights::PackedWeights;
+use super::{BlockFormat, Library};
 
 /// `out[batch.., m, n] = a[batch.., m, k] * b[batch.., k, n]`, for operands that are each f32, f16
 /// or bf16 (summed in f32), or each i8 or u8 (summed in i32, exactly unless that wraps).
@@ -35,6 +35,8 @@ pub enum Rhs<'a> {
     Packed(&'a PackedWeights),
     /// A matrix that is laid out anew, block by block, during the call.
     Strided(Matrix),
+    /// One matrix of quantized weights, as [`Library::pack_quantized`] takes them, laid out likewise.
+    Blocks(&'a [u8], BlockFormat),
 }
 
 impl Library {
@@ -73,7 +75,16 @@ impl Library {
             let [a, b, out] = BatchAxis::offsets(batch, index);
             Place { a, b, out, first_row: index * m, first_col: 0 }
         };
+        let (batches, shifts) = (BatchAxis::count(batch), Shifts::default());
         let (format, b_dtype, b) = match b {
+            Rhs::Blocks(blocks, format) => {
+                let fill = self.expander(blocks, format, k);
+                let b = Weights::Gathered { format: Format::F32, granule: BlockFormat::VALUES, fill: &fill };
+                // SAFETY: these are the same elements that the caller vouches for.
+                return unsafe {
+                    self.gemm(&Gemm { batches, m, k, n, a: Lhs::Strided(a), b, out, place: &place, shifts })
+                };
+            }
             Rhs::Packed(weights) => {
                 assert_eq!((weights.k, weights.n), (k, n), "the shape of packed weights");
                 (Some(weights.format), weights.dtype, Weights::Packed(weights))
@@ -81,7 +92,6 @@ impl Library {
             Rhs::Strided(matrix) => (None, matrix.dtype, Weights::Strided(matrix)),
         };
         assert_eq!(is_byte(a.dtype), is_byte(b_dtype), "a matmul of {} and {b_dtype}", a.dtype);
-        let (batches, shifts) = (BatchAxis::count(batch), Shifts::default());
         let gemm = Gemm { batches, m, k, n, a: Lhs::Strided(a), b, out, place: &place, shifts };
         // SAFETY: these are the same elements that the caller vouches for.
         unsafe {

@@ -40,23 +40,46 @@ impl Library {
         let (width, block_bytes) = (self.machine.panel_cols(), format.block_bytes());
         let fits = k.is_multiple_of(BLOCK) && (k / BLOCK * block_bytes).checked_mul(n) == Some(blocks.len());
         assert!(fits, "{} bytes are not {format:?}[{k}, {n}]", blocks.len());
-        let to_unsigned = if format == BlockFormat::Q8_0 { 0x8080_8080 } else { 0 };
+        let row_bytes = k / BLOCK * block_bytes;
         self.pack_with(Format::Blocks(format), DType::F32, [1, k, n], &|_, steps, cols, to| {
             // SAFETY: the panel has room for these steps, which are this task's own.
             let to = unsafe { std::slice::from_raw_parts_mut(to, steps.len() * width * block_bytes) };
             for (step, to) in steps.zip(to.chunks_mut(width * block_bytes)) {
-                let (scales, words) = to.split_at_mut(2 * width);
-                for (lane, col) in cols.clone().enumerate() {
-                    let (scale, integers) =
-                        blocks[(col * (k / BLOCK) + step) * block_bytes..][..block_bytes].split_at(2);
-                    scales[2 * lane..][..2].copy_from_slice(scale);
-                    let rows = words.as_chunks_mut::<4>().0.iter_mut().skip(lane).step_by(width);
-                    for (to, word) in rows.zip(integers.as_chunks().0) {
-                        *to = (u32::from_le_bytes(*word) ^ to_unsigned).to_le_bytes();
-                    }
-                }
+                pack_step(
+                    format,
+                    cols.clone().map(|col| &blocks[col * row_bytes + step * block_bytes..]),
+                    to,
+                );
             }
         })
+    }
+
+    /// What fills panels of f32 for a [`Gemm`], from weights that are as [`Library::pack_quantized`] takes them.
+    pub(super) fn expander<'a>(
+        &self,
+        blocks: &'a [u8],
+        format: BlockFormat,
+        k: usize,
+    ) -> impl Fn(usize, Range<usize>, Range<usize>, *mut u8) + Sync + 'a {
+        const WIDEST_STEP_BYTES: usize = 32 * BlockFormat::Q8_0.block_bytes();
+        let (machine, block_bytes) = (self.machine, format.block_bytes());
+        let (width, row_bytes) = (machine.panel_cols(), k / BLOCK * block_bytes);
+        move |_: usize, depth: Range<usize>, cols: Range<usize>, to: *mut u8| {
+            let packed = &mut [0; WIDEST_STEP_BYTES][..width * block_bytes];
+            for (slot, step) in (depth.start / BLOCK..depth.end / BLOCK).enumerate() {
+                pack_step(
+                    format,
+                    cols.clone().map(|col| &blocks[col * row_bytes + step * block_bytes..]),
+                    packed,
+                );
+                let (data, count) = (packed.as_ptr(), 1);
+                let from =
+                    Panels { data, format: Format::Blocks(format), count, step_bytes: 0, panel_bytes: 0 };
+                let to = to.cast::<f32>().wrapping_add(slot * BLOCK * width);
+                // SAFETY: `packed` is one step of a panel, and `gemm` has room for the blocks that it asks for.
+                unsafe { machine.run(&Expand { format, from, depth: 0..BLOCK, to }) }
+            }
+        }
     }
 
     /// Runs `gemm` on quantized weights. Its `k` still counts values.
@@ -91,6 +114,21 @@ impl Library {
         };
         // SAFETY: the caller's promise is passed on.
         unsafe { self.gemm(&gemm) }
+    }
+}
+
+/// Writes one step of a panel, from the block at the start of each column's bytes.
+fn pack_step<'a>(format: BlockFormat, columns: impl Iterator<Item = &'a [u8]>, to: &mut [u8]) {
+    let (width, to_unsigned) =
+        (to.len() / format.block_bytes(), if format == BlockFormat::Q8_0 { 0x8080_8080 } else { 0 });
+    let (scales, words) = to.split_at_mut(2 * width);
+    let words = words.as_chunks_mut::<4>().0;
+    for (lane, column) in columns.enumerate() {
+        let (scale, integers) = column[..format.block_bytes()].split_at(2);
+        scales[2 * lane..][..2].copy_from_slice(scale);
+        for (row, word) in integers.as_chunks().0.iter().enumerate() {
+            words[row * width + lane] = (u32::from_le_bytes(*word) ^ to_unsigned).to_le_bytes();
+        }
     }
 }
 

@@ -65,7 +65,9 @@ impl AttentionStep {
             sums.resize(count, 0.0);
             (out.first.data, out.first.dtype) = (sums.as_mut_ptr().cast(), DType::F32);
         }
-        let ([heads, lq, d], [kv_heads, lk, dv]) = (q.last_sizes(frame), v.last_sizes(frame));
+        let ([heads, lq, d], [kv_heads, lk, _]) = (q.last_sizes(frame), v.last_sizes(frame));
+        // A row of `v` may be blocks, whose size counts bytes.
+        let [dv] = written.last_sizes(frame);
         let (q, k, v, mask) = (heads_of(q), heads_of(k), heads_of(v), mask.as_ref().map(heads_of));
         let visibility = if spec.causal { Visibility::Causal } else { Visibility::Full };
         let nan_rows = if spec.zero_nan_rows { NanRows::ZeroWeights } else { NanRows::Propagate };

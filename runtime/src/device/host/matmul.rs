@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tensmith_ir::schedule::{BufferId, MatMulCall};
-use tensmith_ir::{Dim, Schedule};
+use tensmith_ir::{BlockFormat, DType, Dim, Schedule};
 
 use super::matrix;
 use super::packing::{Form, Packed, Packer};
@@ -14,17 +14,30 @@ use crate::library::{BatchAxis, Destination, Library, LibraryError, Matmul, Rhs}
 pub(super) struct MatMulStep {
     a: Strided,
     b: Strided,
+    /// If `b` holds a row of blocks for each column of the result, their format.
+    blocks: Option<BlockFormat>,
     /// With the stride of each batch axis, in matrices.
     packed: Option<(Arc<Packed>, Vec<isize>)>,
 }
 
 impl MatMulStep {
     pub fn new(call: &MatMulCall, schedule: &Schedule, sizes: &mut Sizes) -> MatMulStep {
-        MatMulStep {
-            a: Strided::new(&call.a, schedule, sizes),
-            b: Strided::new(&call.b, schedule, sizes),
-            packed: None,
-        }
+        let [a, b] = [&call.a, &call.b].map(|operand| Strided::new(operand, schedule, sizes));
+        let (values, bytes) =
+            (call.a.layout.shape[a.shape.len() - 1], call.b.layout.shape[b.shape.len() - 2]);
+        let is_quantized = a.dtype.is_float() && b.dtype == DType::U8;
+        let blocks = is_quantized.then(|| BlockFormat::of_row(values, bytes)).flatten();
+        MatMulStep { a, b, blocks, packed: None }
+    }
+
+    /// All the blocks of a quantized `b`, which adjoin.
+    ///
+    /// # Safety
+    /// `frame` has the buffer of `b`, and its sizes.
+    unsafe fn block_bytes<'a>(&self, frame: Frame<'_>) -> &'a [u8] {
+        let [row_bytes, rows] = self.b.last_sizes(frame);
+        // SAFETY: the caller's promise.
+        unsafe { self.b.start(frame).part(0, (rows * row_bytes) as u64).host_bytes() }
     }
 
     /// Packs the right operand if that is `buffer`.
@@ -53,9 +66,16 @@ impl MatMulStep {
             }
             let [k, n] = self.b.last_sizes(frame);
             // SAFETY: this runs only if the layout is constant, so the frame has its sizes; the caller vouches for the buffer.
-            let pack =
-                || unsafe { packer.library.pack(matrix(&self.b, frame), &batch, k, n) }.map(Form::Matrices);
-            self.packed = packer.pack(distinct, Vec::new(), pack)?.map(|packed| (packed, strides));
+            let pack = || unsafe {
+                let Some(format) = self.blocks else {
+                    return packer.library.pack(matrix(&self.b, frame), &batch, k, n);
+                };
+                let values = k / format.block_bytes() * BlockFormat::VALUES;
+                packer.library.pack_quantized(self.block_bytes(frame), format, values, n)
+            };
+            let details = Vec::from_iter(self.blocks.map(BlockFormat::bits));
+            let packed = packer.pack(distinct, details, || pack().map(Form::Matrices))?;
+            self.packed = packed.map(|packed| (packed, strides));
         }
         let is_read = call.a.buffer == buffer || (call.b.buffer == buffer && self.packed.is_none());
         Ok(if is_read { Use::Aligned } else { Use::None })
@@ -73,7 +93,7 @@ impl MatMulStep {
         memory: Option<&Strided>,
         out: Destination<'_>,
     ) {
-        let MatMulStep { a, b, packed } = self;
+        let MatMulStep { a, b, blocks, packed } = self;
         batch.clear();
         batch.extend((0..a.shape.len() - 2).map(|axis| {
             let stride = |operand: &Strided| frame.stride(operand.strides[axis]);
@@ -84,8 +104,10 @@ impl MatMulStep {
             }
         }));
         let ([m, k], [n]) = (a.last_sizes(frame), b.last_sizes(frame));
-        let b = match packed.as_ref().map(|(packed, _)| &packed.form) {
-            Some(Form::Matrices(weights)) => Rhs::Packed(weights),
+        let b = match (packed.as_ref().map(|(packed, _)| &packed.form), *blocks) {
+            (Some(Form::Matrices(weights)), _) => Rhs::Packed(weights),
+            // SAFETY: the caller vouches for the operand.
+            (_, Some(format)) => Rhs::Blocks(unsafe { self.block_bytes(frame) }, format),
             _ => Rhs::Strided(matrix(b, frame)),
         };
         // SAFETY: these are the step's operands, which the caller vouches for.
