@@ -25,6 +25,7 @@ mod explain;
 mod files;
 mod instance;
 mod model;
+pub mod ops;
 mod options;
 mod plan;
 mod profile;

@@ -51,8 +51,7 @@ pub(crate) struct Compiled {
 impl Program {
     fn new(planner: Planner) -> Result<Program> {
         let pool = planner.options.threads.start()?;
-        let isa = host_isa().map_err(|cause| Error::new(ErrorKind::Options, cause))?;
-        let devices = planner.machine.open(&Arc::new(CpuDevice::new(isa, pool.clone())?))?;
+        let devices = open_devices(&planner, &pool)?;
         let assumed = planner.import_options();
         let general = match planner.plan(&assumed) {
             Ok(plan) => Ok(load(&planner, &devices, assumed, plan)?),
@@ -174,6 +173,14 @@ impl Program {
     pub(crate) fn load(&self, schedule: Schedule, memory: MemoryPlan) -> Result<Executable> {
         Ok(Executable::load(Arc::new(schedule), memory, &self.0.devices, &limits(&self.0.planner))?)
     }
+}
+
+pub(crate) fn open_devices(
+    planner: &Planner,
+    pool: &Arc<Pool>,
+) -> Result<Vec<Arc<dyn tensmith_runtime::Device>>> {
+    let isa = host_isa().map_err(|cause| Error::new(ErrorKind::Options, cause))?;
+    planner.machine.open(&Arc::new(CpuDevice::new(isa, pool.clone())?))
 }
 
 fn load(

@@ -25,6 +25,8 @@ enum Command {
     Bench(commands::bench::Bench),
     /// Say which rules fired, which did not and why, and which kernels came out
     Explain(commands::explain::Explain),
+    /// List, test or time the ops of a device
+    Ops(commands::ops::Ops),
 }
 
 /// Why a command failed, as the user is to read it.
@@ -37,6 +39,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Ok(Command::Run(command)) => command.execute(),
         Ok(Command::Bench(command)) => command.execute(),
         Ok(Command::Explain(command)) => command.execute(),
+        Ok(Command::Ops(command)) => command.execute(),
         Err(usage) => {
             let _ = usage.print();
             return if usage.use_stderr() { 2 } else { 0 };

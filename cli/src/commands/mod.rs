@@ -2,4 +2,5 @@
 
 pub(crate) mod bench;
 pub(crate) mod explain;
+pub(crate) mod ops;
 pub(crate) mod run;

@@ -4,11 +4,8 @@
 //! may differ by a small multiple of what that noise does to it, and by nothing else. So an element
 //! that is only moved must be exact, and one that rounding can flip is not held to either side.
 
-use rand::{Rng, SeedableRng};
-use rand_chacha::ChaCha8Rng;
-
 use super::compare::compare_by;
-use super::{Comparison, Fault, InterpretError, evaluate, run, run_with};
+use super::{Comparison, Fault, InterpretError, evaluate, rows, run, run_with};
 use crate::{BinaryOp, Bindings, DType, Graph, Op, ReduceOp, Scalar, Tensor, UnaryOp};
 
 /// Noisy runs before a difference counts as wrong. They stop as soon as it is explained.
@@ -67,7 +64,7 @@ impl<'a> Reference<'a> {
 
     fn trial(&mut self) {
         self.trials += 1;
-        let mut noise = Noise(ChaCha8Rng::seed_from_u64(self.trials));
+        let mut noise = Noise(self.trials << 40);
         let mut evaluator =
             |op: &Op, operands: &[&Tensor], sizes: &Bindings| noise.evaluate(op, operands, sizes);
         // Noise that turns an index bad says nothing about the elements.
@@ -149,7 +146,8 @@ fn is_unspecified(op: &Op, operands: &[&Tensor]) -> bool {
         || (is_causal && operands[2].iter().any(|x| !x.to_f64().is_finite()))
 }
 
-struct Noise(ChaCha8Rng);
+/// A counter, scrambled into random numbers. It is drawn from for every element, so it has to be cheap.
+struct Noise(u64);
 
 impl Noise {
     fn evaluate(&mut self, op: &Op, operands: &[&Tensor], sizes: &Bindings) -> Result<Tensor, Fault> {
@@ -172,14 +170,22 @@ impl Noise {
         let dtype = result.dtype();
         match freedom {
             Freedom::None => Ok(result),
-            Freedom::Zeros => map(&result, &mut |_, x| if x == 0.0 && self.0.random() { -x } else { x }),
-            Freedom::Accumulation if self.0.random() && is_unspecified(op, operands) => {
+            Freedom::Zeros => map(&result, &mut |_, x| if x == 0.0 && self.toss() { -x } else { x }),
+            Freedom::Accumulation if self.toss() && is_unspecified(op, operands) => {
                 map(&result, &mut |_, x| if x.is_nan() { 0.0 } else { f64::NAN })
             }
             _ => {
                 let overflowed = overflows(op, operands, &result, sizes)?;
+                let offsets = match op {
+                    Op::LayerNorm { axis, epsilon } if !result.is_empty() => {
+                        Some(rows::along_reals(operands[0], *axis, &|row| {
+                            offset_in_deviations(row, epsilon.get())
+                        })?)
+                    }
+                    _ => None,
+                };
                 map(&result, &mut |position, x| {
-                    if overflowed(position) && self.0.random() {
+                    if overflowed(position) && self.toss() {
                         return Scalar::least_finite(dtype).to_f64().copysign(x);
                     }
                     // These add 1 to a small term on the way, and are accurate only to that sum.
@@ -188,7 +194,7 @@ impl Noise {
                             operands[0].at(position).to_f64().abs().min(8.0) / 2.0
                         }
                         Op::LogSoftmax { .. } => 1.0,
-                        _ => 0.0,
+                        _ => offsets.as_ref().map_or(0.0, |offsets| offsets.at(position).to_f64()),
                     };
                     x * self.factor(dtype) + self.unit() * (floor * amplitude(dtype) + underflow(dtype))
                 })
@@ -197,12 +203,28 @@ impl Noise {
     }
 
     fn unit(&mut self) -> f64 {
-        self.0.random_range(-1.0..1.0)
+        self.0 += 1;
+        let mut bits = self.0.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        bits as i64 as f64 / -(i64::MIN as f64)
+    }
+
+    fn toss(&mut self) -> bool {
+        self.unit() < 0.0
     }
 
     fn factor(&mut self, dtype: DType) -> f64 {
         1.0 + self.unit() * amplitude(dtype)
     }
+}
+
+/// Sets `row` to how far its mean is from 0, in deviations: that is what magnifies the mean's rounding.
+fn offset_in_deviations(row: &mut [f64], epsilon: f64) {
+    let mean = row.iter().sum::<f64>() / row.len() as f64;
+    let variance = row.iter().map(|x| (x - mean) * (x - mean)).sum::<f64>() / row.len() as f64;
+    let offset = mean.abs() / (variance + epsilon).sqrt();
+    row.fill(if offset.is_finite() { offset.min(1e4) } else { 0.0 });
 }
 
 /// Which elements of `result` are infinite only for lack of range, and so are not in a wider dtype.

@@ -31,7 +31,7 @@ pub struct Arena {
     pub slots: Vec<Slot>,
 }
 
-/// Buffers that take turns in the same bytes.
+/// Buffers that take turns in the same bytes. A slot with none is a guard, which no step may write.
 #[derive(Clone, Debug, Default)]
 #[allow(missing_docs)]
 pub struct Slot {
@@ -126,6 +126,28 @@ impl MemoryPlan {
             }
         }
         Ok(devices)
+    }
+
+    /// Gives each buffer of `schedule`'s workspace a slot of its own, between guards of `bytes`.
+    pub fn add_guards(&mut self, schedule: &Schedule, bytes: usize) {
+        let guard = || Slot { buffers: Vec::new(), sizes_bytes: vec![bytes.into()] };
+        let own = |&id: &BufferId| Slot {
+            buffers: vec![id],
+            sizes_bytes: vec![schedule.buffers[id.0].size_bytes()],
+        };
+        for arena in &mut self.arenas {
+            let buffers = arena.slots.iter().flat_map(|slot| &slot.buffers);
+            arena.slots = buffers.flat_map(|buffer| [guard(), own(buffer)]).chain([guard()]).collect();
+        }
+        self.nested
+            .iter_mut()
+            .zip(schedule.nested())
+            .for_each(|(plan, nested)| plan.add_guards(nested, bytes));
+    }
+
+    /// Whether any slot of this schedule's own is a guard.
+    pub fn has_guards(&self) -> bool {
+        self.arenas.iter().flat_map(|arena| &arena.slots).any(|slot| slot.buffers.is_empty())
     }
 
     /// Checks that running `schedule` in this plan cannot mix up two buffers.

@@ -17,6 +17,9 @@ pub use soft::SoftDevice;
 use tensmith_ir::schedule::{BufferId, DeviceId};
 use tensmith_ir::{Op, Refusal, Schedule, Target, Type};
 
+/// Bytes of this value read as NaN in every float type, and as -1 or the greatest value in integers.
+pub(crate) const POISON: u8 = 0xff;
+
 /// Something that runs steps in memory of its own.
 pub trait Device: Debug + Send + Sync {
     /// What the compiler needs to know of it.

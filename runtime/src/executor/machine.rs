@@ -145,7 +145,16 @@ impl Machine {
                 buffers[buffer.0].address += start;
             }
         }
+        if routine.has_guards {
+            stage.arenas.iter().try_for_each(|&arena| self.poison(routine, arena))?;
+        }
         Ok(())
+    }
+
+    /// The part of an arena that its last placement uses.
+    pub fn arena(&self, position: usize) -> DeviceSlice {
+        let memory = self.arenas[position].as_ref();
+        memory.map(|memory| memory.slice().part(0, self.arena_bytes[position])).unwrap_or_default()
     }
 
     fn place_outputs(
@@ -207,7 +216,8 @@ impl Machine {
             .finish()
             .map_err(RunError::from)
             .and(ran)
-            .map_err(|error| error.located_in(&routine.schedule))
+            .map_err(|error| error.located_in(&routine.schedule))?;
+        if routine.has_guards { self.check_guards(routine) } else { Ok(()) }
     }
 
     /// # Safety

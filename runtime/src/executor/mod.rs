@@ -5,6 +5,7 @@
 
 mod control;
 mod error;
+mod guards;
 mod machine;
 mod options;
 mod prepare;

@@ -14,6 +14,7 @@ use crate::device::{Code, Device, Memory, SizeId, Sizes};
 pub(super) struct Routine {
     pub schedule: Arc<Schedule>,
     pub plan: MemoryPlan,
+    pub has_guards: bool,
     pub devices: Vec<Arc<dyn Device>>,
     pub limits_bytes: Vec<u64>,
     /// By device; none for one that computes nothing.
@@ -81,6 +82,7 @@ impl Routine {
             limits_bytes: limits_bytes.to_vec(),
             nested: Vec::new(),
             schedule: schedule.clone(),
+            has_guards: plan.has_guards(),
             plan,
             devices,
             code,

@@ -32,6 +32,12 @@ pub struct PoolAxis {
 }
 
 impl PoolAxis {
+    /// Whether a window could lie wholly in the padding of an input that is not empty.
+    fn may_miss_the_input(self) -> bool {
+        let reach = if self.slide.dilation == 1 { self.taps } else { 1 };
+        [self.slide.pad.0, self.slide.pad.1].iter().any(|&pad| !(Dim::from(reach) - pad).at_least(1).is_yes())
+    }
+
     /// The number of windows, and how far past the padding the last one may reach.
     fn count(self, size: Dim) -> (Dim, Dim) {
         let PoolAxis { taps, slide, rounding } = self;
@@ -48,10 +54,17 @@ impl PoolAxis {
 
 #[doc(hidden)]
 impl<'g> Expr<'g> {
-    /// The greatest element of each window. Padding never wins.
+    /// The greatest element of each window. Padding never wins, but a window that has nothing else gives
+    /// the lowest finite value.
     pub fn max_pool(self, axes: &[PoolAxis]) -> Expr<'g> {
         let least = self.builder.literal(Scalar::least(self.dtype()));
-        self.pool_windows(axes, least).max(&tap_axes(axes), Drop).move_axis(-1, 1)
+        let mut greatest = self.pool_windows(axes, least).max(&tap_axes(axes), Drop);
+        for (at, axis) in (2..).zip(axes).filter(|(_, axis)| axis.may_miss_the_input()) {
+            let inside = self.counted_taps(at, axis, PadCount::Exclude).max(&[1], Drop);
+            let lowest = self.builder.literal(Scalar::least_finite(self.dtype()));
+            greatest = inside.aligned_with(greatest, at - 1).select(greatest, lowest);
+        }
+        greatest.move_axis(-1, 1)
     }
 
     /// The element of `labels`, of this value's shape, that lies where each window's first greatest one does.
@@ -63,7 +76,7 @@ impl<'g> Expr<'g> {
         labels.gather(-1, hit.arg_extreme(crate::ReduceOp::Max, -1, Keep)).squeeze(-1).move_axis(-1, 1)
     }
 
-    /// The mean of each window. What sticks out past the padding never counts.
+    /// The mean of each window. What sticks out past the padding never counts, and a mean of nothing is 0.
     pub fn average_pool(self, axes: &[PoolAxis], padding: PadCount) -> Expr<'g> {
         let is_padded = |axis: &PoolAxis| padding == PadCount::Exclude && axis.slide.pad != Slide::DENSE.pad;
         if !axes.iter().any(|axis| is_padded(axis) || axis.rounding == Rounding::Ceil) {
@@ -75,14 +88,8 @@ impl<'g> Expr<'g> {
         self.widely(|x| {
             let sums = x.pool_windows(axes, x.scalar_like(0.0)).sum(&tap_axes(axes), Drop);
             let counts = (2..).zip(axes).map(|(at, axis)| {
-                let (size, Slide { stride, dilation, pad }) = (x.dim(at), axis.slide);
-                let starts = x.builder.iota(axis.count(size).0).unsqueeze(1) * Dim::from(stride);
-                let taps = starts + x.builder.iota(axis.taps) * Dim::from(dilation);
-                let counted = match padding {
-                    PadCount::Include => taps.lt(pad.0 + size + pad.1),
-                    PadCount::Exclude => taps.ge(pad.0) & taps.lt(pad.0 + size),
-                };
-                counted.cast(x.dtype()).sum(&[1], Drop).aligned_with(sums, at - 1)
+                let count = x.counted_taps(at, axis, padding).cast(x.dtype()).sum(&[1], Drop);
+                count.maximum(1.0).aligned_with(sums, at - 1)
             });
             counts.reduce(|a, b| a * b).map_or(sums, |count| sums / count).move_axis(-1, 1)
         })
@@ -91,6 +98,17 @@ impl<'g> Expr<'g> {
     /// The Lp norm of each window.
     pub fn lp_pool(self, axes: &[PoolAxis], p: f64) -> Expr<'g> {
         self.pool_windows(axes, self.scalar_like(0.0)).lp_norm(p, &tap_axes(axes), Drop).move_axis(-1, 1)
+    }
+
+    /// For each window along the axis `at`, and each of its taps, whether it counts.
+    fn counted_taps(self, at: isize, axis: &PoolAxis, padding: PadCount) -> Expr<'g> {
+        let (size, Slide { stride, dilation, pad }) = (self.dim(at), axis.slide);
+        let starts = self.builder.iota(axis.count(size).0).unsqueeze(1) * Dim::from(stride);
+        let taps = starts + self.builder.iota(axis.taps) * Dim::from(dilation);
+        match padding {
+            PadCount::Include => taps.lt(pad.0 + size + pad.1),
+            PadCount::Exclude => taps.ge(pad.0) & taps.lt(pad.0 + size),
+        }
     }
 
     /// `[n, c, spatial..]` as `[n, windows.., c, taps..]`.

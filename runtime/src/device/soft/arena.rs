@@ -8,10 +8,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tensmith_ir::schedule::ALIGNMENT_BYTES;
 
-use crate::device::{Contents, DeviceError, DeviceSlice, Memory, host};
+use crate::device::{Contents, DeviceError, DeviceSlice, Memory, POISON, host};
 
-/// Fresh memory reads as NaN in every float type, and as -1 or the greatest value in integers.
-const POISON: u8 = 0xff;
 /// No processor maps addresses this high.
 const FIRST_ADDRESS: u64 = 1 << 62;
 
