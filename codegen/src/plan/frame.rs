@@ -1,7 +1,7 @@
 //! What one call of a kernel has at hand: its arguments, its loop counters and its scratch memory.
 //!
-//! Invariant: scratch memory holds the kept rows first, whose length is known only at run time, and
-//! then the strips. So every row is placed before any strip is.
+//! Invariant: scratch memory is handed out from its start, so each place is a constant plus a multiple
+//! of the number of serial steps.
 
 use std::mem::offset_of;
 
@@ -14,6 +14,10 @@ use crate::lane::{Bin, Op, Program, Storage, Ty, Val};
 
 /// The rows and columns of a tile of a transposing kernel.
 pub(super) const TILE: BoxShape = BoxShape { rows: 32, cols: 128 };
+
+/// The most columns, and the most serial steps of them all, that go through a pass together.
+const GROUP_COLUMNS: usize = 8;
+const GROUP_STEPS: usize = 2048;
 
 /// The values `start..end`, which are not empty.
 #[derive(Clone, Copy)]
@@ -70,7 +74,7 @@ pub(super) struct Frame<'p> {
     pub strip_bytes: usize,
     pub grain: BoxShape,
     most_strip_bytes: usize,
-    kept_bytes_per_step: usize,
+    bytes_per_step: usize,
     sizes: Vec<Dim>,
 }
 
@@ -93,7 +97,7 @@ impl<'p> Frame<'p> {
             strip_bytes: 0,
             grain: BoxShape { rows: 1, cols: if lane_loop < kernel.parallel.len() { 64 } else { 1 } },
             most_strip_bytes: 0,
-            kept_bytes_per_step: 0,
+            bytes_per_step: 0,
             sizes: kernel.size_arguments(),
         };
         frame.rows = kernel.parallel.len().checked_sub(2).map(|last| frame.split_rows(last));
@@ -193,36 +197,55 @@ impl<'p> Frame<'p> {
         terms.into_iter().fold(base + self.dim(affine.offset) * scale as i64, |sum, term| sum + term)
     }
 
-    fn free_scratch(&self) -> Val<'p> {
+    /// The number of points of the serial loops, rounded up to whole cache lines.
+    fn padded_steps(&self) -> Val<'p> {
         let multiple = SCRATCH_STEP_MULTIPLE as i64;
-        let steps = (self.serial_steps() + (multiple - 1)) & -multiple;
-        self.argument(offset_of!(KernelArgs, scratch)) + steps * self.kept_bytes_per_step as i64
+        (self.serial_steps() + (multiple - 1)) & -multiple
     }
 
-    /// The base of new scratch memory with an element for each point of the serial loops.
-    pub fn kept_row(&mut self, storage: Storage) -> Val<'p> {
-        let row = self.free_scratch();
-        self.kept_bytes_per_step += storage.bytes();
+    /// The loop over groups of columns whose serial loops are short enough to share the first cache,
+    /// and the group that it is at.
+    pub fn column_groups(&self) -> (Range, Span<'p>) {
+        let fitting =
+            self.program.index(GROUP_STEPS as i64).bin(Bin::DivUnsigned, self.padded_steps().at_least(1));
+        let length = fitting.at_most(GROUP_COLUMNS as i64).at_least(1);
+        let (columns, start) = (self.columns(), self.program.given(Ty::I64));
+        let group = Span { start, end: (start + length).at_most(columns.end), longest: GROUP_COLUMNS };
+        (Range { step: length.id, ..columns.counted_by(start) }, group)
+    }
+
+    /// The address of `bytes` new bytes, and `bytes_per_step` more for each serial step.
+    fn allocate(&mut self, bytes: usize, bytes_per_step: usize) -> Val<'p> {
+        let scratch = self.argument(offset_of!(KernelArgs, scratch));
+        let address = scratch + self.padded_steps() * self.bytes_per_step as i64 + self.strip_bytes as i64;
+        self.bytes_per_step += bytes_per_step;
+        self.strip_bytes += bytes.next_multiple_of(64);
+        self.most_strip_bytes = self.most_strip_bytes.max(self.strip_bytes);
+        address
+    }
+
+    /// The base of new scratch memory with an element for each point of the serial loops, for the
+    /// column at `position` in its [group](Self::column_groups).
+    pub fn kept_row(&mut self, storage: Storage, position: Val<'p>) -> Val<'p> {
+        // A group has one column, or else no more than `GROUP_STEPS` steps in all.
+        let rows = self.allocate(GROUP_STEPS * storage.bytes(), storage.bytes());
         let at = |counter: Val<'p>| if counter.per_lane() { counter.of(0) } else { counter };
-        let position = self
+        let step = self
             .serial_loops()
             .into_iter()
-            .fold(row.of(0), |position, (span, counter)| position * span.end + at(counter));
-        row + position * storage.bytes() as i64
+            .fold(rows.of(0), |step, (span, counter)| step * span.end + at(counter));
+        rows + (position * self.padded_steps() + step) * storage.bytes() as i64
     }
 
     /// The base of new scratch memory with `rows` times an element for each of `lanes`.
     pub fn strip(&mut self, storage: Storage, lanes: Span<'p>, rows: usize) -> Val<'p> {
-        let strip = self.free_scratch() + self.strip_bytes as i64;
-        self.strip_bytes += (rows * lanes.longest * storage.bytes()).next_multiple_of(64);
-        self.most_strip_bytes = self.most_strip_bytes.max(self.strip_bytes);
-        strip - lanes.start * storage.bytes() as i64
+        self.allocate(rows * lanes.longest * storage.bytes(), 0) - lanes.start * storage.bytes() as i64
     }
 
     pub fn needs(&self) -> Needs {
         Needs {
             scratch_bytes: self.most_strip_bytes,
-            scratch_bytes_per_step: self.kept_bytes_per_step,
+            scratch_bytes_per_step: self.bytes_per_step,
             work: cost::of_point(self.kernel, self.facts, self.lane_loop),
             grain: self.grain,
         }

@@ -21,7 +21,7 @@ use tensmith_ir::kernel::Analysis;
 
 use crate::call::Needs;
 use crate::lane::{Id, MultiplyAdd, Node, Program, Storage};
-pub(crate) use stage::{Stage, Width};
+pub(crate) use stage::{Caching, Stage, Width};
 
 /// A kernel, ready to be emitted.
 pub(crate) struct Plan {
@@ -64,6 +64,7 @@ pub(crate) struct Total {
 }
 
 /// Runs `stage` for the lanes `start..end`, at each point of `nest`, on which they do not depend.
+/// There may be no lanes.
 #[derive(Clone, Debug)]
 pub(crate) struct Sweep {
     pub nest: Vec<Range>,

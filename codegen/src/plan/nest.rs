@@ -2,17 +2,24 @@
 //!
 //! Invariant: a sweep is cut into chunks counted from its own first lane.
 
+use tensmith_ir::Dim;
 use tensmith_ir::kernel::Store;
 
 use super::frame::{Frame, Span, TILE};
 use super::lower::{Pass, Tiles};
-use super::{Range, Stmt, Sweep, reduce, stage};
+use super::{Caching, Range, Stmt, Sweep, reduce, stage};
 use crate::lane::{Bin, Id, Op, Storage, Ty, Val};
 
 /// The most lanes that pass between stages at once, so that strips stay in the first cache.
 const STRIP_LANES: usize = 256;
 /// The most lanes that are summed in `f32` before their sum joins an `f64` total.
 const SUM_LANES: usize = 2048;
+
+/// An output of this many 32-bit elements would not stay in the caches, so it goes around them, which
+/// saves reading it first. Its rows must be long enough to pay for a fence after each.
+const UNCACHED_ELEMENTS: i64 = 8 << 20;
+const UNCACHED_LANES: i64 = 4096;
+const CACHE_LINE_BYTES: i64 = 64;
 
 /// The statements that run the box of a call.
 pub(super) fn whole_box(frame: &mut Frame) -> Vec<Stmt> {
@@ -55,9 +62,34 @@ fn pointwise(frame: &mut Frame) -> Vec<Stmt> {
             inside(block_loops, block)
         }
         (rows, _) => {
-            sweep(frame, rows.map(|rows| rows.run.counted_by(rows.counter)).as_slice(), columns, &effects)
+            let nest = Vec::from_iter(rows.map(|rows| rows.run.counted_by(rows.counter)));
+            around_caches(frame, &nest, &effects).unwrap_or_else(|| sweep(frame, &nest, columns, &effects))
         }
     }
+}
+
+/// The sweeps of a kernel that writes one huge output, split where its first cache line starts.
+fn around_caches<'p>(frame: &mut Frame<'p>, nest: &[Range], effects: &[Val<'p>]) -> Option<Vec<Stmt>> {
+    let extents = &frame.kernel.parallel;
+    let is_huge = Dim::product(extents).as_const()? >= UNCACHED_ELEMENTS
+        && extents.last()?.as_const()? >= UNCACHED_LANES;
+    let &[store] = effects else { return None };
+    let node = frame.program.nodes()[store.id].clone();
+    if !is_huge || !matches!(node.op, Op::Store(storage) if storage.bytes() == 4) {
+        return None;
+    }
+    let columns = frame.columns();
+    let first = Val { id: node.args[0], ..store } + columns.start * 4;
+    let aligned = (columns.start + ((-first & (CACHE_LINE_BYTES - 1)) >> 2)).at_most(columns.end);
+    let border = (first & 3).eq(0).select(aligned, columns.end);
+    let Ok([Stmt::Sweep(head)]) =
+        <[Stmt; 1]>::try_from(sweep(frame, &[], Span { end: border, ..columns }, effects))
+    else {
+        return None;
+    };
+    let mut rest = Sweep { start: border.id, end: columns.end.id, ..head.clone() };
+    rest.stage.caching = Caching::Bypass;
+    Some(inside(nest.to_vec(), vec![Stmt::Sweep(head), Stmt::Sweep(rest)]))
 }
 
 /// Runs `effects` for `lanes`, at each point of `nest`.

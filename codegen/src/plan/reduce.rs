@@ -96,6 +96,9 @@ fn serial_nest<'p>(frame: &Frame<'p>) -> (Vec<Range>, Span<'p>, Val<'p>) {
 }
 
 /// The columns of one row of the box, each with lanes along its last serial loop.
+///
+/// A few columns go through each pass together. The processor can then start on the next one while the
+/// long chain of operations that ends a reduction is still running.
 pub(super) fn along_rows<'p>(frame: &mut Frame<'p>) -> Vec<Stmt> {
     let (repeated, once) = stores(frame);
     let phases = frame.facts.reductions();
@@ -105,6 +108,8 @@ pub(super) fn along_rows<'p>(frame: &mut Frame<'p>) -> Vec<Stmt> {
 
     let mut at_hand: Values = vec![None; frame.kernel.body.len()];
     let mut kept = 0;
+    let (groups, group) = frame.column_groups();
+    let column = frame.counters[frame.kernel.parallel.len() - 1];
     let mut passes = Vec::new();
     for (number, own_roots) in roots.iter().enumerate() {
         let mut totals = Vec::new();
@@ -123,7 +128,7 @@ pub(super) fn along_rows<'p>(frame: &mut Frame<'p>) -> Vec<Stmt> {
             ))
         };
         let mut pass = Pass::new(&at_hand);
-        let mut effects = Vec::new();
+        let (mut effects, mut results) = (Vec::new(), Vec::new());
         if let Some(phase) = phases.get(number) {
             pass.compute(frame, own_roots, &mut scan);
             for value in worth_keeping(frame, &at_hand, own_roots, &roots[number + 1..].concat())
@@ -131,7 +136,7 @@ pub(super) fn along_rows<'p>(frame: &mut Frame<'p>) -> Vec<Stmt> {
                 .take(MOST_KEPT - kept)
             {
                 let storage = Storage::Whole(pass.value(value).ty());
-                let row = frame.kept_row(storage);
+                let row = frame.kept_row(storage, column - group.start);
                 effects.push(store_lanes(storage, row, pass.value(value)));
                 at_hand[value.0] = Some(load_lanes(storage, row));
                 kept += 1;
@@ -144,23 +149,30 @@ pub(super) fn along_rows<'p>(frame: &mut Frame<'p>) -> Vec<Stmt> {
                     element.ty(),
                     &[element],
                 ));
-                at_hand[value.0] = Some(form.finish(total));
+                let (result, storage) = (form.finish(total), Storage::Whole(Ty::of(form.dtype)));
+                let place = frame.strip(storage, group, 1) + column * storage.bytes() as i64;
+                results.push(frame.program.node(Op::StoreAt(storage), result.ty(), &[place, result]).id);
+                at_hand[value.0] = Some(frame.program.node(Op::LoadAt(storage), result.ty(), &[place]));
             }
         } else {
             effects = pass.stores(frame, &repeated, &mut scan);
         }
-        passes.push((totals, effects));
+        passes.push((totals, effects, results));
     }
 
     let (outer, lanes, _) = serial_nest(frame);
-    let mut row = Vec::new();
-    for (totals, effects) in passes {
+    let last_stores = Pass::new(&at_hand).stores(frame, &once, &mut |_, _, element, _| element);
+    passes[phases.len()].2.extend(last_stores.iter().map(|store| store.id));
+    let mut body = Vec::new();
+    for (totals, effects, results) in passes {
         let swept = sweep(frame, &outer, lanes, &effects);
-        row.push(Stmt::Accumulate(totals, if swept.is_empty() { swept } else { unless_empty(frame, swept) }));
+        let swept = if swept.is_empty() { swept } else { unless_empty(frame, swept) };
+        body.push(Stmt::Loop(
+            group.counted_by(column),
+            vec![Stmt::Accumulate(totals, swept), Stmt::Effects(results)],
+        ));
     }
-    let effects = Pass::new(&at_hand).stores(frame, &once, &mut |_, _, element, _| element);
-    row.push(Stmt::Effects(effects.iter().map(|effect| effect.id).collect()));
-    inside([frame.columns().counted_by(frame.counters[frame.kernel.parallel.len() - 1])], row)
+    inside([groups], body)
 }
 
 /// The values that a pass with `roots` should leave in scratch memory for the passes with `later` roots.

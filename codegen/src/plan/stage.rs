@@ -20,10 +20,19 @@ pub(crate) enum Width {
     Vector,
 }
 
+/// What the stores of a stage do about the caches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Caching {
+    Use,
+    /// The stage's only store may go straight to memory. Its first lane starts a cache line.
+    Bypass,
+}
+
 /// The body of one lane loop, as a program of its own.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Stage {
     pub width: Width,
+    pub caching: Caching,
     /// `Op::Given(k)` stands for `inputs[k]`. Only those and constants are the same for every lane.
     pub nodes: Vec<Node>,
     /// Nodes of the plan.
@@ -138,7 +147,7 @@ pub(super) fn passed_on(nodes: &[Node], groups: &[Group]) -> Vec<Id> {
 
 /// The stage of `group`, given the base of the strip of each value that is passed on.
 pub(super) fn extract(nodes: &[Node], (width, group): &Group, strips: &FxHashMap<Id, Id>) -> Stage {
-    let stage = Stage { width: *width, nodes: Vec::new(), inputs: Vec::new() };
+    let stage = Stage { width: *width, caching: Caching::Use, nodes: Vec::new(), inputs: Vec::new() };
     let mut copy = Extraction { nodes, strips, stage, copies: FxHashMap::default() };
     for &id in group {
         let args = nodes[id].args.iter().map(|&arg| copy.operand(arg)).collect();

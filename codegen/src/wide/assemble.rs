@@ -220,6 +220,7 @@ impl fmt::Display for Assembled {
             None,
         );
         formatter.options_mut().set_space_after_operand_separator(true);
+        formatter.options_mut().set_signed_immediate_operands(true);
         formatter.options_mut().set_number_base(iced_x86::NumberBase::Decimal);
         for instruction in Decoder::new(64, &self.bytes[..self.code_bytes], DecoderOptions::NONE) {
             if let Ok(label) = labels.binary_search(&(instruction.ip() as usize)) {

@@ -18,7 +18,7 @@ use super::select::{self, Extent};
 use super::step::{Elements, Step, Value, pressure};
 use super::{Extension, allocate, input_offset, record_bytes, result_offset};
 use crate::lane::{Op, Ty};
-use crate::plan::Stage;
+use crate::plan::{Caching, Stage};
 
 // The arguments, in the order of the System V convention.
 const RECORD: Register = RDI;
@@ -36,9 +36,10 @@ const POINTERS: [Register; 6] = [R8, RBX, R12, R13, R14, R15];
 pub(super) const STAGING_SLOT: usize = 0;
 const TAIL_MASK_SLOT: usize = 1;
 
-const MOST_COPIES: usize = 4;
+/// How many vectors the loops over lanes take at a time. Each runs what the one before it left.
+const COPIES: [usize; 3] = [4, 2, 1];
 /// Copies of a body are made only while their instructions stay under this count.
-const MOST_STEPS: usize = 320;
+const MOST_STEPS: usize = 400;
 /// Registers for operands that pass through on their way from memory.
 const SPARE_REGISTERS: usize = 1;
 /// One instruction can need this many registers.
@@ -62,8 +63,11 @@ pub(super) fn emit(stage: &Stage, extension: Extension) -> Assembler {
     let single = select::body(stage, extension, Extent::Copies(1));
     let folds = stage.folds().len();
     let locals = pressure(&single);
-    let room = (extension.registers() - SPARE_REGISTERS) / (locals + folds);
-    let copies = room.min(MOST_STEPS / single.len().max(1)).clamp(1, MOST_COPIES);
+    // Hiding latency is worth more than avoiding spills, up to about as many as there are registers.
+    let fits = |copies: usize| {
+        copies * (locals + 4 * folds) <= 2 * extension.registers() && copies * single.len() <= MOST_STEPS
+    };
+    let copies = COPIES.into_iter().find(|&copies| fits(copies)).unwrap_or(1);
 
     let mut pinned: Vec<Value> =
         (0..folds * copies).map(|at| Value::Partial { fold: at / copies, copy: at % copies }).collect();
@@ -262,7 +266,7 @@ impl Function<'_> {
         let (next_record, done) = (self.asm.label_here(), self.asm.label());
         self.read_record(copies);
         self.asm.emit(Mov_r64_rm64, &[LANE.into(), START.into()]);
-        for copies in [copies].into_iter().chain([2, 1].into_iter().filter(|&fewer| fewer < copies)) {
+        for copies in COPIES.into_iter().filter(|&fewer| fewer <= copies) {
             self.lane_loop(copies);
             self.asm.emit(Cmp_r64_rm64, &[LANE.into(), END.into()]);
             self.asm.jump(Jge_rel32_64, done);
@@ -288,7 +292,7 @@ impl Function<'_> {
         self.asm.jump(Jg_rel32_64, after);
         let again = self.asm.label_here();
         allocate::emit(self, &select::body(self.stage, self.extension, Extent::Copies(copies)));
-        self.asm.emit(Add_rm64_imm8, &[LANE.into(), lanes.into()]);
+        self.asm.emit(Add_rm64_imm32, &[LANE.into(), lanes.into()]);
         self.asm.emit(Cmp_r64_rm64, &[LANE.into(), LIMIT.into()]);
         self.asm.jump(Jle_rel32_64, again);
         self.asm.place(after);
@@ -297,6 +301,10 @@ impl Function<'_> {
     /// Adds the exit, and then the entry, now that the size of the frame is known.
     fn wrap_in_frame(mut self) -> Assembler {
         let saved = &POINTERS[1..self.pointers.len().clamp(1, POINTERS.len())];
+        if self.stage.caching == Caching::Bypass {
+            // Other threads may otherwise see such stores late.
+            self.asm.emit(Sfence, &[]);
+        }
         self.asm.emit(VEX_Vzeroupper, &[]);
         self.asm.emit(
             Lea_r64_m,

@@ -11,6 +11,7 @@ use super::step::Operand::{Any, Def, Immediate, Use};
 use super::step::{Elements, Masking, Operand, Step, Value};
 use super::{Encodings, Extension};
 use crate::lane::Storage;
+use crate::plan::Caching;
 
 /// The mask register of a tail.
 pub(super) const TAIL: Register = Register::K1;
@@ -61,6 +62,9 @@ impl Selector<'_> {
     pub fn store(&mut self, storage: Storage, base: Value, value: Value, copy: usize) -> Value {
         let size = storage.bytes();
         let (code, source) = match (size, self.extension) {
+            (4, _) if self.stage.caching == Caching::Bypass && self.extent != Extent::Tail => {
+                (self.extension.pick([VEX_Vmovntps_m256_ymm, EVEX_Vmovntps_m512_zmm]), Use(value, 4))
+            }
             (4, _) => (self.extension.pick(STORE), Use(value, 4)),
             (2, Extension::Avx512) => (EVEX_Vpmovdw_ymmm256_k1z_zmm, Use(value, 4)),
             (_, Extension::Avx512) => (EVEX_Vpmovdb_xmmm128_k1z_zmm, Use(value, 4)),
