@@ -1,0 +1,149 @@
+"""The programs that the benchmarks run: each is a PyTorch module with inputs, saved as ONNX."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+MINILM_FILES = "Xenova/all-MiniLM-L6-v2"
+
+
+class Case(NamedTuple):
+    """`forward` takes the values of `inputs`, in order, and returns one tensor."""
+
+    forward: torch.nn.Module
+    inputs: dict[str, torch.Tensor]
+    published_onnx: str | None = None
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function: Callable[..., torch.Tensor], owner: torch.nn.Module | None = None) -> None:
+        super().__init__()
+        self.function, self.owner = function, owner
+
+    def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
+        return self.function(*tensors)
+
+
+def hub_model(name: str, head: str = "") -> Any:
+    import transformers
+
+    return getattr(transformers, f"AutoModel{head}").from_pretrained(name, dtype=torch.float32)
+
+
+def by_name(model: torch.nn.Module, inputs: dict[str, torch.Tensor], **settings: bool) -> Case:
+    def first_output(*tensors: torch.Tensor) -> torch.Tensor:
+        output: torch.Tensor = model(**dict(zip(inputs, tensors, strict=True)), **settings)[0]
+        return output
+
+    return Case(Function(first_output, model).eval(), inputs)
+
+
+def tokens(batch: int, length: int) -> dict[str, torch.Tensor]:
+    """Random tokens. The last sentence is shorter than the others, so the mask matters."""
+    lengths = torch.tensor([length] * (batch - 1) + [length - length // 8])
+    mask = (torch.arange(length) < lengths[:, None]).long()
+    return {"input_ids": torch.randint(1000, 20000, mask.shape), "attention_mask": mask}
+
+
+def minilm(batch: int, length: int, file: str = "onnx/model.onnx") -> Case:
+    inputs = tokens(batch, length) | {"token_type_ids": torch.zeros(batch, length, dtype=torch.long)}
+    return by_name(hub_model("sentence-transformers/all-MiniLM-L6-v2"), inputs)._replace(published_onnx=file)
+
+
+def language_model(name: str) -> Case:
+    return by_name(hub_model(name, "ForCausalLM"), tokens(1, 64), use_cache=False)
+
+
+def classifier(name: str, *, pretrained: bool) -> Case:
+    import timm
+
+    return Case(timm.create_model(name, pretrained=pretrained).eval(), {"x": torch.randn(1, 3, 224, 224)})
+
+
+def formula(function: Callable[..., torch.Tensor], *shapes: list[int]) -> Case:
+    return Case(Function(function).eval(), {f"x{n}": torch.randn(shape) for n, shape in enumerate(shapes)})
+
+
+def lstm_gates(*gates_and_cell: torch.Tensor) -> torch.Tensor:
+    write, keep, candidate, read, cell = gates_and_cell
+    return read.sigmoid() * torch.tanh(keep.sigmoid() * cell + write.sigmoid() * candidate.tanh())
+
+
+def adam_step(*state: torch.Tensor) -> torch.Tensor:
+    weights, gradient, mean, square = state
+    spread = torch.sqrt(0.999 * square.abs() + 0.001 * gradient * gradient) + 1e-8
+    return weights - 1e-3 * (0.9 * mean + 0.1 * gradient) / spread
+
+
+GROUPS: dict[str, dict[str, Callable[[], Case]]] = {
+    "models": {
+        "minilm-1x16": lambda: minilm(1, 16),
+        "minilm-8x128": lambda: minilm(8, 128),
+        "bert-base": lambda: by_name(hub_model("google-bert/bert-base-uncased"), tokens(1, 128)),
+        "distilgpt2": lambda: language_model("distilbert/distilgpt2"),
+        "smollm2": lambda: language_model("HuggingFaceTB/SmolLM2-135M-Instruct"),
+        "resnet50": lambda: classifier("resnet50.a1_in1k", pretrained=True),
+        "vit-base": lambda: by_name(
+            hub_model("google/vit-base-patch16-224"), {"pixel_values": torch.randn(1, 3, 224, 224)}
+        ),
+        "whisper-encoder": lambda: by_name(
+            hub_model("openai/whisper-tiny").encoder, {"input_features": torch.randn(1, 80, 3000)}
+        ),
+    },
+    "kernels": {
+        "k-baddbmm-gelu": lambda: formula(
+            lambda *operands: functional.gelu(torch.baddbmm(*operands)),
+            [16, 1, 512],
+            [16, 160, 64],
+            [16, 64, 512],
+        ),
+        "k-bias-gelu": lambda: formula(lambda x, bias: functional.gelu(x + bias), [256, 3072], [3072]),
+        "k-swiglu": lambda: formula(lambda gate, x: functional.silu(gate) * x, *2 * [[512, 1536]]),
+        "k-masked-softmax": lambda: formula(
+            lambda scores, mask: torch.softmax(scores * 0.125 + mask, -1), [12, 256, 256], [1, 1, 256]
+        ),
+        "k-add-layernorm": lambda: formula(
+            lambda x, residual, *affine: functional.layer_norm(x + residual, [768], *affine),
+            *2 * [[1024, 768]],
+            *2 * [[768]],
+        ),
+        "k-lstm-gates": lambda: formula(lstm_gates, *5 * [[256, 1024]]),
+        "k-adam-step": lambda: formula(adam_step, *4 * [[4096, 4096]]),
+        "k-transpose-add": lambda: formula(lambda x, y: torch.relu(x.T + y), *2 * [[1000, 1000]]),
+    },
+    "others": {
+        "mobilenet-v3": lambda: classifier("mobilenetv3_large_100", pretrained=False),
+        "swin-tiny": lambda: classifier("swin_tiny_patch4_window7_224", pretrained=False),
+        "minilm-3x47": lambda: minilm(3, 47),
+    },
+    "int8": {"minilm-int8": lambda: minilm(8, 128, "onnx/model_quantized.onnx")},
+}
+
+
+def make(name: str) -> Case:
+    torch.manual_seed(0)
+    return next(group[name] for group in GROUPS.values() if name in group)()
+
+
+def save(name: str, folder: Path) -> None:
+    """Writes `model.onnx`, `inputs.npz` and, last, PyTorch's result as `expected.npz`."""
+    import huggingface_hub
+
+    forward, inputs, published_onnx = make(name)
+    tensors, path = tuple(inputs.values()), folder / "model.onnx"
+    folder.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    if published_onnx:
+        path.symlink_to(huggingface_hub.hf_hub_download(MINILM_FILES, published_onnx))
+    else:
+        shapes = [{1: "length"} for _ in inputs] if "input_ids" in inputs else None
+        dynamic = shapes and (tuple(shapes),)
+        torch.onnx.export(forward, tensors, path, input_names=[*inputs], dynamic_shapes=dynamic, verbose=False)
+    arrays: dict[str, Any] = {key: tensor.numpy() for key, tensor in inputs.items()}
+    np.savez(folder / "inputs.npz", **arrays)
+    with torch.no_grad():
+        np.savez(folder / "expected.npz", forward(*tensors).numpy())
