@@ -23,6 +23,8 @@ mod device;
 mod error;
 mod explain;
 mod files;
+#[cfg(feature = "download")]
+pub mod hub;
 mod instance;
 mod model;
 pub mod ops;

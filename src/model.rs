@@ -10,6 +10,8 @@ use tensmith_ir::dim::Dims;
 use tensmith_ir::{Builder, DType, Dim, Graph, Symbol, Tensor};
 use tensmith_onnx::{ImportError, ImportOptions, Loading};
 
+#[cfg(feature = "download")]
+use crate::hub::model as download;
 use crate::{Error, ErrorKind, Result};
 
 /// A tensor program, ready for [`compile`](crate::compile). Cloning is cheap.
@@ -17,12 +19,14 @@ use crate::{Error, ErrorKind, Result};
 pub struct Model {
     source: Source,
     /// Applied in order to each graph that `source` gives.
-    edits: Vec<Arc<dyn Fn(&Builder) + Send + Sync>>,
+    edits: Vec<Edit>,
     /// The values to import, if not the model's own outputs.
     selected: Option<Vec<String>>,
     inputs: Arc<[ValueInfo]>,
     outputs: Arc<[ValueInfo]>,
 }
+
+type Edit = Arc<dyn Fn(&Builder) + Send + Sync>;
 
 #[derive(Clone)]
 enum Source {
@@ -32,6 +36,8 @@ enum Source {
 
 impl Model {
     /// Opens a `.tir` or ONNX file. Weights are mapped, so the files must not change while in use.
+    ///
+    /// With the `download` feature, `hf:OWNER/REPO/FILE` is a file on the Hugging Face Hub.
     pub fn open(path: impl AsRef<Path>) -> Result<Model> {
         Model::load(path.as_ref(), Loading::Map)
     }
@@ -42,7 +48,14 @@ impl Model {
     }
 
     fn load(path: &Path, loading: Loading) -> Result<Model> {
-        if path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("tir")) {
+        if let Some(address) = path.to_str().and_then(|text| text.strip_prefix("hf:")) {
+            return Model::load_file(&download(address)?, loading);
+        }
+        Model::load_file(path, loading)
+    }
+
+    fn load_file(path: &Path, loading: Loading) -> Result<Model> {
+        if is_text(path) {
             let text = std::fs::read_to_string(path).map_err(|cause| Error::io("read", path, cause))?;
             return Model::parse_named(&path.display().to_string(), &text);
         }
@@ -209,6 +222,16 @@ impl Model {
         symbols.dedup();
         symbols
     }
+}
+
+pub(crate) fn is_text(path: &Path) -> bool {
+    path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("tir"))
+}
+
+#[cfg(not(feature = "download"))]
+fn download(address: &str) -> Result<std::path::PathBuf> {
+    let help = "help: turn on the `download` feature of tensmith";
+    Err(Error::new(ErrorKind::Unsupported, format!("this build cannot download `hf:{address}`\n{help}")))
 }
 
 /// Why a model gave no graph.

@@ -8,7 +8,7 @@ use tensmith::{Bytes, Device, Model, Numerics, Options, Rules};
 /// The model, and its inputs.
 #[derive(clap::Args)]
 pub(crate) struct Subject {
-    /// A .onnx or .tir file
+    /// A .onnx or .tir file, or hf:OWNER/REPO/FILE
     model: PathBuf,
 
     /// A .npz, .safetensors or .npy file, or NAME=FILE.npy [default: seeded random values]
@@ -93,6 +93,8 @@ pub(crate) struct CompileFlags {
     no_fuse: bool,
 }
 
+type Switch = fn(Options) -> Options;
+
 impl CompileFlags {
     pub(crate) fn options(&self) -> tensmith::Result<Options> {
         let mut options = Options::new().devices(self.device.clone()).numerics(self.numerics);
@@ -108,7 +110,7 @@ impl CompileFlags {
         options = self.disable.iter().fold(options, |options, rule| options.disable_rule(rule));
         options = self.force.iter().fold(options, |options, rule| options.force_rule(rule));
         options = self.allow.iter().fold(options, |options, rule| options.allow_rule(rule));
-        let switches: [(bool, fn(Options) -> Options); 4] = [
+        let switches: [(bool, Switch); 4] = [
             (self.strict_device, Options::strict_device),
             (self.unfuse_half, Options::unfuse_half),
             (self.no_rewrite, Options::no_rewrite),

@@ -3,7 +3,7 @@
 //! Invariant: external data is sought only below the folder that the model's path names. Links are
 //! followed afterwards, since download caches store every file behind one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -29,10 +29,24 @@ pub struct Files {
     external: BTreeMap<String, Arc<dyn SharedBytes>>,
 }
 
-pub fn open(path: &Path, loading: Loading) -> Result<(ModelProto, Files), ImportError> {
+/// Some bytes of a file.
+type Extent = (Arc<dyn SharedBytes>, Range<usize>);
+
+/// The locations of a model's external data, as it writes them. The files need not be there yet.
+pub fn external_files(model: &Path) -> Result<BTreeSet<String>, ImportError> {
+    let (proto, _) = open_main(model, Loading::Map)?;
+    let tensors = external_tensors(&proto).into_iter();
+    Ok(tensors.filter_map(|tensor| external_entry(tensor, "location")).map(str::to_owned).collect())
+}
+
+fn open_main(path: &Path, loading: Loading) -> Result<(ModelProto, Arc<dyn SharedBytes>), ImportError> {
     let error = |cause: String| ImportError::File { file: path.display().to_string(), cause };
     let main = load(path, loading).map_err(|cause| error(format!("cannot read the file: {cause}")))?;
-    let proto = decode(&main).map_err(error)?;
+    Ok((decode(&main).map_err(error)?, main))
+}
+
+pub fn open(path: &Path, loading: Loading) -> Result<(ModelProto, Files), ImportError> {
+    let (proto, main) = open_main(path, loading)?;
     let mut external = BTreeMap::new();
     for tensor in external_tensors(&proto) {
         let location = external_entry(tensor, "location").unwrap_or_default();
@@ -56,11 +70,7 @@ pub fn parse(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<(ModelPr
 
 impl Files {
     /// Where the raw bytes of a tensor lie, unless it keeps its elements in a typed list.
-    pub fn locate(
-        &self,
-        tensor: &TensorProto,
-        size_bytes: usize,
-    ) -> Result<Option<(Arc<dyn SharedBytes>, Range<usize>)>, String> {
+    pub fn locate(&self, tensor: &TensorProto, size_bytes: usize) -> Result<Option<Extent>, String> {
         if tensor.data_location != 1 {
             let start = tensor.raw_data.as_ptr().addr().wrapping_sub(self.main.bytes().as_ptr().addr());
             let inline = || (self.main.clone(), start..start + tensor.raw_data.len());

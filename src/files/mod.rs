@@ -16,7 +16,7 @@ use tensmith_ir::SharedBytes;
 use crate::{Error, ErrorKind, Result, Tensors};
 
 /// Why some bytes are not a tensor file.
-type Malformed = Box<dyn std::error::Error + Send + Sync>;
+pub(crate) type Malformed = Box<dyn std::error::Error + Send + Sync>;
 
 impl Tensors {
     /// Reads a `.npz`, `.npy` or `.safetensors` file, told apart by their contents.
