@@ -125,7 +125,8 @@ mod tests {
 
     #[test]
     fn the_verifier_names_what_is_wrong_with_a_plan() {
-        let cases: [(&str, fn(&mut Vec<Slot>)); 4] = [
+        type Damage = fn(&mut Vec<Slot>);
+        let cases: [(&str, Damage); 4] = [
             ("share bytes while both are live", |slots| {
                 let moved = slots[0].buffers.pop();
                 slots[1].buffers.extend(moved);

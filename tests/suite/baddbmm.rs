@@ -18,6 +18,8 @@ enum Verdict {
     Refused(&'static str, &'static str),
 }
 
+type RowFunction = fn(&[f64]) -> Vec<f64>;
+
 #[derive(Clone)]
 struct Case {
     /// `baddbmm`, or `addmm`, which has no batch axis.
@@ -28,7 +30,7 @@ struct Case {
     alpha: f64,
     beta: f64,
     /// The output as an expression of the product `y`, and the same for one row of it.
-    consumer: (&'static str, fn(&[f64]) -> Vec<f64>),
+    consumer: (&'static str, RowFunction),
     options: Options,
 }
 

@@ -2,8 +2,10 @@
 
 use tensmith::{AttentionSpec, BlockFormat, DType, Device, Expr, Model, Options, Scalar, Tensor, dims};
 
-/// How a test's weights or keys are stored, with the bits that each value then takes.
-const STORAGES: [(fn(Expr<'_>) -> Expr<'_>, fn(Expr<'_>) -> Expr<'_>, f64); 3] = [
+type Conversion = fn(Expr<'_>) -> Expr<'_>;
+
+/// How a test's weights or keys are stored and expanded, with the bits that each value then takes.
+const STORAGES: [(Conversion, Conversion, f64); 3] = [
     (|x| x.cast(DType::F16), |x| x.cast(DType::F32), 16.0),
     (|x| x.quantize(BlockFormat::Q8_0), |x| x.dequantize(BlockFormat::Q8_0), 8.5),
     (|x| x.quantize(BlockFormat::Q4_0), |x| x.dequantize(BlockFormat::Q4_0), 4.5),

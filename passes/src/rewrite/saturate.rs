@@ -56,8 +56,10 @@ struct Saturation<'a, 'g> {
     /// The matches that were admitted, so that none is built twice.
     admitted: FxHashSet<(usize, Vec<Binding>)>,
     /// For each rule and node of the user's, the first refusal, or `None` once the rule has fired there.
-    refusals: IndexMap<(usize, Arc<str>), Option<(Arc<str>, Refusal)>, FxBuildHasher>,
+    refusals: IndexMap<(usize, Arc<str>), Option<GuardRefusal>, FxBuildHasher>,
 }
+
+type GuardRefusal = (Arc<str>, Refusal);
 
 /// Saturates `forms` and gives the applications. Refusals, near misses and warnings go to `trace`.
 pub(super) fn saturate(

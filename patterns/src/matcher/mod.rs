@@ -57,11 +57,13 @@ pub struct Search<'a> {
     pub was_cut_short: bool,
 }
 
+type ReadingKey = (&'static str, u32, u32);
+
 /// Searches one state of an e-graph, and remembers what it has worked out about it.
 pub struct Matcher<'a> {
     forms: &'a Forms<'a>,
     /// By function, op and type of the first operand.
-    readings: FxHashMap<(&'static str, u32, u32), Rc<[Vec<Datum>]>>,
+    readings: FxHashMap<ReadingKey, Rc<[Vec<Datum>]>>,
     siblings: FxHashMap<(Id, *const Pattern), Vec<Id>>,
 }
 

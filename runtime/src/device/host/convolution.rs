@@ -114,8 +114,9 @@ impl ConvStep {
             let sizes =
                 shape.axes.iter().flat_map(|axis| [axis.input, axis.output, axis.stride, axis.dilation]);
             let details = sizes.chain([shape.images, shape.groups, rounding as usize]).collect();
-            // SAFETY: this runs only if the layout is constant, so the frame has its sizes; the caller vouches for the buffer.
             let pack = || {
+                // SAFETY: this runs only if the layout is constant, so the frame has its sizes; the caller
+                // vouches for the buffer.
                 unsafe { packer.library.pack_filter(&shape, self.source(frame), rounding) }.map(Form::Filter)
             };
             self.packed = packer.pack(call.weights.clone(), details, pack)?;

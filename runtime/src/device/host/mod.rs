@@ -242,8 +242,14 @@ impl HostCode {
                     let strides = [call.out_channels(frame) as isize, 1];
                     self.deliver(output, strides, frame, arguments, |out| call.run(library, frame, out))
                 }
-                Call::Attention(call) => Ok(call.run(library, frame, attention_axes, widened)),
-                Call::Sort(call) => Ok(call.run(frame, library.pool())),
+                Call::Attention(call) => {
+                    call.run(library, frame, attention_axes, widened);
+                    Ok(())
+                }
+                Call::Sort(call) => {
+                    call.run(frame, library.pool());
+                    Ok(())
+                }
             }
         };
         result.map_err(|BadIndex { index, size }| DeviceError::BadIndex { step, index, size })
