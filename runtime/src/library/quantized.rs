@@ -1,8 +1,8 @@
 //! Weights in blocks of 32 small integers that share an f16 scale, as ggml stores them.
 //!
 //! They stay quantized when packed. One step of a panel is a whole block: each column's scale, and
-//! then words of `32 / BITS` unsigned fields, in the source's order. A single row of A
-//! is multiplied straight from that form. For more rows, each block of B is expanded to f32 once.
+//! then words of `32 / BITS` unsigned fields, in the source's order. A few rows of A are multiplied
+//! straight from that form, in registers. For more rows, each block of B is expanded to f32 once, in cache.
 #![allow(clippy::needless_range_loop, reason = "the indices also form addresses")]
 
 use std::ops::Range;
@@ -15,14 +15,16 @@ use super::gemm::{Gemm, Lhs, Weights};
 use super::operands::Matrix;
 use super::product::Product;
 use super::simd::{Routine, Simd};
-use super::strip::{Format, Panels};
+use super::strip::{Format, Panels, STRIP_ROWS};
 use super::weights::PackedWeights;
 use super::{Library, LibraryError};
 
 /// The values in a block.
 pub(super) const BLOCK: usize = BlockFormat::VALUES;
-/// The words that [`prepare_row`] makes of one block of A.
+/// The words that [`Prepare`] makes of one block of A.
 pub(super) const PREPARED_WORDS: usize = BLOCK + 1;
+/// Up to so many rows, expanding the weights again for each strip costs less than writing them out.
+const FEW_ROWS: usize = 2 * STRIP_ROWS;
 
 impl Library {
     /// Packs quantized weights `[k, n]` for [`Rhs::Packed`](super::Rhs::Packed), in parallel.
@@ -95,11 +97,17 @@ impl Library {
     ) {
         assert_eq!(weights.machine, self.machine, "{weights:?} are for another instruction set");
         let (machine, k) = (self.machine, gemm.k);
-        let prepare = |offset: isize, _: Range<usize>, to: *mut f32, _: usize| {
-            // SAFETY: there is one row, and `gemm` has room for its prepared form.
+        let prepare = |offset: isize, rows: Range<usize>, to: *mut f32, to_stride: usize| {
+            let (from, blocks) = (a.offset(offset).at(rows.start, 0), k / BLOCK);
+            // SAFETY: `gemm` asks for rows that exist, and has room for their prepared form.
             unsafe {
-                machine.run(&Convert { from: a.offset(offset), rows: 1, cols: k, to, to_stride: 0 });
-                prepare_row(format, std::slice::from_raw_parts_mut(to, k / BLOCK * PREPARED_WORDS));
+                machine.run(&Convert { from, rows: rows.len(), cols: k, to, to_stride: to_stride as isize });
+                for row in (0..rows.len()).map(|row| to.add(row * to_stride)) {
+                    match format.bits() {
+                        8 => machine.run(&Prepare::<8> { row, blocks }),
+                        _ => machine.run(&Prepare::<4> { row, blocks }),
+                    }
+                }
             }
         };
         let fill = |matrix: usize, depth: Range<usize>, cols: Range<usize>, to: *mut u8| {
@@ -109,7 +117,7 @@ impl Library {
             unsafe { machine.run(&Expand { format, from, depth, to: to.cast() }) }
         };
         let gemm = match gemm.m {
-            1 => Gemm { k: k / BLOCK, a: Lhs::Gathered(&prepare), ..gemm },
+            ..=FEW_ROWS => Gemm { k: k / BLOCK, a: Lhs::Gathered(&prepare), ..gemm },
             _ => Gemm { b: Weights::Gathered { format: Format::F32, granule: BLOCK, fill: &fill }, ..gemm },
         };
         // SAFETY: the caller's promise is passed on.
@@ -156,75 +164,149 @@ fn value_in(bits: usize, field: usize) -> usize {
     if bits == 4 { field / 2 + field % 2 * (BLOCK / 2) } else { field }
 }
 
-/// Rewrites a row of A, in place, for [`OneRow`]. Each block's values are put in their fields' order,
+/// Rewrites a row of A, in place, for [`FewRows`]. Each block's values are put in their fields' order,
 /// divided by their place values, and followed by what the fields' offset takes from the block's sum.
-fn prepare_row(format: BlockFormat, row: &mut [f32]) {
-    let bits = format.bits();
-    let factors: [f32; BLOCK] = std::array::from_fn(|i| place_value(bits, i % (32 / bits)).recip());
-    for block in (0..row.len() / PREPARED_WORDS).rev() {
-        let values: [f32; BLOCK] = std::array::from_fn(|i| row[block * BLOCK + i]);
-        let prepared = &mut row[block * PREPARED_WORDS..][..PREPARED_WORDS];
-        (0..BLOCK).for_each(|i| prepared[i] = values[value_in(bits, i)] * factors[i]);
-        prepared[BLOCK] = values.iter().sum::<f32>() * -((1 << (bits - 1)) as f32);
+struct Prepare<const BITS: usize> {
+    /// It has room for [`PREPARED_WORDS`] a block.
+    row: *mut f32,
+    blocks: usize,
+}
+
+impl<const BITS: usize> Routine for Prepare<BITS> {
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&self) {
+        for block in (0..self.blocks).rev() {
+            // SAFETY: a block's prepared form covers only its own values and those of later blocks.
+            unsafe {
+                let values = self.row.add(block * BLOCK).cast::<[f32; BLOCK]>().read();
+                let (prepared, mut sum) = (self.row.add(block * PREPARED_WORDS), S::splat(0.0));
+                for i in 0..BLOCK {
+                    *prepared.add(i) = values[value_in(BITS, i)] * place_value(BITS, i % (32 / BITS)).recip();
+                }
+                for vector in 0..BLOCK / S::LANES {
+                    sum = S::add(sum, S::load(values.as_ptr().add(vector * S::LANES)));
+                }
+                *prepared.add(BLOCK) = S::sum(sum) * -((1 << (BITS - 1)) as f32);
+            }
+        }
     }
 }
 
-/// A strip of one prepared row, whose sums start from zero.
-pub(super) struct OneRow<'a, const BITS: usize>(pub &'a Product);
+/// A strip of prepared rows, whose sums start from zero. A row's sums do not depend on how many there are.
+pub(super) struct FewRows<'a, const BITS: usize>(pub &'a Product);
 
-impl<const BITS: usize> Routine for OneRow<'_, BITS> {
+impl<const BITS: usize> Routine for FewRows<'_, BITS> {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self) {
-        const VECTORS: usize = 8;
-        let Product { depth, a, b, c, .. } = *self.0;
-        let next_group = (VECTORS / 2) as isize * b.panel_bytes;
-        for first in (0..b.count).step_by(VECTORS / 2) {
+        // SAFETY: each arm passes on the number of rows that it matched.
+        unsafe {
+            match self.0.rows {
+                1 => S::enter(&Tiles::<BITS, 1, 4>(self.0)),
+                2 => S::enter(&Tiles::<BITS, 2, 2>(self.0)),
+                3 if const { S::REGISTERS >= 32 } => S::enter(&Tiles::<BITS, 3, 2>(self.0)),
+                4 if const { S::REGISTERS >= 32 } => S::enter(&Tiles::<BITS, 4, 2>(self.0)),
+                3 => S::enter(&Tiles::<BITS, 3, 1>(self.0)),
+                4 => S::enter(&Tiles::<BITS, 4, 1>(self.0)),
+                5 => S::enter(&Tiles::<BITS, 5, 1>(self.0)),
+                6 => S::enter(&Tiles::<BITS, 6, 1>(self.0)),
+                rows => unreachable!("a strip of {rows} rows"),
+            }
+        }
+    }
+}
+
+/// Such a strip, `PANELS` panels at a time.
+struct Tiles<'a, const BITS: usize, const ROWS: usize, const PANELS: usize>(&'a Product);
+
+impl<const BITS: usize, const ROWS: usize, const PANELS: usize> Routine for Tiles<'_, BITS, ROWS, PANELS> {
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&self) {
+        let Product { depth, a, a_stride, b, c, c_stride, .. } = *self.0;
+        for first in (0..b.count).step_by(PANELS) {
             // SAFETY: panels are clamped to the last, which is then computed more than once.
             unsafe {
-                let (mut panels, mut totals) = ([0; VECTORS / 2], [S::splat(0.0); VECTORS]);
-                for p in 0..VECTORS / 2 {
+                let (mut panels, mut totals) = ([0; PANELS], [[[S::splat(0.0); ROWS]; 2]; PANELS]);
+                for p in 0..PANELS {
                     panels[p] = (first + p).min(b.count - 1);
                 }
                 for step in 0..depth {
-                    let (a, mut blocks) = (a.add(step * PREPARED_WORDS), [b.data; VECTORS / 2]);
-                    for p in 0..VECTORS / 2 {
+                    let (a, mut blocks) = (a.add(step * PREPARED_WORDS), [b.data; PANELS]);
+                    for p in 0..PANELS {
                         blocks[p] =
                             b.data.offset(panels[p] as isize * b.panel_bytes + step as isize * b.step_bytes);
                     }
-                    let mut sums = [S::splat(*a.add(BLOCK)); VECTORS];
-                    for block in blocks {
-                        S::prefetch(block.wrapping_offset(next_group));
-                    }
-                    for word in 0..BITS {
-                        // Arithmetic fills the processor's window, so it would not load ahead by itself.
-                        for block in blocks {
-                            for line in 0..S::LANES.div_ceil(8) {
-                                S::prefetch(
-                                    block
-                                        .wrapping_offset(next_group)
-                                        .wrapping_add(4 * (1 + 2 * word) * S::LANES + 64 * line),
-                                );
-                            }
-                        }
-                        for index in 0..32 / BITS {
-                            let a = S::splat(*a.add(word * (32 / BITS) + index));
-                            for v in 0..VECTORS {
-                                let word = S::load(
-                                    blocks[v / 2].cast::<f32>().add((1 + 2 * word + v % 2) * S::LANES),
-                                );
-                                sums[v] = S::mul_add(field::<S, BITS>(word, index), a, sums[v]);
-                            }
-                        }
-                    }
-                    for v in 0..VECTORS {
+                    let sums = self.block_sums::<S>(a, a_stride, blocks, self.ahead_bytes(step));
+                    for v in 0..2 * PANELS {
                         let scale = S::load_f16(blocks[v / 2].cast::<f16>().add(v % 2 * S::LANES));
-                        totals[v] = S::mul_add(sums[v], scale, totals[v]);
+                        for row in 0..ROWS {
+                            let total = &mut totals[v / 2][v % 2][row];
+                            *total = S::mul_add(sums[v / 2][v % 2][row], scale, *total);
+                        }
                     }
                 }
-                for v in 0..VECTORS {
-                    S::store(c.add((2 * panels[v / 2] + v % 2) * S::LANES), totals[v]);
+                for v in 0..2 * PANELS {
+                    for row in 0..ROWS {
+                        let to =
+                            c.offset(row as isize * c_stride).add((2 * panels[v / 2] + v % 2) * S::LANES);
+                        S::store(to, totals[v / 2][v % 2][row]);
+                    }
                 }
             }
+        }
+    }
+}
+
+impl<const BITS: usize, const ROWS: usize, const PANELS: usize> Tiles<'_, BITS, ROWS, PANELS> {
+    /// From a step of a panel to what is prefetched meanwhile: a later step, or one of the next tile.
+    #[inline(always)]
+    fn ahead_bytes(&self, step: usize) -> isize {
+        let Product { depth, b, .. } = *self.0;
+        let steps = (8 / PANELS * 1024).div_ceil(b.step_bytes as usize).min(depth);
+        steps as isize * b.step_bytes
+            + if step + steps < depth { 0 } else { (PANELS as isize - 1) * b.panel_bytes }
+    }
+
+    /// The products of one block of each row with one step of each panel, before the scales.
+    #[inline(always)]
+    unsafe fn block_sums<S: Simd>(
+        &self,
+        a: *const f32,
+        a_stride: isize,
+        blocks: [*const u8; PANELS],
+        ahead_bytes: isize,
+    ) -> [[[S::Vector; ROWS]; 2]; PANELS] {
+        // SAFETY: the caller points at a prepared block of each row, and at a step of each panel.
+        unsafe {
+            let mut offsets = [S::splat(0.0); ROWS];
+            for row in 0..ROWS {
+                offsets[row] = S::splat(*a.offset(row as isize * a_stride).add(BLOCK));
+            }
+            let mut sums = [[offsets; 2]; PANELS];
+            for block in blocks {
+                S::prefetch(block.wrapping_offset(ahead_bytes));
+            }
+            for word in 0..BITS {
+                // Arithmetic fills the processor's window, so it would not load ahead by itself.
+                for block in blocks {
+                    for line in 0..S::LANES.div_ceil(8) {
+                        let offset = 4 * (1 + 2 * word) * S::LANES + 64 * line;
+                        S::prefetch(block.wrapping_offset(ahead_bytes).wrapping_add(offset));
+                    }
+                }
+                for index in 0..32 / BITS {
+                    let a = a.add(word * (32 / BITS) + index);
+                    for v in 0..2 * PANELS {
+                        let fields =
+                            S::load(blocks[v / 2].cast::<f32>().add((1 + 2 * word + v % 2) * S::LANES));
+                        let (weights, sums) = (field::<S, BITS>(fields, index), &mut sums[v / 2][v % 2]);
+                        for row in 0..ROWS {
+                            sums[row] =
+                                S::mul_add(weights, S::splat(*a.offset(row as isize * a_stride)), sums[row]);
+                        }
+                    }
+                }
+            }
+            sums
         }
     }
 }
@@ -254,6 +336,9 @@ impl Expand {
             unsafe {
                 let block = self.from.data.offset(step as isize * self.from.step_bytes);
                 let offset = S::splat(-((1 << (BITS - 1)) as f32));
+                for line in (0..self.from.step_bytes).step_by(64) {
+                    S::prefetch(block.wrapping_offset(4 * self.from.step_bytes + line));
+                }
                 for v in 0..2 {
                     let scale = S::load_f16(block.cast::<f16>().add(v * S::LANES));
                     for word in 0..BITS {

@@ -10,7 +10,7 @@ use half::{bf16, f16};
 
 use super::BlockFormat;
 use super::product::Product;
-use super::quantized::{self, OneRow};
+use super::quantized::{self, FewRows};
 use super::simd::{Machine, Routine, Simd};
 
 /// The most rows in a strip. With one panel they fill 12 of 16 registers, and with two 24 of 32.
@@ -29,7 +29,7 @@ pub(super) enum Format {
     Quads,
     /// The same, for a processor that can multiply them only if they are [narrow](super::narrow).
     NarrowQuads,
-    /// A quantized block a column, for one row of A.
+    /// A quantized block a column, for rows of A that have been prepared for it.
     Blocks(BlockFormat),
 }
 
@@ -176,8 +176,8 @@ impl Routine for Strip {
                 Format::Pairs => self.with_format::<S, [i8; 2]>(),
                 Format::Quads => self.with_format::<S, [i8; 4]>(),
                 Format::NarrowQuads => self.with_format::<S, [[i8; 2]; 2]>(),
-                Format::Blocks(BlockFormat::Q8_0) => S::enter(&OneRow::<8>(&self.product)),
-                Format::Blocks(_) => S::enter(&OneRow::<4>(&self.product)),
+                Format::Blocks(BlockFormat::Q8_0) => FewRows::<8>(&self.product).run::<S>(),
+                Format::Blocks(_) => FewRows::<4>(&self.product).run::<S>(),
             }
         }
     }

@@ -190,7 +190,8 @@ fn extreme_bytes_do_not_saturate() {
 fn quantized_weights() {
     let mut random = Random(9);
     for format in [BlockFormat::Q8_0, BlockFormat::Q4_0] {
-        for [m, k, n] in [[1, 0, 5], [1, 32, 1], [1, 864, 150], [2, 64, 33], [13, 864, 70]] {
+        let few_rows = [2, 3, 4, 5, 11].map(|m| [m, 96, 97]);
+        for [m, k, n] in [[1, 0, 5], [1, 32, 1], [1, 864, 150], [13, 864, 70]].into_iter().chain(few_rows) {
             let (mut blocks, mut b) = (Vec::new(), Vec::new());
             for _ in 0..n * k / 32 {
                 let scale = f16::from_f32(random.pick(&[0.0, 0.007, -0.003, 1e-6]));
