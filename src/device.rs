@@ -6,9 +6,10 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::{Arc, Once, OnceLock};
 
-use tensmith_ir::{DType, GpuKind, Target};
+use tensmith_ir::{DType, GpuKind, Isa, Target};
 use tensmith_runtime::{CpuDevice, SoftDevice};
 
+use crate::options::Threads;
 use crate::{Error, ErrorKind, Options, Result};
 
 /// Somewhere to run. It parses from `cpu`, `soft`, `soft:xpu`, `cuda`, `cuda:N`, `gpu` or `auto`.
@@ -115,7 +116,24 @@ impl Device {
         self.arena.get().map(|arena| arena.high_water_bytes())
     }
 
-    /// The device that this one stands for on this machine.
+    /// The device that `gpu` or `auto` stands for on this machine. Any other stands for itself.
+    pub fn resolved(&self) -> Result<Device> {
+        self.chosen(&mut Vec::new())
+    }
+
+    /// How many bytes may be planned on it: its [memory](Device::memory) if that was given, or else what is
+    /// free now, less a margin of 10% and 64 MiB for what no plan counts, such as code.
+    pub fn usable_bytes(&self) -> Result<u64> {
+        let device: Arc<dyn tensmith_runtime::Device> = match (self.memory_bytes, self.resolved()?.kind) {
+            (Some(bytes), _) => return Ok(bytes),
+            (None, Kind::Soft(_)) => return Ok(SoftDevice::DEFAULT_CAPACITY_BYTES),
+            (None, Kind::Cuda(ordinal)) => open_cuda(ordinal)?,
+            _ => Arc::new(CpuDevice::new(Isa::Portable, Threads::Own(1).start()?)?),
+        };
+        Ok(device.free_bytes().saturating_sub(64 << 20) / 11 * 10)
+    }
+
+    /// As [`Device::resolved`], and says why.
     fn chosen(&self, notes: &mut Vec<String>) -> Result<Device> {
         if !matches!(self.kind, Kind::Gpu | Kind::Auto) {
             return Ok(self.clone());

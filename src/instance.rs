@@ -68,6 +68,13 @@ impl Instance {
         Ok(self.started("dim", name)?.set_dim(name, signed(size))?)
     }
 
+    /// Allocates the state and the workspace for these values of all named sizes, and makes them resident.
+    /// A run at no greater sizes then cannot lack memory, unless its data sets further sizes.
+    pub fn reserve(&mut self, dims: &[(&str, usize)]) -> Result<()> {
+        let dims: Vec<_> = dims.iter().map(|&(name, size)| (name, signed(size))).collect();
+        Ok(self.started("dim", dims.first().map_or("", |(name, _)| name))?.reserve(&dims)?)
+    }
+
     /// A copy of the state with this name.
     pub fn state(&mut self, name: &str) -> Result<Tensor> {
         Ok(self.started("state", name)?.read_state(name)?)

@@ -173,6 +173,17 @@ impl Tensor {
         Ok(Tensor { shape: shape.to_vec(), ..self.clone() })
     }
 
+    /// These positions of the first axis, with no copy, if it has them.
+    pub fn slice(&self, positions: Range<usize>) -> Option<Tensor> {
+        let (&count, rest) = self.shape.split_first()?;
+        let offset = |position: usize| self.range.start + position * (self.range.len() / count.max(1));
+        (positions.start <= positions.end && positions.end <= count).then(|| Tensor {
+            shape: [&[positions.len()], rest].concat(),
+            range: offset(positions.start)..offset(positions.end),
+            ..self.clone()
+        })
+    }
+
     /// The elements as little-endian bytes. Those of a [shared](Tensor::shared) tensor may be unaligned.
     pub fn bytes(&self) -> &[u8] {
         match &self.storage {

@@ -141,7 +141,8 @@ fn load_external(model: &Path, location: &str, loading: Loading) -> Result<Arc<d
     Ok(data)
 }
 
-fn load(path: &Path, loading: Loading) -> io::Result<Arc<dyn SharedBytes>> {
+/// The bytes of a file.
+pub fn load(path: &Path, loading: Loading) -> io::Result<Arc<dyn SharedBytes>> {
     // A pipe cannot be mapped.
     if loading == Loading::Read || !path.is_file() {
         return Ok(Arc::new(std::fs::read(path)?));

@@ -18,7 +18,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 pub use error::{ImportError, UnsupportedOp};
-pub use file::external_files;
+pub use file::{external_files, load as load_file};
 pub use ops::{SupportedOp, supported_ops};
 use tensmith_ir::{DType, Dim, Graph, Tensor};
 

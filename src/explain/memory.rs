@@ -24,6 +24,8 @@ pub struct MemoryUse {
     pub workspace: u64,
     /// The outputs of a run.
     pub outputs: u64,
+    /// The most that is held while weights are converted, which is before the rest is allocated.
+    pub loading: u64,
     /// The most that is held at once, while loading or while running.
     pub total: u64,
 }
@@ -67,6 +69,7 @@ impl Explanation {
             state: bytes.state,
             workspace: bytes.workspace,
             outputs: bytes.outputs,
+            loading: bytes.preparation,
             total: bytes.total(),
         });
         Ok(uses.collect())

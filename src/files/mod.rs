@@ -29,6 +29,14 @@ impl Tensors {
         decode_file(path, Arc::new(bytes))
     }
 
+    /// As [`Tensors::open`], but the tensors of a `.safetensors` file stay in it, and only the pages in use
+    /// take memory. The file must not change while they live.
+    pub fn map(path: impl AsRef<Path>) -> Result<Tensors> {
+        let path = path.as_ref();
+        let file = tensmith_onnx::load_file(path, tensmith_onnx::Loading::Map);
+        decode_file(path, file.map_err(|cause| Error::io("read", path, cause))?)
+    }
+
     /// As [`Tensors::open`], from the contents of a file. A lone `.npy` tensor is named `arr_0`.
     pub fn from_bytes(bytes: Vec<u8>) -> Result<Tensors> {
         decode("arr_0", Arc::new(bytes)).map_err(|cause| Error::new(ErrorKind::Input, cause))

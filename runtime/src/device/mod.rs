@@ -33,6 +33,17 @@ pub trait Device: Debug + Send + Sync {
     /// All the memory that it has.
     fn capacity_bytes(&self) -> u64;
 
+    /// The part of it that could be allocated now.
+    fn free_bytes(&self) -> u64 {
+        self.capacity_bytes()
+    }
+
+    /// Takes now any pages of `slice` that the system would hand out only when they are first written.
+    ///
+    /// # Safety
+    /// It is live memory from [`Device::allocate`], which nothing else is using.
+    unsafe fn make_resident(&self, _slice: DeviceSlice) {}
+
     /// Memory that is aligned to [`tensmith_ir::schedule::ALIGNMENT_BYTES`], and freed on drop.
     fn allocate(&self, bytes: u64, contents: Contents) -> Result<Memory, DeviceError>;
 

@@ -194,6 +194,12 @@ impl Instance {
         Ok(self.session.fixed.bind(self.executable.0.names.symbol(name)?, value)?)
     }
 
+    /// Allocates the state, and the workspace that a run with these dims starts with.
+    pub fn reserve(&mut self, dims: &[(&str, i64)]) -> Result<(), RunError> {
+        let Loaded { routine, names, .. } = &*self.executable.0;
+        self.session.reserve(routine, names, dims)
+    }
+
     /// A copy of a state's contents.
     pub fn read_state(&mut self, name: &str) -> Result<Tensor, RunError> {
         let Loaded { routine, names, .. } = &*self.executable.0;

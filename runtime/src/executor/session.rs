@@ -182,10 +182,7 @@ impl Session {
         options: &RunOptions<'_>,
         described: &dyn Fn(usize) -> Described<'a>,
     ) -> Result<(), RunError> {
-        copy_bindings(&self.fixed, &mut self.given)?;
-        for &(name, value) in options.dims {
-            self.given.bind(names.symbol(name)?, value)?;
-        }
+        self.bind_dims(names, options.dims)?;
         let declared = &routine.schedule.inputs;
         let tensor = |position: usize| match (self.given_inputs[position], &self.states[position]) {
             (Some(index), _) => Some(("input", described(index))),
@@ -210,9 +207,21 @@ impl Session {
                 signature::complete(kind, &declared[position].0, given, &mut self.given)?;
             }
         }
+        self.place(routine, names)
+    }
+
+    #[inline]
+    fn bind_dims(&mut self, names: &Names, dims: &[(&str, i64)]) -> Result<(), RunError> {
+        copy_bindings(&self.fixed, &mut self.given)?;
+        dims.iter().try_for_each(|&(name, value)| Ok(self.given.bind(names.symbol(name)?, value)?))
+    }
+
+    /// Places the workspace and the states for the dims that are given.
+    #[inline]
+    fn place(&mut self, routine: &Routine, names: &Names) -> Result<(), RunError> {
         self.machine.bind(routine, &self.given)?;
         for &(_, position) in &names.states.entries {
-            let (input, buffer) = &declared[position];
+            let (input, buffer) = &routine.schedule.inputs[position];
             let state = match &mut self.states[position] {
                 Some(state) => state,
                 none => {
@@ -220,6 +229,35 @@ impl Session {
                 }
             };
             self.machine.buffers[buffer.0] = state.memory.slice();
+        }
+        Ok(())
+    }
+
+    pub fn reserve(
+        &mut self,
+        routine: &Routine,
+        names: &Names,
+        dims: &[(&str, i64)],
+    ) -> Result<(), RunError> {
+        self.bind_dims(names, dims)?;
+        let declared = &routine.schedule.inputs;
+        for ((input, _), state) in declared.iter().zip(&self.states) {
+            if let Some(state) = state {
+                let held = Described::row_major(input.ty.dtype, &state.shape);
+                signature::bind("state", input, held, &mut self.given)?;
+            }
+        }
+        self.place(routine, names)?;
+        let states = declared.iter().zip(&self.states);
+        let states = states.filter_map(|((_, buffer), state)| {
+            Some((routine.device_of(*buffer), state.as_ref()?.memory.slice()))
+        });
+        let arenas = routine.plan.arenas.iter().enumerate();
+        for (device, slice) in
+            states.chain(arenas.map(|(at, arena)| (arena.device.0, self.machine.arena(at))))
+        {
+            // SAFETY: the session owns this memory, and no run is under way.
+            unsafe { routine.devices[device].make_resident(slice) };
         }
         Ok(())
     }

@@ -12,6 +12,7 @@ mod sort;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
 
 use attention::AttentionStep;
 use convolution::ConvStep;
@@ -66,14 +67,28 @@ impl Device for CpuDevice {
     }
 
     fn capacity_bytes(&self) -> u64 {
-        memory::total_and_free_bytes().0
+        memory::total_bytes()
+    }
+
+    fn free_bytes(&self) -> u64 {
+        memory::available_bytes()
+    }
+
+    unsafe fn make_resident(&self, slice: DeviceSlice) {
+        const SMALLEST_PAGE_BYTES: usize = 4096;
+        for offset in (0..slice.bytes as usize).step_by(SMALLEST_PAGE_BYTES) {
+            // SAFETY: the byte is within the slice, which is the caller's alone. One access that also
+            // writes takes one fault, where a read and then a write would take two.
+            let byte = unsafe { AtomicU8::from_ptr(slice.host_pointer().add(offset)) };
+            byte.fetch_add(std::hint::black_box(0), Ordering::Relaxed);
+        }
     }
 
     fn allocate(&self, bytes: u64, _: Contents) -> Result<Memory, DeviceError> {
         memory::allocate(bytes).ok_or_else(|| DeviceError::OutOfMemory {
             device: self.target.name.clone(),
             needed: bytes,
-            free: memory::total_and_free_bytes().1,
+            free: self.free_bytes(),
         })
     }
 
