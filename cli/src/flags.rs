@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
-use tensmith::{Bytes, Device, Model, Numerics, Options, Rules};
+use tensmith::{Bytes, Device, Model, Numerics, Options, Rules, ThreadPool};
+
+use crate::Failure;
 
 /// The model, and its inputs.
 #[derive(clap::Args)]
@@ -44,9 +46,9 @@ pub(crate) struct CompileFlags {
     #[arg(long, value_name = "N", value_parser = positive())]
     threads: Option<usize>,
 
-    /// The most memory to use on each device, such as 512M or 2GiB
-    #[arg(long, value_name = "SIZE")]
-    memory: Option<Bytes>,
+    /// The most memory to use on each device, such as 512M or 2GiB; or a list, with a size for each --device
+    #[arg(long, value_name = "SIZE", value_delimiter = ',')]
+    memory: Vec<Bytes>,
 
     /// Fix a symbolic dim
     #[arg(long, value_name = "NAME=N", value_parser = named_size)]
@@ -96,13 +98,34 @@ pub(crate) struct CompileFlags {
 type Switch = fn(Options) -> Options;
 
 impl CompileFlags {
-    pub(crate) fn options(&self) -> tensmith::Result<Options> {
-        let mut options = Options::new().devices(self.device.clone()).numerics(self.numerics);
+    pub(crate) fn options(&self) -> Result<Options, Failure> {
+        let options = self.options_without_devices()?.devices(self.devices()?);
+        Ok(if let [Bytes(limit)] = self.memory[..] { options.memory_limit(limit) } else { options })
+    }
+
+    /// Each has its own size from `--memory`.
+    pub(crate) fn devices(&self) -> Result<Vec<Device>, Failure> {
+        let (sizes, devices) = (self.memory.len(), self.device.len());
+        if sizes > 1 && sizes != devices {
+            let help = "help: give one size, or one for each device";
+            return Err(format!("--memory has {sizes} sizes, but --device names {devices}\n{help}").into());
+        }
+        let mut sizes = self.memory.iter().cycle();
+        let limited = |device: &Device| {
+            sizes.next().into_iter().fold(device.clone(), |device, size| device.memory(size.0))
+        };
+        Ok(self.device.iter().map(limited).collect())
+    }
+
+    /// All programs that are compiled with these share one pool of threads.
+    pub(crate) fn options_without_devices(&self) -> tensmith::Result<Options> {
+        let mut options = Options::new().numerics(self.numerics);
         if !self.rules.is_empty() {
             options = options.rules(self.rules.iter().try_fold(Rules::builtin(), Rules::with_file)?);
         }
-        options = self.threads.into_iter().fold(options, Options::threads);
-        options = self.memory.into_iter().fold(options, |options, Bytes(limit)| options.memory_limit(limit));
+        if let Some(threads) = self.threads {
+            options = options.thread_pool(&ThreadPool::new(threads)?);
+        }
         options = self.dim.iter().fold(options, |options, (name, size)| options.dim(name, *size));
         options = self.max_dim.iter().fold(options, |options, (name, size)| options.max_dim(name, *size));
         options =

@@ -27,6 +27,8 @@ enum Command {
     Explain(commands::explain::Explain),
     /// List, test or time the ops of a device
     Ops(commands::ops::Ops),
+    /// Generate text with a language model, in the memory that you have
+    Generate(commands::generate::Generate),
 }
 
 /// Why a command failed, as the user is to read it.
@@ -40,6 +42,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Ok(Command::Bench(command)) => command.execute(),
         Ok(Command::Explain(command)) => command.execute(),
         Ok(Command::Ops(command)) => command.execute(),
+        Ok(Command::Generate(command)) => command.execute(),
         Err(usage) => {
             let _ = usage.print();
             return if usage.use_stderr() { 2 } else { 0 };

@@ -154,7 +154,7 @@ fn elapsed(seconds: f64) -> Elapsed {
 }
 
 /// The most memory that the process has had resident, where the system says.
-fn peak_rss_bytes() -> Option<u64> {
+pub(super) fn peak_rss_bytes() -> Option<u64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let kibibytes: u64 = status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse().ok()?;
     Some(kibibytes * 1024)

@@ -1,0 +1,197 @@
+//! One model, cut into programs for the devices but not yet loaded.
+//!
+//! Invariant: the sizes at which a stage's bytes are counted are those that it reserves when loaded.
+
+use tensmith::{BlockFormat, Explanation, Instance, MemoryUse, Model, Options, Tensor};
+
+use crate::checkpoint::Checkpoint;
+use crate::config::{Config, Family};
+use crate::network::{self, CONTEXT, KEPT, PAST, Part, TOKENS};
+use crate::storage::Storage;
+use crate::{Result, Settings};
+
+/// Where a model's parts go, by position in [`Settings::devices`].
+pub(crate) struct Layout {
+    /// The number of layers on each device.
+    layers: Vec<usize>,
+    head: usize,
+}
+
+impl Layout {
+    /// The head follows the last layer.
+    pub fn fixed(layers: Vec<usize>) -> Layout {
+        Layout { head: layers.iter().rposition(|&count| count > 0).unwrap_or(0), layers }
+    }
+
+    /// Gives each device about its share of the weights, the head's included.
+    pub fn in_proportion(config: &Config, shares: &[u64]) -> Layout {
+        let head = shares.iter().rposition(|&share| share > 0).unwrap_or(0);
+        let head_layers = config.vocabulary as f64 * config.hidden as f64 / config.layer_weights();
+        let whole: f64 = shares.iter().map(|&share| share as f64).sum();
+        let (mut covered, mut placed) = (0.0, 0);
+        let count = |(device, &share): (usize, &u64)| {
+            covered += share as f64 / whole;
+            let end = (covered * (config.layers as f64 + head_layers)).round() as usize;
+            let end = if device >= head { config.layers } else { end.clamp(placed, config.layers) };
+            end - std::mem::replace(&mut placed, end)
+        };
+        Layout { layers: shares.iter().enumerate().map(count).collect(), head }
+    }
+}
+
+pub(crate) struct Blueprint {
+    /// The head, then the layers in order. They are loaded so, since the head's matrix is the largest
+    /// and needs room to be converted in.
+    pub stages: Vec<Stage>,
+    pub embeddings: Tensor,
+    pub hidden: usize,
+    pub vocabulary: usize,
+    /// The number of positions that the model can tell apart, if that has a limit.
+    pub learned_positions: Option<usize>,
+    /// The most rows that the layers take at once.
+    pub chunk: usize,
+    /// The most rows that the head takes at once.
+    pub logit_rows: usize,
+    pub notes: Vec<String>,
+}
+
+/// One program.
+pub(crate) struct Stage {
+    pub part: Part,
+    /// The position in [`Settings::devices`].
+    pub device: usize,
+    pub has_last_layer: bool,
+    model: Model,
+    options: Options,
+    explanation: Explanation,
+    matrix_weights: u64,
+}
+
+impl Blueprint {
+    pub fn new(
+        checkpoint: &Checkpoint,
+        layout: &Layout,
+        settings: &Settings,
+        logit_rows: usize,
+    ) -> Result<Blueprint> {
+        let config = &checkpoint.config;
+        let mut parts = vec![(Part::Head, layout.head)];
+        let mut first = 0;
+        for (device, &count) in layout.layers.iter().enumerate().filter(|(_, count)| **count > 0) {
+            parts.push((Part::Layers(first..first + count), device));
+            first += count;
+        }
+        let stage = |(part, device): (Part, usize)| {
+            let (model, matrix_weights) =
+                network::build(checkpoint, &part, settings.weights.into(), settings.cache.into())?;
+            let has_last_layer = matches!(&part, Part::Layers(layers) if layers.end == config.layers);
+            let mut options = settings.options.clone().device(settings.devices[device].clone());
+            for (name, size) in sizes(&part, TYPICAL_TOKENS, 4 * TYPICAL_TOKENS) {
+                options = options.typical_dim(name, size);
+            }
+            let explanation = tensmith::explain(&model, &options)?;
+            Ok(Stage { part, device, has_last_layer, model, options, explanation, matrix_weights })
+        };
+        let mut blueprint = Blueprint {
+            embeddings: checkpoint.embeddings()?,
+            stages: parts.into_iter().map(stage).collect::<Result<_>>()?,
+            hidden: config.hidden,
+            vocabulary: config.vocabulary,
+            learned_positions: matches!(config.family, Family::Gpt2).then_some(config.positions),
+            chunk: settings.chunk,
+            logit_rows,
+            notes: Vec::new(),
+        };
+        blueprint.notes = blueprint.general_paths(config, settings)?;
+        blueprint.notes.iter_mut().for_each(|note| *note = format!("`{}`: {note}", checkpoint.name));
+        Ok(blueprint)
+    }
+
+    /// The largest sizes at which a stage runs in this context.
+    fn largest_sizes(&self, stage: &Stage, context: usize) -> Vec<(&'static str, usize)> {
+        let reach = self.learned_positions.map_or(context, |positions| positions.min(context));
+        let tokens = if let Part::Head = stage.part { self.logit_rows } else { self.chunk.min(reach) };
+        let mut sizes = sizes(&stage.part, tokens, reach);
+        sizes.iter_mut().filter(|(name, _)| *name == CONTEXT).for_each(|(_, size)| *size = context);
+        sizes
+    }
+
+    /// A stage's bytes on the host, and then on its device if that is another.
+    pub fn bytes(&self, stage: &Stage, context: usize) -> Result<Vec<MemoryUse>> {
+        Ok(stage.explanation.planned_bytes(&self.largest_sizes(stage, context))?)
+    }
+
+    /// The length of a buffer that carries one chunk from stage to stage.
+    pub fn buffer_len(&self, context: usize) -> usize {
+        self.chunk.min(context) * self.hidden
+    }
+
+    /// Two take turns; a pipeline has two for each stage, so that one fills while the other is read.
+    pub fn buffer_count(&self, is_pipelined: bool) -> usize {
+        if is_pipelined { 2 * (self.stages.len() - 1) } else { 2 }
+    }
+
+    /// Compiles each stage, and adds what the compiler has to say to `notes`.
+    pub fn compile(&self, notes: &mut Vec<String>) -> Result<Vec<Instance>> {
+        let load = |stage: &Stage| {
+            let program = tensmith::compile(&stage.model, &stage.options)?;
+            notes.extend(program.notes());
+            Ok(program.instance()?)
+        };
+        self.stages.iter().map(load).collect()
+    }
+
+    /// Allocates all that the instances of [`Blueprint::compile`] will ever need.
+    pub fn reserve(&self, instances: &mut [Instance], context: usize) -> Result<()> {
+        for (stage, instance) in self.stages.iter().zip(instances) {
+            instance.reserve(&self.largest_sizes(stage, context))?;
+        }
+        Ok(())
+    }
+
+    /// Says where storage is not used as it stands.
+    fn general_paths(&self, config: &Config, settings: &Settings) -> Result<Vec<String>> {
+        let (weights, cache) = (Storage::from(settings.weights), Storage::from(settings.cache));
+        let rows = [config.hidden, config.inner, config.heads * config.head_size]
+            .map(|length| ("weights", weights, length));
+        let mut notes = Vec::new();
+        for (what, storage, length) in rows.into_iter().chain([("keys and values", cache, config.head_size)])
+        {
+            let (padded, block) = (storage.padded(length), BlockFormat::VALUES);
+            if padded != length {
+                notes.push(format!(
+                    "rows of {length} {what} are not whole blocks of {block}, so they are padded to {padded}"
+                ));
+            }
+        }
+        for stage in self.stages.iter().filter(|stage| matches!(stage.part, Part::Layers(_))) {
+            let at = |context| -> Result<MemoryUse> {
+                let mut uses = stage.explanation.planned_bytes(&sizes(&stage.part, 1, context))?;
+                Ok(uses.swap_remove(uses.len() - 1))
+            };
+            let (short, long) = (at(1)?, at(1 << 20)?);
+            let general = |what: &str| format!("{} takes the general path for {what}", short.device);
+            if weights != Storage::AsGiven && short.weights >= 4 * stage.matrix_weights {
+                notes.push(general("narrow weights: they are rounded as asked, but held as f32"));
+            }
+            if long.workspace > short.workspace {
+                notes.push(general(
+                    "the cache: one layer's is expanded at a time, so the workspace grows with the context",
+                ));
+            }
+        }
+        Ok(notes)
+    }
+}
+
+/// The forms of a graph are compared at this many tokens.
+const TYPICAL_TOKENS: usize = 8;
+
+/// The sizes of a run whose `tokens` end the context.
+fn sizes(part: &Part, tokens: usize, context: usize) -> Vec<(&'static str, usize)> {
+    let mut sizes = vec![(TOKENS, tokens)];
+    if let Part::Layers(_) = part {
+        sizes.extend([(PAST, context - tokens), (KEPT, tokens), (CONTEXT, context)]);
+    }
+    sizes
+}

@@ -1,0 +1,238 @@
+//! Writes a model as graphs: one for each run of layers, and one for the head that gives the logits.
+//!
+//! Every graph takes `f32[tokens, hidden]` as [`INPUT`] and gives [`OUTPUT`]. All sizes that change are
+//! symbolic, so each graph is compiled once.
+
+use std::cell::Cell;
+use std::ops::Range;
+
+use tensmith::{AttentionSpec, BlockFormat, Builder, DType, Dim, Expr, Model, Symbol, Tensor, dims};
+
+use crate::Result;
+use crate::checkpoint::Checkpoint;
+use crate::config::{Config, Family, Llama};
+use crate::storage::Storage;
+
+pub(crate) const INPUT: &str = "input";
+pub(crate) const OUTPUT: &str = "output";
+/// A further input of a run of layers. It is empty, and its shape `[past, kept, 0]` gives those sizes.
+pub(crate) const SIZES: &str = "sizes";
+/// The rows of the input.
+pub(crate) const TOKENS: &str = "tokens";
+/// The position of the first of them. The cache holds the keys and values before it.
+pub(crate) const PAST: &str = "past";
+/// The positions that the cache has room for.
+pub(crate) const CONTEXT: &str = "context";
+/// How many rows, from the last one back, come out of the model's last layer.
+pub(crate) const KEPT: &str = "kept";
+
+/// The output matrix is converted in pieces of so many weights, so that little of its source is held at once.
+const PIECE_WEIGHTS: usize = 1 << 22;
+
+/// What one graph computes.
+#[derive(Clone)]
+pub(crate) enum Part {
+    Layers(Range<usize>),
+    Head,
+}
+
+/// The graph of `part`, and the number of weights in its matrices.
+pub(crate) fn build(
+    checkpoint: &Checkpoint,
+    part: &Part,
+    weights: Storage,
+    cache: Storage,
+) -> Result<(Model, u64)> {
+    let mut outcome = Ok(0);
+    let model = Model::build(|g| {
+        let config = &checkpoint.config;
+        let network = Network { g, checkpoint, config, weights, cache, matrix_weights: Cell::new(0) };
+        let input = g.input(INPUT, DType::F32, dims![positive(TOKENS), config.hidden]);
+        let output = match part {
+            Part::Layers(layers) => network.layers(input, layers.clone()),
+            Part::Head => network.head(input),
+        };
+        outcome = output.map(|output| g.output(OUTPUT, output)).map(|()| network.matrix_weights.get());
+    });
+    let matrix_weights = outcome?;
+    Ok((model?, matrix_weights))
+}
+
+fn positive(name: &str) -> Dim {
+    Symbol::ranged(name, 1, Symbol::LARGEST).into()
+}
+
+struct Network<'g> {
+    g: &'g Builder,
+    checkpoint: &'g Checkpoint,
+    config: &'g Config,
+    weights: Storage,
+    cache: Storage,
+    matrix_weights: Cell<u64>,
+}
+
+impl<'g> Network<'g> {
+    fn layers(&self, mut x: Expr<'g>, layers: Range<usize>) -> Result<Expr<'g>> {
+        let config = self.config;
+        self.g.input(SIZES, DType::U8, dims![PAST, positive(KEPT), 0]);
+        match &config.family {
+            Family::Llama(llama) => {
+                let rotation = self.rotation(llama)?;
+                layers.into_iter().try_fold(x, |x, layer| self.llama_layer(x, layer, llama, rotation))
+            }
+            Family::Gpt2 => {
+                if layers.start == 0 {
+                    let table = self.weight("wpe.weight", &[config.positions, config.hidden])?;
+                    x = x + table.slice(0, PAST, x.dim(0)).cast(DType::F32);
+                }
+                layers.into_iter().try_fold(x, |x, layer| self.gpt2_layer(x, layer))
+            }
+        }
+    }
+
+    fn llama_layer(
+        &self,
+        x: Expr<'g>,
+        layer: usize,
+        llama: &Llama,
+        [cos, sin]: [Expr<'g>; 2],
+    ) -> Result<Expr<'g>> {
+        let Config { hidden, inner, heads, kv_heads, head_size, activation, .. } = *self.config;
+        let name = |part: &str| format!("layers.{layer}.{part}");
+        let normed = self.norm(x, &name("input_layernorm"))?;
+        let project = |role: &str, heads: usize| -> Result<Expr<'g>> {
+            let flat = self.linear(
+                normed,
+                &name(&format!("self_attn.{role}_proj")),
+                heads * head_size,
+                llama.qkv_bias,
+            )?;
+            Ok(flat.reshape(dims![x.dim(0), heads, head_size]))
+        };
+        let turned = |role: &str, heads: usize| -> Result<Expr<'g>> {
+            let mut rows = project(role, heads)?;
+            if llama.normalizes_heads {
+                rows = self.norm(rows, &name(&format!("self_attn.{role}_norm")))?;
+            }
+            let halves = rows.reshape(dims![x.dim(0), heads, 2, head_size / 2]);
+            Ok((halves * cos + halves.flip(2) * sin).reshape(rows.shape()))
+        };
+        let (q, k, v) = (turned("q", heads)?, turned("k", kv_heads)?, project("v", kv_heads)?);
+        let [x, mixed] =
+            [x, self.attend(&name("self_attn"), q, k, v)].map(|rows| self.needed_rows(rows, layer));
+        let x = x + self.linear(mixed, &name("self_attn.o_proj"), hidden, llama.output_bias)?;
+
+        let normed = self.norm(x, &name("post_attention_layernorm"))?;
+        let gate = self.linear(normed, &name("mlp.gate_proj"), inner, llama.mlp_bias)?;
+        let up = self.linear(normed, &name("mlp.up_proj"), inner, llama.mlp_bias)?;
+        Ok(x + self.linear(activation(gate) * up, &name("mlp.down_proj"), hidden, llama.mlp_bias)?)
+    }
+
+    fn gpt2_layer(&self, x: Expr<'g>, layer: usize) -> Result<Expr<'g>> {
+        let Config { hidden, inner, heads, head_size, activation, .. } = *self.config;
+        let name = |part: &str| format!("h.{layer}.{part}");
+        let all = self.linear(self.norm(x, &name("ln_1"))?, &name("attn.c_attn"), 3 * hidden, true)?;
+        let [q, k, v] = [0, 1, 2]
+            .map(|part| all.slice(1, part * hidden, hidden).reshape(dims![x.dim(0), heads, head_size]));
+        let [x, mixed] = [x, self.attend(&name("attn"), q, k, v)].map(|rows| self.needed_rows(rows, layer));
+        let x = x + self.linear(mixed, &name("attn.c_proj"), hidden, true)?;
+        let wide = self.linear(self.norm(x, &name("ln_2"))?, &name("mlp.c_fc"), inner, true)?;
+        Ok(x + self.linear(activation(wide), &name("mlp.c_proj"), hidden, true)?)
+    }
+
+    fn head(&self, x: Expr<'g>) -> Result<Expr<'g>> {
+        let Config { vocabulary, hidden, ties_embeddings, .. } = *self.config;
+        let normed = self.norm(x, if let Family::Gpt2 = self.config.family { "ln_f" } else { "norm" })?;
+        let matrix = match ties_embeddings {
+            true => self.checkpoint.embeddings()?,
+            false => self.checkpoint.tensor("lm_head.weight", &[vocabulary, hidden])?,
+        };
+        let (storage, rows) = match self.weights {
+            Storage::AsGiven => (self.weights, vocabulary),
+            Storage::Half => (self.weights, PIECE_WEIGHTS.div_ceil(hidden)),
+            Storage::Blocks(_) => (Storage::Blocks(BlockFormat::Q8_0), PIECE_WEIGHTS.div_ceil(hidden)),
+        };
+        self.g.set_origin("lm_head");
+        let piece = |first: usize| matrix.slice(first..vocabulary.min(first + rows));
+        let pieces = (0..vocabulary).step_by(rows).filter_map(piece);
+        let stored: Vec<Expr<'g>> =
+            pieces.map(|piece| storage.store(self.g.weight("lm_head.weight", piece))).collect();
+        Ok(self.multiply(normed, self.g.concat(0, &stored), storage, matrix.len()))
+    }
+
+    /// The factors on a head's two halves, and on the two exchanged, as `[tokens, 1, 2, pairs]`.
+    fn rotation(&self, llama: &Llama) -> Result<[Expr<'g>; 2]> {
+        let (g, pairs, tokens) = (self.g, llama.frequencies.len(), positive(TOKENS));
+        g.set_origin("rotary_emb");
+        // The first half turns the other way, and only the sine tells that.
+        let both: Vec<f32> =
+            llama.frequencies.iter().map(|angle| -angle).chain(llama.frequencies.clone()).collect();
+        let positions = (g.iota(tokens) + Dim::named(PAST)).cast(DType::F32).reshape(dims![tokens, 1, 1, 1]);
+        let angles = positions * g.weight("frequencies", Tensor::new(&[2, pairs], &both)?);
+        Ok([angles.cos(), angles.sin()])
+    }
+
+    /// Appends to the cache, and attends to all of it. The operands are `[tokens, heads, features]`.
+    fn attend(&self, name: &str, q: Expr<'g>, k: Expr<'g>, v: Expr<'g>) -> Expr<'g> {
+        let (&Config { heads, kv_heads, head_size, .. }, g, tokens) = (self.config, self.g, q.dim(0));
+        g.set_origin(name);
+        let [keys, values] = [("keys", k), ("values", v)].map(|(role, rows)| {
+            let stored = self.cache.store(rows).transpose(0, 1);
+            let shape = dims![kv_heads, positive(CONTEXT), stored.dim(2)];
+            let state = g.input(&format!("{name}.{role}"), stored.dtype(), shape);
+            let next = state.update(1, PAST, stored);
+            g.update_state(state, next);
+            self.cache.expand(next.slice(1, 0, Dim::named(PAST) + tokens))
+        });
+        let scale = (head_size as f64).sqrt().recip().into();
+        let spec = AttentionSpec { scale, causal: true, zero_nan_rows: false };
+        let mixed = self.cache.pad(q).transpose(0, 1).attention(keys, values, None, spec);
+        mixed.slice(2, 0, head_size).transpose(0, 1).reshape(dims![tokens, heads * head_size])
+    }
+
+    /// After the last layer's attention, only the rows whose logits are wanted matter.
+    fn needed_rows(&self, rows: Expr<'g>, layer: usize) -> Expr<'g> {
+        let kept = positive(KEPT);
+        if layer + 1 == self.config.layers { rows.slice(0, rows.dim(0) - kept, kept) } else { rows }
+    }
+
+    fn norm(&self, x: Expr<'g>, name: &str) -> Result<Expr<'g>> {
+        self.g.set_origin(name);
+        let (epsilon, gain) = (self.config.epsilon, self.vector(&format!("{name}.weight"), width(x))?);
+        Ok(match self.config.family {
+            Family::Llama(_) => x.rms_norm(-1, epsilon) * gain,
+            Family::Gpt2 => {
+                x.layer_norm(-1, epsilon) * gain + self.vector(&format!("{name}.bias"), width(x))?
+            }
+        })
+    }
+
+    fn linear(&self, x: Expr<'g>, name: &str, outputs: usize, has_bias: bool) -> Result<Expr<'g>> {
+        let (inputs, weight) = (width(x), format!("{name}.weight"));
+        self.g.set_origin(name);
+        let rows = match self.config.family {
+            Family::Llama(_) => self.weight(&weight, &[outputs, inputs])?,
+            Family::Gpt2 => self.weight(&weight, &[inputs, outputs])?.transpose(0, 1),
+        };
+        let product = self.multiply(x, self.weights.store(rows), self.weights, inputs * outputs);
+        Ok(if has_bias { product + self.vector(&format!("{name}.bias"), outputs)? } else { product })
+    }
+
+    /// `stored` has a row for each column of the result.
+    fn multiply(&self, x: Expr<'g>, stored: Expr<'g>, storage: Storage, weights: usize) -> Expr<'g> {
+        self.matrix_weights.set(self.matrix_weights.get() + weights as u64);
+        storage.pad(x).matmul(storage.expand(stored).transpose(0, 1))
+    }
+
+    fn vector(&self, name: &str, length: usize) -> Result<Expr<'g>> {
+        Ok(self.weight(name, &[length])?.cast(DType::F32))
+    }
+
+    fn weight(&self, name: &str, shape: &[usize]) -> Result<Expr<'g>> {
+        Ok(self.g.weight(name, self.checkpoint.tensor(name, shape)?))
+    }
+}
+
+fn width(x: Expr<'_>) -> usize {
+    x.dim(-1).as_const().unwrap_or(0) as usize
+}

@@ -1,0 +1,114 @@
+//! The text is right, however it is computed.
+
+use std::collections::BTreeSet;
+use std::ops::ControlFlow;
+
+use serde_json::json;
+use tensmith::Device;
+use tensmith_generate::{CacheFormat, Generator, Request, Sampling, Settings, Stop, WeightFormat};
+
+use crate::{Tiny, greedy, load, prompt, reference, settings};
+
+fn reference_perplexity(model: &Tiny, tokens: &[u32]) -> f64 {
+    let surprise = |(logits, &next): (&Vec<f64>, &u32)| {
+        logits.iter().map(|x| x.exp()).sum::<f64>().ln() - logits[next as usize]
+    };
+    let total: f64 = reference::logits(model, tokens).iter().zip(&tokens[1..]).map(surprise).sum();
+    (total / (tokens.len() - 1) as f64).exp()
+}
+
+#[test]
+fn each_family_gives_the_tokens_and_the_perplexity_of_the_reference() {
+    let two = || vec![Device::soft(), Device::cpu()];
+    for (kind, changes, devices) in [
+        ("llama", json!({ "dtype": "bfloat16", "tie_word_embeddings": true }), vec![Device::cpu()]),
+        ("qwen2", json!({ "num_hidden_layers": 1, "head_dim": 12 }), vec![Device::cpu()]),
+        ("qwen3", json!({}), two()),
+        ("gpt2", json!({}), two()),
+    ] {
+        let (model, mut tokens) = (Tiny::new(kind, changes), prompt(23));
+        let split = (devices.len() == 2).then(|| vec![1, 1]);
+        let mut generator =
+            load(&model, &Settings { chunk: 10, context: Some(40), devices, split, ..settings() });
+        let new = greedy(&mut generator, &tokens, 12).tokens;
+        assert!(BTreeSet::from_iter(&new).len() > 3, "{kind} is stuck at {new:?}");
+        tokens.extend(&new);
+        let likeliest =
+            |row: &Vec<f64>| (0..row.len()).max_by(|&a, &b| row[a].total_cmp(&row[b])).unwrap() as u32;
+        assert_eq!(
+            new,
+            Vec::from_iter(reference::logits(&model, &tokens)[22..34].iter().map(likeliest)),
+            "{kind}"
+        );
+        let ratio = generator.perplexity(&tokens).unwrap() / reference_perplexity(&model, &tokens);
+        assert!((ratio - 1.0).abs() < 1e-5, "{kind}: {ratio}");
+    }
+}
+
+#[test]
+fn narrow_formats_keep_the_perplexity() {
+    let (whole, ragged) = (
+        json!({ "num_hidden_layers": 1 }),
+        json!({ "num_hidden_layers": 1, "head_dim": 20, "hidden_size": 72 }),
+    );
+    for (changes, weights, cache, tolerance) in [
+        (&whole, WeightFormat::F16, CacheFormat::F16, 0.001),
+        (&whole, WeightFormat::Q8, CacheFormat::Q8, 0.01),
+        (&ragged, WeightFormat::Q8, CacheFormat::Q8, 0.01),
+        (&whole, WeightFormat::Q4, CacheFormat::F32, 0.1),
+    ] {
+        let (model, tokens) = (Tiny::new("llama", changes.clone()), prompt(42));
+        let mut generator = load(&model, &Settings { weights, cache, chunk: 20, ..settings() });
+        let error =
+            (generator.perplexity(&tokens).unwrap() / reference_perplexity(&model, &tokens) - 1.0).abs();
+        assert!(error < tolerance && error > tolerance / 1000.0, "{weights:?} and {cache:?}: {error}");
+    }
+}
+
+#[test]
+fn a_draft_changes_no_token() {
+    let (model, smaller) =
+        (Tiny::new("llama", json!({})), Tiny::new("llama", json!({ "num_hidden_layers": 1 })));
+    let mut alone = load(&model, &settings());
+    let mut drafted = load(&model, &Settings { draft: Some(smaller.path().into()), ..settings() });
+    let mut texts = BTreeSet::new();
+    for (temperature, seed) in [(0.0, 0), (0.2, 1), (0.2, 2)] {
+        let sampling = Sampling { temperature, seed, ..Sampling::default() };
+        let request = Request { max_tokens: 60, sampling, ..Request::default() };
+        let run = |generator: &mut Generator| {
+            generator.generate(&prompt(9), &request, |_| ControlFlow::Continue(())).unwrap()
+        };
+        let (expected, got) = (run(&mut alone), run(&mut drafted));
+        assert_eq!((&got.tokens, got.stop), (&expected.tokens, Stop::MaxTokens));
+        assert!(0 < got.accepted && got.accepted < got.proposed, "{got:?}");
+        assert!(texts.insert(got.text), "the seed or the temperature has no effect");
+    }
+}
+
+#[test]
+fn text_is_streamed_from_a_chat_until_it_ends() {
+    let model = Tiny::new("llama", json!({ "num_hidden_layers": 1 }));
+    let template = "{{ bos_token }} {% for m in messages %}{{ 'w2' if m.role == 'system' else 'w3' }} \
+        {{ m['content'].strip() }} {% endfor %}{% if add_generation_prompt %}w4{% endif %}";
+    model.write(
+        "tokenizer_config.json",
+        &json!({ "chat_template": template, "bos_token": { "content": "w1" } }),
+    );
+    let mut generator = load(&model, &settings());
+    let chat = generator.tokenizer().encode_chat(Some("w10"), "w11 {{w12}}").unwrap();
+    assert_eq!(chat, [1, 2, 10, 3, 11, 0, 4]);
+    let endless = greedy(&mut generator, &chat, 8).tokens;
+    let stopped = generator.generate(&chat, &Request::default(), |_| ControlFlow::Break(())).unwrap();
+    assert_eq!((&stopped.tokens[..], stopped.stop), (&endless[..1], Stop::Reader));
+
+    let end = (2..8).find(|&at| !endless[..at].contains(&endless[at])).unwrap();
+    model.write("generation_config.json", &json!({ "eos_token_id": [1000, endless[end]] }));
+    let mut pieces = Vec::new();
+    let reader = |text: &str| {
+        pieces.push(text.to_owned());
+        ControlFlow::Continue(())
+    };
+    let completion = load(&model, &settings()).generate(&chat, &Request::default(), reader).unwrap();
+    assert_eq!((&completion.tokens[..], completion.stop), (&endless[..=end], Stop::End));
+    assert_eq!((pieces.len(), pieces.concat()), (end + 1, completion.text));
+}
