@@ -11,6 +11,7 @@ use cranelift_codegen::ir::ExternalName;
 use cranelift_codegen::{CompiledCode, FinalizedRelocTarget};
 use cranelift_jit::{JITBuilder, JITModule};
 use cranelift_module::{FuncId, Linkage, Module as _, ModuleReloc, ModuleRelocTarget};
+use tensmith_ir::kernel::InstrKind;
 use tensmith_ir::{Isa, Kernel};
 
 use crate::call::{CompiledKernel, Entry, Needs};
@@ -25,7 +26,8 @@ const KERNELS_PER_THREAD: usize = 2;
 
 /// The machine code of some kernels. It can be called from any thread.
 ///
-/// If the variable `TENSMITH_PERF_MAP` is set, the code is named in `/tmp/perf-PID.map`, for `perf`.
+/// Under `perf record`, or if the variable `TENSMITH_PERF_MAP` is set, the code is named in
+/// `/tmp/perf-PID.map`.
 pub struct Module {
     kernels: Vec<CompiledKernel>,
     _memory: Memory,
@@ -55,7 +57,7 @@ impl Module {
         let entries: Vec<FuncId> = objects
             .iter()
             .enumerate()
-            .map(|(number, object)| link(jit, number, object, &mut placed))
+            .map(|(number, object)| link(jit, &symbol(number, &kernels[number]), object, &mut placed))
             .collect::<Result<_, _>>()?;
         jit.finalize_definitions().map_err(CodegenError::backend)?;
         if std::env::var_os("TENSMITH_PERF_MAP").is_some() {
@@ -130,13 +132,31 @@ fn compile_one(machine: &Machine, kernel: &Kernel) -> Result<Object, CodegenErro
     Ok(Object { code: machine.compile(&mut lowered.context)?, wide, needs: lowered.needs })
 }
 
+/// What a profiler calls a kernel, such as `tensmith_kernel3_add_gelu`.
+fn symbol(number: usize, kernel: &Kernel) -> String {
+    let mut ops = Vec::new();
+    for instr in &kernel.body {
+        let op = match instr.kind {
+            InstrKind::Unary(op, _) => op.name(),
+            InstrKind::Binary(op, ..) => op.name(),
+            InstrKind::Reduce(op, _) | InstrKind::Scan(op, _) => op.name(),
+            InstrKind::CheckedIndex { .. } => "index",
+            _ => continue,
+        };
+        if !ops.contains(&op) {
+            ops.push(op);
+        }
+    }
+    ops.iter().fold(format!("tensmith_kernel{number}"), |name, op| name + "_" + op)
+}
+
 /// A function in executable memory: its id, its length and its name.
 type Placed = (FuncId, usize, String);
 
 /// Places a kernel and its wide loops, and gives the kernel's function.
 fn link(
     jit: &mut JITModule,
-    number: usize,
+    symbol: &str,
     object: &Object,
     placed: &mut Vec<Placed>,
 ) -> Result<FuncId, CodegenError> {
@@ -154,7 +174,7 @@ fn link(
     let mut own = Vec::new();
     for (position, bytes) in object.wide.iter().enumerate() {
         let name = clif::wide_name(position);
-        own.push((define(jit, format!("kernel{number}_{name}"), bytes, &[])?, name));
+        own.push((define(jit, format!("{symbol}.{name}"), bytes, &[])?, name));
     }
     let mut relocations = Vec::new();
     for relocation in object.code.buffer.relocs() {
@@ -175,14 +195,14 @@ fn link(
             addend: relocation.addend,
         });
     }
-    define(jit, format!("kernel{number}"), object.code.code_buffer(), &relocations)
+    define(jit, symbol.to_owned(), object.code.code_buffer(), &relocations)
 }
 
 fn write_perf_map(jit: &JITModule, placed: &[Placed]) -> Result<(), CodegenError> {
     let mut lines = String::new();
     for (id, length, name) in placed {
         // Writing to a string cannot fail.
-        let _ = writeln!(lines, "{:x} {length:x} tensmith_{name}", jit.get_finalized_function(*id).addr());
+        let _ = writeln!(lines, "{:x} {length:x} {name}", jit.get_finalized_function(*id).addr());
     }
     let path = format!("/tmp/perf-{}.map", std::process::id());
     let written = std::fs::File::options()
