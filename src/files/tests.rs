@@ -52,6 +52,32 @@ fn a_failed_write_leaves_the_old_file() {
 }
 
 #[test]
+#[cfg(unix)]
+fn only_a_regular_file_is_replaced() {
+    use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+
+    let folder = tempfile::tempdir().unwrap();
+    let [pipe, link, private] = ["pipe", "link", "private"].map(|name| folder.path().join(name));
+    let tensors = Tensors::from_iter([("y", Tensor::new(&[1], &[7u8]).unwrap())]);
+    let kind = |path| std::fs::symlink_metadata(path).unwrap().file_type();
+
+    assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+    let read_end = pipe.clone();
+    let reader = std::thread::spawn(move || Tensors::open(read_end));
+    tensors.save(&pipe).unwrap();
+    assert!(kind(&pipe).is_fifo());
+    assert_eq!(reader.join().unwrap().unwrap(), tensors);
+
+    std::fs::write(&private, "old").unwrap();
+    std::fs::set_permissions(&private, PermissionsExt::from_mode(0o600)).unwrap();
+    std::os::unix::fs::symlink(&private, &link).unwrap();
+    tensors.save(&link).unwrap();
+    assert!(kind(&link).is_symlink());
+    assert_eq!(Tensors::open(&private).unwrap(), tensors);
+    assert_eq!(private.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+}
+
+#[test]
 fn other_layouts_are_converted() {
     let expected = Tensor::new(&[2, 3], &[1i16, 2, 3, 4, 5, 6]).unwrap();
     let big_endian = npy("'>i2'", "False", "(2, 3)", &[0, 1, 0, 2, 0, 3, 0, 4, 0, 5, 0, 6]);
