@@ -4,6 +4,8 @@ mod allocation;
 mod baddbmm;
 mod errors;
 mod harness;
+#[cfg(unix)]
+mod mutation;
 mod narrow_storage;
 mod onnx_files;
 mod ops;

@@ -9,11 +9,18 @@ fn varint(value: u64) -> Vec<u8> {
     (0..groups).map(|at| (value >> (7 * at)) as u8 & 0x7f | if at + 1 < groups { 0x80 } else { 0 }).collect()
 }
 
-fn number(field: u64, value: u64) -> Vec<u8> {
+/// A field that holds an integer.
+pub fn number(field: u64, value: u64) -> Vec<u8> {
     [varint(field << 3), varint(value)].concat()
 }
 
-fn bytes(field: u64, value: impl AsRef<[u8]>) -> Vec<u8> {
+/// A field that holds an `f32`.
+pub fn float(field: u64, value: f32) -> Vec<u8> {
+    [varint(field << 3 | 5), value.to_le_bytes().into()].concat()
+}
+
+/// A field that holds text, bytes or a message.
+pub fn bytes(field: u64, value: impl AsRef<[u8]>) -> Vec<u8> {
     [&varint(field << 3 | 2), &varint(value.as_ref().len() as u64), value.as_ref()].concat()
 }
 
@@ -30,9 +37,18 @@ pub fn node(op: &str, inputs: &[&str], output: &str, attributes: &[(&str, &[i64]
         let values = values.iter().flat_map(|&value| number(field, value as u64)).collect();
         bytes(5, [bytes(1, name), values, number(20, kind)].concat())
     };
+    node_with(op, inputs, output, &attributes.iter().map(attribute).collect::<Vec<_>>())
+}
+
+/// As [`node`], with attributes that are written already.
+pub fn node_with(op: &str, inputs: &[&str], output: &str, attributes: &[Vec<u8>]) -> Vec<u8> {
     let inputs = inputs.iter().flat_map(|input| bytes(1, input)).collect();
-    let attributes = attributes.iter().flat_map(attribute).collect();
-    bytes(1, [inputs, bytes(2, output), bytes(3, output), bytes(4, op), attributes].concat())
+    bytes(1, [inputs, bytes(2, output), bytes(3, output), bytes(4, op), attributes.concat()].concat())
+}
+
+/// An attribute that holds a graph with these parts.
+pub fn region(name: &str, parts: &[Vec<u8>]) -> Vec<u8> {
+    bytes(5, [bytes(1, name), bytes(6, parts.concat()), number(20, 5)].concat())
 }
 
 /// An input. An axis that is not a number is a named size.
