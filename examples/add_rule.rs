@@ -3,7 +3,7 @@
 //! `cargo run --example add_rule`
 
 use tensmith::guard::{Arguments, Parameter, Refusal};
-use tensmith::{Model, Options, Rules};
+use tensmith::{Model, Options, Program, Rules};
 
 const RULE: &str = "
 # Two exponentials cost more than one.
@@ -22,7 +22,7 @@ fn full_precision(arguments: &Arguments<'_>) -> Result<(), Refusal> {
     Ok(())
 }
 
-fn main() -> tensmith::Result<()> {
+fn compile_with_the_rule() -> tensmith::Result<Program> {
     let rules = Rules::builtin()
         .with_guard("full_precision", &[Parameter::Value], full_precision)?
         .with_text(RULE)?;
@@ -34,13 +34,24 @@ fn main() -> tensmith::Result<()> {
          }",
     )?;
     // The rule assumes that nothing overflows, which is more than the default numerics allow.
-    let program = tensmith::compile(model, &Options::new().rules(rules).allow_rule("merge_exps"))?;
+    tensmith::compile(model, &Options::new().rules(rules).allow_rule("merge_exps"))
+}
+
+fn main() -> tensmith::Result<()> {
+    let program = compile_with_the_rule()?;
     println!("{}", program.explain()?);
     println!("{}", program.verify(&program.sample_inputs(0)?.as_inputs())?);
     Ok(())
 }
 
 #[test]
-fn it_runs() -> tensmith::Result<()> {
-    main()
+fn the_rule_fires_on_single_precision_alone() -> tensmith::Result<()> {
+    let program = compile_with_the_rule()?;
+    let explanation = program.explain()?;
+    assert_eq!(explanation.kept()["merge_exps"], 1);
+    assert!(
+        explanation.refused().iter().any(|refused| refused.rule == "merge_exps" && refused.node == "half")
+    );
+    assert!(program.verify(&program.sample_inputs(0)?.as_inputs())?.matches());
+    Ok(())
 }

@@ -30,7 +30,20 @@ fn swiglu_is_one_kernel() -> tensmith::Result<()> {
     approx::assert_relative_eq!(outputs["y"].as_slice::<f32>()?, &[0.0, 1.462_117][..], max_relative = 1e-6);
 
     let explanation = program.explain()?;
-    insta::assert_debug_snapshot!(explanation.kept(), @"");
-    insta::assert_snapshot!(explanation.listing(Listing::Kernels)?, @"");
+    insta::assert_debug_snapshot!(explanation.kept(), @r#"
+    {
+        "recognize_silu": 1,
+    }
+    "#);
+    insta::assert_snapshot!(explanation.listing(Listing::Kernels)?, @r"
+    # silu, mul
+    kernel(b0: f32, b1: f32, b2: f32) parallel i0 < n {
+      v0: f32 = b0[i0]
+      v1: f32 = silu(v0)
+      v2: f32 = b1[i0]
+      v3: f32 = mul(v1, v2)
+      b2[i0] = v3
+    }
+    ");
     Ok(())
 }

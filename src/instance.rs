@@ -63,7 +63,7 @@ impl Instance {
         Ok(name_outputs(&version.plan.schedule, outputs, made))
     }
 
-    /// Gives a value to a named size that no input's shape sets, for all later calls.
+    /// Gives a value to a named size that only state has, such as a cache's length, for all later calls.
     pub fn set_dim(&mut self, name: &str, size: usize) -> Result<()> {
         Ok(self.started("dim", name)?.set_dim(name, signed(size))?)
     }

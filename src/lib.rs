@@ -59,6 +59,12 @@ pub use tensors::Tensors;
 pub use units::{Bytes, Elapsed, counted};
 pub use verify::Verification;
 
+/// The examples in the manual are tests.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/api.md")]
+#[doc = include_str!("../docs/snapshots.md")]
+struct Manual;
+
 /// What a guard written in Rust sees and says. See [`Rules::with_guard`].
 pub mod guard {
     pub use tensmith_ir::Refusal;

@@ -59,7 +59,9 @@ impl Model {
             let text = std::fs::read_to_string(path).map_err(|cause| Error::io("read", path, cause))?;
             return Model::parse_named(&path.display().to_string(), &text);
         }
-        std::fs::metadata(path).map_err(|cause| Error::io("read", path, cause))?;
+        if std::fs::metadata(path).map_err(|cause| Error::io("read", path, cause))?.is_dir() {
+            return Err(Error::io("read", path, "it is a folder\nhelp: name the .onnx or .tir file in it"));
+        }
         Ok(Model::onnx(tensmith_onnx::Model::open(path, loading)?))
     }
 

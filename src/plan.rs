@@ -22,6 +22,8 @@ pub(crate) struct Plan {
     pub(crate) source: Graph,
     pub(crate) optimized: Graph,
     pub(crate) trace: Trace,
+    /// The rules in force that the user wrote.
+    pub(crate) own_rules: Vec<Arc<str>>,
     pub(crate) schedule: Arc<Schedule>,
     pub(crate) memory: MemoryPlan,
     pub(crate) typical: Bindings,
@@ -95,6 +97,7 @@ impl Planner {
             notes: [&self.machine.notes[..], &warnings, &trace.warnings, &fallbacks].concat(),
             typical: optimized.typical_sizes(&self.typical_dims()),
             schedule: Arc::new(schedule),
+            own_rules: self.own_rules(),
             source,
             optimized,
             trace,
@@ -141,6 +144,16 @@ impl Planner {
         insert_transfers(&mut schedule);
         let memory = plan_memory(&schedule, &typical);
         Ok((schedule, memory, fallbacks))
+    }
+
+    fn own_rules(&self) -> Vec<Arc<str>> {
+        let (builtin, options) = (RuleSet::builtin(), &self.options);
+        let own = self.rules.rules().iter().filter(|rule| {
+            options.rewrite
+                && !builtin.rules().iter().any(|other| Arc::ptr_eq(rule, other))
+                && !options.disabled.iter().any(|name| rule.answers_to(name))
+        });
+        own.map(|rule| rule.name.clone()).collect()
     }
 
     fn typical_dims(&self) -> Vec<(String, i64)> {

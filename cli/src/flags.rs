@@ -42,7 +42,7 @@ pub(crate) struct CompileFlags {
     #[arg(long)]
     strict_device: bool,
 
-    /// [default: one for each core]
+    /// How many threads a run may use [default: one for each core]
     #[arg(long, value_name = "N", value_parser = positive())]
     threads: Option<usize>,
 

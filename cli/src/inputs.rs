@@ -86,7 +86,7 @@ pub(crate) fn or_random(given: Option<Tensors>, program: &Program) -> Result<Ten
 }
 
 /// The first few tensors, as `x f32[2, 3], y i64[4]`.
-pub(crate) fn types(tensors: &Tensors) -> String {
+fn types(tensors: &Tensors) -> String {
     const SHOWN: usize = 6;
     let shown = tensors.iter().take(SHOWN).map(|(name, x)| format!("{name} {}{:?}", x.dtype(), x.shape()));
     let rest = (tensors.len() > SHOWN).then(|| format!("and {} more", tensors.len() - SHOWN));

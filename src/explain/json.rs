@@ -3,6 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{Explanation, names};
+use crate::model::signature;
+use crate::{DType, Dim, ValueInfo};
 
 impl Explanation {
     /// One line of JSON. `fired` and `kept` map rules to counts; `refused` lists `rule`, `node`, `guard` and
@@ -46,12 +48,21 @@ impl Explanation {
                 "total": used.total,
             })
         });
+        let (inputs, outputs) = signature(&plan.source);
+        let describe = |value: &ValueInfo| {
+            let size = |dim: &Dim| dim.as_const().map_or_else(|| dim.to_string().into(), Value::from);
+            let shape = Value::from_iter(value.shape().into_iter().flatten().map(size));
+            json!({ "name": value.name(), "dtype": value.dtype().map(DType::name), "shape": shape })
+        };
         json!({
+            "inputs": Value::from_iter(inputs.iter().map(describe)),
+            "outputs": Value::from_iter(outputs.iter().map(describe)),
             "fired": self.fired(),
             "kept": self.kept(),
             "applications": Value::from_iter(applications),
             "refused": Value::from_iter(refused),
             "near_misses": Value::from_iter(near_misses),
+            "unmatched": Value::from_iter(self.unmatched_rules()),
             "kernels": Value::from_iter(kernels),
             "fallbacks": plan.fallbacks,
             "notes": plan.notes,

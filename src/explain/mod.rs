@@ -108,6 +108,22 @@ impl Explanation {
         &self.plan.fallbacks
     }
 
+    /// The user's rules of which the trace says nothing.
+    fn unmatched_rules(&self) -> impl Iterator<Item = &str> {
+        let trace = &self.plan.trace;
+        let fired = trace.applications.iter().map(|fired| &*fired.rule);
+        let refused = trace.refusals.iter().map(|refused| &*refused.rule);
+        let seen: BTreeSet<&str> =
+            fired.chain(refused).chain(trace.near_misses.iter().map(|miss| &*miss.rule)).collect();
+        let is_warned_of =
+            |rule: &str| trace.warnings.iter().any(|warning| warning.contains(&format!("`{rule}`")));
+        self.plan
+            .own_rules
+            .iter()
+            .map(|rule| &**rule)
+            .filter(move |rule| !seen.contains(rule) && !is_warned_of(rule))
+    }
+
     /// For each step, the rules that were kept on any of its nodes.
     fn rules_by_step(&self) -> Vec<BTreeSet<&str>> {
         let mut by_node: BTreeMap<&str, BTreeSet<&str>> = BTreeMap::new();

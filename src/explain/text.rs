@@ -5,31 +5,49 @@ use std::fmt::{self, Write};
 use tensmith_ir::Origins;
 use tensmith_ir::dim::Dims;
 use tensmith_ir::schedule::{Action, Step};
-use tensmith_passes::rewrite::Outcome;
+use tensmith_passes::rewrite::{NearMiss, Outcome};
 
 use super::{Explanation, grouped};
 use crate::counted;
+use crate::model::signature;
 
 /// The most lines that a summary gives to kernels.
 const SUMMARY_LINES: usize = 6;
+/// Where a list goes on to another line.
+const LINE_WIDTH: usize = 100;
+/// The most inputs or outputs, and the most near misses of built-in rules, that a report shows.
+const VALUES_SHOWN: usize = 8;
+const MISSES_SHOWN: usize = 5;
 
 impl Explanation {
     /// A few lines: the rules that were kept, and the kernels that came out.
     pub fn summary(&self) -> String {
-        let kept = self.kept().into_iter().map(|(rule, count)| format!("{rule}{}", times(count)));
-        let kept = kept.collect::<Vec<_>>().join(", ");
-        let steps = &self.plan.schedule.steps;
-        let kinds = grouped(steps, |step| step.action.kind());
-        let kinds: Vec<String> =
-            kinds.iter().map(|(kind, steps)| format!("{kind}{}", times(steps.len()))).collect();
-        let mut text = format!("rules    {}\n", if kept.is_empty() { "none fired" } else { &kept });
-        if steps.len() > SUMMARY_LINES {
-            return text + &format!("kernels  {}: {}\n", counted(steps.len(), "launch"), kinds.join(", "));
+        let schedule = &self.plan.schedule;
+        let kept: Vec<String> =
+            self.kept().iter().map(|(rule, &count)| format!("{rule}{}", times(count))).collect();
+        let none = if self.fired().is_empty() { "none fired" } else { "none was kept" };
+        let mut text = listed("rules", if kept.is_empty() { vec![none.into()] } else { kept });
+
+        let destination = |step: &Step| match step.action {
+            Action::Copy { to, .. } => Some(&schedule.targets[schedule.buffers[to.0].device.0].name),
+            _ => None,
+        };
+        let work: Vec<&Step> = schedule.steps.iter().filter(|step| destination(step).is_none()).collect();
+        if work.len() > SUMMARY_LINES {
+            let kinds = grouped(&work, |step| step.action.kind());
+            let kinds: Vec<String> =
+                kinds.iter().map(|(kind, same)| format!("{kind}{}", times(same.len()))).collect();
+            text += &format!("kernels  {}: {}\n", counted(work.len(), "launch"), kinds.join(", "));
+        } else {
+            for (step, title) in work.iter().zip(["kernels"].into_iter().chain(std::iter::repeat(""))) {
+                text += &format!("{title:8} {}\n", self.label(step));
+            }
         }
-        for (step, label) in steps.iter().zip(["kernels"].into_iter().chain(std::iter::repeat(""))) {
-            text += &format!("{label:8} {}\n", self.label(step));
-        }
-        text
+        let copies = grouped(schedule.steps.iter().filter_map(destination), |&device| device);
+        text + &listed(
+            "copies",
+            copies.iter().map(|(device, same)| format!("{} to {device}", same.len())).collect(),
+        )
     }
 
     fn label(&self, step: &Step) -> String {
@@ -55,11 +73,24 @@ impl Explanation {
         });
         section(f, "Rules that were refused", lines)?;
 
-        let lines = trace
-            .near_misses
-            .iter()
-            .map(|miss| format!("{}: at `{}`, {}", miss.rule, miss.node, miss.reason));
-        section(f, "Where the closest match of other rules broke off", lines)
+        self.write_misses(f)
+    }
+
+    /// Most built-in rules have nothing to do with a given model, so only the closest are worth a line.
+    fn write_misses(&self, f: &mut dyn Write) -> fmt::Result {
+        let (trace, own_rules) = (&self.plan.trace, &self.plan.own_rules);
+        let (own, mut builtin): (Vec<_>, Vec<_>) =
+            trace.near_misses.iter().partition(|miss| own_rules.contains(&miss.rule));
+        builtin.sort_by_key(|miss| std::cmp::Reverse(miss.matched));
+        let describe = |miss: &&NearMiss| format!("{}: at `{}`, {}", miss.rule, miss.node, miss.reason);
+        let unmatched =
+            self.unmatched_rules().map(|rule| format!("{rule}: nothing matches the root of its pattern"));
+        let others = at_most(MISSES_SHOWN, builtin.iter().map(describe).collect());
+        section(
+            f,
+            "Where the closest match of other rules broke off",
+            own.iter().map(describe).chain(unmatched).chain(others),
+        )
     }
 
     fn write_steps(&self, f: &mut dyn Write, title: &str, steps: &[Step]) -> fmt::Result {
@@ -76,6 +107,10 @@ impl fmt::Display for Explanation {
         let plan = &self.plan;
         let nodes = counted(plan.source.len(), "node");
         writeln!(f, "The graph has {nodes}, and {} after rewriting.", plan.optimized.len())?;
+        let (inputs, outputs) = signature(&plan.source);
+        for (title, values) in [("Inputs", inputs), ("Outputs", outputs)] {
+            section(f, title, at_most(VALUES_SHOWN, values.iter().map(ToString::to_string).collect()))?;
+        }
         self.write_rules(f)?;
         self.write_steps(f, "Once, on the weights", &plan.schedule.prepare)?;
         self.write_steps(f, "Each run", &plan.schedule.steps)?;
@@ -120,6 +155,30 @@ fn section(f: &mut dyn Write, title: &str, lines: impl Iterator<Item = String>) 
         writeln!(f, "\n{title}")?;
     }
     lines.try_for_each(|line| writeln!(f, "  {line}"))
+}
+
+/// A line of a summary, or several if the items are many, or none.
+fn listed(title: &str, items: Vec<String>) -> String {
+    let mut lines: Vec<String> = Vec::new();
+    for item in items {
+        match lines.last_mut() {
+            None => lines.push(format!("{title:8} {item}")),
+            Some(line) if line.chars().count() + item.chars().count() < LINE_WIDTH => {
+                *line += &format!(", {item}")
+            }
+            Some(line) => {
+                line.push(',');
+                lines.push(format!("{:8} {item}", ""));
+            }
+        }
+    }
+    lines.iter().flat_map(|line| [line, "\n"]).collect()
+}
+
+fn at_most(shown: usize, lines: Vec<String>) -> impl Iterator<Item = String> {
+    let rest =
+        (lines.len() > shown).then(|| format!("and {} more, which the JSON lists", lines.len() - shown));
+    lines.into_iter().take(shown).chain(rest)
 }
 
 fn times(count: usize) -> String {

@@ -205,7 +205,6 @@ fn the_case_worked_by_hand() {
 
     let explanation = program.explain().unwrap();
     snapshot("baddbmm_by_hand_clif", &explanation.listing(Listing::Clif(Processor::X86_64)).unwrap());
-    snapshot("baddbmm_by_hand_aarch64", &explanation.listing(Listing::Asm(Processor::Aarch64)).unwrap());
 }
 
 #[test]

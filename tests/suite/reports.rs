@@ -17,6 +17,7 @@ fn the_report_says_why_each_rule_was_not_kept() {
       rule cancel_negations: exact { match -(-x) rewrite x }
       rule only_on_gpus: exact { match exp(x) when on_gpu rewrite exp(x * 1.0) }
       rule spell_out_tanh: reassociate { match tanh(x) rewrite (exp(2.0 * x) - 1.0) / (exp(2.0 * x) + 1.0) }
+      rule never_seen: exact { match floor(floor(x)) rewrite floor(x) }
       rule cancel_log: finite { match exp(log(x)) rewrite x }";
     let text = "fn main(x: f32[n, 256]) {\n a = -x\n b = -a\n c = exp(b)\n d = tanh(c)\n return d\n}";
     let explanation = explain(text, &Options::new().rules(Rules::empty().with_text(rules).unwrap()));

@@ -97,17 +97,18 @@ fn the_plan_says_what_fits() {
 
 #[test]
 fn each_instance_has_its_own_state() {
-    let text = "fn main(x: f32[1], cache: f32[4]) where at in 0..=3 {
-      stored = update(cache, x, axis = 0, start = at)
+    let text = "fn main(x: f32[1], at: i64[1], cache: f32[room]) {
+      stored = scatter(cache, at, x)
       next cache = stored
       return total = sum(stored, [0])
     }";
     let program = compile(text, &Options::new());
-    assert_eq!(format!("{:?}", program.inputs()), "[x: f32[1]]");
+    assert_eq!(format!("{:?}", program.inputs()), "[x: f32[1], at: i64[1]]");
     let (mut first, mut second) = (program.instance().unwrap(), program.instance().unwrap());
-    let push = |instance: &mut tensmith::Instance, at: usize, x: f32| {
-        instance.set_dim("at", at).unwrap();
-        numbers(&instance.run(&[("x", TensorRef::new(&[1], &[x]).unwrap())]).unwrap()["total"])[0]
+    let push = |instance: &mut tensmith::Instance, at: i64, x: f32| {
+        instance.set_dim("room", 4).unwrap();
+        let (x, at) = (Tensor::new(&[1], &[x]).unwrap(), Tensor::new(&[1], &[at]).unwrap());
+        numbers(&instance.run(&[("x", x.as_ref()), ("at", at.as_ref())]).unwrap()["total"])[0]
     };
     assert_eq!(
         [push(&mut first, 0, 1.0), push(&mut second, 1, 10.0), push(&mut first, 3, 2.0)],

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 use std::time::Instant;
 
-use tensmith::Elapsed;
+use tensmith::{Elapsed, Tensor};
 
 use crate::flags::{CompileFlags, Subject};
-use crate::inputs::{InputFiles, or_random, types};
+use crate::inputs::{InputFiles, or_random};
 use crate::{Failure, note, say};
 
 #[derive(clap::Args)]
@@ -26,8 +26,10 @@ pub(crate) struct Run {
     flags: CompileFlags,
 }
 
-/// Outputs of at most this many elements in all are printed.
-const PRINTED_ELEMENTS: usize = 32;
+const PRINTED_OUTPUTS: usize = 6;
+/// An output with no more elements than this is printed whole, and a larger one by its first few.
+const WHOLE_ELEMENTS: usize = 32;
+const FIRST_ELEMENTS: usize = 4;
 
 impl Run {
     pub(crate) fn execute(self) -> Result<(), Failure> {
@@ -49,13 +51,15 @@ impl Run {
         let running = start.elapsed();
         if let Some(path) = &self.outputs {
             outputs.save(path)?;
+            note(format_args!("wrote {}", path.display()));
         }
 
         say(explanation.summary())?;
-        if outputs.iter().map(|(_, tensor)| tensor.len().max(1)).sum::<usize>() <= PRINTED_ELEMENTS {
-            outputs.iter().try_for_each(|(name, tensor)| say(format_args!("output   {name} {tensor:?}")))?;
-        } else {
-            say(format_args!("output   {}", types(&outputs)))?;
+        for (name, tensor) in outputs.iter().take(PRINTED_OUTPUTS) {
+            say(format_args!("output   {name} {}", preview(tensor)))?;
+        }
+        if outputs.len() > PRINTED_OUTPUTS {
+            say(format_args!("         and {} more", outputs.len() - PRINTED_OUTPUTS))?;
         }
         if self.verify {
             match program.verify(&inputs)? {
@@ -69,4 +73,12 @@ impl Run {
             Elapsed(running)
         ))
     }
+}
+
+fn preview(tensor: &Tensor) -> String {
+    if tensor.len() <= WHOLE_ELEMENTS {
+        return format!("{tensor:?}");
+    }
+    let first: String = tensor.iter().take(FIRST_ELEMENTS).map(|element| format!("{element}, ")).collect();
+    format!("{}{:?} [{first}...]", tensor.dtype(), tensor.shape())
 }

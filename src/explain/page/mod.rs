@@ -48,12 +48,18 @@ impl Explanation {
 
     fn step_rows(&self) -> Vec<Row> {
         let schedule = &self.plan.schedule;
-        let mut writers = vec![None; schedule.buffers.len()];
+        // The pieces of a concat are written by a step each.
+        let mut writers = vec![Vec::new(); schedule.buffers.len()];
         let row = |(position, step)| {
-            let reads = schedule.reads(step).iter().filter_map(|buffer| writers[buffer.0]).collect();
-            schedule.writes(step).iter().for_each(|buffer| writers[buffer.0] = Some(position));
+            let reads = schedule.reads(step).iter().flat_map(|buffer| writers[buffer.0].clone()).collect();
+            schedule.writes(step).iter().for_each(|buffer| writers[buffer.0].push(position));
             let code = step.action.launch().map(|launch| launch.kernel.0);
-            Row { label: label(schedule, step), reads, details: json!({ "step": position, "code": code }) }
+            let flops = self.plan.typical.eval_size(schedule.work(step).flops).unwrap_or(0);
+            Row {
+                label: label(schedule, step),
+                reads,
+                details: json!({ "step": position, "code": code, "flops": flops }),
+            }
         };
         schedule.steps.iter().enumerate().map(row).collect()
     }

@@ -76,7 +76,7 @@ const buffers = data.arenas.flatMap((arena) => {
     return { rect, first };
   });
   const frame = { class: "arena", viewBox: `0 0 ${report.kernels.length} 100`, preserveAspectRatio: "none" };
-  const title = html("h3", {}, `${arena.title}. Steps run left to right, and addresses downward`);
+  const title = html("p", {}, `${arena.title}. Steps run left to right, and addresses downward.`);
   byId("memory").append(title, svg("svg", frame, rects.map(({ rect }) => rect)));
   return rects;
 });
@@ -87,7 +87,7 @@ function mark(buttons, rows, test) {
   if (!chosen.length) return;
   const [column, top] = [chosen[0].parentNode, chosen[0].offsetTop];
   const isInView = top >= column.scrollTop && top + chosen[0].offsetHeight <= column.scrollTop + column.clientHeight;
-  if (!isInView) column.scrollTop = top - column.clientHeight / 3;
+  if (!isInView) column.scrollTop = top - column.clientHeight / 2;
 }
 
 function choose(step) {
@@ -114,11 +114,13 @@ function table(id, items, titles, key, cells) {
   byId(id).append(html("table", {}, line("th", titles), groups.map((same) => line("td", cells(same[0], same.length)))));
 }
 
-table("fired", report.applications, ["Rule", "Times", "Outcome", "First at"],
+const keptFirst = report.applications.toSorted((a, b) => (b.outcome === "kept") - (a.outcome === "kept"));
+table("fired", keptFirst, ["Rule", "Times", "Outcome", "First at"],
   (x) => x.rule + x.outcome.replace(/[\d.]+/, ""), (x, count) => [x.rule, count, x.outcome, x.nodes[0]]);
 table("refused", report.refused, ["Rule", "Times", "Guard", "Reason", "First at"],
   (x) => x.rule + x.guard, (x, count) => [x.rule, count, x.guard, x.reason, x.node]);
-table("missed", report.near_misses, ["Rule", "Node", "Reason"], (x) => x.rule, (x) => [x.rule, x.node, x.reason]);
+const unmatched = report.unmatched.map((rule) => ({ rule, node: "", reason: "nothing matches the root of its pattern" }));
+table("missed", [...unmatched, ...report.near_misses], ["Rule", "Node", "Reason"], (x) => x.rule, (x) => [x.rule, x.node, x.reason]);
 if (report.notes.length) byId("notes").append(list(report.notes));
 else byId("notes").remove();
 
@@ -129,7 +131,7 @@ byId("summary").textContent =
   `Nodes: ${data.nodes[0]} given, ${data.nodes[1]} after rewriting. Rewrites kept: ${kept}. ` +
   `Launches in a run: ${report.kernels.length}. Click a kernel for its source nodes, rules and code.`;
 
-// The page opens on the step that fused most, which says most about what the compiler did.
-const shown = data.after.rows.map((row) => row.copies[0]).filter((copy) => copy.code !== null);
-const weight = ({ step }) => report.kernels[step].rules.length * 100 + report.kernels[step].ops.length;
-choose(shown.sort((a, b) => weight(b) - weight(a))[0]?.step ?? 0);
+// The page opens on the generated kernel whose steps do most arithmetic.
+const flops = (row) => row.copies.reduce((sum, copy) => sum + copy.flops, 0);
+const generated = data.after.rows.filter((row) => row.copies[0].code !== null);
+choose(generated.sort((a, b) => flops(b) - flops(a))[0]?.copies[0].step ?? 0);
