@@ -65,6 +65,14 @@ pub use verify::Verification;
 #[doc = include_str!("../docs/snapshots.md")]
 struct Manual;
 
+/// For front ends that call ops by name, as the Python package does. It is not stable.
+#[doc(hidden)]
+pub mod front_end {
+    pub use tensmith_ir::builder::expand::{PadCount, PoolAxis, Rounding};
+    pub use tensmith_ir::text::{Datum, Function, Item};
+    pub use tensmith_ir::{ConvSpec, Slide, Value};
+}
+
 /// What a guard written in Rust sees and says. See [`Rules::with_guard`].
 pub mod guard {
     pub use tensmith_ir::Refusal;

@@ -135,6 +135,14 @@ impl Model {
         }
     }
 
+    /// The other files that hold an ONNX model's weights, as paths from the model's folder.
+    pub fn external_files(&self) -> Vec<&str> {
+        match &self.source {
+            Source::Graph(_) => Vec::new(),
+            Source::Onnx(model) => model.external_files().collect(),
+        }
+    }
+
     /// The model that computes only these outputs. Of an ONNX file, interior values can be named too.
     pub fn select_outputs(&self, names: &[&str]) -> Result<Model> {
         let declared = |name: &str| self.outputs.iter().find(|output| output.name == name).cloned();

@@ -47,8 +47,13 @@ impl Rules {
     }
 
     /// Adds the rules in `text`.
-    pub fn with_text(mut self, text: &str) -> Result<Rules> {
-        self.0.add_text("<text>", text)?;
+    pub fn with_text(self, text: &str) -> Result<Rules> {
+        self.with_named_text("<text>", text)
+    }
+
+    /// Adds the rules in `text`, which errors say came from `file`.
+    pub fn with_named_text(mut self, file: &str, text: &str) -> Result<Rules> {
+        self.0.add_text(file, text)?;
         Ok(self)
     }
 

@@ -69,6 +69,10 @@ pub fn parse(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<(ModelPr
 }
 
 impl Files {
+    pub fn locations(&self) -> impl Iterator<Item = &str> {
+        self.external.keys().map(String::as_str)
+    }
+
     /// Where the raw bytes of a tensor lie, unless it keeps its elements in a typed list.
     pub fn locate(&self, tensor: &TensorProto, size_bytes: usize) -> Result<Option<Extent>, String> {
         if tensor.data_location != 1 {

@@ -118,6 +118,11 @@ impl Model {
         &self.metadata
     }
 
+    /// The locations of the files of external data.
+    pub fn external_files(&self) -> impl Iterator<Item = &str> {
+        self.files.locations()
+    }
+
     /// Builds the model's graph.
     ///
     /// On [`ImportError::NeedsInputs`], add what it names to the options and import again. That may

@@ -47,8 +47,17 @@ impl RunOptions<'_> {
 }
 
 /// Lets one thread stop the runs of others. Clones are the same token.
-#[derive(Clone, Debug, Default)]
-pub struct CancelToken(Arc<AtomicBool>);
+#[derive(Clone, Default)]
+pub struct CancelToken {
+    cancelled: Arc<AtomicBool>,
+    condition: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
+}
+
+impl std::fmt::Debug for CancelToken {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("CancelToken").field(&self.cancelled).finish()
+    }
+}
 
 impl CancelToken {
     /// A token that is not cancelled.
@@ -56,18 +65,24 @@ impl CancelToken {
         CancelToken::default()
     }
 
+    /// A token that is also cancelled while `condition` holds. A run asks before each step, on the
+    /// thread that started it, so the condition must be quick.
+    pub fn when(condition: impl Fn() -> bool + Send + Sync + 'static) -> CancelToken {
+        CancelToken { condition: Some(Arc::new(condition)), ..CancelToken::default() }
+    }
+
     /// Makes every run that has this token fail, until [`CancelToken::reset`].
     pub fn cancel(&self) {
-        self.0.store(true, Relaxed);
+        self.cancelled.store(true, Relaxed);
     }
 
     /// Lets runs go on again.
     pub fn reset(&self) {
-        self.0.store(false, Relaxed);
+        self.cancelled.store(false, Relaxed);
     }
 
     /// Whether runs are to stop.
     pub fn is_cancelled(&self) -> bool {
-        self.0.load(Relaxed)
+        self.cancelled.load(Relaxed) || self.condition.as_ref().is_some_and(|holds| holds())
     }
 }
