@@ -96,11 +96,8 @@ impl Builder {
         state.graph.output(name, state.graph.expr(state.values[value]));
     }
 
-    /// The model, and the named sizes in it.
-    fn finish(&self) -> PyResult<(Model, Vec<&'static str>)> {
-        let graph = self.lock().graph.finish().map_err(raise)?;
-        let names = graph.symbols().into_iter().map(|symbol| symbol.name()).collect();
-        Ok((Model(graph.into()), names))
+    fn finish(&self) -> PyResult<Model> {
+        Ok(Model(self.lock().graph.finish().map_err(raise)?.into()))
     }
 }
 

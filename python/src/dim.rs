@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use tensmith::Symbol;
 
 /// A size that depends on a symbol. `==` says whether two are spelled alike; there is no order.
-#[pyclass(frozen, eq, hash, skip_from_py_object, module = "tensmith._native")]
+#[pyclass(frozen, eq, hash, module = "tensmith._native")]
 #[derive(PartialEq, Eq, Hash)]
 pub struct Dim(pub tensmith::Dim);
 

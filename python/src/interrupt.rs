@@ -1,43 +1,40 @@
 //! Lets Python's signal handlers run while Rust works, so that Ctrl-C raises `KeyboardInterrupt`.
 
 use std::sync::mpsc::{RecvTimeoutError, channel};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
+use tensmith::CancelToken;
 
 /// Taking the GIL can cost a switch interval of 5 ms, so it is done much less often than that.
 const INTERVAL: Duration = Duration::from_millis(100);
 /// As much as a main thread has.
 const STACK_BYTES: usize = 8 << 20;
 
-/// Looks for signals on behalf of work that asks often whether to stop.
-pub struct Watch {
-    due: Mutex<Instant>,
-    raised: OnceLock<PyErr>,
+/// Does `work` without the GIL, with a token that is cancelled once a handler raises.
+pub fn cancelling<T: Send>(py: Python<'_>, work: impl FnOnce(&CancelToken) -> T + Send) -> PyResult<T> {
+    let watch = Arc::new(Mutex::new(Watch { due: Instant::now() + INTERVAL, raised: None }));
+    let polled = watch.clone();
+    let token = CancelToken::when(move || polled.try_lock().is_ok_and(|mut watch| watch.poll()));
+    let result = py.detach(|| work(&token));
+    let raised = watch.lock().unwrap_or_else(PoisonError::into_inner).raised.take();
+    raised.map_or(Ok(result), Err)
+}
+
+struct Watch {
+    due: Instant,
+    raised: Option<PyErr>,
 }
 
 impl Watch {
-    pub fn new() -> Watch {
-        Watch { due: Mutex::new(Instant::now() + INTERVAL), raised: OnceLock::new() }
-    }
-
     /// Whether a handler has raised an exception.
-    pub fn should_stop(&self) -> bool {
-        if let Ok(mut due) = self.due.try_lock()
-            && Instant::now() >= *due
-        {
-            if let Some(Err(raised)) = Python::try_attach(|py| py.check_signals()) {
-                self.raised.get_or_init(|| raised);
-            }
-            *due = Instant::now() + INTERVAL;
+    fn poll(&mut self) -> bool {
+        if self.raised.is_none() && Instant::now() >= self.due {
+            self.raised = Python::try_attach(|py| py.check_signals().err()).flatten();
+            self.due = Instant::now() + INTERVAL;
         }
-        self.raised.get().is_some()
-    }
-
-    /// Passes on what a handler raised.
-    pub fn finish(self) -> PyResult<()> {
-        self.raised.into_inner().map_or(Ok(()), Err)
+        self.raised.is_some()
     }
 }
 

@@ -10,7 +10,7 @@ use tensmith::{Listing, Processor, RunOptions, TensorRef, ValueInfo};
 use crate::dim::Size;
 use crate::dlpack::Lent;
 use crate::error::{InputError, OptionsError, raise};
-use crate::interrupt::{Watch, abandoning};
+use crate::interrupt::{abandoning, cancelling};
 use crate::model::Model;
 use crate::tensor::Tensor;
 
@@ -56,11 +56,9 @@ impl Program {
             let place = unsafe { place.as_mut() }.map_err(|cause| unusable("output", name, &cause))?;
             places.push((*name, place));
         }
-        let (read, watch) = (as_inputs(&read)?, Watch::new());
-        let should_stop = || watch.should_stop();
+        let read = as_inputs(&read)?;
         let options = dims.iter().fold(RunOptions::new(), |options, (name, size)| options.dim(name, *size));
-        let made = py.detach(|| self.0.run_with(&read, &mut places, &options.cancel_if(&should_stop)));
-        watch.finish()?;
+        let made = cancelling(py, |token| self.0.run_with(&read, &mut places, &options.cancel(token)))?;
         Ok(made.map_err(raise)?.into_iter().map(|(name, tensor)| (name, tensor.into())).collect())
     }
 
@@ -121,8 +119,8 @@ impl Explanation {
         self.0.to_json()
     }
 
-    fn to_html(&self) -> PyResult<String> {
-        self.0.to_html().map_err(raise)
+    fn to_html(&self) -> String {
+        self.0.to_html()
     }
 
     fn listing(&self, stage: &str) -> PyResult<String> {

@@ -1,0 +1,55 @@
+"""An optimizing compiler for tensor programs.
+
+    program = tensmith.compile("model.onnx")
+    outputs = program.run({"x": array})
+
+For PyTorch, `torch.compile(model, backend="tensmith")` needs no import.
+"""
+
+import importlib
+from types import ModuleType
+
+from ._native import __version__
+from .errors import (
+    DeviceError,
+    Error,
+    FallbackWarning,
+    FileError,
+    InputError,
+    ModelError,
+    OptionsError,
+    OutOfMemoryError,
+    OutOfRangeError,
+    RuleError,
+    UnsupportedError,
+)
+from .explanation import Explanation
+from .options import Options
+from .program import Program, ValueInfo, compile
+
+__all__ = [
+    "DeviceError",
+    "Error",
+    "Explanation",
+    "FallbackWarning",
+    "FileError",
+    "InputError",
+    "ModelError",
+    "Options",
+    "OptionsError",
+    "OutOfMemoryError",
+    "OutOfRangeError",
+    "Program",
+    "RuleError",
+    "UnsupportedError",
+    "ValueInfo",
+    "__version__",
+    "compile",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports the parts that need `onnx` or `torch` when they are first used."""
+    if name in ("onnx_backend", "pytorch"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,66 @@
+"""The options of a compilation."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypeAlias, TypedDict
+
+from .errors import OptionsError
+
+RuleSource: TypeAlias = str | os.PathLike[str]
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `tensmith.compile`. `None` asks for the default."""
+
+    #: `cpu`, `cuda`, `cuda:N`, `soft`, `soft:xpu`, `gpu` or `auto`, or several in order of preference.
+    device: str | Sequence[str] | None
+    #: Makes it an error for an op to leave the device.
+    strict_device: bool | None
+    #: By default all programs share a pool with a thread for each core.
+    threads: int | None
+    #: The most bytes that a run may need on each device.
+    memory: int | None
+    #: Named sizes that become constants.
+    dims: Mapping[str, int] | None
+    max_dims: Mapping[str, int] | None
+    #: The sizes at which costs are compared. Others still run.
+    typical_dims: Mapping[str, int] | None
+    numerics: Literal["exact", "reassociate", "finite", "approximate"] | None
+    unfuse_half: bool | None
+    #: Rules to add to the built-in ones: paths of files, or the text itself.
+    rules: RuleSource | Sequence[RuleSource] | None
+    #: Names of rules.
+    disable: str | Sequence[str] | None
+    force: str | Sequence[str] | None
+    rewrite: bool | None
+    fuse: bool | None
+
+
+def portable(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options as plain data that names no file, so that it means the same on another machine."""
+    for name in options.keys() - Options.__annotations__.keys():
+        raise OptionsError(
+            f"there is no option named `{name}`\nhelp: use {', '.join(Options.__annotations__)}"
+        )
+    plain = {
+        name: dict(value) if isinstance(value, Mapping) else value
+        for name, value in options.items()
+        if value is not None
+    }
+    for name in plain.keys() & {"device", "rules", "disable", "force"}:
+        plain[name] = list(plain[name]) if isinstance(plain[name], list | tuple) else [plain[name]]
+    if "device" in plain:
+        plain["device"] = [str(device) for device in plain["device"]]
+    if "rules" in plain:
+        plain["rules"] = [_rule_text(source) for source in plain["rules"]]
+    return plain
+
+
+def _rule_text(source: RuleSource) -> tuple[str, str]:
+    """The name that errors use, and the text. Every rule has a body in braces."""
+    if isinstance(source, str) and "{" in source and not os.path.exists(source):
+        return "<text>", source
+    return os.fspath(source), Path(source).read_text(encoding="utf-8")

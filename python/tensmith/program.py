@@ -1,0 +1,109 @@
+"""Compiled programs."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from . import _native
+from .arrays import lend_input, lend_output, to_numpy
+from .errors import FallbackWarning
+from .explanation import Explanation
+from .options import Options, portable
+from .source import Source, load
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+def compile(
+    model: str | os.PathLike[str] | bytes | bytearray | memoryview, **options: Unpack[Options]
+) -> Program:
+    """Compiles an ONNX model or a `.tir` program, given as a path or as the file's bytes.
+
+    Weights are mapped, so a model's files must not be written to while the program is in use.
+    """
+    return Program(load(model), portable(options))
+
+
+class ValueInfo(NamedTuple):
+    """An input or an output. What an ONNX file leaves out is `None`."""
+
+    name: str
+    #: `f32`, `bf16`, `i64`, `bool` and so on.
+    dtype: str | None
+    #: A string is a size that each run chooses, or an expression in such sizes.
+    shape: tuple[int | str, ...] | None
+
+
+class Program:
+    """A compiled model, from `tensmith.compile`. It runs at any size, from any number of threads.
+
+    It pickles as its source and options, and is compiled again for the processor where it lands.
+    """
+
+    def __init__(self, source: Source, options: dict[str, Any]) -> None:
+        self._source, self._options = source, options
+        self._native = _native.compile(source.model, options)
+        for note in self._native.notes():
+            warnings.warn(f"tensmith: {note}", FallbackWarning, stacklevel=3)
+
+    @property
+    def inputs(self) -> list[ValueInfo]:
+        """What a run takes."""
+        return _described(self._native.inputs())
+
+    @property
+    def outputs(self) -> list[ValueInfo]:
+        """What a run gives."""
+        return _described(self._native.outputs())
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        out: Mapping[str, Any] | None = None,
+        dims: Mapping[str, int] | None = None,
+    ) -> dict[str, Any]:
+        """Runs on numpy arrays, or on anything with `__dlpack__`, and returns a numpy array for each output.
+
+        `out` gives row-major arrays to write some outputs to; they are returned in place of new ones.
+        `dims` gives the named sizes that no input's shape sets. Other threads run meanwhile, and must
+        not write to these arrays.
+        """
+        places = [(name, lend_output(name, value)) for name, value in (out or {}).items()]
+        made = self._native.run(_lent(inputs), places, list((dims or {}).items()))
+        results = {name: to_numpy(tensor) for name, tensor in made}
+        return (
+            {info.name: (out if info.name in out else results)[info.name] for info in self.outputs}
+            if out
+            else results
+        )
+
+    def explain(self, inputs: Mapping[str, Any] | None = None) -> Explanation:
+        """What the compiler did. `inputs` is needed only if the model's structure depends on them."""
+        return Explanation(self._native.explain(None if inputs is None else _lent(inputs)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, (self._source, self._options)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(info.name for info in side) for side in (self.inputs, self.outputs))
+        return f"<tensmith.Program ({inputs}) -> ({outputs})>"
+
+
+def _lent(inputs: Mapping[str, Any]) -> list[tuple[str, object]]:
+    if not hasattr(inputs, "items"):
+        raise TypeError(f"inputs are a mapping from names to arrays, not {type(inputs).__name__}")
+    return [(name, lend_input(name, value)) for name, value in inputs.items()]
+
+
+def _described(values: list[tuple[str, str | None, list[int | _native.Dim] | None]]) -> list[ValueInfo]:
+    return [
+        ValueInfo(
+            name, dtype, None if shape is None else tuple(x if isinstance(x, int) else str(x) for x in shape)
+        )
+        for name, dtype, shape in values
+    ]

@@ -1,0 +1,147 @@
+"""The function that Dynamo calls with each graph that it captures.
+
+Invariant: compiling starts at a graph's first call, when tracing is over. So it cannot add a guard,
+and a backward graph that never runs costs nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx import GraphModule, Node
+
+from tensmith import _native
+from tensmith.errors import FallbackWarning, OptionsError, UnsupportedError
+from tensmith.explanation import Explanation
+from tensmith.options import portable
+
+from .decompositions import decompositions
+from .driver import build_driver
+from .freezing import Driver, Frozen, freezable_inputs
+from .partition import Partition
+
+
+def backend(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+    name: str | None = None,
+) -> Callable[..., Any]:
+    """Compiles a graph for `torch.compile`.
+
+    `options` takes those of `tensmith.compile`, and `freeze` and `fallback`.
+    """
+    if mode is not None:
+        raise OptionsError(
+            f"the mode `{mode}` is Inductor's\nhelp: leave it out, or pass options={{'freeze': True}}"
+        )
+    options = dict(options or {})
+    freeze, fallback = options.pop("freeze", False), options.pop("fallback", True)
+    settings = _Settings(portable(options), fallback)
+
+    def compile_live(aten_module: GraphModule, _: object) -> _CompiledGraph:
+        return _CompiledGraph(aten_module, settings, [])
+
+    def compile_frozen(aten_module: GraphModule, _: object) -> _CompiledGraph:
+        return _CompiledGraph(aten_module, settings, freezable_inputs(aten_module))
+
+    compile_aten = aot_autograd(
+        fw_compiler=compile_live,
+        inference_compiler=compile_frozen if freeze else compile_live,
+        decompositions=decompositions(),
+    )
+    return compile_aten(module, example_inputs)
+
+
+@dataclass
+class Record:
+    """What the back end compiled during `record()`."""
+
+    #: One for each compiled region, in order.
+    regions: list[Explanation] = field(default_factory=list)
+    #: The ops that were left to PyTorch, each with the reason.
+    fallbacks: dict[str, str] = field(default_factory=dict)
+
+
+_records: list[Record] = []
+
+
+@contextlib.contextmanager
+def record() -> Iterator[Record]:
+    """Collects what is compiled inside the `with` block, on any thread."""
+    _records.append(current := Record())
+    try:
+        yield current
+    finally:
+        _records[:] = [other for other in _records if other is not current]
+
+
+@dataclass(frozen=True)
+class _Settings:
+    options: dict[str, Any]
+    fallback: bool
+
+
+class _CompiledGraph:
+    def __init__(self, module: GraphModule, settings: _Settings, frozen_inputs: list[int]) -> None:
+        self._module, self._settings = module, settings
+        inputs = module.graph.find_nodes(op="placeholder")
+        self._frozen = Frozen({at: inputs[at] for at in frozen_inputs}, self._build)
+        self._lock = threading.Lock()
+        # Makes AOTAutograd pass the arguments as one list. Its wrappers copy only an instance's attributes.
+        self._boxed_call = True
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        with self._lock:
+            driver = self._frozen.driver(arguments)
+        return driver(*arguments)
+
+    def _build(self, parameters: dict[Node, torch.Tensor]) -> Driver:
+        return build_driver(self._module, self._partition, self._constants | parameters, self._compile)
+
+    @functools.cached_property
+    def _constants(self) -> dict[Node, torch.Tensor]:
+        values = {
+            node: getattr(self._module, node.target) for node in self._module.graph.find_nodes(op="get_attr")
+        }
+        return {node: value for node, value in values.items() if isinstance(value, torch.Tensor)}
+
+    @functools.cached_property
+    def _partition(self) -> Partition:
+        partition = Partition(self._module.graph, self._constants)
+        reasons = {str(node.target): reason for node, reason in partition.unsupported.items()}
+        for current in _records:
+            current.fallbacks |= reasons
+        if reasons:
+            listed = "".join(f"\n  {op}: {reason}" for op, reason in sorted(reasons.items()))
+            if not self._settings.fallback:
+                raise UnsupportedError(f"tensmith cannot compile these ops:{listed}\nhelp: allow `fallback`")
+            warnings.warn(f"tensmith leaves these ops to PyTorch:{listed}", FallbackWarning, stacklevel=2)
+        return partition
+
+    def _compile(self, model: _native.Model, typical_dims: dict[str, int]) -> _native.Program:
+        options = {"typical_dims": typical_dims} | self._settings.options
+        options["threads"] = _pool(options.get("threads") or torch.get_num_threads(), os.getpid())
+        program = _native.compile(model, options)
+        for note in program.notes():
+            warnings.warn(f"tensmith: {note}", FallbackWarning, stacklevel=2)
+        for current in _records:
+            current.regions.append(Explanation(program.explain()))
+        return program
+
+
+@functools.cache
+def _pool(threads: int, _process: int) -> _native.ThreadPool:
+    """The pool that a process's regions share. A forked child inherits no threads, so it starts its own."""
+    return _native.ThreadPool(threads)

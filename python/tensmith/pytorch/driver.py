@@ -1,0 +1,126 @@
+"""The Python function that runs a partitioned graph: compiled regions, and PyTorch's ops between them.
+
+Invariant: a region writes into tensors that PyTorch allocated, with the strides that eager mode gives.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import GraphModule, Node, Proxy
+from torch.fx.proxy import GraphAppendingTracer
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from tensmith import _native
+
+from .launch import Launcher
+from .partition import Partition, Region
+from .symbols import expression
+from .translate import Translation
+
+aten = torch.ops.aten
+
+#: Compiles a region's model, given the typical value of each named size.
+Compiler = Callable[[_native.Model, dict[str, int]], _native.Program]
+
+
+def build_driver(
+    module: GraphModule, partition: Partition, weights: Mapping[Node, torch.Tensor], compiler: Compiler
+) -> Callable[..., Any]:
+    """A function with the arguments and results of `module`, in which `weights` are constants."""
+    driver = _Driver(partition, weights, compiler)
+    for step in partition.steps:
+        if isinstance(step, Node):
+            driver.value(step)
+        elif step.outputs:
+            driver.add_region(step)
+    attributes = {
+        node.target: getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")
+    }
+    return GraphModule(attributes, driver.graph).forward
+
+
+class _Driver:
+    def __init__(
+        self, partition: Partition, weights: Mapping[Node, torch.Tensor], compiler: Compiler
+    ) -> None:
+        self.graph = torch.fx.Graph()
+        self._partition, self._weights, self._compiler = partition, weights, compiler
+        self._symbols = partition.symbols
+        self._tracer = GraphAppendingTracer(self.graph)
+        self._values: dict[Node, Any] = {}
+        self._sizes: dict[sympy.Expr, Any] = {}
+
+    def value(self, node: Node) -> Any:
+        """The driver's node for `node`. One that floats is added when it is first needed."""
+        if node not in self._values:
+            if self._partition.is_known_size(node):
+                self._values[node] = self._size(expression(node.meta["val"]))
+            else:
+                self._values[node] = copy = self.graph.node_copy(node, self.value)
+                copy.meta = {}
+                # PyTorch's kernels do not always give the strides that it inferred for them.
+                if node.target in (aten.view.default, aten._unsafe_view.default):
+                    copy.target = aten.reshape.default
+        return self._values[node]
+
+    def add_region(self, region: Region) -> None:
+        translation = Translation(self._symbols, self._weights, self._partition.floating)
+        for node in region.nodes:
+            translation.lower(node)
+        for node in region.outputs:
+            translation.output(node)
+        sizes = translation.declare_sizes()
+        program = self._compiler(translation.graph.builder.finish(), translation.dims.typical)
+        names = [node.name for node in translation.inputs] + list(sizes)
+        launcher = Launcher(program, names, [node.name for node in region.outputs])
+        inputs = [*map(self._tensor, translation.inputs), *map(self._empty, sizes.values())]
+        self.graph.call_function(launcher.launch, (inputs, [self._allocate(x) for x in region.outputs]))
+
+    def _empty(self, size: sympy.Expr) -> Node:
+        keywords = {"dtype": torch.uint8, "device": "cpu"}
+        return self.graph.call_function(torch.empty, (self._size(size), 0), keywords)
+
+    def _tensor(self, node: Node) -> Any:
+        value = node.meta["val"]
+        if isinstance(value, torch.Tensor):
+            return self.value(node)
+        dtype = torch.float64 if isinstance(value, torch.SymFloat) else torch.bool
+        return self.graph.call_function(
+            torch.scalar_tensor, (self.value(node),), {"dtype": dtype, "device": "cpu"}
+        )
+
+    def _allocate(self, node: Node) -> Node:
+        """Makes the tensor for `node`, and returns the view of it whose axes are in memory order."""
+        value = node.meta["val"]
+        order = self._symbols.memory_order(value)
+        shape = [self._size(expression(size)) for size in value.shape]
+        keywords = {"dtype": value.dtype, "device": value.device}
+        if self._symbols.is_dense(value):
+            strides = [self._size(expression(stride)) for stride in value.stride()]
+            tensor = self.graph.call_function(torch.empty_strided, (shape, strides), keywords)
+        else:
+            tensor = self.graph.call_function(torch.empty_permuted, (shape, order), keywords)
+        self._values[node] = tensor
+        return tensor if order == sorted(order) else self.graph.call_method("permute", (tensor, order))
+
+    def _size(self, size: sympy.Expr) -> Any:
+        if size.is_Integer:
+            return int(size)
+        if size not in self._sizes:
+            self._sizes[size] = self._evaluate(size).node
+        return self._sizes[size]
+
+    def _evaluate(self, size: sympy.Expr) -> Any:
+        if size.is_Symbol:
+            source = self._symbols.sources[size]
+            read = source.read(Proxy(self.value(source.node), self._tracer))
+            return read if (source.scale, source.shift) == (1, 0) else (read - source.shift) // source.scale
+        symbols = {
+            symbol: Proxy(self._size(symbol), self._tracer) for symbol in sorted(size.free_symbols, key=str)
+        }
+        return sympy_interp(PythonReferenceAnalysis, symbols, size)

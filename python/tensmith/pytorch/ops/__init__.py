@@ -1,0 +1,18 @@
+"""How each ATen op is built from tensmith's. A new op is one function here."""
+
+from . import attention, convolution, creation, indexing, movement, norms, pointwise, products, reductions
+from .table import LOWERINGS, Site
+
+__all__ = [
+    "LOWERINGS",
+    "Site",
+    "attention",
+    "convolution",
+    "creation",
+    "indexing",
+    "movement",
+    "norms",
+    "pointwise",
+    "products",
+    "reductions",
+]

@@ -1,0 +1,139 @@
+"""Turns ATen nodes into a tensmith graph, through the tables in `ops`.
+
+Invariant: each node's result has the dtype and shape that PyTorch inferred for it. A lowering that
+disagrees makes the node unsupported, never wrong.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+from torch.utils.dlpack import to_dlpack
+
+from tensmith.errors import UnsupportedError
+
+from .expr import DTYPE_NAMES, Expr, Graph, Size, product
+from .launch import check_device
+from .ops import LOWERINGS, Site
+from .symbols import Dims, Symbols
+
+_SCALARS = (torch.SymFloat, torch.SymBool)
+
+
+class Translation:
+    """A graph in which the nodes that were not lowered are inputs, or weights if they have a value."""
+
+    def __init__(self, symbols: Symbols, weights: Mapping[Node, torch.Tensor], floating: set[Node]) -> None:
+        self.graph = Graph()
+        self.dims = Dims(symbols)
+        self.inputs: list[Node] = []
+        self._symbols, self._weights, self._floating = symbols, weights, floating
+        self._values: dict[Node, Any] = {}
+
+    def lower(self, node: Node) -> None:
+        """Adds `node`, or raises `UnsupportedError` with the reason."""
+        arguments, keywords = map_arg((node.args, node.kwargs), self._value)
+        if node.target is operator.getitem:
+            self._values[node] = operator.getitem(*arguments)
+            return
+        lowering = LOWERINGS.get(node.target)
+        if lowering is None:
+            raise UnsupportedError("tensmith has no such op")
+        expected = node.meta.get("val")
+        self.graph.builder.set_origin(node.name)
+        site = Site(self.graph, node, self.dims, self._symbols)
+        if isinstance(expected, torch.Tensor):
+            check_tensor(expected)
+            is_empty = 0 in site.shape
+            result = site.full(0) if is_empty else lowering(site, *arguments, **keywords)
+            self._values[node] = self._conform(result, expected)
+            return
+        results = lowering(site, *arguments, **keywords)
+        used = {user.args[1] for user in node.users if user.target is operator.getitem}
+        self._values[node] = {
+            index: self._conform(results[index] if index < len(results) else None, user_value(node, index))
+            for index in used
+            if isinstance(index, int)
+        }
+
+    def output(self, node: Node) -> None:
+        """Makes `node` an output, with its axes in the order in which PyTorch has them in memory."""
+        value = self._value(node).permute(self._symbols.memory_order(node.meta["val"]))
+        self.graph.builder.output(node.name, value.handle)
+
+    def declare_sizes(self) -> dict[str, sympy.Expr]:
+        """Adds an empty input, of shape `[size, 0]`, for each named size that no input has as an axis."""
+        axes = {size for node in self.inputs for size in self._values[node].shape}
+        unbound = [dim for dim in self.dims.named if dim not in axes]
+        for dim in unbound:
+            self.graph.builder.input(f"size {dim}", "u8", [dim, 0], None)
+        return {f"size {dim}": self.dims.named[dim] for dim in unbound}
+
+    def _conform(self, result: Expr | None, expected: object) -> Expr:
+        if result is None or not isinstance(expected, torch.Tensor):
+            raise UnsupportedError("tensmith does not compute one of the results that are used")
+        check_tensor(expected)
+        shape = [self.dims.of(size) for size in expected.shape]
+        result = result.cast(expected.dtype)
+        return result if result.shape == shape else result.call("coerce", shape)
+
+    def _value(self, node: Node) -> Any:
+        if node in self._values:
+            return self._values[node]
+        value = node.meta.get("val", self._weights.get(node))
+        if isinstance(value, torch.SymInt):
+            return self.dims.of(value)
+        if isinstance(value, int | float):
+            return value
+        if isinstance(value, _SCALARS):
+            self._values[node] = self._input(node, "f64" if isinstance(value, torch.SymFloat) else "bool", [])
+        elif node in self._floating:
+            self.lower(node)
+        elif isinstance(value, torch.Tensor):
+            check_tensor(value)
+            self._values[node] = (
+                self._weight(node) if node in self._weights else self._tensor_input(node, value)
+            )
+        else:
+            raise UnsupportedError(f"an operand is a {type(value).__name__}")
+        return self._values[node]
+
+    def _tensor_input(self, node: Node, value: torch.Tensor) -> Expr:
+        shape = [self.dims.of(size) for size in value.shape]
+        strides = [self.dims.of(stride) for stride in value.stride()]
+        row_major = all(
+            size == 1 or strides[axis] == product(shape[axis + 1 :]) for axis, size in enumerate(shape)
+        )
+        return self._input(
+            node, DTYPE_NAMES[value.dtype], shape, None if row_major or 0 in shape else strides
+        )
+
+    def _input(self, node: Node, dtype: str, shape: list[Size], strides: list[Size] | None = None) -> Expr:
+        self.inputs.append(node)
+        return Expr(self.graph, self.graph.builder.input(node.name, dtype, shape, strides))
+
+    def _weight(self, node: Node) -> Expr:
+        tensor = self._weights[node].detach().cpu()
+        order = self._symbols.memory_order(tensor)
+        handle = self.graph.builder.weight(node.name, to_dlpack(tensor.permute(order).contiguous()))
+        return Expr(self.graph, handle).permute([order.index(axis) for axis in range(tensor.ndim)])
+
+
+def user_value(node: Node, index: int) -> object:
+    """What PyTorch inferred for one of the several results of `node`."""
+    return next(user.meta.get("val") for user in node.users if user.args[1:] == (index,))
+
+
+def check_tensor(value: torch.Tensor) -> None:
+    """Refuses the tensors whose memory is not a strided array of a dtype that tensmith has."""
+    if value.dtype not in DTYPE_NAMES:
+        raise UnsupportedError(f"tensmith has no {value.dtype}")
+    check_device(value.device)
+    if value.layout != torch.strided or value.is_nested or value.is_neg():
+        raise UnsupportedError("a tensor is sparse, nested or lazily negated")

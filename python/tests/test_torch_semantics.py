@@ -1,0 +1,226 @@
+"""What eager mode promises beyond values: dtypes, strides, aliases, mutation, sizes and errors."""
+
+import copy
+import gc
+import itertools
+import weakref
+from collections.abc import Callable
+
+import pytest
+import torch
+from harness import assert_same, check, compiled
+from torch import Tensor, nn
+from torch.nn import functional
+
+import tensmith
+from tensmith.pytorch import record
+
+
+def test_dtypes_promote_as_in_eager_mode() -> None:
+    dtypes = [torch.bool, torch.uint8, torch.int32, torch.bfloat16, torch.float16, torch.float64]
+    vectors = [(torch.rand(5) * 100 + 1).to(dtype) for dtype in dtypes]
+
+    def mix(vectors: list[Tensor]) -> list[Tensor]:
+        results = [y for a, b in itertools.combinations(vectors, 2) for y in (a * b, a + b[0], a < b, a / b)]
+        return results + [y for a in vectors for y in (a * 0.1, a + 300, a > 50.5, a.sum(), a.sqrt())]
+
+    check(mix, vectors)
+
+
+def test_strides_go_in_and_come_out() -> None:
+    image = torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    sliced, repeated = torch.randn(9, 12)[1::2, 2::3].T, torch.randn(4, 1).expand(4, 4)
+    check(lambda x, y, z: (x.relu(), x.contiguous(), y + 1, y * z, (z + 1)[1:, ::2]), image, sliced, repeated)
+
+
+def test_results_alias_as_in_eager_mode() -> None:
+    def views(x: Tensor) -> tuple[Tensor, ...]:
+        y = x * 2
+        return x[1], y, y.T, x * 2, x.clone()
+
+    x = torch.ones(3, 4)
+    row, y, transposed, twin, clone = compiled(views)(x)
+    row += 1
+    y += 1
+    assert x[1, 0] == 2
+    assert (transposed == 3).all()
+    assert (twin == 2).all()
+    assert (clone == 1).all()
+
+
+@pytest.mark.filterwarnings("ignore::tensmith.FallbackWarning")
+def test_inputs_are_mutated_even_where_they_overlap() -> None:
+    def mutate(a: Tensor, b: Tensor) -> Tensor:
+        before = b + 0
+        a[1:].mul_(2)
+        b.add_(1)
+        return before + a
+
+    ours, theirs = torch.arange(6.0), torch.arange(6.0)
+    assert_same(compiled(mutate)(ours[:4], ours[2:]), mutate(theirs[:4], theirs[2:]))
+    assert_same(ours, theirs)
+
+
+def test_an_input_is_mutated_through_a_view() -> None:
+    def mutate(x: Tensor) -> Tensor:
+        x.T[1].add_(x[:, 0])
+        return x.sum(0)
+
+    ours, theirs = torch.arange(6.0).view(2, 3), torch.arange(6.0).view(2, 3)
+    assert_same(compiled(mutate)(ours), mutate(theirs))
+    assert_same(ours, theirs)
+
+
+def _attend(x: Tensor) -> Tensor:
+    heads = x.unflatten(-1, (2, 4)).transpose(1, 2)
+    return functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+
+
+DYNAMIC: dict[str, Callable[[Tensor], object]] = {
+    "rows": lambda x: (x.softmax(1) @ x.mT).flatten(0, 1).mean(0),
+    "size as a number": lambda x: (x / x.shape[1] ** 0.5 + torch.arange(x.shape[1])[:, None], x.shape[0] * 2),
+    "slices": lambda x: torch.cat([x[:, 1:], x[:, : x.shape[1] // 2], x[:, -1:]], 1).cumsum(1),
+    "attention": _attend,
+    "windows": lambda x: functional.max_pool2d(functional.conv1d(x.mT, torch.ones(3, 8, 2), padding=1), 2),
+}
+
+
+@pytest.mark.parametrize("name", DYNAMIC)
+def test_a_new_size_compiles_nothing(name: str) -> None:
+    function = compiled(DYNAMIC[name], dynamic=True)
+    with record() as compiles:
+        for batch, length in [(3, 10), (5, 7), (2, 33)]:
+            x = torch.randn(batch, length, 8)
+            assert_same(function(x), DYNAMIC[name](x), 1e-4)
+    assert len(compiles.regions) == 1
+
+
+def test_an_integer_argument_may_change_sign() -> None:
+    function, x = compiled(lambda x, n: x * n + (n - 3), dynamic=True), torch.arange(4)
+    with record() as compiles:
+        for n in (5, 2, -7, 1 << 40):
+            assert_same(function(x, n), x * n + (n - 3))
+    assert len(compiles.regions) == 1
+
+
+def test_a_float_argument_may_change() -> None:
+    function, x = compiled(lambda x, scale: x * scale), torch.randn(4)
+    for scale in (0.5, 1.25, -3.0):
+        assert_same(function(x, scale), x * scale)
+
+
+def test_unsupported_ops_run_between_regions_with_one_warning() -> None:
+    def function(x: Tensor) -> Tensor:
+        return (torch.linalg.qr(x * 2).R + torch.lgamma(x.abs())).tanh()
+
+    with pytest.warns(tensmith.FallbackWarning) as warnings:
+        compiles = check(function, torch.randn(4, 4))
+    [warning] = [warning for warning in warnings if warning.category is tensmith.FallbackWarning]
+    assert "aten.linalg_qr.default" in str(warning.message)
+    assert "aten.lgamma.default" in str(warning.message)
+    assert len(compiles.fallbacks) == 2
+
+
+def test_fallbacks_can_be_refused() -> None:
+    with pytest.raises(tensmith.UnsupportedError, match="lgamma"):
+        compiled(lambda x: x.lgamma() + 1, fallback=False)(torch.rand(3))
+
+
+@pytest.mark.filterwarnings("ignore::tensmith.FallbackWarning")
+def test_a_size_may_depend_on_the_data() -> None:
+    function = compiled(lambda x: (x[x > 0] * 2).cumsum(0))
+    for x in (torch.randn(9), torch.randn(9), -torch.ones(9)):
+        assert_same(function(x), (x[x > 0] * 2).cumsum(0))
+
+
+@pytest.mark.filterwarnings("ignore::tensmith.FallbackWarning")
+def test_random_numbers_are_those_of_eager_mode() -> None:
+    def noisy(x: Tensor) -> Tensor:
+        return functional.dropout(x.sin(), 0.3) + torch.randn_like(x) * torch.rand(())
+
+    x, results = torch.randn(50), []
+    for function in (compiled(noisy), noisy):
+        torch.manual_seed(1)
+        results.append(function(x))
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("index", [5, -1])
+def test_an_index_out_of_range_raises(index: int) -> None:
+    lookup = compiled(lambda table, indices: functional.embedding(indices, table))
+    with pytest.raises(IndexError):
+        lookup(torch.randn(5, 3), torch.tensor([0, index]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_fully_masked_row_of_attention_is_zero(dtype: torch.dtype) -> None:
+    q, mask = torch.randn(1, 2, 3, 4, dtype=dtype), torch.tensor([[1, 1, 0], [0, 0, 0], [1, 0, 1]]).bool()
+    attend = functional.scaled_dot_product_attention
+    check(lambda q, mask: attend(q, q, q, mask), q, mask, tolerance=1e-5 if dtype == torch.float32 else 2e-2)
+
+
+def test_composites_stay_whole() -> None:
+    def block(x: Tensor, w: Tensor) -> Tensor:
+        x = functional.linear(functional.layer_norm(x, [8]), w, w[0])
+        return _attend(functional.rms_norm(x, [8], eps=1e-6))
+
+    [region] = check(block, torch.randn(2, 5, 8), torch.randn(8, 8)).regions
+    for name in ("layer_norm", "addmm", "rms_norm", "attention"):
+        assert f"{name}(" in region.listing("optimized") + region.listing("ir")
+
+
+def test_options_reach_the_compiler() -> None:
+    rule = "rule relu_of_exp: exact { match relu(exp(x)) \n rewrite exp(x) }"
+    [region] = check(
+        lambda x: x.exp().relu(), torch.randn(7), rules=rule, numerics="exact", device="soft"
+    ).regions
+    assert region.data["kept"] == {"relu_of_exp": 1}
+    assert any(launch["device"].startswith("soft") for launch in region.data["kernels"])
+    with pytest.raises(Exception, match="no option named `frozen`"):
+        compiled(lambda x: x + 1, frozen=True)(torch.ones(1))
+
+
+def _network() -> nn.Module:
+    return nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 4))
+
+
+@torch.no_grad()
+def test_parameters_are_read_live() -> None:
+    network, x = _network(), torch.randn(3, 8)
+    function = compiled(network)
+    function(x)
+    for parameter in network.parameters():
+        parameter.data.mul_(2)
+    assert_same(function(x), network(x))
+
+
+@torch.no_grad()
+def test_frozen_parameters_are_packed_once_for_each_module() -> None:
+    first, second, x = _network(), _network(), torch.randn(3, 8)
+    function = compiled(lambda network, x: network(x), freeze=True)
+    with record() as compiles:
+        for network in (first, second, first, second):
+            assert_same(function(network, x), network(x))
+    assert [region.listing("ir").count("weight(") for region in compiles.regions] == [2, 2]
+
+    first.load_state_dict(copy.deepcopy(second.state_dict()))
+    assert_same(function(first, x), second(x))
+
+
+@torch.no_grad()
+def test_freezing_keeps_no_module_alive() -> None:
+    network = _network()
+    compiled(network, freeze=True)(torch.randn(3, 8))
+    storage = weakref.ref(network[0].weight.untyped_storage())
+    del network
+    gc.collect()
+    assert storage() is None
+
+
+def test_a_frozen_module_still_trains() -> None:
+    network, x = _network(), torch.randn(3, 8)
+    gradients = [
+        torch.autograd.grad(f(x).sum(), list(network.parameters()))
+        for f in (compiled(network, freeze=True), network)
+    ]
+    torch.testing.assert_close(*gradients)
