@@ -25,8 +25,10 @@ pub(super) fn merge(below: &Layer, above: &Layer) -> Option<Layer> {
     for (&size, &stride) in above.shape.iter().zip(&above.strides) {
         let (axis, step) =
             units.iter().enumerate().find_map(|(axis, &unit)| Some((axis, stride.exact_div(unit)?)))?;
-        let end = if holds(step) { &mut greatest } else { holds(-step).then_some(&mut least)? };
-        end[axis] = end[axis] + (size - 1) * step;
+        if axis > 0 {
+            let end = if holds(step) { &mut greatest } else { holds(-step).then_some(&mut least)? };
+            end[axis] = end[axis] + (size - 1) * step;
+        }
         strides.push(step * below.strides[axis]);
     }
     // The outermost digit is in range because the view stays inside its source.

@@ -74,8 +74,12 @@ impl View {
         View::strided(shape, strides, offset)
     }
 
-    /// The view that `outer` gives of this view's result.
+    /// The view that `outer` gives of this view's result. If that changes nothing, it is this view,
+    /// whatever can be proved about the sizes.
     pub fn then(&self, outer: &View) -> View {
+        if outer.is_identity(self.shape()) {
+            return self.clone();
+        }
         let mut layers = self.layers.clone();
         for layer in &outer.layers {
             let mut layer = layer.clone();

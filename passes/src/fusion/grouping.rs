@@ -98,6 +98,7 @@ impl Grouper<'_> {
         let placement = self.placement(value, &frame);
         let group = &mut self.dag[index];
         if let Op::Reduce { .. } = graph[value].op {
+            assert!(placement.as_strided().is_some(), "the loops of a reduction are read off its strides");
             group.serial = repeated_axes(&placement);
         }
         group.size += reads.size;
