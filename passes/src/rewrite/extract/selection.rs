@@ -164,6 +164,10 @@ impl<'a> Selection<'a> {
         let mut change = Change::default();
         let (mut gained, mut lost) = (Vec::new(), Vec::<ClassIndex>::new());
         for &(class, alternative) in picks {
+            // Values that one rule replaced together may since have been found equal.
+            if change.replaced.iter().any(|&(switched, _)| switched == class) {
+                continue;
+            }
             change.replaced.push((class, self.classes[class].chosen));
             lost.extend(&self.chosen(class).needs);
             self.classes[class].chosen = alternative;
