@@ -5,7 +5,8 @@
 //!   they can run in any order, on any thread.
 //! - A kernel holds no names and no buffer identities, so equal work gives equal kernels.
 //! - Half floats are only loaded, stored, cast, bitcast and selected. Arithmetic is on `f32`.
-//! - A load reads memory as it was before the kernel ran, except in a combining store.
+//! - A load reads memory as it was before the kernel ran, except in a combining store. A point may
+//!   store to an element that it alone loads.
 
 mod analysis;
 mod display;

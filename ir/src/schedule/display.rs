@@ -4,6 +4,7 @@ use std::fmt::{self, Write};
 
 use super::{Action, BufferId, Destination, Launch, Operand, Port, Role, Schedule, Step};
 use crate::dim::{Dims, write_name};
+use crate::kernel::InstrKind;
 use crate::{Dim, Real, SortOrder, View};
 
 impl fmt::Display for Schedule {
@@ -119,8 +120,14 @@ impl Schedule {
         let kernel = &self.kernels[launch.kernel.0];
         let is_stored =
             |position: &usize| kernel.stores.iter().any(|store| store.address.buffer == *position);
+        let is_loaded = |position: &usize| {
+            kernel
+                .body
+                .iter()
+                .any(|instr| matches!(&instr.kind, InstrKind::Load(at) if at.buffer == *position))
+        };
         let read = (0..launch.buffers.len())
-            .filter(|position| !is_stored(position))
+            .filter(|position| is_loaded(position) || !is_stored(position))
             .map(|position| launch.buffers[position]);
         let serial =
             if kernel.serial.is_empty() { String::new() } else { format!(" x {}", Dims(&kernel.serial)) };

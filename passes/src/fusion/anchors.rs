@@ -3,7 +3,8 @@
 //! Invariant: inlining repeats only trivial work, and no inlined expression is larger than
 //! `MAX_INLINED`, which bounds every recursion over one.
 
-use tensmith_ir::{Dim, Op, Value, View};
+use rustc_hash::FxHashSet;
+use tensmith_ir::{Dim, Op, Symbol, Value, View};
 
 use super::{Class, Fusion, Usage};
 use crate::cost::lane_ops;
@@ -12,6 +13,8 @@ use crate::decompose::Placed;
 const MAX_INLINED: usize = 48;
 /// Simple instructions that cost less to repeat than a launch and a trip through memory.
 const TRIVIAL_OPS: u64 = 4;
+/// How many concats may lie one inside the next, which bounds the recursion that places them.
+const MAX_NESTED_HOMES: usize = 64;
 
 pub(super) fn choose(placed: &Placed<'_>, fusion: Fusion) -> Vec<Usage> {
     let graph = &placed.graph;
@@ -123,13 +126,25 @@ fn expands(view: &View, source: &[Dim]) -> bool {
 /// Lets the producer of a concat's or a pad's operand write it in place, so that nothing copies it.
 fn find_homes(placed: &Placed<'_>, usage: &mut [Usage]) {
     let graph = &placed.graph;
-    // The joined buffer would have to exist before a size that is bound in between.
-    if graph.nodes().any(|(_, node)| !node.op.binds().is_empty()) {
-        return;
-    }
+    let late: Vec<Symbol> = graph.nodes().flat_map(|(_, node)| node.op.binds()).copied().collect();
+    // Results have buffers of their own, and these readers would need a copy that is row-major.
+    let row_major = graph.nodes().filter(|(value, node)| {
+        usage[value.0].uses > 0 && (matches!(node.op, Op::Conv(_)) || Class::of(&node.op) == Class::Control)
+    });
+    let apart = row_major.flat_map(|(_, node)| node.operands.iter().copied()).chain(graph.results());
+    let apart: FxHashSet<Value> = apart.map(|value| placed.under_view(value).0).collect();
+    let mut nesting = vec![0; graph.len()];
     for (value, node) in graph.nodes() {
+        // The joined buffer would have to exist before a size that is bound in between.
+        let is_late = || {
+            let shapes = node.operands.iter().chain([&value]).flat_map(|&x| &graph[x].ty.shape);
+            shapes
+                .flat_map(|size| size.symbols())
+                .chain(&node.op.symbols())
+                .any(|symbol| late.contains(symbol))
+        };
         let count = match node.op {
-            _ if usage[value.0].uses == 0 => 0,
+            _ if usage[value.0].uses == 0 || (!late.is_empty() && is_late()) => 0,
             Op::Concat { .. } => node.operands.len(),
             Op::Pad { .. } => 1,
             _ => 0,
@@ -141,12 +156,14 @@ fn find_homes(placed: &Placed<'_>, usage: &mut [Usage]) {
                 Op::MatMul { .. } | Op::Conv(_) => {
                     placed.target(base).epilogues == tensmith_ir::Epilogues::Fused
                 }
+                Op::Concat { .. } => nesting[base.0] < MAX_NESTED_HOMES,
                 ref op => matches!(Class::of(op), Class::Element | Class::Row),
             };
             let alongside =
                 own.constant == usage[value.0].constant && placed.devices[base.0] == placed.devices[value.0];
             let whole = view.is_none_or(|view| view.inverse(&graph[base].ty.shape).is_some());
-            if in_a_kernel && alongside && whole && !own.stored {
+            if in_a_kernel && alongside && whole && own.home.is_none() && !apart.contains(&base) {
+                nesting[value.0] = nesting[value.0].max(nesting[base.0] + 1);
                 usage[base.0] = Usage { inlined: false, stored: true, home: Some((value, position)), ..own };
             }
         }

@@ -11,30 +11,16 @@ use crate::fusion::{Piece, pieces};
 impl Lowering<'_> {
     pub(super) fn assemble(&mut self, value: Value) {
         let node = &self.placed.graph[value];
-        let updates_state = self.updates_state_in_place(value);
-        if updates_state {
-            self.memory.alias(value, self.memory.of(node.operands[0]));
-        }
         for (position, piece) in pieces(&self.placed.graph, value).iter().enumerate() {
             let is_home =
                 self.usage[self.placed.under_view(piece.operand).0.0].home == Some((value, position));
-            let in_place = is_home || (updates_state && position == 0);
-            if !in_place && !piece.destination.shape().contains(&Dim::ZERO) {
+            if !is_home && !piece.destination.shape().contains(&Dim::ZERO) {
                 self.write_piece(value, piece);
             }
         }
         if let Op::Scatter { axis, combine } = node.op {
             self.scatter(value, axis, combine);
         }
-    }
-
-    /// Whether `value` is the next contents of a state that nothing else reads, and keeps most of it.
-    fn updates_state_in_place(&self, value: Value) -> bool {
-        let (graph, node) = (&self.placed.graph, &self.placed.graph[value]);
-        matches!(node.op, Op::Update { .. } | Op::Scatter { .. })
-            && graph.updates.contains(&(node.operands[0], value))
-            && self.usage[node.operands[0].0].uses == 1
-            && !self.memory.is_output(value)
     }
 
     fn write_piece(&mut self, value: Value, piece: &Piece) {

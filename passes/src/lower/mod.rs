@@ -8,6 +8,7 @@ mod control;
 mod draft;
 mod emit;
 mod finish;
+mod in_place;
 mod library;
 mod storage;
 
@@ -62,6 +63,7 @@ pub fn lower(graph: &Graph, placement: &[DeviceId], options: &LowerOptions) -> R
             _ => lowering.fused_kernel(group),
         }
     }
+    let write_backs = lowering.steps.len();
     lowering.write_back_state();
 
     let Lowering { memory, kernels, prepare, steps, .. } = lowering;
@@ -71,7 +73,7 @@ pub fn lower(graph: &Graph, placement: &[DeviceId], options: &LowerOptions) -> R
         ty: placed.graph[output.value].ty.clone(),
         buffer: memory.of(output.value).buffer,
     });
-    Ok(Schedule {
+    let mut schedule = Schedule {
         targets: options.targets.clone(),
         numerics: options.numerics,
         inputs: inputs.map(|(input, &value)| (input.clone(), memory.of(value).buffer)).collect(),
@@ -81,7 +83,9 @@ pub fn lower(graph: &Graph, placement: &[DeviceId], options: &LowerOptions) -> R
         kernels: kernels.into_iter().collect(),
         prepare,
         steps,
-    })
+    };
+    in_place::reuse_buffers(&mut schedule, write_backs);
+    Ok(schedule)
 }
 
 /// The user's checks go first, because their messages name the limit in the user's terms.
@@ -199,15 +203,13 @@ impl<'a> Lowering<'a> {
         self.push(Action::Kernel(launch), value, &[]);
     }
 
-    /// New states that were not computed in place replace the old ones last, when nothing reads those.
+    /// New states replace the old ones last, when nothing reads those. Most of these copies are then dropped.
     fn write_back_state(&mut self) {
         for &(state, next) in &self.placed.graph.updates {
             let next = self.placed.under_view(next).0;
             let layout = View::contiguous(&self.placed.graph[next].ty.shape);
             let (from, to) = (self.memory.of(next), Storage { buffer: self.memory.of(state).buffer, layout });
-            if from.buffer != to.buffer {
-                self.copy(next, &from, &to);
-            }
+            self.copy(next, &from, &to);
         }
     }
 }

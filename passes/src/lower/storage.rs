@@ -3,7 +3,7 @@
 //! A producer proposes the layout that suits its loops, so channels-last data stays channels-last
 //! through a whole network. That is overruled only where a reader would otherwise need a copy.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tensmith_ir::schedule::{Buffer, BufferId, DeviceId, Operand, Role};
 use tensmith_ir::{DType, Dim, Graph, Node, Op, Value, View};
 
@@ -78,6 +78,8 @@ pub(super) struct Memory<'a> {
     /// For each value, what its readers need, each through its view.
     needs: FxHashMap<Value, Vec<(Option<&'a View>, Need)>>,
     outputs: FxHashMap<Value, usize>,
+    /// These are row-major, as the states are, so that they can be computed in place.
+    new_states: FxHashSet<Value>,
 }
 
 impl<'a> Memory<'a> {
@@ -96,6 +98,7 @@ impl<'a> Memory<'a> {
             stored: vec![None; graph.len()],
             needs: FxHashMap::default(),
             outputs,
+            new_states: graph.updates.iter().map(|&(_, next)| placed.under_view(next).0).collect(),
         };
         for (position, (input, &value)) in graph.signature().zip(&graph.inputs).enumerate() {
             let (layout, is_state) = (input.layout(), graph.updates.iter().any(|&(state, _)| state == value));
@@ -159,10 +162,6 @@ impl<'a> Memory<'a> {
                 && self.choose(value, row_major, Need::Nothing).is_contiguous())
     }
 
-    pub fn is_output(&self, value: Value) -> bool {
-        self.outputs.contains_key(&value)
-    }
-
     pub fn alias(&mut self, value: Value, storage: Storage) {
         self.stored[value.0] = Some(storage);
     }
@@ -186,6 +185,9 @@ impl<'a> Memory<'a> {
     /// The first layout that the most readers can use as it is.
     fn choose(&self, value: Value, natural: View, need: Need) -> View {
         let shape = &self.placed.graph[value].ty.shape;
+        if self.new_states.contains(&value) {
+            return View::contiguous(shape);
+        }
         let needs = self.needs.get(&value).map_or(&[][..], Vec::as_slice);
         let unmet = |layout: &View| {
             let is_met = |(view, need): &&(Option<&View>, Need)| {

@@ -1,4 +1,4 @@
-use tensmith_ir::schedule::Destination;
+use tensmith_ir::schedule::{Destination, Role};
 use tensmith_ir::{Builder, DType, Dim, Expr, GpuKind, ReducedDim, Tensor, dims};
 
 use super::*;
@@ -105,6 +105,41 @@ fn producers_write_straight_into_a_concat() {
         let left = input(g, &dims![8, 8]).matmul(weight(g, &[8, 8])).relu();
         vec![g.concat(1, &[left, input(g, &dims![8, 3]).exp()])]
     });
+}
+
+#[test]
+fn nested_concats_and_the_parts_of_a_split_are_not_copied() {
+    check(&["exp", "matmul", "matmul"], |g| {
+        let first = input(g, &dims!["n", 4]).exp();
+        let second = g.concat(1, &[first, first.matmul(weight(g, &[4, 4]))]);
+        vec![g.concat(1, &[second, second.matmul(weight(g, &[8, 4]))])]
+    });
+    check(&["matmul", "matmul mul", "max"], |g| {
+        let whole = input(g, &dims!["n", 8]).matmul(weight(g, &[8, 12]));
+        let [a, b, c] = [0, 4, 8].map(|start| whole.slice(1, start, 4));
+        vec![a.matmul(weight(g, &[4, 4])) * b, c.max(&[1], ReducedDim::Drop)]
+    });
+}
+
+#[test]
+fn a_step_writes_over_what_it_is_the_last_to_read() {
+    let workspace =
+        |schedule: Schedule| schedule.buffers.iter().filter(|buffer| buffer.role == Role::Workspace).count();
+    let residual = check(&["exp", "matmul", "matmul add", "matmul"], |g| {
+        let x = input(g, &dims!["n", 8]).exp();
+        vec![(x.matmul(weight(g, &[8, 4])).matmul(weight(g, &[4, 8])) + x).matmul(weight(g, &[8, 2]))]
+    });
+    assert_eq!(workspace(residual), 2);
+    // A factor is read by every column of the product.
+    let own_factor = check(&["exp", "matmul add", "matmul"], |g| {
+        let x = input(g, &dims!["n", 8]).exp();
+        vec![(x.matmul(weight(g, &[8, 8])) + x).matmul(weight(g, &[8, 2]))]
+    });
+    assert_eq!(workspace(own_factor), 2);
+    let normalised = check(&["matmul", "max sub exp sum div mul", "matmul"], |g| {
+        vec![input(g, &dims!["n", 8]).matmul(weight(g, &[8, 8])).softmax(-1).matmul(weight(g, &[8, 2]))]
+    });
+    assert_eq!(workspace(normalised), 1);
 }
 
 #[test]
