@@ -6,6 +6,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::{Arc, Once, OnceLock};
 
+use tensmith_ir::text::Function;
 use tensmith_ir::{DType, GpuKind, Isa, Target};
 use tensmith_runtime::{CpuDevice, SoftDevice};
 
@@ -157,6 +158,19 @@ impl Device {
         Ok(chosen)
     }
 
+    /// The device, unless it is said to lack something that it cannot lack.
+    fn checked(self) -> Result<Device> {
+        let ops = || Function::all().map(|function| function.name);
+        if let Some(unknown) = self.lacks_ops.iter().find(|&name| ops().all(|op| op != name)) {
+            return Err(Error::unknown("op", unknown, ops()));
+        }
+        if self.kind == Kind::Cpu && !(self.lacks_ops.is_empty() && self.lacks_dtypes.is_empty()) {
+            let cause = "cpu takes what no other device does, so it can lack no op or dtype\nhelp: restrict a soft device";
+            return Err(Error::new(crate::ErrorKind::Options, cause));
+        }
+        Ok(self)
+    }
+
     fn target(&self) -> Result<Target> {
         let target = match self.kind {
             Kind::Soft(kind) => Target::soft(kind),
@@ -220,7 +234,7 @@ impl Machine {
     pub(crate) fn new(options: &Options) -> Result<Machine> {
         let (mut devices, mut positions, mut notes) = (vec![Device::cpu()], Vec::new(), Vec::new());
         for requested in &options.devices {
-            match requested.chosen(&mut notes)? {
+            match requested.chosen(&mut notes)?.checked()? {
                 host if host.kind == Kind::Cpu => {
                     (devices[0].memory_bytes, devices[0].lacks_prologues) =
                         (host.memory_bytes, host.lacks_prologues);
@@ -250,9 +264,9 @@ impl Machine {
     }
 
     pub(crate) fn open(&self, host: &Arc<CpuDevice>) -> Result<Vec<Arc<dyn tensmith_runtime::Device>>> {
-        let open = |((device, target), limit): ((&Device, &Target), &Option<u64>)| match device.kind {
+        let open = |(device, target): (&Device, &Target)| match device.kind {
             Kind::Soft(_) => {
-                let capacity = limit.unwrap_or(SoftDevice::DEFAULT_CAPACITY_BYTES);
+                let capacity = device.memory_bytes.unwrap_or(SoftDevice::DEFAULT_CAPACITY_BYTES);
                 Ok(device
                     .arena
                     .get_or_init(|| Arc::new(SoftDevice::new(target.clone(), capacity, host)))
@@ -261,6 +275,6 @@ impl Machine {
             Kind::Cuda(ordinal) => open_cuda(ordinal),
             _ => Ok(host.clone() as _),
         };
-        self.devices.iter().zip(&self.targets).zip(&self.memory_bytes).map(open).collect()
+        self.devices.iter().zip(&self.targets).map(open).collect()
     }
 }

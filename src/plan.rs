@@ -87,6 +87,7 @@ impl Planner {
 
     pub(crate) fn plan(&self, import: &ImportOptions) -> Result<Plan, ImportFailure> {
         let (source, warnings) = self.model.import(import)?;
+        self.check_pins(&source).map_err(ImportFailure::Failed)?;
         let (optimized, trace) = if self.options.rewrite {
             self.rewrite(&source, &self.rewrite_options())
         } else {
@@ -104,6 +105,18 @@ impl Planner {
             memory,
             fallbacks,
         })
+    }
+
+    fn check_pins(&self, graph: &Graph) -> Result<()> {
+        let is_used = |prefix: &str| graph.nodes().any(|(_, node)| node.origins.first().starts_with(prefix));
+        let Some((prefix, _)) = self.options.pins.iter().find(|(prefix, _)| !is_used(prefix)) else {
+            return Ok(());
+        };
+        let help = "help: `tensmith explain --emit ir` shows the names";
+        Err(Error::new(
+            ErrorKind::Options,
+            format!("`{prefix}` is pinned, but no node's name starts so\n{help}"),
+        ))
     }
 
     pub(crate) fn rewrite(&self, graph: &Graph, options: &RewriteOptions) -> (Graph, Trace) {
@@ -129,7 +142,9 @@ impl Planner {
         let pin =
             |(prefix, device): &(String, usize)| (prefix.clone(), DeviceId(self.machine.positions[*device]));
         let pins = options.pins.iter().map(pin).collect();
-        let placing = PlacementOptions { min_batch: options.min_batch, pins, typical: typical.clone() };
+        let preference = self.machine.positions.iter().copied().map(DeviceId).collect();
+        let placing =
+            PlacementOptions { preference, min_batch: options.min_batch, pins, typical: typical.clone() };
         let placement = place(graph, targets, &placing);
         let fallbacks: Vec<String> = placement.fallbacks.iter().map(ToString::to_string).collect();
         if options.strict_device && !fallbacks.is_empty() {

@@ -15,6 +15,8 @@ const FREE_TRIP_BYTES: i64 = 64 << 10;
 /// What [`place`] takes into account beside what each device supports.
 #[derive(Clone, Debug)]
 pub struct PlacementOptions {
+    /// The requested devices, the best first. If there is none, it is every target after the host.
+    pub preference: Vec<DeviceId>,
     /// A matmul of fewer rows stays on the host if its right operand would be copied on every run.
     pub min_batch: usize,
     /// Nodes whose name starts with the text ask for that device. The first match counts.
@@ -25,7 +27,7 @@ pub struct PlacementOptions {
 
 impl Default for PlacementOptions {
     fn default() -> PlacementOptions {
-        PlacementOptions { min_batch: 32, pins: Vec::new(), typical: Bindings::new() }
+        PlacementOptions { preference: Vec::new(), min_batch: 32, pins: Vec::new(), typical: Bindings::new() }
     }
 }
 
@@ -66,9 +68,13 @@ impl fmt::Display for Fallback {
     }
 }
 
-/// Places `graph` on `targets`: the host, then the requested devices in order of preference.
+/// Places `graph` on `targets`, of which the host is the first. It takes what no other device does.
 pub fn place(graph: &Graph, targets: &[Target], options: &PlacementOptions) -> Placement {
-    let first_choice = DeviceId(targets.len().min(2) - 1);
+    let mut preference = options.preference.clone();
+    if preference.is_empty() {
+        preference.extend((1..targets.len()).map(DeviceId));
+    }
+    let first_choice = preference.first().copied().unwrap_or(DeviceId::HOST);
     let mut placer =
         Placer { graph, targets, options, is_constant: graph.constant_values(), homes: Vec::new() };
     let (mut devices, mut refused) = (Vec::with_capacity(graph.len()), Vec::new());
@@ -84,8 +90,9 @@ pub fn place(graph: &Graph, targets: &[Target], options: &PlacementOptions) -> P
                 Ok(()) => requested,
                 Err(reason) => {
                     refused.push((value, requested, reason));
-                    (1..targets.len())
-                        .map(DeviceId)
+                    preference
+                        .iter()
+                        .copied()
                         .find(|&other| placer.accepts(other, node).is_ok())
                         .unwrap_or(DeviceId::HOST)
                 }

@@ -44,31 +44,36 @@ impl Ops {
             return Err(format!("there is no op named `{unknown}`\nhelp: `tensmith ops` lists them").into());
         }
         cases.retain(|case| self.op.is_empty() || self.op.iter().any(|op| op == case.op()));
-
         cases.retain(|case| self.dtype.is_empty() || self.dtype.contains(&case.dtype()));
+        if cases.is_empty() {
+            return Err("none of these ops takes any of these dtypes\nhelp: `tensmith ops` lists them"
+                .to_owned()
+                .into());
+        }
+        let device = self.device.resolved()?;
 
         let verdicts = if self.test {
             let threads =
                 self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
-            OpCase::test_all(&cases, &self.device, threads, |case, verdict| {
+            OpCase::test_all(&cases, &device, threads, |case, verdict| {
                 if let Verdict::Failed(fault) = verdict {
                     note(format_args!("failed: {case}: {fault}"));
                 }
             })?
         } else {
-            cases.iter().map(|case| case.claim(&self.device)).collect::<Result<_, _>>()?
+            cases.iter().map(|case| case.claim(&device)).collect::<Result<_, _>>()?
         };
         let mut support = Support::new();
         for (case, verdict) in cases.iter().zip(&verdicts) {
             support.record(case, verdict);
             if self.bench && *verdict == Verdict::Supported {
-                say(format_args!("{:>10}  {case}", Elapsed(case.time(&self.device)?).to_string()))?;
+                say(format_args!("{:>10}  {case}", Elapsed(case.time(&device)?).to_string()))?;
             }
         }
         if self.csv {
             say(support.to_csv())?;
         } else if !self.bench && !self.test {
-            say(Support::table(&[(&self.device.to_string(), &support)]))?;
+            say(Support::table(&[(&device.to_string(), &support)]))?;
         }
         if !self.test {
             return Ok(());
@@ -77,10 +82,8 @@ impl Ops {
         let passed = verdicts.iter().filter(|verdict| **verdict == Verdict::Supported).count();
         let failed = verdicts.iter().filter(|verdict| matches!(verdict, Verdict::Failed(_))).count();
         let (total, unsupported) = (counted(cases.len(), "case"), cases.len() - passed - failed);
-        let summary = format!(
-            "{total} on {}: {passed} passed, {failed} failed, {unsupported} not supported",
-            self.device
-        );
+        let summary =
+            format!("{total} on {}: {passed} passed, {failed} failed, {unsupported} not supported", device);
         match failed {
             0 if self.csv => note(summary),
             0 => say(summary)?,

@@ -33,9 +33,9 @@ pub enum RunError {
     #[error("the run passed its deadline")]
     DeadlinePassed,
     #[error(
-        "the program needs {needed} bytes on {device}, and the limit is {limit}\nhelp: use smaller inputs, or raise the memory limit"
+        "the program needs {needed} bytes on {device}, and the limit is {limit}, of which {free} are free\nhelp: use smaller inputs, or raise the memory limit"
     )]
-    OverLimit { device: String, needed: u64, limit: u64 },
+    OverLimit { device: String, needed: u64, limit: u64, free: u64 },
     #[error("the program has state, which belongs to an instance\nhelp: make an instance, and run that")]
     NeedsInstance,
     #[error("the schedule cannot be loaded: {0}")]

@@ -77,6 +77,12 @@ impl Machine {
         arenas.chain(self.nested.iter().map(Nested::held_bytes)).sum::<u64>() + self.queues.held_bytes()
     }
 
+    /// Gives the workspace back, so that a state of a new size has the room that the plan promises.
+    pub fn release(&mut self) {
+        self.placed_for = None;
+        self.arenas.fill_with(|| None);
+    }
+
     /// Gets ready for a run with these dims.
     #[inline]
     pub fn bind(&mut self, routine: &Routine, given: &Bindings) -> Result<(), RunError> {

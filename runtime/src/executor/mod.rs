@@ -25,7 +25,7 @@ use session::{Names, Session};
 use tensmith_ir::schedule::MemoryPlan;
 use tensmith_ir::{Schedule, Tensor, TensorMut, TensorRef};
 
-use crate::device::Device;
+use crate::device::{Device, DeviceError};
 
 /// A loaded schedule, which any number of threads may run at once. Cheap to clone.
 #[derive(Clone)]
@@ -94,7 +94,13 @@ impl Executable {
         }
         let borrowed = self.idle().take(None);
         let mut session = borrowed.map_or_else(|| Session::new(routine).map(Box::new), Ok)?;
-        let result = session.run((routine, names), inputs, places, options, None);
+        let mut result = session.run((routine, names), inputs, places, options, None);
+        // Workspace that was kept from earlier runs may be all that is in the way.
+        if let Err(RunError::Device(DeviceError::OutOfMemory { .. })) = result {
+            self.release_idle();
+            *session = Session::new(routine)?;
+            result = session.run((routine, names), inputs, places, options, None);
+        }
 
         let bytes = session.machine.held_bytes();
         if bytes <= *idle_limit_bytes {

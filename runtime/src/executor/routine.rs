@@ -117,7 +117,13 @@ impl Routine {
     pub fn check_limit(&self, device: usize, needed: u64) -> Result<(), RunError> {
         match self.limits_bytes[device] {
             limit if needed > limit => {
-                Err(RunError::OverLimit { device: self.schedule.targets[device].name.clone(), needed, limit })
+                let free = self.devices[device].free_bytes().min(limit);
+                Err(RunError::OverLimit {
+                    device: self.schedule.targets[device].name.clone(),
+                    needed,
+                    limit,
+                    free,
+                })
             }
             _ => Ok(()),
         }

@@ -284,7 +284,9 @@ impl Session {
         signature::bind("state", input, (&tensor).into(), &mut self.fixed.clone())?;
         let dense = tensor.strides().map(|_| tensor.to_tensor()).transpose()?;
         let from = DeviceSlice::of_host(dense.as_ref().map_or(tensor.bytes(), Tensor::bytes));
-        self.states[position].take_if(|state| state.shape != tensor.shape());
+        if self.states[position].take_if(|state| state.shape != tensor.shape()).is_some() {
+            self.machine.release();
+        }
         let state = match &mut self.states[position] {
             Some(state) => state,
             none => none.insert(State::zeros(routine, position, tensor.shape().to_vec())?),
@@ -298,6 +300,7 @@ impl Session {
 
     pub fn reset_state(&mut self) {
         self.states.fill_with(|| None);
+        self.machine.release();
     }
 }
 

@@ -22,8 +22,9 @@ fn the_high_water_mark_is_the_planned_size_and_one_byte_less_does_not_fit() {
         let exact = load(&graph, &[soft(planned[0], &["attention"]), soft(planned[1], &[])]);
         assert_agrees(&exact, &graph, &inputs(&graph, n));
         let short = load(&graph, &[soft(planned[0], &["attention"]), soft(planned[1] - 1, &[])]);
-        let expected =
-            RunError::OverLimit { device: "soft".into(), needed: planned[1], limit: planned[1] - 1 };
+        let (needed, limit) = (planned[1], planned[1] - 1);
+        let free = limit - short.plan().residents[2].weights_bytes;
+        let expected = RunError::OverLimit { device: "soft".into(), needed, limit, free };
         assert_eq!(run(&short, &graph, &inputs(&graph, n)), Err(expected));
     }
 }

@@ -80,6 +80,10 @@ impl Device for SoftDevice {
         self.arena.capacity_bytes
     }
 
+    fn free_bytes(&self) -> u64 {
+        self.capacity_bytes() - self.used_bytes()
+    }
+
     fn allocate(&self, bytes: u64, contents: Contents) -> Result<Memory, DeviceError> {
         self.arena.allocate(bytes, contents)
     }
