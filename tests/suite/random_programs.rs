@@ -5,9 +5,49 @@
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use tensmith::{Device, Options, Tensor, TensorRef};
-use tensmith_ir::interpret::{Reference, lay_out, run};
+use tensmith::{DType, Device, Instance, Numerics, Options, Program, Tensor, TensorRef, ThreadPool};
+use tensmith_ir::interpret::{
+    Reference, Tolerance, Values, compare_tensors, lay_out, run_observed, sample_inputs,
+};
 use tensmith_ir::random_program::Case;
+use tensmith_ir::{Bindings, Graph, Op};
+
+/// One way to compile and run a case.
+#[derive(Clone)]
+struct Mode {
+    options: Options,
+    /// New devices for each case, so that their high-water marks are its own.
+    devices: fn() -> Vec<Device>,
+    /// Whether outputs that have the type of an input become its next state.
+    has_state: bool,
+}
+
+impl Mode {
+    fn on(devices: fn() -> Vec<Device>, options: Options) -> Mode {
+        Mode { options: options.threads(1), devices, has_state: false }
+    }
+
+    fn with_state(self) -> Mode {
+        Mode { has_state: true, ..self }
+    }
+}
+
+fn cpu() -> Vec<Device> {
+    vec![Device::cpu()]
+}
+
+fn soft() -> Vec<Device> {
+    vec![Device::soft()]
+}
+
+/// Two devices with gaps, so that most programs are spread over both and the host.
+fn patchwork() -> Vec<Device> {
+    let without = |ops: &[&str]| ops.iter().fold(Device::soft(), |device, op| device.without_op(op));
+    vec![
+        without(&["add", "matmul", "concat", "max", "cast", "update"]).without_dtype(DType::BF16),
+        without(&["add", "conv", "max", "gather"]).without_expanding_loads(),
+    ]
+}
 
 fn seeds(usual: Range<u64>) -> Range<u64> {
     let Ok(asked) = std::env::var("TENSMITH_TEST_SEEDS") else { return usual };
@@ -15,77 +55,238 @@ fn seeds(usual: Range<u64>) -> Range<u64> {
     first.parse().unwrap()..end.parse().unwrap()
 }
 
-fn compiled_outputs(case: &Case, options: &Options) -> tensmith::Result<Vec<Tensor>> {
-    let sizes = run(&case.graph, &case.inputs).unwrap().sizes;
-    let declared = || case.graph.signature().zip(&case.inputs);
-    let stored: Vec<(Tensor, Option<Vec<usize>>)> = declared()
-        .map(|(input, tensor)| {
-            let strides = input.strides.as_ref().map(|strides| sizes.eval_shape(strides).unwrap());
-            (lay_out(input, tensor, &sizes).unwrap(), strides)
-        })
-        .collect();
-    let mut inputs = Vec::new();
-    for ((input, tensor), (memory, strides)) in declared().zip(&stored) {
-        inputs.push(match strides {
-            Some(strides) => {
-                (&*input.name, TensorRef::strided(tensor.dtype(), tensor.shape(), strides, memory.bytes())?)
-            }
-            None => (&*input.name, tensor.as_ref()),
-        });
-    }
-    let outputs = tensmith::compile(case.graph.clone(), options)?.run(&inputs)?;
-    Ok(case.graph.outputs.iter().map(|output| outputs[&*output.name].clone()).collect())
+/// A case's graph after compiling.
+struct Compiled<'a> {
+    graph: &'a Graph,
+    program: Program,
+    instance: Instance,
+    /// For each output of the graph, the input whose state it has become.
+    states: Vec<Option<&'a str>>,
 }
 
-fn fault(case: &Case, options: &Options) -> Option<String> {
-    match catch_unwind(AssertUnwindSafe(|| compiled_outputs(case, options))) {
-        Err(_) => Some("it panics".into()),
-        Ok(Err(error)) => Some(error.to_string()),
-        Ok(Ok(outputs)) => {
-            let (output, comparison) =
-                Reference::new(&case.graph, &case.inputs).unwrap().first_wrong(&outputs, 0.0)?;
-            Some(format!("`{}`: {comparison}", case.graph.outputs[output].name))
+impl<'a> Compiled<'a> {
+    fn new(graph: &'a Graph, options: &Options, has_state: bool) -> tensmith::Result<Compiled<'a>> {
+        let (mut stateful, mut states) = (graph.clone(), Vec::new());
+        stateful.outputs.retain(|output| {
+            let state = graph.signature().zip(&graph.inputs).find(|(input, _)| {
+                let is_free = has_state && !states.contains(&Some(&*input.name));
+                is_free && input.strides.is_none() && input.ty == graph[output.value].ty
+            });
+            stateful.updates.extend(state.map(|(_, &value)| (value, output.value)));
+            states.push(state.map(|(input, _)| &*input.name));
+            state.is_none()
+        });
+        let program = tensmith::compile(stateful, options)?;
+        Ok(Compiled { graph, instance: program.instance()?, program, states })
+    }
+
+    fn run(&mut self, tensors: &[Tensor]) -> tensmith::Result<Vec<Tensor>> {
+        let (sizes, mut stored) = (sizes_of(self.graph, tensors), Vec::new());
+        for (input, tensor) in self.graph.signature().zip(tensors) {
+            if self.states.contains(&Some(&input.name)) {
+                self.instance.set_state(&input.name, tensor.as_ref())?;
+            } else {
+                let strides = input.strides.as_ref().map(|strides| sizes.eval_shape(strides).unwrap());
+                stored.push((&*input.name, tensor, strides, lay_out(input, tensor, &sizes).unwrap()));
+            }
+        }
+        let mut inputs = Vec::new();
+        for (name, tensor, strides, memory) in &stored {
+            inputs.push(match strides {
+                Some(strides) => {
+                    (*name, TensorRef::strided(tensor.dtype(), tensor.shape(), strides, memory.bytes())?)
+                }
+                None => (*name, tensor.as_ref()),
+            });
+        }
+        let outputs = self.instance.run(&inputs)?;
+        let results = self.graph.outputs.iter().zip(&self.states);
+        results
+            .map(|(output, state)| match state {
+                Some(state) => self.instance.state(state),
+                None => Ok(outputs[&*output.name].clone()),
+            })
+            .collect()
+    }
+
+    /// Fails unless the outputs are the interpreter's. What it refuses has only to end without a crash.
+    fn agrees(&mut self, inputs: &[Tensor]) -> Result<(), Box<dyn std::error::Error>> {
+        let outputs = self.run(inputs);
+        let Ok(mut reference) = Reference::new(self.graph, inputs) else { return Ok(()) };
+        match reference.first_wrong(&outputs?, 0.0) {
+            Some((output, comparison)) => {
+                Err(format!("`{}`: {comparison}", self.graph.outputs[output].name).into())
+            }
+            None => Ok(()),
         }
     }
 }
 
-fn check(options: Options, usual: Range<u64>) {
+fn sizes_of(graph: &Graph, tensors: &[Tensor]) -> Bindings {
+    let mut sizes = Bindings::new();
+    for (input, tensor) in graph.signature().zip(tensors) {
+        for (size, &value) in input.ty.shape.iter().zip(tensor.shape()) {
+            size.as_symbol().into_iter().for_each(|symbol| sizes.bind(symbol, value as i64).unwrap());
+        }
+    }
+    sizes
+}
+
+fn meets_infinity(graph: &Graph, inputs: &[Tensor]) -> bool {
+    let mut met = false;
+    let _ =
+        run_observed(graph, inputs, &mut |_, tensor| met |= tensor.iter().any(|x| x.to_f64().is_infinite()));
+    met
+}
+
+fn attempt(case: &Case, mode: &Mode) -> Result<(), Box<dyn std::error::Error>> {
+    let devices = (mode.devices)();
+    let (mut options, resized) = (mode.options.clone().devices(devices.clone()), case.resized_inputs());
+    // Whether a chain of products turns an infinity into NaN depends on its order.
+    if resized.iter().chain([&case.inputs]).any(|inputs| meets_infinity(&case.graph, inputs)) {
+        options = options.disable_rule("associate_left").disable_rule("associate_right");
+    }
+    let mut compiled = Compiled::new(&case.graph, &options, mode.has_state)?;
+    compiled.agrees(&case.inputs)?;
+
+    // With control flow, the plan is a bound that depends on the data.
+    let is_control = |op: &Op| matches!(op, Op::If(_) | Op::Loop(_) | Op::BindDim(_));
+    if !case.graph.nodes().any(|(_, node)| is_control(&node.op)) {
+        let sizes = sizes_of(&case.graph, &case.inputs);
+        let dims: Vec<(&str, usize)> =
+            sizes.iter().map(|(symbol, size)| (symbol.name(), size as usize)).collect();
+        let planned = compiled.program.explain()?.planned_bytes(&dims)?;
+        for (planned, measured) in
+            planned[1..].iter().zip(devices.iter().filter_map(Device::high_water_bytes))
+        {
+            if planned.total != measured {
+                return Err(format!("{measured} bytes were used, and the plan is {planned:?}").into());
+            }
+        }
+    }
+    let Some(inputs) = resized else { return Ok(()) };
+    compiled.agrees(&inputs).map_err(|fault| format!("at {}: {fault}", sizes_of(&case.graph, &inputs)).into())
+}
+
+fn fault(case: &Case, mode: &Mode) -> Option<String> {
+    let attempted = catch_unwind(AssertUnwindSafe(|| attempt(case, mode).map_err(|fault| fault.to_string())));
+    attempted.unwrap_or_else(|_| Err("it panics".into())).err()
+}
+
+fn check(mode: Mode, draw: fn(u64) -> Case, usual: Range<u64>) {
     const SHOWN: usize = 5;
-    let failing = seeds(usual)
-        .map(|seed| (seed, Case::random(seed)))
-        .filter(|(_, case)| fault(case, &options).is_some());
+    let failing =
+        seeds(usual).map(|seed| (seed, draw(seed))).filter(|(_, case)| fault(case, &mode).is_some());
     let report = |(seed, case): (u64, Case)| {
-        let small = case.shrunk(&mut |case| fault(case, &options).is_some());
-        format!(
+        let small = case.shrunk(&mut |case| fault(case, &mode).is_some());
+        println!(
             "seed {seed}: {}\n{small}",
-            fault(&small, &options).unwrap_or("it fails only now and then".into())
-        )
+            fault(&small, &mode).unwrap_or("it fails only now and then".into())
+        );
+        seed
     };
-    let failures: Vec<String> = failing.take(SHOWN).map(report).collect();
-    assert!(failures.is_empty(), "\n{}", failures.join("\n"));
+    let failures: Vec<u64> = failing.take(SHOWN).map(report).collect();
+    assert!(failures.is_empty(), "these seeds fail: {failures:?}");
 }
 
 #[test]
 fn on_the_cpu() {
-    check(Options::new(), 0..150);
+    check(Mode::on(cpu, Options::new()), Case::random, 0..100);
 }
 
 #[test]
 fn on_the_soft_gpu() {
-    check(Options::new().device(Device::soft()), 100..200);
+    check(Mode::on(soft, Options::new()), Case::random, 100..160);
 }
 
 #[test]
-fn without_rewriting() {
-    check(Options::new().no_rewrite(), 200..260);
+fn across_three_devices_with_state() {
+    check(Mode::on(patchwork, Options::new()).with_state(), Case::random, 160..200);
+}
+
+#[test]
+fn without_rewriting_and_with_state() {
+    check(Mode::on(cpu, Options::new().no_rewrite()).with_state(), Case::random, 200..260);
 }
 
 #[test]
 fn without_fusion() {
-    check(Options::new().no_fuse(), 260..300);
+    check(Mode::on(cpu, Options::new().no_fuse()), Case::random, 260..285);
 }
 
 #[test]
 fn without_either_on_the_soft_gpu() {
-    check(Options::new().device(Device::soft()).no_rewrite().no_fuse(), 300..330);
+    check(Mode::on(soft, Options::new().no_rewrite().no_fuse()), Case::random, 300..325);
+}
+
+#[test]
+fn under_exact_numerics() {
+    check(Mode::on(cpu, Options::new().numerics(Numerics::Exact)), Case::random, 330..355);
+}
+
+#[test]
+fn at_large_sizes() {
+    check(Mode { options: Options::new().threads(2), devices: cpu, has_state: false }, Case::large, 0..6);
+}
+
+/// Shapes of program that the usual seeds do not reach, each with its named sizes.
+const RARE: &[(&str, &[(&str, i64)])] = &[
+    // A reduction over a size whose sign cannot be proved.
+    (
+        "fn main(x: u8[a, b], y: f32[a + 2, (b + 1) / 2 - 1, 3, 3]) { return max(y, [2, 3]), sum(y, [0, 3]) }",
+        &[("a", 3), ("b", 8)],
+    ),
+    // Merged products that turn out to be equal.
+    (
+        "fn main(x: f32[1, 0, 1], p: f32[1, 0, 1], q: f32[1, 0, 1]) {
+           return attention(x @ f32([[0.3]]) + p, x @ f32([[0.2]]) + q, x)
+         }",
+        &[],
+    ),
+];
+
+fn written(text: &str, sizes: &[(&str, i64)]) -> Case {
+    let graph = tensmith_ir::text::parse(text).unwrap();
+    let sizes: Vec<(String, i64)> = sizes.iter().map(|&(name, size)| (name.into(), size)).collect();
+    Case { inputs: sample_inputs(&graph, &graph.typical_sizes(&sizes), 1, Values::Plain).unwrap(), graph }
+}
+
+#[test]
+fn rare_programs() {
+    for case in RARE.iter().map(|(text, sizes)| written(text, sizes)) {
+        for devices in [cpu, soft] {
+            assert_eq!(fault(&case, &Mode::on(devices, Options::new())), None, "{case}");
+        }
+    }
+}
+
+/// Each is large enough to be split between threads, at sizes that do not divide evenly.
+const SPLIT_WORK: &[&str] = &[
+    "fn main(x: f32[131, 1030], y: f32[1030, 131]) { return gelu(x) * transpose(y), softmax(x), layer_norm(y, 0) }",
+    "fn main(x: f32[131, 1030]) { return sum(x), sum(x, [0]), cumsum(x, 0), cumsum(x, 1), argsort(x, 1) }",
+    "fn main(x: f32[1, 1030], y: f32[5, 1030], w: f32[1030, 131]) { return x @ w, tanh(y @ w), transpose(w) @ w }",
+    "fn main(x: f32[67, 300], y: f32[1, 300]) { w = weight(f32[300, 211], seed = 1); return silu(x @ w), y @ w }",
+    "fn main(x: f32[3, 256]) { return x @ transpose(dequantize(quantize(weight(f32[211, 256], seed = 1), q8_0), q8_0)) }",
+    "fn main(q: f32[4, 131, 16], k: f32[2, 700, 16]) {
+       return attention(q, k, k, causal = true), attention(slice(q, 1, 0, 1), k, k)
+     }",
+    "fn main(x: f32[1, 29, 31, 32]) {
+       return conv(x, weight(f32[48, 3, 3, 32], seed = 1), before = [1, 1], after = [1, 1]),
+         conv(x, weight(f32[19, 2, 2, 32], seed = 2), [2, 1]), conv(x, weight(f32[32, 3, 3, 1], seed = 3), groups = 32)
+     }",
+];
+
+#[test]
+fn results_do_not_depend_on_the_number_of_threads() {
+    let pools = [1, 2, 5].map(|threads| ThreadPool::new(threads).unwrap());
+    for case in SPLIT_WORK.iter().map(|text| written(text, &[])).chain(seeds(6..9).map(Case::large)) {
+        let [alone, others @ ..] = pools.each_ref().map(|pool| {
+            let options = Options::new().thread_pool(pool);
+            Compiled::new(&case.graph, &options, false).unwrap().run(&case.inputs).unwrap()
+        });
+        for (actual, expected) in others.iter().flat_map(|outputs| outputs.iter().zip(&alone)) {
+            let comparison = compare_tensors(actual, expected, Tolerance::Exact);
+            assert!(comparison.agrees(), "{comparison}\n{case}");
+        }
+    }
 }

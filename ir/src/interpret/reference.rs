@@ -196,7 +196,14 @@ impl Noise {
                         Op::LogSoftmax { .. } => 1.0,
                         _ => offsets.as_ref().map_or(0.0, |offsets| offsets.at(position).to_f64()),
                     };
-                    x * self.factor(dtype) + self.unit() * (floor * amplitude(dtype) + underflow(dtype))
+                    // The sigmoid inside underflows while its factor is still large.
+                    let factor = if *op == Op::Unary(UnaryOp::Silu) { 32.0 } else { 0.0 };
+                    let lost =
+                        floor * amplitude(dtype) + underflow(dtype) + factor * underflow(dtype.widened());
+                    if x.abs() < lost && self.toss() {
+                        return 0f64.copysign(x);
+                    }
+                    x * self.factor(dtype) + self.unit() * lost
                 })
             }
         }

@@ -1,7 +1,5 @@
 //! Builds one random program, step by step.
 
-use std::sync::Arc;
-
 use rand::Rng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand_chacha::ChaCha8Rng;
@@ -10,26 +8,52 @@ use super::steps::STEPS;
 use crate::interpret::{Values, sample_tensor};
 use crate::text::{Datum, Item, Parser, Scope, Syntax};
 use crate::{
-    BinaryOp, Bindings, Branches, Builder, DType, Dim, Expr, Graph, LoopSpec, Op, ReduceOp, Region, Symbol,
-    Type, UnaryOp, contiguous_strides,
+    BinaryOp, Bindings, BlockFormat, Builder, DType, Dim, Expr, Graph, Node, Op, ReduceOp, Symbol, Type,
+    UnaryOp, contiguous_strides,
 };
 
-/// Around the widths of vectors and tiles, so that loops have both a body and a tail.
-const SIZES: &[i64] = &[1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 7, 8, 9, 16, 17, 33, 67];
-const MAX_ELEMENTS: i64 = 1500;
+/// How large the tensors of a program are.
+#[derive(Clone, Copy)]
+pub(super) struct Scale {
+    sizes: &'static [i64],
+    max_elements: i64,
+    /// The most terms in one product, since the interpreter is slow.
+    max_terms: i64,
+}
+
+impl Scale {
+    /// Around the widths of vectors, so that loops have both a body and a tail.
+    pub const SMALL: Scale = Scale {
+        sizes: &[1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 7, 8, 9, 16, 17, 32, 33, 67],
+        max_elements: 1500,
+        max_terms: 60_000,
+    };
+    /// Enough for several tiles and several threads.
+    pub const LARGE: Scale = Scale {
+        sizes: &[1, 2, 3, 8, 13, 16, 24, 32, 49, 64, 96, 131, 300, 1030],
+        max_elements: 40_000,
+        max_terms: 1_000_000,
+    };
+}
+
 const MAX_RANK: usize = 5;
 
 /// A verified program and the sizes that it is meant for, unless this attempt went wrong.
-pub(super) fn program(random: &mut ChaCha8Rng) -> Option<(Graph, Bindings)> {
+pub(super) fn program(random: &mut ChaCha8Rng, scale: Scale) -> Option<(Graph, Bindings)> {
     let g = Builder::new();
-    let mut draft = Draft { g: &g, random, sizes: Bindings::new(), pool: Vec::new(), inputs: 0 };
+    let mut draft = Draft {
+        g: &g,
+        random,
+        scale,
+        sizes: Bindings::new(),
+        late: Vec::new(),
+        pool: Vec::new(),
+        inputs: 0,
+        depth: 0,
+    };
     draft.begin()?;
     let steps = draft.random.random_range(2..=12);
-    for _ in 0..20 * steps {
-        if draft.pool.len() <= steps {
-            draft.step();
-        }
-    }
+    draft.grow(steps);
     g.output("y0", *draft.pool.last()?);
     for output in 1..draft.pick(&[1, 1, 2, 3]) {
         g.output(&format!("y{output}"), draft.pick(&draft.pool.clone()));
@@ -41,12 +65,17 @@ pub(super) fn program(random: &mut ChaCha8Rng) -> Option<(Graph, Bindings)> {
     Some((graph.compacted(), sizes))
 }
 
-struct Draft<'g, 'r> {
-    g: &'g Builder,
-    random: &'r mut ChaCha8Rng,
-    sizes: Bindings,
-    pool: Vec<Expr<'g>>,
-    inputs: usize,
+pub(super) struct Draft<'g, 'r> {
+    pub g: &'g Builder,
+    pub random: &'r mut ChaCha8Rng,
+    pub scale: Scale,
+    pub sizes: Bindings,
+    /// The sizes that a run binds on its way, which no input can have. `sizes` has their greatest values.
+    pub late: Vec<Symbol>,
+    pub pool: Vec<Expr<'g>>,
+    pub inputs: usize,
+    /// The number of regions around the graph.
+    pub depth: usize,
 }
 
 /// What the names of one step have to agree on.
@@ -59,12 +88,12 @@ struct Step<'g> {
 }
 
 impl<'g> Draft<'g, '_> {
-    fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
+    pub fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
         choices.choose(self.random).expect("there are choices").clone()
     }
 
     fn constant_size(&mut self) -> i64 {
-        if self.random.random_ratio(1, 50) { 0 } else { self.pick(SIZES) }
+        if self.random.random_ratio(1, 50) { 0 } else { self.pick(self.scale.sizes) }
     }
 
     fn size(&mut self) -> Dim {
@@ -77,26 +106,61 @@ impl<'g> Draft<'g, '_> {
     }
 
     fn dtype(&mut self) -> DType {
-        if self.random.random_ratio(3, 5) { DType::F32 } else { self.pick(DType::ALL) }
+        match self.random.random_range(0..10) {
+            0..=4 => DType::F32,
+            5 | 6 => self.pick(&[DType::F16, DType::BF16]),
+            _ => self.pick(DType::ALL),
+        }
     }
 
     fn fits(&self, shape: &[Dim]) -> bool {
         let count =
             shape.iter().try_fold(1i64, |count, &size| count.checked_mul(self.sizes.eval(size).ok()?.max(1)));
-        shape.len() <= MAX_RANK && count.is_some_and(|count| count <= MAX_ELEMENTS)
+        shape.len() <= MAX_RANK && count.is_some_and(|count| count <= self.scale.max_elements)
+    }
+
+    /// Whether the nodes from position `first` on are quick to interpret.
+    fn is_affordable(&self, first: usize) -> bool {
+        let terms = |graph: &Graph, node: &Node| {
+            let shape = |position: usize| &graph[node.operands[position]].ty.shape;
+            node.ty.element_count()
+                * match node.op {
+                    Op::MatMul { .. } => shape(0)[shape(0).len() - 1],
+                    Op::AddMm { .. } | Op::BAddBmm { .. } => shape(1)[shape(1).len() - 1],
+                    Op::Conv(_) => Dim::product(&shape(1)[1..]),
+                    Op::Attention(_) => shape(1)[shape(1).len() - 2] * 2,
+                    _ => Dim::from(10),
+                }
+        };
+        self.g.inspect(|graph| {
+            let mut counts = graph.nodes().skip(first).map(|(_, node)| self.sizes.eval(terms(graph, node)));
+            counts.all(|count| count.is_ok_and(|count| count <= self.scale.max_terms))
+        })
     }
 
     fn begin(&mut self) -> Option<()> {
         let mut shape = Vec::new();
         for name in &["a", "b", "c", "d"][..self.pick(&[0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3, 4, 4])] {
             let size = self.constant_size();
-            let symbol =
-                if self.random.random() { Symbol::new(name) } else { Symbol::ranged(name, size.min(1), 100) };
+            let symbol = if self.random.random() {
+                Symbol::new(name)
+            } else {
+                Symbol::ranged(name, size.min(1), 2000)
+            };
             let is_symbolic = self.random.random_ratio(1, 4) && self.sizes.bind(symbol, size).is_ok();
             shape.push(if is_symbolic { symbol.into() } else { Dim::from(size) });
         }
         let dtype = self.dtype();
         self.fits(&shape).then(|| self.pool.push(self.g.input("x", dtype, &shape)))
+    }
+
+    /// Takes steps until there are `steps` values beside the first, or too many attempts have failed.
+    pub fn grow(&mut self, steps: usize) {
+        for _ in 0..20 * steps {
+            if self.pool.len() <= steps {
+                self.step();
+            }
+        }
     }
 
     fn step(&mut self) {
@@ -111,8 +175,12 @@ impl<'g> Draft<'g, '_> {
         let channels = x.shape().last().and_then(|size| size.as_const()).unwrap_or(1);
         let groups = self.pick(&[1, 1, 2, channels.max(1)]);
         let step = Step { x, axis: self.random.random_range(0..x.rank().max(1)), size: self.size(), groups };
+        let first_new = self.g.inspect(Graph::len);
         let result = match text.as_str() {
-            "IF" | "LOOP" => Some(self.control_flow(&text, x)),
+            "IF" | "LOOP" | "BIND" if self.depth > 1 => None,
+            "IF" => self.branch(x),
+            "LOOP" => self.repeat(x),
+            "BIND" => self.shorten(x, step.axis),
             // The bits of a computed float depend on its rounding.
             "BITCAST" => x
                 .dtype()
@@ -121,7 +189,7 @@ impl<'g> Draft<'g, '_> {
                 .filter(|y| y.dtype().is_integer()),
             _ => self.expression(&text, &step),
         };
-        let is_sound = self.g.take_error().is_none();
+        let is_sound = self.g.take_error().is_none() && self.is_affordable(first_new);
         self.pool.extend(result.filter(|result| is_sound && self.fits(&result.shape())));
     }
 
@@ -145,6 +213,7 @@ impl<'g> Draft<'g, '_> {
         let (dtype, shape, size) = (step.x.dtype(), step.x.shape(), step.size);
         let leading = |dropped: usize| shape.get(..shape.len().checked_sub(dropped)?);
         let resized = || Some([shape.get(..step.axis)?, &[size], shape.get(step.axis + 1..)?].concat());
+        let block = Dim::from(BlockFormat::VALUES);
         let index_dtype = self.pick(&[DType::I64, DType::I64, DType::I32, DType::U8]);
         Some(Item::Tensor(match name {
             "x" => step.x,
@@ -155,6 +224,28 @@ impl<'g> Draft<'g, '_> {
             "indices" => self.input(index_dtype, &resized()?)?,
             "picks" => self.input(index_dtype, &[size])?,
             "w" | "other_w" => self.tensor(dtype, &[*shape.last()?, size])?,
+            "wq" | "wk" | "wv" => self.weight(dtype, &[*shape.last()?; 2])?,
+            "up" | "gate" => self.weight(dtype, &[*shape.last()?, size])?,
+            "blocks" => self.weight(DType::F32, &[size, *shape.last()?])?,
+            "to_block" => self.weight(dtype, &[*shape.last()?, block])?,
+            "block_rows" => self.weight(DType::F32, &[size, block])?,
+            "block_keys" => self.tensor(dtype, &[leading(2)?, &[size, block]].concat())?,
+            "bq" | "bk" | "bv" => self.weight(dtype, &[*shape.last()?])?,
+            "square" => self.broadcastable(dtype, &[*leading(1)?.last()?; 2])?,
+            "cache" => {
+                self.tensor(dtype, &[leading(2)?, &[*leading(1)?.last()? + size, *shape.last()?]].concat())?
+            }
+            "kernels" | "patches" | "depthwise" => {
+                let (channels, taps) =
+                    (*shape.get(1)?, if name == "patches" { self.pick(&[1, 2]) } else { 3 });
+                let mut filters = vec![Dim::from(taps); leading(2)?.len()];
+                filters.insert(0, channels);
+                filters.push(if name == "depthwise" { Dim::ONE } else { channels });
+                self.weight(dtype, &filters)?
+            }
+            "gain" | "shift" => {
+                self.weight(dtype, &[&[*shape.get(1)?], &vec![Dim::ONE; leading(2)?.len()][..]].concat())?
+            }
             "batch" => self.tensor(dtype, &[leading(2)?, &[*shape.last()?, size]].concat())?,
             "bias" => self.broadcastable(dtype, &[leading(1)?, &[size]].concat())?,
             "mask" => self.broadcastable(dtype, &[leading(1)?, &[size]].concat())?,
@@ -181,6 +272,17 @@ impl<'g> Draft<'g, '_> {
             "before" | "after" => list(rank, &[0, 0, 0, 1, 2]),
             "slides" | "dilations" => list(rank.checked_sub(2)?, &[1, 1, 2]),
             "margins" => list(rank.checked_sub(2)?, &[0, 1, 2]),
+            "ones" => list(rank.checked_sub(2)?, &[1]),
+            "twos" => list(rank.checked_sub(2)?, &[2]),
+            "border" => Datum::list((0..rank).map(|axis| usize::from(axis >= 2))),
+            "to_last" => Datum::list((0..rank.checked_sub(2)? + 2).filter(|&axis| axis != 1).chain([1])),
+            "to_first" => Datum::list([0, rank.checked_sub(2)? + 1].into_iter().chain(1..rank - 1)),
+            "heads" => {
+                let features = shape.pop()?.exact_div(step.groups)?;
+                Datum::list(shape.into_iter().chain([step.groups.into(), features]))
+            }
+            "q8_0" | "q4_0" => Datum::Name(name.into()),
+            "f32" | "i32" => Datum::DType(DType::from_name(name)?),
             "axis" => step.axis.into(),
             "axes" => {
                 Datum::list((0..rank).filter(|&axis| axis == step.axis || self.random.random_ratio(1, 3)))
@@ -222,13 +324,11 @@ impl<'g> Draft<'g, '_> {
     fn tensor(&mut self, dtype: DType, shape: &[Dim]) -> Option<Expr<'g>> {
         let known: Vec<Expr<'g>> =
             self.pool.iter().copied().filter(|x| x.ty() == Type::new(dtype, shape)).collect();
-        match (self.random.random_range(0..6), Bindings::new().eval_shape(shape)) {
+        match self.random.random_range(0..6) {
             _ if !self.fits(shape) => None,
-            (0..=2, _) if !known.is_empty() => Some(self.pick(&known)),
-            (2 | 3, Ok(sizes)) => Some(
-                self.g.weight("w", sample_tensor(dtype, &sizes, self.random.random(), Values::Plain).ok()?),
-            ),
-            (4, _) if shape.len() >= 2 => {
+            0..=2 if !known.is_empty() => Some(self.pick(&known)),
+            2 | 3 => self.weight(dtype, shape),
+            4 if shape.len() >= 2 => {
                 let swapped: Vec<Dim> =
                     shape[..shape.len() - 2].iter().chain(shape.iter().rev().take(2)).copied().collect();
                 Some(self.input(dtype, &swapped)?.transpose(-1, -2))
@@ -237,10 +337,21 @@ impl<'g> Draft<'g, '_> {
         }
     }
 
-    fn input(&mut self, dtype: DType, shape: &[Dim]) -> Option<Expr<'g>> {
+    /// A weight, or an input if the shape is symbolic.
+    fn weight(&mut self, dtype: DType, shape: &[Dim]) -> Option<Expr<'g>> {
+        let Some(sizes) = Bindings::new().eval_shape(shape).ok().filter(|_| self.fits(shape)) else {
+            return self.input(dtype, shape);
+        };
+        Some(self.g.weight("w", sample_tensor(dtype, &sizes, self.random.random(), Values::Plain).ok()?))
+    }
+
+    pub fn input(&mut self, dtype: DType, shape: &[Dim]) -> Option<Expr<'g>> {
+        if shape.iter().flat_map(|size| size.symbols()).any(|symbol| self.late.contains(symbol)) {
+            return None;
+        }
         self.inputs += 1;
         let name = format!("x{}", self.inputs);
-        if shape.is_empty() || !self.random.random_ratio(1, 8) {
+        if shape.is_empty() || self.depth > 0 || !self.random.random_ratio(1, 8) {
             return self.fits(shape).then(|| self.g.input(&name, dtype, shape));
         }
         let (mut stored, axis) = (shape.to_vec(), self.random.random_range(0..shape.len()));
@@ -249,38 +360,5 @@ impl<'g> Draft<'g, '_> {
         let mut strides = contiguous_strides(&stored);
         strides[axis] = if repeats { Dim::ZERO } else { strides[axis] };
         self.fits(shape).then(|| self.g.strided_input(&name, dtype, shape, &strides))
-    }
-
-    /// `x` or its running maximum, by a flag; or `x` combined with its mirror image a few times.
-    fn control_flow(&mut self, kind: &str, x: Expr<'g>) -> Expr<'g> {
-        let (g, ty) = (self.g, x.ty());
-        let region = |is_body: bool, change: &dyn Fn(Expr<'_>) -> Expr<'_>| {
-            let inner = Builder::new();
-            if is_body {
-                inner.input("iteration", DType::I64, [0; 0]);
-                inner.output("again", inner.scalar(DType::Bool, 1.0));
-            }
-            inner.output("changed", change(inner.input("value", ty.dtype, &ty.shape)));
-            inner.into_graph().ok().map(|graph| Region::new(&g.unique_name("region"), graph.compacted()))
-        };
-        let (results, binds) = (vec![ty.clone()], Vec::new());
-        let applied = if kind == "IF" {
-            let (then, otherwise) = (region(false, &|x| x.scan(ReduceOp::Max, 0)), region(false, &|x| x));
-            let branches =
-                then.zip(otherwise).map(|(then, otherwise)| Branches { then, otherwise, results, binds });
-            branches
-                .zip(self.input(DType::Bool, &[]))
-                .map(|(branches, flag)| g.apply_region(Op::If(Arc::new(branches)), &[flag, x]))
-        } else {
-            let spec = region(true, &|x| x - x.flip(-1).relu()).map(|body| LoopSpec {
-                body,
-                carried: 1,
-                results,
-                binds,
-            });
-            let operands = [g.size(self.pick(&[0, 1, 3])), g.scalar(DType::Bool, 1.0), x];
-            spec.map(|spec| g.apply_region(Op::Loop(Arc::new(spec)), &operands))
-        };
-        applied.map_or(x, |results| results[0])
     }
 }

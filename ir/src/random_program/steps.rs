@@ -25,10 +25,13 @@ pub(super) const STEPS: &[(u32, &[&str])] = &[
     (4, &[
         "concat(x, piece, axis = axis)", "concat(piece, x, x, axis = axis)", "pad(x, number, before, after)",
         "update(x, slice(same, axis, 0, len), axis, start)", "gather(x, indices, axis)", "take(x, picks, axis)",
+        "concat(concat(-x, x * y, axis = axis), abs(x), axis = -1)", "pad(concat(-x, piece, axis = axis), number, before, after)",
+        "update(-x, slice(x * y, axis, start, len), axis, 0)", "update(update(x, slice(same, axis, 0, len), axis, 0), slice(x, axis, 0, len), axis, start)",
         "scatter(x, indices, piece, axis)", "scatter(x, indices, piece, axis, combine)",
     ]),
     (6, &[
         "x @ w", "x @ batch", "x @ transpose(x)", "UNARY(x @ w + bias)", "x @ w * number + bias", "x @ w @ transpose(w)",
+        "matmul(i8(x * 8), i8(w), out = i32)", "f32(matmul(u8(x * 8), i8(up), out = i32)) * 0.25",
         "matmul(x, w, out = to)", "addmm(bias, x, w, alpha, beta)", "UNARY(addmm(bias, x, w, alpha, beta))",
         "UNARY(baddbmm(bias, x, batch, alpha, beta))", "silu(x @ w) * (x @ other_w)", "transpose(x * number @ w)",
     ]),
@@ -51,5 +54,33 @@ pub(super) const STEPS: &[(u32, &[&str])] = &[
         "0.5 * x * (1 + tanh(sqrt(2 / 3.141592653589793) * (x + 0.044715 * pow(x, 3))))",
         "x * sigmoid(x)",
     ]),
-    (1, &["IF", "LOOP", "BITCAST"]),
+    // Parts of transformers, as exporters write them.
+    (5, &[
+        "transpose(reshape(x @ wq + bq, heads), -2, -3)",
+        "reshape(transpose(attention(transpose(reshape(x @ wq + bq, heads), -2, -3), transpose(reshape(x @ wk + bk, heads), -2, -3), \
+         transpose(reshape(x @ wv + bv, heads), -2, -3), scale = 0.125, causal = keep), -2, -3), shape(x))",
+        "softmax(x @ wq @ transpose(x @ wk) / 3 + square) @ (x @ wv)",
+        "select(is_nan(softmax(x * 0.5 @ transpose(same) + square)), 0, softmax(x * 0.5 @ transpose(same) + square)) @ x",
+        "attention(x, update(cache, x, -2, 0), flip(cache, -2), scale = 0.25, causal = true)",
+        "attention(x, concat(cache, x, axis = -2), concat(cache, same, axis = -2), scale = 0.25, causal = keep)",
+        "attention(x, cast(keys, to), cast(values, to), scale = 0.25)",
+        "x * y + concat(-slice(x, -1, dim(x, -1) / 2, dim(x, -1) / 2), slice(x, -1, 0, dim(x, -1) / 2), axis = -1) * z",
+        "layer_norm(x + x @ wq + bq) * bk + bv", "x + silu(x @ gate) * (x @ up) @ transpose(up)",
+        "slice(rms_norm(x) @ up, -2, dim(x, -2) - 1, 1)", "take(x @ up, picks, -2) + number", "take(wq, picks, 0) + bq",
+        "addmm(bq, x, wq) * addmm(bk, x, wk) + addmm(bv, x, wv)", "concat(x @ up, relu(x @ w), x, axis = -1)",
+        "cast(rms_norm(cast(x, f32)), dtype(x)) * bq", "x @ transpose(dequantize(quantize(blocks, q8_0), q8_0)) + bias",
+        "x @ transpose(dequantize(quantize(blocks, q4_0), q4_0))", "x @ to_block @ transpose(dequantize(quantize(block_rows, q8_0), q8_0))",
+        "attention(x @ to_block, dequantize(quantize(block_keys, q8_0), q8_0), dequantize(quantize(-block_keys, q8_0), q8_0), causal = keep)",
+    ]),
+    // Parts of convolutional networks, with channels first.
+    (4, &[
+        "relu(permute(conv(permute(x, to_last), kernels, before = ones, after = ones), to_first) * gain + shift) + x",
+        "permute(conv(permute(pad(x, 0, border, border), to_last), kernels, slides), to_first) + shift",
+        "UNARY(permute(conv(permute(x, to_last), depthwise, slides, ones, ones, ones, dim(x, 1)), to_first) + shift)",
+        "permute(conv(permute(x, to_last), patches, twos), to_first)",
+        "concat(x, relu(permute(conv(permute(x, to_last), kernels, before = ones, after = ones), to_first)), axis = 1)",
+        "max(windows(windows(pad(x, number, border, border), -2, 3, stride = 2), -2, 3, stride = 2), [-1, -2], keep = false)",
+        "x * sigmoid(mean(x, [-1, -2]) * gain)",
+    ]),
+    (3, &["IF", "LOOP", "BIND", "BITCAST"]),
 ];

@@ -1,5 +1,3 @@
-use std::collections::BTreeSet;
-
 use super::*;
 use crate::interpret::{Reference, Tolerance, compare_tensors};
 use crate::text::{Function, parse};
@@ -19,7 +17,9 @@ fn text_round_trips_and_keeps_the_answer() {
         let is_same = |(a, b)| compare_tensors(a, b, Tolerance::Exact).agrees();
         assert!(before.iter().zip(&after).all(is_same), "seed {seed}\n{text}");
     }
-    for op in ["conv", "attention", "baddbmm", "scatter", "pad", "argsort", "layer_norm", "if", "loop"] {
+    for op in
+        ["conv", "attention", "baddbmm", "scatter", "pad", "argsort", "layer_norm", "if", "loop", "bind_dim"]
+    {
         assert!(seen.contains(op), "no program has `{op}`");
     }
 }
