@@ -336,7 +336,7 @@ impl Expand {
             unsafe {
                 let block = self.from.data.offset(step as isize * self.from.step_bytes);
                 let offset = S::splat(-((1 << (BITS - 1)) as f32));
-                for line in (0..self.from.step_bytes).step_by(64) {
+                for line in (0..2 * S::LANES as isize * (2 + 4 * BITS as isize)).step_by(64) {
                     S::prefetch(block.wrapping_offset(4 * self.from.step_bytes + line));
                 }
                 for v in 0..2 {

@@ -1,154 +1,270 @@
-//! Attention for one query at a time, as in decoding: it reads keys and values where they lie.
+//! Attention for one position at a time, as in decoding: it reads keys and values where they lie.
+//!
+//! Memory is the limit here, so heads that share their keys are done together, and a block of keys is
+//! fetched while the block of values before it is used. Invariant: a head's sums do not depend on which
+//! others it is done with.
+#![allow(clippy::needless_range_loop, reason = "the indices also form addresses")]
+
+use std::ops::Range;
 
 use super::exp::exp;
 use super::rows::{Row, with_row};
-use super::{Attention, LOWEST};
+use super::{Attention, Head, LOWEST};
 use crate::library::Library;
 use crate::library::convert::Convert;
 use crate::library::denormals::Flush;
 use crate::library::operands::{Buffers, Matrix, piece};
-use crate::library::simd::{Routine, Simd, with_element};
+use crate::library::simd::{Machine, Routine, Simd, with_element};
+
+/// The keys in a block: a whole number of any vector.
+const KEYS: usize = 64;
+/// The most heads that are done together.
+const HEADS: usize = 4;
 
 pub(super) unsafe fn run(library: &Library, call: &Attention<'_>) {
-    let (machine, count) = (library.machine, call.all_heads() * call.lq);
-    let buffers = Buffers([call.d, call.lk.next_multiple_of(machine.lanes()), call.dv]);
-    // Each key is loaded for a single multiply-add, which makes that four times as slow.
-    let batches = if library.threads_for(call.multiply_adds().saturating_mul(4)) == 1 { 1 } else { count };
-    library.pool.for_each(batches, buffers.bytes(), |batch, scratch| {
+    let (count, sharing) = (call.all_heads() * call.lq, call.heads / call.kv_heads);
+    let buffers = Buffers([HEADS * call.d, HEADS * KEYS, call.dv]);
+    // Each key is loaded for few multiply-adds, which makes those four times as slow.
+    let threads = library.threads_for(call.multiply_adds().saturating_mul(4));
+    let tasks = (threads * (count / threads / (2 * HEADS)).clamp(1, threads.min(4))).min(count);
+    library.pool.for_each(tasks, buffers.bytes(), |task, scratch| {
         let _flush = Flush::begin();
-        let ([q, scores, spare], _) = buffers.cut(scratch);
-        for index in piece(count, batches, batch) {
-            let (head, query) = (call.head(index / call.lq), index % call.lq);
-            let (keys, out) = (call.keys_seen(query), head.out.at(query, 0).data.cast_mut().cast::<f32>());
-            let mut sum = 0.0;
-            // SAFETY: the buffers have the sizes used here, and this row of `out` is the task's own.
+        let (buffers, mut rest) = (buffers.cut(scratch).0, piece(count, tasks, task));
+        while !rest.is_empty() {
+            let (member, query) = (rest.start % sharing, rest.start / sharing % call.lq);
+            let first = rest.start / sharing / call.lq * sharing + member;
+            let together = rest.len().min(sharing - member).min(HEADS);
+            let head = |index: usize| call.head(first + index);
+            // SAFETY: these heads share their keys, and their rows of `out` are the task's own.
             unsafe {
-                let row = |from: Matrix, cols, to| {
-                    machine.run(&Convert { from: from.at(query, 0), rows: 1, cols, to, to_stride: 0 });
-                };
-                row(head.q, call.d, q);
-                match head.mask {
-                    Some(mask) => row(mask, keys, scores),
-                    None => scores.write_bytes(0, keys),
-                }
-                machine.run(&Query { call, q, k: head.k, v: head.v, keys, scores, sum: &raw mut sum, out });
-                if sum.is_nan() || sum == 0.0 {
-                    call.nan_row(machine, &head, out, spare);
+                match together {
+                    1 => attend::<1>(library.machine, call, std::array::from_fn(head), query, buffers),
+                    2 => attend::<2>(library.machine, call, std::array::from_fn(head), query, buffers),
+                    3 => attend::<3>(library.machine, call, std::array::from_fn(head), query, buffers),
+                    _ => attend::<HEADS>(library.machine, call, std::array::from_fn(head), query, buffers),
                 }
             }
+            rest.start += together;
         }
     });
 }
 
-struct Query<'a> {
-    call: &'a Attention<'a>,
-    q: *const f32,
-    k: Matrix,
-    v: Matrix,
-    keys: usize,
-    /// Holds the mask at first. It has room up to a whole vector.
-    scores: *mut f32,
-    /// Gets softmax's denominator.
-    sum: *mut f32,
-    out: *mut f32,
+/// # Safety
+/// The heads share their keys and values, and the buffers have the sizes that [`run`] gives them.
+unsafe fn attend<const N: usize>(
+    machine: Machine,
+    call: &Attention<'_>,
+    heads: [Head; N],
+    query: usize,
+    [q, scores, spare]: [*mut f32; 3],
+) {
+    let out = heads.each_ref().map(|head| head.out.at(query, 0).data.cast_mut().cast::<f32>());
+    let (k, v) = (Rows::new(heads[0].k, call.d), Rows::new(heads[0].v, call.dv));
+    let (seen, mut softmax) = (call.keys_seen(query), [Softmax { max: LOWEST, sum: 0.0 }; N]);
+    // SAFETY: columns stay within the operands' sizes, and keys below `seen`.
+    unsafe {
+        let copy = |from: Matrix, cols: Range<usize>, to| {
+            machine.run(&Convert {
+                from: from.at(query, cols.start),
+                rows: 1,
+                cols: cols.len(),
+                to,
+                to_stride: 0,
+            });
+        };
+        for (index, head) in heads.iter().enumerate() {
+            copy(head.q, 0..call.d, q.add(index * call.d));
+            out[index].write_bytes(0, call.dv);
+        }
+        for first in (0..seen).step_by(KEYS) {
+            let keys = first..seen.min(first + KEYS);
+            for (index, head) in heads.iter().enumerate() {
+                let scores = std::slice::from_raw_parts_mut(scores.add(index * KEYS), KEYS);
+                scores[keys.len()..].fill(f32::NEG_INFINITY);
+                match head.mask {
+                    Some(mask) => copy(mask, keys.clone(), scores.as_mut_ptr()),
+                    None => scores[..keys.len()].fill(0.0),
+                }
+            }
+            let (k, v, softmax) = (k.starting_at(first), v.starting_at(first), &raw mut softmax);
+            machine.run(&Block { call, q, k, v, keys: keys.len(), scores, softmax, out });
+        }
+        for ((head, out), Softmax { sum, .. }) in heads.iter().zip(out).zip(softmax) {
+            if sum.is_nan() || sum == 0.0 {
+                call.nan_row(machine, head, out, spare);
+            } else {
+                std::slice::from_raw_parts_mut(out, call.dv)
+                    .iter_mut()
+                    .for_each(|value| *value *= sum.recip());
+            }
+        }
+    }
 }
 
-impl Routine for Query<'_> {
+/// Keys, or values.
+#[derive(Clone, Copy)]
+struct Rows {
+    first: Matrix,
+    stride_bytes: isize,
+    row_bytes: usize,
+}
+
+impl Rows {
+    fn new(first: Matrix, cols: usize) -> Rows {
+        let size = first.dtype.size_bytes();
+        Rows {
+            first,
+            stride_bytes: first.row_stride * size as isize,
+            row_bytes: with_row!(first.dtype, E => E::bytes(cols)),
+        }
+    }
+
+    #[inline(always)]
+    fn row(&self, key: usize) -> *const u8 {
+        self.first.data.wrapping_offset(key as isize * self.stride_bytes)
+    }
+
+    fn starting_at(self, key: usize) -> Rows {
+        Rows { first: Matrix { data: self.row(key), ..self.first }, ..self }
+    }
+
+    /// The row need not exist.
+    #[inline(always)]
+    unsafe fn prefetch<S: Simd>(&self, key: usize) {
+        for line in 0..self.row_bytes.div_ceil(64) {
+            // SAFETY: any address will do.
+            unsafe { S::prefetch(self.row(key).wrapping_add(64 * line)) }
+        }
+    }
+}
+
+/// The largest score so far, and the sum of the weights, which are relative to it.
+#[derive(Clone, Copy)]
+struct Softmax {
+    max: f32,
+    sum: f32,
+}
+
+/// Adds one block of keys to the results of `N` heads.
+struct Block<'a, const N: usize> {
+    call: &'a Attention<'a>,
+    /// The queries, one after another.
+    q: *const f32,
+    k: Rows,
+    v: Rows,
+    keys: usize,
+    /// [`KEYS`] for each head. It holds the mask at first, and `-inf` after the last key.
+    scores: *mut f32,
+    softmax: *mut [Softmax; N],
+    /// The weighted sums of the values so far.
+    out: [*mut f32; N],
+}
+
+impl<const N: usize> Routine for Block<'_, N> {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self) {
-        // SAFETY: the dtypes say what `k` and `v` hold, and `scores` has room for the last vector.
+        // SAFETY: the dtypes say what `k` and `v` hold, and `scores` has a whole block for each head.
         unsafe {
-            let max = S::splat(with_row!(self.k.dtype, E => self.score::<S, E>()));
-            let padded = self.keys.next_multiple_of(S::LANES);
-            std::slice::from_raw_parts_mut(self.scores.add(self.keys), padded - self.keys)
-                .fill(f32::NEG_INFINITY);
-            let mut sum = S::splat(0.0);
-            for vector in 0..padded / S::LANES {
-                let score = self.scores.add(vector * S::LANES);
-                let weight = exp::<S>(S::sub(S::load(score), max));
-                S::store(score, weight);
-                sum = S::add(sum, weight);
+            let greatest = with_row!(self.k.first.dtype, E => self.score::<S, E>());
+            let mut kept = [0.0; N];
+            for head in 0..N {
+                let (softmax, mut sum) = (&mut (*self.softmax)[head], S::splat(0.0));
+                for vector in 0..KEYS / S::LANES {
+                    let score = self.scores.add(head * KEYS + vector * S::LANES);
+                    let weight = exp::<S>(S::sub(S::load(score), S::splat(greatest[head])));
+                    S::store(score, weight);
+                    sum = S::add(sum, weight);
+                }
+                kept[head] = (softmax.max - greatest[head]).exp();
+                *softmax = Softmax { max: greatest[head], sum: softmax.sum * kept[head] + S::sum(sum) };
             }
-            *self.sum = S::sum(sum);
-            with_row!(self.v.dtype, E => self.mix::<S, E>(self.sum.read().recip()));
+            with_row!(self.v.first.dtype, E => self.mix::<S, E>(kept));
         }
     }
 }
 
-impl Query<'_> {
-    /// Adds the scaled products to the scores, and returns the largest.
+impl<const N: usize> Block<'_, N> {
+    /// Adds the scaled products to the scores, and returns each head's largest so far.
     #[inline(always)]
-    unsafe fn score<S: Simd, E: Row>(&self) -> f32 {
-        const KEYS: usize = 4;
-        let (&Query { q, k, keys, scores, .. }, Attention { d, scale, .. }) = (self, *self.call);
-        let mut max = LOWEST;
-        for first in (0..keys).step_by(KEYS) {
-            // SAFETY: rows are clamped to the last key, and columns stay below `d`.
-            unsafe {
-                let (mut rows, mut sums) = ([k.data; KEYS], [S::splat(0.0); KEYS]);
-                for (key, row) in rows.iter_mut().enumerate() {
-                    *row = k.at((first + key).min(keys - 1), 0).data;
-                }
+    unsafe fn score<S: Simd, E: Row>(&self) -> [f32; N] {
+        let (&Block { q, k, v, keys, scores, .. }, Attention { d, scale, .. }) = (self, *self.call);
+        let mut greatest = [LOWEST; N];
+        // SAFETY: keys stay within the block, and columns below `d`.
+        unsafe {
+            for head in 0..N {
+                greatest[head] = (*self.softmax)[head].max;
+            }
+            for key in 0..keys {
+                v.prefetch::<S>(key);
+                let (row, mut sums) = (k.row(key), [S::splat(0.0); N]);
                 for vector in 0..d / S::LANES {
-                    let q = S::load(q.add(vector * S::LANES));
-                    for (sum, row) in sums.iter_mut().zip(rows) {
-                        *sum = S::mul_add(q, E::load::<S>(row, vector * S::LANES), *sum);
+                    let part = E::load::<S>(row, vector * S::LANES);
+                    for head in 0..N {
+                        sums[head] =
+                            S::mul_add(S::load(q.add(head * d + vector * S::LANES)), part, sums[head]);
                     }
                 }
-                for key in 0..KEYS {
-                    if first + key < keys {
-                        let mut product = S::sum(sums[key]);
-                        for col in d - d % S::LANES..d {
-                            product += *q.add(col) * E::get(rows[key], col);
-                        }
-                        let score = scores.add(first + key);
-                        *score += product * scale;
-                        max = if *score > max { *score } else { max };
+                for head in 0..N {
+                    let mut product = S::sum(sums[head]);
+                    for col in d - d % S::LANES..d {
+                        product += *q.add(head * d + col) * E::get(row, col);
                     }
+                    let score = scores.add(head * KEYS + key);
+                    *score += product * scale;
+                    greatest[head] = if *score > greatest[head] { *score } else { greatest[head] };
                 }
             }
         }
-        max
+        greatest
     }
 
-    /// Writes the weighted sum of the values, times `factor`.
+    /// Scales each head's result by `kept`, and adds the weighted values.
     #[inline(always)]
-    unsafe fn mix<S: Simd, E: Row>(&self, factor: f32) {
+    unsafe fn mix<S: Simd, E: Row>(&self, kept: [f32; N]) {
         let (dv, mut col) = (self.call.dv, 0);
         // SAFETY: each call's columns stay below `dv`.
         unsafe {
-            while col + 8 * S::LANES <= dv {
-                col = self.mix_vectors::<S, E, 8>(col, factor);
-            }
-            if col + 4 * S::LANES <= dv {
-                col = self.mix_vectors::<S, E, 4>(col, factor);
+            while const { 4 * N < S::REGISTERS } && col + 4 * S::LANES <= dv {
+                col = self.mix_vectors::<S, E, 4>(col, kept);
             }
             while col + S::LANES <= dv {
-                col = self.mix_vectors::<S, E, 1>(col, factor);
+                col = self.mix_vectors::<S, E, 1>(col, kept);
             }
             for col in col..dv {
-                let value = |key| E::get(self.v.at(key, 0).data, col);
-                *self.out.add(col) =
-                    factor * (0..self.keys).map(|key| *self.scores.add(key) * value(key)).sum::<f32>();
+                for head in 0..N {
+                    let mut sum = *self.out[head].add(col) * kept[head];
+                    for key in 0..self.keys {
+                        sum += *self.scores.add(head * KEYS + key) * E::get(self.v.row(key), col);
+                    }
+                    *self.out[head].add(col) = sum;
+                }
             }
         }
     }
 
     /// Does `VECTORS` vectors of columns from `col` on, and returns the next column.
     #[inline(always)]
-    unsafe fn mix_vectors<S: Simd, E: Row, const VECTORS: usize>(&self, col: usize, factor: f32) -> usize {
+    unsafe fn mix_vectors<S: Simd, E: Row, const VECTORS: usize>(&self, col: usize, kept: [f32; N]) -> usize {
         // SAFETY: the caller checked that the columns exist.
         unsafe {
-            let mut sums = [S::splat(0.0); VECTORS];
+            let mut sums = [[S::splat(0.0); N]; VECTORS];
             for key in 0..self.keys {
-                let row = self.v.at(key, 0).data;
-                let weight = S::splat(*self.scores.add(key));
-                for (vector, sum) in sums.iter_mut().enumerate() {
-                    *sum = S::mul_add(weight, E::load::<S>(row, col + vector * S::LANES), *sum);
+                if col == 0 {
+                    self.k.prefetch::<S>(KEYS + key);
+                }
+                for vector in 0..VECTORS {
+                    let values = E::load::<S>(self.v.row(key), col + vector * S::LANES);
+                    for head in 0..N {
+                        let weight = S::splat(*self.scores.add(head * KEYS + key));
+                        sums[vector][head] = S::mul_add(weight, values, sums[vector][head]);
+                    }
                 }
             }
-            for (vector, &sum) in sums.iter().enumerate() {
-                S::store(self.out.add(col + vector * S::LANES), S::mul(sum, S::splat(factor)));
+            for vector in 0..VECTORS {
+                for head in 0..N {
+                    let out = self.out[head].add(col + vector * S::LANES);
+                    S::store(out, S::mul_add(S::load(out), S::splat(kept[head]), sums[vector][head]));
+                }
             }
         }
         col + VECTORS * S::LANES

@@ -11,6 +11,8 @@ use crate::library::simd::{Element, Machine, Routine, Simd};
 
 /// A way to read the columns of a row as f32. The row must have them.
 pub(super) trait Row {
+    /// The size of a row of `cols`.
+    fn bytes(cols: usize) -> usize;
     /// A vector of columns, starting at a multiple of the vector's width.
     unsafe fn load<S: Simd>(row: *const u8, col: usize) -> S::Vector;
     unsafe fn get(row: *const u8, col: usize) -> f32;
@@ -19,6 +21,10 @@ pub(super) trait Row {
 pub(super) struct Floats<E>(PhantomData<E>);
 
 impl<E: Element> Row for Floats<E> {
+    fn bytes(cols: usize) -> usize {
+        cols * size_of::<E>()
+    }
+
     #[inline(always)]
     unsafe fn load<S: Simd>(row: *const u8, col: usize) -> S::Vector {
         // SAFETY: the row has these columns.
@@ -40,13 +46,17 @@ impl Blocks {
     unsafe fn locate(row: *const u8, col: usize) -> (f16, *const i8) {
         // SAFETY: the row has the whole block of this column.
         unsafe {
-            let block = row.add(col / BlockFormat::VALUES * BlockFormat::Q8_0.block_bytes());
+            let block = row.add(col / BlockFormat::VALUES * const { BlockFormat::Q8_0.block_bytes() });
             (block.cast::<f16>().read_unaligned(), block.add(2 + col % BlockFormat::VALUES).cast())
         }
     }
 }
 
 impl Row for Blocks {
+    fn bytes(cols: usize) -> usize {
+        cols / BlockFormat::VALUES * const { BlockFormat::Q8_0.block_bytes() }
+    }
+
     #[inline(always)]
     unsafe fn load<S: Simd>(row: *const u8, col: usize) -> S::Vector {
         // SAFETY: every vector's width divides the size of a block, so the columns are in one block.

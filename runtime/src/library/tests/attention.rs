@@ -139,7 +139,7 @@ fn random_sizes_and_masks() {
     for _ in 0..120 {
         let case = Case {
             batch: random.pick(&[0, 1, 1, 1, 1, 2]),
-            heads: random.pick(&[[1, 1], [2, 2], [4, 2], [3, 1]]),
+            heads: random.pick(&[[1, 1], [2, 2], [4, 2], [3, 1], [5, 1]]),
             lq: random.pick(&[0, 1, 1, 2, 5, 16, 17, 47, 70]),
             lk: random.pick(&[0, 1, 3, 16, 47, 140]),
             d: random.pick(&[0, 3, 8, 21, 32]),
