@@ -29,7 +29,7 @@ pub type Inputs<'a> = &'a [(&'a str, TensorRef<'a>)];
 /// If an ONNX model's structure depends on its inputs, as where one is the target of a reshape, the work
 /// is left to the first run with each value of those inputs.
 pub fn compile(model: impl Into<Model>, options: &Options) -> Result<Program> {
-    Program::new(Planner::new(model.into(), options)?)
+    Program::new(Arc::new(Planner::new(model.into(), options)?), None)
 }
 
 /// A compiled model. It runs from any number of threads at once, and cloning is cheap.
@@ -37,7 +37,7 @@ pub fn compile(model: impl Into<Model>, options: &Options) -> Result<Program> {
 pub struct Program(pub(crate) Arc<Compiled>);
 
 pub(crate) struct Compiled {
-    pub(crate) planner: Planner,
+    pub(crate) planner: Arc<Planner>,
     pub(crate) pool: Arc<Pool>,
     devices: Vec<Arc<dyn tensmith_runtime::Device>>,
     /// The version for runs that give no optional input, or why there can be none.
@@ -49,11 +49,12 @@ pub(crate) struct Compiled {
 }
 
 impl Program {
-    fn new(planner: Planner) -> Result<Program> {
+    /// `planned` is the plan of the general version, if that has been made.
+    pub(crate) fn new(planner: Arc<Planner>, planned: Option<Arc<Plan>>) -> Result<Program> {
         let pool = planner.options.threads.start()?;
         let devices = open_devices(&planner, &pool)?;
         let assumed = planner.import_options();
-        let general = match planner.plan(&assumed) {
+        let general = match planned.map_or_else(|| planner.plan(&assumed).map(Arc::new), Ok) {
             Ok(plan) => Ok(load(&planner, &devices, assumed, plan)?),
             Err(ImportFailure::Needs { error, .. }) => Err(error),
             Err(ImportFailure::Failed(error)) => return Err(error),
@@ -127,12 +128,14 @@ impl Program {
 
     /// What the compiler did. It fails if that depends on the inputs: use [`Program::explain_for`] then.
     pub fn explain(&self) -> Result<Explanation> {
-        Ok(Explanation::new(self.0.general.clone()?.plan.clone()))
+        let version = self.0.general.clone()?;
+        Ok(Explanation::new(&self.0.planner, &version.assumed, version.plan.clone()))
     }
 
     /// What the compiler did for runs on `inputs`.
     pub fn explain_for(&self, inputs: Inputs<'_>) -> Result<Explanation> {
-        Ok(Explanation::new(self.version(inputs)?.plan.clone()))
+        let version = self.version(inputs)?;
+        Ok(Explanation::new(&self.0.planner, &version.assumed, version.plan.clone()))
     }
 
     /// Seeded random inputs, with integers that are valid as indices and each named size at its
@@ -164,7 +167,7 @@ impl Program {
                 Ok(Cow::Borrowed(general))
             }
             _ => specialized
-                .select(planner, inputs, |assumed, plan| load(planner, devices, assumed, plan))
+                .select(planner, inputs, |assumed, plan| load(planner, devices, assumed, Arc::new(plan)))
                 .map(Cow::Owned),
         }
     }
@@ -187,10 +190,10 @@ fn load(
     planner: &Planner,
     devices: &[Arc<dyn tensmith_runtime::Device>],
     assumed: ImportOptions,
-    plan: Plan,
+    plan: Arc<Plan>,
 ) -> Result<Arc<Version>> {
     let executable = Executable::load(plan.schedule.clone(), plan.memory.clone(), devices, &limits(planner))?;
-    Ok(Arc::new(Version { assumed, plan: Arc::new(plan), executable }))
+    Ok(Arc::new(Version { assumed, plan, executable }))
 }
 
 fn limits(planner: &Planner) -> Limits {

@@ -2,7 +2,7 @@
 //!
 //! Invariant: the sizes at which a stage's bytes are counted are those that it reserves when loaded.
 
-use tensmith::{BlockFormat, Explanation, Instance, MemoryUse, Model, Options, Tensor};
+use tensmith::{BlockFormat, Explanation, Instance, MemoryUse, Tensor};
 
 use crate::checkpoint::Checkpoint;
 use crate::config::{Config, Family};
@@ -61,8 +61,6 @@ pub(crate) struct Stage {
     /// The position in [`Settings::devices`].
     pub device: usize,
     pub has_last_layer: bool,
-    model: Model,
-    options: Options,
     explanation: Explanation,
     matrix_weights: u64,
 }
@@ -90,7 +88,7 @@ impl Blueprint {
                 options = options.typical_dim(name, size);
             }
             let explanation = tensmith::explain(&model, &options)?;
-            Ok(Stage { part, device, has_last_layer, model, options, explanation, matrix_weights })
+            Ok(Stage { part, device, has_last_layer, explanation, matrix_weights })
         };
         let mut blueprint = Blueprint {
             embeddings: checkpoint.embeddings()?,
@@ -134,7 +132,7 @@ impl Blueprint {
     /// Compiles each stage, and adds what the compiler has to say to `notes`.
     pub fn compile(&self, notes: &mut Vec<String>) -> Result<Vec<Instance>> {
         let load = |stage: &Stage| {
-            let program = tensmith::compile(&stage.model, &stage.options)?;
+            let program = stage.explanation.compile()?;
             notes.extend(program.notes());
             Ok(program.instance()?)
         };

@@ -15,11 +15,12 @@ pub use listing::{Listing, Processor};
 pub use memory::MemoryUse;
 use tensmith_ir::Origins;
 use tensmith_ir::schedule::Step;
+use tensmith_onnx::ImportOptions;
 pub(crate) use text::{label, origins};
 
 use crate::plan::{Plan, Planner};
 use crate::versions::specialize;
-use crate::{Inputs, Model, Options, Result};
+use crate::{Inputs, Model, Options, Program, Result};
 
 /// Says what [`compile`](crate::compile) would do. It opens no device, generates no code and allocates
 /// no tensor, so it works for hardware that is not there and for models that do not fit.
@@ -30,7 +31,10 @@ pub fn explain(model: impl Into<Model>, options: &Options) -> Result<Explanation
 /// The rules that fired and those that did not, the kernels, and the memory plan. It prints as a report.
 #[derive(Clone)]
 pub struct Explanation {
+    planner: Arc<Planner>,
     plan: Arc<Plan>,
+    /// Whether the plan assumes nothing about the inputs.
+    is_general: bool,
 }
 
 /// A place where a rule matched and still did not fire.
@@ -62,13 +66,23 @@ pub struct Launch {
 }
 
 impl Explanation {
-    pub(crate) fn new(plan: Arc<Plan>) -> Explanation {
-        Explanation { plan }
+    pub(crate) fn new(planner: &Arc<Planner>, assumed: &ImportOptions, plan: Arc<Plan>) -> Explanation {
+        let is_general = assumed.input_values.is_empty()
+            && assumed.input_shapes.is_empty()
+            && assumed.given_defaults.is_empty();
+        Explanation { planner: planner.clone(), plan, is_general }
     }
 
     /// As [`explain`], for a model whose structure depends on its inputs.
     pub fn for_inputs(model: impl Into<Model>, options: &Options, inputs: Inputs<'_>) -> Result<Explanation> {
-        Ok(Explanation::new(Arc::new(specialize(&Planner::new(model.into(), options)?, inputs)?.1)))
+        let planner = Arc::new(Planner::new(model.into(), options)?);
+        let (assumed, plan) = specialize(&planner, inputs)?;
+        Ok(Explanation::new(&planner, &assumed, Arc::new(plan)))
+    }
+
+    /// As [`compile`](crate::compile) for the same model and options, without planning it again.
+    pub fn compile(&self) -> Result<Program> {
+        Program::new(self.planner.clone(), self.is_general.then(|| self.plan.clone()))
     }
 
     /// How often each rule fired, whether or not its result was kept.
