@@ -1,6 +1,7 @@
 //! Division of dims.
 
 use super::Dim;
+use super::memo::{Question, recall};
 use super::poly::{Atom, Term};
 
 impl Dim {
@@ -10,7 +11,11 @@ impl Dim {
         if let (Some(a), Some(b)) = (self.as_const(), divisor.as_const()) {
             return (a.checked_rem(b)? == 0).then(|| (a / b).into());
         }
-        // Long division. The terms are in a monomial order, so the leading one falls each round.
+        recall(Question::Quotient, self, divisor, || self.long_division(divisor))
+    }
+
+    /// The terms are in a monomial order, so the leading one falls each round.
+    fn long_division(self, divisor: Dim) -> Option<Dim> {
         let leading = divisor.terms().first()?.clone();
         let (mut quotient, mut rest) = (Dim::ZERO, self);
         while rest != Dim::ZERO {

@@ -7,6 +7,7 @@ mod bindings;
 mod check;
 mod display;
 mod divide;
+mod memo;
 mod poly;
 mod prove;
 
@@ -15,6 +16,7 @@ use std::ops::{Add, Mul, Neg, Sub};
 pub use bindings::{Bindings, DimError};
 pub use check::{DimCheck, Relation};
 pub use display::{Dims, RESERVED_WORDS, write_name};
+use memo::{Question, recall};
 use poly::{Atom, Poly, Term};
 pub use prove::Answer;
 
@@ -210,7 +212,10 @@ impl<T: Into<Dim>> Add<T> for Dim {
             (Repr::Invalid, _) | (_, Repr::Invalid) => Dim::INVALID,
             (Repr::Const(0), _) => other,
             (_, Repr::Const(0)) => self,
-            _ => Dim::from_terms([&self.terms()[..], &other.terms()[..]].concat()),
+            _ => {
+                let sum = || Some(Dim::from_terms([&self.terms()[..], &other.terms()[..]].concat()));
+                recall(Question::Sum, self, other, sum).unwrap_or(Dim::INVALID)
+            }
         }
     }
 }
@@ -225,7 +230,10 @@ impl<T: Into<Dim>> Mul<T> for Dim {
             (Repr::Const(0), _) | (_, Repr::Const(0)) => Dim::ZERO,
             (Repr::Const(1), _) => other,
             (_, Repr::Const(1)) => self,
-            _ => poly::multiply(&self.terms(), &other.terms()).map_or(Dim::INVALID, Dim::from_terms),
+            _ => {
+                let product = || poly::multiply(&self.terms(), &other.terms()).map(Dim::from_terms);
+                recall(Question::Product, self, other, product).unwrap_or(Dim::INVALID)
+            }
         }
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Invariant: "yes" and "no" hold for every value in range. "Unknown" is always allowed.
 
+use super::memo::{Question, recall};
 use super::poly::{Atom, Term};
 use super::{Dim, Repr, Symbol};
 
@@ -79,11 +80,16 @@ impl Dim {
             return self.range().0 >= 0;
         }
         let is_factor = |symbol: Symbol, size: &Dim| matches!(&*size.terms(), [term] if term.atoms.contains(&Atom::Symbol(symbol)));
-        let narrowed = self.substitute(&|symbol| {
-            let narrows =
-                symbol.min == 0 && symbol.max > 0 && sizes.iter().any(|size| is_factor(symbol, size));
-            narrows.then(|| Symbol { min: 1, ..symbol }.into())
-        });
+        let narrow = |dim: Dim, &symbol: &Symbol| {
+            if symbol.min != 0 || symbol.max == 0 || !sizes.iter().any(|size| is_factor(symbol, size)) {
+                return dim;
+            }
+            let position = dim.symbols().iter().position(|&other| other == symbol).unwrap_or(usize::MAX);
+            let positive = |other: Symbol| (other == symbol).then(|| Symbol { min: 1, ..symbol }.into());
+            recall(Question::Narrowed, dim, position.into(), || Some(dim.substitute(&positive)))
+                .unwrap_or(dim)
+        };
+        let narrowed = self.symbols().iter().fold(self, narrow);
         narrowed.is_nonnegative(PROOF_DEPTH)
     }
 
