@@ -4,7 +4,9 @@
 //! one program; they do not predict a clock.
 
 use tensmith_ir::schedule::DeviceId;
-use tensmith_ir::{BinaryOp, Bindings, Dim, Epilogues, Graph, Numerics, Op, Target, Type, UnaryOp, Value};
+use tensmith_ir::{
+    BinaryOp, Bindings, Dim, Epilogues, Graph, Numerics, Op, Target, Type, UnaryOp, Value, View,
+};
 
 use crate::decompose::{Placed, decompose};
 use crate::fusion::{self, Class, Fusion, Group, Usage};
@@ -33,6 +35,27 @@ pub fn of_op(op: &Op, operands: &[&Type], result: &Type, target: &Target, sizes:
         operands.iter().chain([&result]).map(|ty| model.count(ty.element_count())).max().unwrap_or(0);
     let bytes = operands.iter().chain([&result]).map(|ty| model.bytes(ty)).sum();
     model.step(bytes, largest * lane_ops(op)) + model.arithmetic(op, operands, result)
+}
+
+/// The part of [`of_op`] that stays however `op` is fused.
+pub(crate) fn floor(op: &Op, operands: &[&Type], result: &Type, target: &Target, sizes: &Bindings) -> u64 {
+    let is_by_rows = matches!(
+        op,
+        Op::Mean { .. }
+            | Op::Softmax { .. }
+            | Op::LogSoftmax { .. }
+            | Op::LayerNorm { .. }
+            | Op::RmsNorm { .. }
+    );
+    let read = match Class::of(op) {
+        Class::Element => result,
+        class if class == Class::Row || is_by_rows => operands[0],
+        _ => return of_op(op, operands, result, target, sizes),
+    };
+    picoseconds(
+        Model { target, sizes }.count(read.element_count()) * lane_ops(op),
+        target.costs.lane_ops_per_ns,
+    )
 }
 
 /// About how many simple instructions `op` takes for each element.
@@ -108,16 +131,20 @@ impl Model<'_> {
         let mut cost = self.arithmetic(&node.op, &graph.types(&node.operands), &node.ty);
         for &operand in &node.operands {
             if let (base, Some(view)) = placed.under_view(operand) {
-                // A computed value can be stored in whatever order its reader wants.
-                let is_free = Class::of(&graph[base].op) != Class::Source
-                    && view.inverse(&graph[base].ty.shape).is_some();
                 let is_weight = matches!(graph[base].op, Op::Constant(_));
-                cost += if view.as_strided().is_some() || is_free || is_weight {
+                cost += if view.as_strided().is_some() || is_weight || is_laid_out_freely(placed, base, view)
+                {
                     0
                 } else {
                     copy(&graph[operand].ty)
                 };
             }
+        }
+        if let (Op::MatMul { .. } | Op::AddMm { .. }, &[.., a, b]) = (&node.op, &node.operands[..])
+            && graph[b].ty.rank() == 2
+        {
+            let again = self.matrices(placed, a).saturating_sub(1).saturating_mul(self.bytes(&graph[b].ty));
+            cost += picoseconds(again, self.target.costs.bytes_per_ns);
         }
         if let Op::AddMm { beta, .. } | Op::BAddBmm { beta, .. } = node.op {
             let bias = placed.under_view(node.operands[0]).1;
@@ -127,6 +154,16 @@ impl Model<'_> {
             }
         }
         cost
+    }
+
+    /// How many matrices a left operand makes, each of which reads the right one. Rows that are evenly
+    /// spaced make one, and so do those that are copied or can be stored in any order.
+    fn matrices(&self, placed: &Placed<'_>, a: Value) -> u64 {
+        let (base, view) = placed.under_view(a);
+        let Some((view, [batch @ .., rows, depth])) = view.map(|view| (view, view.shape())) else { return 1 };
+        let as_one = || view.then(&View::contiguous(&[Dim::product(batch) * *rows, *depth]));
+        let is_one = view.as_strided().is_none() || is_laid_out_freely(placed, base, view);
+        if is_one || as_one().as_strided().is_some() { 1 } else { self.count(Dim::product(batch)) }
     }
 
     fn arithmetic(&self, op: &Op, operands: &[&Type], result: &Type) -> u64 {
@@ -150,6 +187,12 @@ impl Model<'_> {
         picoseconds(2 * multiplies, costs.flops_per_ns * speedup)
             + picoseconds(softmax, costs.lane_ops_per_ns)
     }
+}
+
+/// A computed value can be stored in whatever order the reader of all of it wants.
+fn is_laid_out_freely(placed: &Placed<'_>, base: Value, view: &View) -> bool {
+    let node = &placed.graph[base];
+    Class::of(&node.op) != Class::Source && view.inverse(&node.ty.shape).is_some()
 }
 
 fn picoseconds(amount: u64, per_ns: u64) -> u64 {

@@ -225,27 +225,43 @@ impl Judge<'_> {
         }
     }
 
+    /// Answers the commonest questions, such as `rank(x)`, without the cost of a scope.
+    fn type_query(&self, syntax: &Syntax) -> Option<Datum> {
+        let Form::Call(name, arguments) = &syntax.form else { return None };
+        let (tensor, rest) =
+            arguments.split_first().filter(|_| arguments.iter().all(|x| x.name.is_none()))?;
+        let variable = self.rule.variables.iter().position(|x| Some(&*x.name) == tensor.value.as_name())?;
+        let &Binding::Value(class) = self.found.binding(variable) else { return None };
+        let ty = self.forms.ty(class);
+        match (name.text.as_str(), rest) {
+            ("rank", []) => Some(ty.rank().into()),
+            ("dtype", []) => Some(Datum::DType(ty.dtype)),
+            ("shape", []) => Some(Datum::list(ty.shape.iter().copied())),
+            _ => None,
+        }
+    }
+
     fn binding(&self, syntax: &Syntax) -> Result<Binding, Refusal> {
         let variable =
             syntax.as_name().and_then(|name| self.rule.variables.iter().position(|known| known.name == name));
         match (variable, &syntax.form) {
             (Some(variable), _) => Ok(self.found.binding(variable).clone()),
             (_, Form::Integer(value)) => Ok(Binding::Datum(Datum::Integer(*value))),
-            _ => match self
-                .scope
-                .get_or_init(|| self.rule.scope(self.g, self.forms, self.found).0)
-                .item(syntax)
-            {
-                Ok(Item::Datum(datum)) => Ok(Binding::Datum(datum)),
-                Ok(Item::Tensor(_)) => {
-                    Err(Refusal::new(format!("`{}` is a tensor", self.rule.spelling(syntax.span))))
+            _ if let Some(datum) = self.type_query(syntax) => Ok(Binding::Datum(datum)),
+            _ => {
+                match self.scope.get_or_init(|| self.rule.scope(self.g, self.forms, self.found)).item(syntax)
+                {
+                    Ok(Item::Datum(datum)) => Ok(Binding::Datum(datum)),
+                    Ok(Item::Tensor(_)) => {
+                        Err(Refusal::new(format!("`{}` is a tensor", self.rule.spelling(syntax.span))))
+                    }
+                    Err(mistake) => Err(Refusal::new(format!(
+                        "`{}` has no value: {}",
+                        self.rule.spelling(syntax.span),
+                        mistake.message
+                    ))),
                 }
-                Err(mistake) => Err(Refusal::new(format!(
-                    "`{}` has no value: {}",
-                    self.rule.spelling(syntax.span),
-                    mistake.message
-                ))),
-            },
+            }
         }
     }
 }

@@ -3,6 +3,7 @@
 //! Invariant: the forms of a class have one type. Facts about users come from the graph as it was
 //! given, because a class's parents include forms that will never be chosen.
 
+use std::cell::RefCell;
 use std::cmp::Ordering;
 use std::collections::VecDeque;
 use std::hash::{Hash, Hasher};
@@ -11,6 +12,9 @@ use egg::{Analysis, DidMerge, EGraph, Id, Language};
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use tensmith_ir::{Graph, Op, Scalar, Type, Value, View};
+
+use crate::Match;
+use crate::matcher::Readings;
 
 /// A program and everything that is known to equal a part of it.
 pub struct Forms<'g> {
@@ -21,6 +25,8 @@ pub struct Forms<'g> {
     /// The readers of each value of the graph. `None` stands for a result.
     users: Vec<Vec<Option<Value>>>,
     compositions: FxHashMap<(u32, u32), u32>,
+    /// What matchers have worked out about ops, which no change to the classes makes stale.
+    pub(crate) readings: RefCell<Readings>,
 }
 
 /// Where a form came from.
@@ -72,6 +78,7 @@ impl<'g> Forms<'g> {
             classes: Vec::with_capacity(graph.len()),
             users: vec![Vec::new(); graph.len()],
             compositions: FxHashMap::default(),
+            readings: RefCell::default(),
         };
         for (value, node) in graph.nodes() {
             node.operands.iter().for_each(|operand| forms.users[operand.0].push(Some(value)));
@@ -86,14 +93,14 @@ impl<'g> Forms<'g> {
         forms
     }
 
-    /// Adds the nodes of `patch`, whose inputs stand for the classes in `inputs`. Gives the class of
+    /// Adds the nodes of `patch`, whose inputs stand for the tensors of `found`. Gives the class of
     /// each output, with the form of it unless the output is a class that was there.
-    pub fn graft(&mut self, patch: &Graph, inputs: &[Id], source: Source) -> Vec<(Id, Option<Form>)> {
-        let mut inputs = inputs.iter();
+    pub fn graft(&mut self, patch: &Graph, found: &Match, source: Source) -> Vec<(Id, Option<Form>)> {
+        let mut inputs = found.tensors();
         let mut added: Vec<(Id, Option<Form>)> = Vec::with_capacity(patch.len());
         for (_, node) in patch.nodes() {
             if matches!(node.op, Op::Input(_)) {
-                added.push((*inputs.next().expect("a class for each input"), None));
+                added.push((inputs.next().expect("a class for each input"), None));
                 continue;
             }
             let operands = node.operands.iter().map(|operand| added[operand.0].0).collect();

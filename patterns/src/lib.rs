@@ -17,6 +17,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod check;
 mod condition;
 mod forms;
 mod functions;
@@ -30,7 +31,7 @@ mod set;
 
 pub use condition::{Clause, Condition};
 pub use forms::{Form, Forms, Source};
-pub use matcher::{Binding, Match, Matcher, Miss, Search};
+pub use matcher::{Binding, Match, Matcher, Miss, Search, Signature};
 pub use replace::Failure;
 pub use rule::{AttributePattern, Part, Pattern, Rule, Variable, VariableKind};
 pub use set::{FOLD_CONSTANTS, RuleError, RuleSet};

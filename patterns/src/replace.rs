@@ -2,7 +2,6 @@
 //!
 //! Invariant: a replacement has the type of its root, and needs no condition on sizes.
 
-use egg::Id;
 use tensmith_ir::text::{Diagnostic, Item, Scope, Syntax, TextError};
 use tensmith_ir::{Builder, Expr, Graph, Node, Op, Output, Refusal, Type, Value};
 
@@ -21,13 +20,13 @@ pub enum Failure {
 }
 
 impl Rule {
-    /// A graph with one output for each root of the match, and the class that each of its inputs stands for.
-    pub fn replacement(&self, forms: &Forms<'_>, found: &Match) -> Result<(Graph, Vec<Id>), Failure> {
+    /// A graph with one output for each root of the match, and one input for each of its tensors.
+    /// It depends on nothing but the match's [signature](Match::signature).
+    pub fn replacement(&self, forms: &Forms<'_>, found: &Match) -> Result<Graph, Failure> {
         let g = Builder::new();
-        let inputs =
-            self.build(&g, forms, found).map_err(|mistake| Failure::IllTyped(self.locate(mistake)))?;
+        self.build(&g, forms, found).map_err(|mistake| Failure::IllTyped(self.locate(mistake)))?;
         match g.inspect(Graph::compacted) {
-            patch if patch.checks.is_empty() => Ok((patch, inputs)),
+            patch if patch.checks.is_empty() => Ok(patch),
             patch => Err(Failure::Refused(Refusal::new(format!(
                 "the replacement needs {}, which is not proved",
                 patch.checks[0]
@@ -35,8 +34,8 @@ impl Rule {
         }
     }
 
-    fn build(&self, g: &Builder, forms: &Forms<'_>, found: &Match) -> Result<Vec<Id>, Diagnostic> {
-        let (mut scope, inputs) = self.scope(g, forms, found);
+    fn build(&self, g: &Builder, forms: &Forms<'_>, found: &Match) -> Result<(), Diagnostic> {
+        let mut scope = self.scope(g, forms, found);
         for (name, value) in &self.lets {
             match scope.item(value)? {
                 Item::Tensor(tensor) => drop(scope.tensors.insert(name.text.clone(), tensor)),
@@ -46,23 +45,22 @@ impl Rule {
         for ((root, _), replacement) in found.roots().iter().zip(&self.replacements) {
             g.output("", typed(&scope, replacement, forms.ty(*root))?);
         }
-        Ok(inputs)
+        Ok(())
     }
 
-    /// A scope in which each variable has its binding, and the class of each input that this declares.
-    pub(crate) fn scope<'g>(&self, g: &'g Builder, forms: &Forms<'_>, found: &Match) -> (Scope<'g>, Vec<Id>) {
-        let (mut scope, mut inputs) = (functions::scope(g), Vec::new());
+    /// A scope in which each variable has its binding.
+    pub(crate) fn scope<'g>(&self, g: &'g Builder, forms: &Forms<'_>, found: &Match) -> Scope<'g> {
+        let mut scope = functions::scope(g);
         for (position, variable) in self.variables.iter().enumerate() {
             match found.binding(position) {
                 Binding::Value(class) => {
                     let ty = forms.ty(*class);
                     scope.tensors.insert(variable.name.clone(), g.input(&variable.name, ty.dtype, &ty.shape));
-                    inputs.push(*class);
                 }
                 Binding::Datum(datum) => drop(scope.data.insert(variable.name.clone(), datum.clone())),
             }
         }
-        (scope, inputs)
+        scope
     }
 
     /// Applies this rule alone, whatever its class and cost, with the guards at the positions in
@@ -82,7 +80,7 @@ impl Rule {
                     matches.iter().filter(|found| self.admit(&forms, found, setting, dropped).is_ok())
                 {
                     match self.replacement(&forms, found) {
-                        Ok((patch, inputs)) => rewritten.extend(spliced(&forms, found, &patch, &inputs)),
+                        Ok(patch) => rewritten.extend(spliced(&forms, found, &patch)),
                         Err(Failure::IllTyped(error)) => return Err(error),
                         Err(Failure::Refused(_)) => {}
                     }
@@ -110,14 +108,14 @@ fn typed<'g>(scope: &Scope<'g>, replacement: &Syntax, root: &Type) -> Result<Exp
 }
 
 /// The graph in which the users of the roots read the outputs of `patch`.
-fn spliced(forms: &Forms<'_>, found: &Match, patch: &Graph, inputs: &[Id]) -> Option<Graph> {
+pub(crate) fn spliced(forms: &Forms<'_>, found: &Match, patch: &Graph) -> Option<Graph> {
     // The graph goes in twice: as it is, for the patch to read, and then with the roots replaced.
     let (given, mut graph) = (forms.graph(), forms.graph().clone());
     let origins = &given[*forms.values(found.roots()[0].0).first()?].origins;
-    let (mut inputs, mut added) = (inputs.iter(), Vec::<Value>::new());
+    let (mut inputs, mut added) = (found.tensors(), Vec::<Value>::new());
     for (_, node) in patch.nodes() {
         added.push(match node.op {
-            Op::Input(_) => *forms.values(*inputs.next()?).first()?,
+            Op::Input(_) => *forms.values(inputs.next()?).first()?,
             _ => {
                 let operands = node.operands.iter().map(|operand| added[operand.0]).collect();
                 let view = |graph: &Graph, node: &Node| match (

@@ -94,6 +94,19 @@ impl RuleSet {
         &self.guards
     }
 
+    /// The same guards, and the rules or families with these names, in that order.
+    pub fn only<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> Result<RuleSet, RuleError> {
+        let mut rules: Vec<Arc<Rule>> = Vec::new();
+        for name in names {
+            for rule in self.find(name)? {
+                if !rules.iter().any(|kept| Arc::ptr_eq(kept, rule)) {
+                    rules.push(rule.clone());
+                }
+            }
+        }
+        Ok(RuleSet { rules, guards: self.guards.clone() })
+    }
+
     /// The rule or the family of rules with this name. [`FOLD_CONSTANTS`] is known, and holds none.
     pub fn find(&self, name: &str) -> Result<Vec<&Arc<Rule>>, RuleError> {
         let found: Vec<_> = self.rules.iter().filter(|rule| rule.answers_to(name)).collect();

@@ -4,6 +4,7 @@
 //! Rules go in order of name and no limit is a clock, so the result depends on neither the order of
 //! the rule files nor the machine.
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use egg::Id;
@@ -12,7 +13,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use tensmith_ir::{Graph, Op, Origins, Refusal};
 use tensmith_patterns::guards::Setting;
 use tensmith_patterns::{
-    Binding, FOLD_CONSTANTS, Failure, Form, Forms, Match, Matcher, Miss, Rule, RuleSet, Source,
+    Binding, FOLD_CONSTANTS, Failure, Form, Forms, Match, Matcher, Miss, Rule, RuleSet, Signature, Source,
 };
 
 use super::{NearMiss, Refused, RewriteOptions, Trace, fold};
@@ -55,6 +56,7 @@ struct Saturation<'a, 'g> {
     log: Vec<Logged>,
     /// The matches that were admitted, so that none is built twice.
     admitted: FxHashSet<(usize, Vec<Binding>)>,
+    patches: FxHashMap<(usize, Signature), Rc<Result<Graph, Failure>>>,
     /// For each rule and node of the user's, the first refusal, or `None` once the rule has fired there.
     refusals: IndexMap<(usize, Arc<str>), Option<GuardRefusal>, FxBuildHasher>,
 }
@@ -81,6 +83,7 @@ pub(super) fn saturate(
         by_op: FxHashMap::default(),
         log: Vec::new(),
         admitted: FxHashSet::default(),
+        patches: FxHashMap::default(),
         refusals: IndexMap::default(),
     };
     saturation.run();
@@ -136,7 +139,7 @@ impl<'a> Saturation<'a, '_> {
     fn fold(&mut self, class: Id) {
         if let Some((form, patch)) = fold::folded(self.forms, class).filter(|_| self.has_room()) {
             let found = Match::of_form(class, form);
-            self.replace(FOLD_CONSTANTS.into(), false, &found, &patch, &[]);
+            self.replace(FOLD_CONSTANTS.into(), false, &found, &patch);
         }
     }
 
@@ -158,6 +161,12 @@ impl<'a> Saturation<'a, '_> {
                     let progress = &mut self.rules[number];
                     let rule = progress.rule;
                     if progress.is_stopped || distance > rule.depth() {
+                        continue;
+                    }
+                    // Until there is a near miss to tell of, even a search that must fail is made.
+                    if (progress.has_matched || progress.closest.is_some())
+                        && !matcher.may_pass_root(rule, form)
+                    {
                         continue;
                     }
                     let search = matcher.search(rule, class, form);
@@ -209,16 +218,16 @@ impl<'a> Saturation<'a, '_> {
         }
         let rule = self.rules[number].rule;
         let node = first_name(origins(self.forms.graph(), &self.log, &found.roots()[0].1));
-        match rule.replacement(self.forms, found) {
-            Ok((patch, inputs)) => {
+        let patch = self.patches.entry((number, found.signature(self.forms)));
+        match &*patch.or_insert_with(|| Rc::new(rule.replacement(self.forms, found))).clone() {
+            Ok(patch) => {
                 self.refusals.insert((number, node), None);
-                let is_new =
-                    self.replace(rule.name.clone(), self.options.forces(rule), found, &patch, &inputs);
+                let is_new = self.replace(rule.name.clone(), self.options.forces(rule), found, patch);
                 self.rules[number].applications += usize::from(is_new);
                 return is_new;
             }
             Err(Failure::Refused(refusal)) => {
-                self.refusals.entry((number, node)).or_insert(Some(("rewrite".into(), refusal)));
+                self.refusals.entry((number, node)).or_insert(Some(("rewrite".into(), refusal.clone())));
             }
             Err(Failure::IllTyped(error)) => {
                 let heading = format!("the replacement of rule `{}` is ill-typed", rule.name);
@@ -232,15 +241,8 @@ impl<'a> Saturation<'a, '_> {
         false
     }
 
-    fn replace(
-        &mut self,
-        rule: Arc<str>,
-        is_forced: bool,
-        found: &Match,
-        patch: &Graph,
-        inputs: &[Id],
-    ) -> bool {
-        let added = self.forms.graft(patch, inputs, Source::Application(self.log.len()));
+    fn replace(&mut self, rule: Arc<str>, is_forced: bool, found: &Match, patch: &Graph) -> bool {
+        let added = self.forms.graft(patch, found, Source::Application(self.log.len()));
         let mut is_new = false;
         for ((root, _), (class, _)) in found.roots().iter().zip(&added) {
             is_new |= self.forms.union(*root, *class);

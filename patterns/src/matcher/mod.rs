@@ -11,6 +11,7 @@ use std::rc::Rc;
 
 use egg::Id;
 use readings::Reading;
+pub(crate) use readings::Readings;
 use rustc_hash::FxHashMap;
 use tensmith_ir::Op;
 use tensmith_ir::text::{AttributeKind, Datum, Function, SourceSpan};
@@ -38,6 +39,10 @@ pub struct Match {
     forms: Vec<Form>,
 }
 
+/// All that a replacement depends on.
+#[derive(PartialEq, Eq, Hash)]
+pub struct Signature(Vec<u32>, Vec<Option<Datum>>);
+
 /// Where a pattern broke off.
 pub struct Miss<'a> {
     /// How many of its calls had matched.
@@ -57,13 +62,9 @@ pub struct Search<'a> {
     pub was_cut_short: bool,
 }
 
-type ReadingKey = (&'static str, u32, u32);
-
 /// Searches one state of an e-graph, and remembers what it has worked out about it.
 pub struct Matcher<'a> {
     forms: &'a Forms<'a>,
-    /// By function, op and type of the first operand.
-    readings: FxHashMap<ReadingKey, Rc<[Vec<Datum>]>>,
     siblings: FxHashMap<(Id, *const Pattern), Vec<Id>>,
 }
 
@@ -93,7 +94,12 @@ struct Attempt<'m, 'a, 'r> {
 impl<'a> Matcher<'a> {
     /// A matcher for a rebuilt e-graph.
     pub fn new(forms: &'a Forms<'a>) -> Matcher<'a> {
-        Matcher { forms, readings: FxHashMap::default(), siblings: FxHashMap::default() }
+        Matcher { forms, siblings: FxHashMap::default() }
+    }
+
+    /// False if a search at `form` would match no call but the root. Most searches end so, and this is quicker.
+    pub fn may_pass_root(&self, rule: &Rule, form: &Form) -> bool {
+        may_pass(self.forms, &rule.roots[0], form)
     }
 
     /// The matches of `rule` whose first root is `form`, of `class`.
@@ -135,6 +141,44 @@ fn may_match(pattern: &Pattern, op: &Op) -> bool {
         Part::Call(function, ..) => readings::may_read(function, op),
         _ => pattern.children().iter().any(|inner| may_match(inner, op)),
     }
+}
+
+fn may_pass(forms: &Forms<'_>, pattern: &Pattern, form: &Form) -> bool {
+    let Part::Call(function, operands, _) = &pattern.part else {
+        return pattern.children().iter().any(|inner| may_pass(forms, inner, form));
+    };
+    let (op, classes) = (forms.op(form), form.operands());
+    if !readings::may_read(function, op) {
+        return false;
+    }
+    if operands.iter().any(is_number) && classes.iter().all(|&class| forms.splat(class).is_none()) {
+        return false;
+    }
+    let places = |position: usize| {
+        if op.is_commutative() { classes } else { classes.get(position..=position).unwrap_or_default() }
+    };
+    let mut calls = operands.iter().enumerate().filter(|(_, operand)| is_computed(operand)).peekable();
+    // The operand of a slice need not be the form's own.
+    calls.peek().is_none()
+        || function.name == "slice"
+        || calls.any(|(position, call)| places(position).iter().any(|&class| may_hold(forms, call, class)))
+}
+
+/// Whether a call may match `class`, or what that is a view of.
+fn may_hold(forms: &Forms<'_>, pattern: &Pattern, class: Id) -> bool {
+    let has_op = |class: Id| forms.of(class).iter().any(|form| may_match(pattern, forms.op(form)));
+    let is_view_of_op = |form: &Form| matches!(forms.op(form), Op::View(_)) && has_op(form.operands()[0]);
+    match &pattern.part {
+        Part::Call(function, ..) => {
+            function.name == "viewed" || has_op(class) || forms.of(class).iter().any(is_view_of_op)
+        }
+        Part::Named(..) | Part::Either(_) => pattern.children().iter().any(|x| may_hold(forms, x, class)),
+        _ => true,
+    }
+}
+
+fn is_computed(pattern: &Pattern) -> bool {
+    matches!(pattern.part, Part::Call(..) | Part::Named(..) | Part::Either(_))
 }
 
 fn is_number(pattern: &Pattern) -> bool {
@@ -214,7 +258,10 @@ impl<'a, 'r> Attempt<'_, 'a, 'r> {
         let candidates =
             if self.matched.is_empty() { std::slice::from_ref(self.first) } else { forms.of(class) };
         self.miss(pattern, class, None);
-        for form in candidates.iter().filter(|form| readings::may_read(function, forms.op(form))) {
+        // A form that reads its own class, as `zeros * 2` does, would give up a factor again and again.
+        let is_candidate =
+            |form: &&Form| readings::may_read(function, forms.op(form)) && !form.operands().contains(&class);
+        for form in candidates.iter().filter(is_candidate) {
             for reading in self.matcher.read(function, form) {
                 self.matched.push(form);
                 self.reading(pattern, class, function, (operands, attributes), &reading);
@@ -380,6 +427,18 @@ impl Match {
     /// What the variable at this position stands for.
     pub fn binding(&self, variable: usize) -> &Binding {
         &self.bindings[variable]
+    }
+
+    /// The tensors among the bindings, in order.
+    pub fn tensors(&self) -> impl Iterator<Item = Id> {
+        self.bindings.iter().filter_map(|x| if let Binding::Value(class) = x { Some(*class) } else { None })
+    }
+
+    /// The types of the roots and the tensors, and the other bindings. The layers of a model repeat them.
+    pub fn signature(&self, forms: &Forms<'_>) -> Signature {
+        let classes = self.roots.iter().map(|&(root, _)| root).chain(self.tensors());
+        let datum = |binding: &Binding| if let Binding::Datum(x) = binding { Some(x.clone()) } else { None };
+        Signature(classes.map(|x| forms.type_number(x)).collect(), self.bindings.iter().map(datum).collect())
     }
 
     /// What matches of one rule share if one of them is enough: the root and the bindings, or the

@@ -6,17 +6,21 @@
 use std::rc::Rc;
 
 use egg::Id;
+use rustc_hash::FxHashMap;
 use tensmith_ir::text::{Attribute, AttributeKind, Datum, Function, describe};
 use tensmith_ir::{Dim, Layer, Op, Span, Type, View};
 
 use super::Matcher;
 use crate::functions::{is_view, with_rows_of};
-use crate::{Form, Part, Pattern};
+use crate::{Form, Pattern};
 
 /// How many other readers of a tensor are tried as the whole that a slice was taken from.
 const WHOLES_LIMIT: usize = 64;
 /// The longest axis that is searched for repeats.
 const REPEAT_LIMIT: i64 = 4096;
+
+/// The values of the attributes in each way to read an op: by function, op and type of the first operand.
+pub(crate) type Readings = FxHashMap<(&'static str, u32, u32), Rc<[Vec<Datum>]>>;
 
 /// One way to read a form.
 pub(super) struct Reading<'a> {
@@ -41,7 +45,7 @@ pub(super) fn may_read(function: &Function, op: &Op) -> bool {
 impl<'a> Matcher<'a> {
     /// The ways to read `form`, which [`may_read`] allows, as `function`.
     pub(super) fn read(
-        &mut self,
+        &self,
         function: &'static Function,
         form: &'a Form,
     ) -> impl Iterator<Item = Reading<'a>> + use<'a> {
@@ -73,7 +77,7 @@ impl<'a> Matcher<'a> {
         own.chain(of_wholes)
     }
 
-    fn attributes(&mut self, function: &'static Function, form: &Form) -> Rc<[Vec<Datum>]> {
+    fn attributes(&self, function: &'static Function, form: &Form) -> Rc<[Vec<Datum>]> {
         let forms = self.forms;
         let first = form.operands().first().filter(|_| !function.attributes.is_empty());
         let key =
@@ -85,22 +89,22 @@ impl<'a> Matcher<'a> {
                 describe(op, source).into_iter().map(|(_, values)| filled(function, values, source)).collect()
             }
         };
-        self.readings.entry(key).or_insert_with(|| read().into()).clone()
+        forms.readings.borrow_mut().entry(key).or_insert_with(|| read().into()).clone()
     }
 
     /// The source of `class`, if that is a broadcast and `pattern` may match there.
-    pub(super) fn behind_broadcast(&mut self, pattern: &Pattern, class: Id) -> Option<Id> {
+    pub(super) fn behind_broadcast(&self, pattern: &Pattern, class: Id) -> Option<Id> {
         let forms = self.forms;
-        if !matches!(pattern.part, Part::Call(..) | Part::Named(..) | Part::Either(_)) {
+        if !super::is_computed(pattern) {
             return None;
         }
-        let broadcast = Function::named("broadcast")?;
         let is_plausible = |source: &Form| super::may_match(pattern, forms.op(source));
         let views = forms.of(class).iter().filter(|form| matches!(forms.op(form), Op::View(_)));
         let mut views = views.filter(|form| {
             form.operands()[0] != class && forms.of(form.operands()[0]).iter().any(is_plausible)
         });
-        views.find(|form| !self.attributes(broadcast, form).is_empty()).map(|form| form.operands()[0])
+        let broadcast = || Function::named("broadcast").expect("a function of the text form");
+        views.find(|form| !self.attributes(broadcast(), form).is_empty()).map(|form| form.operands()[0])
     }
 }
 

@@ -3,7 +3,11 @@
 //! A move gives one class another form, or several at once where one rule replaced them together.
 //! Shared work is counted once, because a move is scored on the graph that it leaves.
 //!
-//! Invariant: a move is made only if it lowers the cost of its window, or a rule is forced.
+//! Planning is the slow part, so a move that changes the number of ops and their unavoidable work in
+//! the same direction is settled without it.
+//!
+//! Invariant: a move is made only if it is such a plain gain, or lowers the cost of its window, or a rule
+//! is forced.
 
 pub(super) mod selection;
 mod window;
@@ -11,7 +15,7 @@ mod window;
 use std::collections::BTreeSet;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use selection::{ClassIndex, Pick, Selection};
+use selection::{Change, ClassIndex, Pick, Selection};
 use tensmith_ir::{Bindings, Graph};
 use window::{Scorer, Window};
 
@@ -40,6 +44,25 @@ pub(super) struct Extractor<'a> {
     pub has_moved: bool,
     scorer: Scorer<'a>,
     requests: &'a Requests,
+    /// The forms that are in some group.
+    grouped: FxHashSet<Pick>,
+}
+
+/// What a move adds to each run: in work that no fusion can remove, and in ops.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Growth {
+    picoseconds: i128,
+    ops: i128,
+}
+
+impl Growth {
+    fn is_plain_gain(self) -> bool {
+        self.ops < 0 && self.picoseconds <= 0
+    }
+
+    fn is_plain_loss(self) -> bool {
+        self.ops > 0 && self.picoseconds >= 0
+    }
 }
 
 /// What a move changes: first the number of forced forms that are left out, then the cost.
@@ -62,17 +85,31 @@ impl<'a> Extractor<'a> {
             has_moved: false,
             scorer: Scorer::new(options, sizes),
             requests,
+            grouped: requests.groups.iter().flatten().copied().collect(),
         }
     }
 
     /// Makes moves until none helps. Readers go before what they read, so that a large pattern is
-    /// tried while its parts are still whole.
+    /// tried while its parts are still whole, and plain gains go before moves that could break one up.
     pub fn improve(&mut self) {
-        let count = self.selection.classes.len();
-        let mut groups = vec![Vec::new(); count];
+        if self.requests.forced.is_empty() {
+            self.sweep(|extractor, class| extractor.take_plain_gain(class));
+        }
+        let mut groups = vec![Vec::new(); self.selection.classes.len()];
         for group in &self.requests.groups {
             group.iter().for_each(|&(class, _)| groups[class].push(group));
         }
+        self.sweep(|extractor, class| extractor.take_best_move(class, &groups[class]));
+    }
+
+    /// The cost of a whole graph, as moves are scored.
+    pub fn cost_of(&self, graph: &Graph) -> u64 {
+        self.scorer.of_graph(graph)
+    }
+
+    /// Visits each class that has a choice, and then again those that the visits name.
+    fn sweep(&mut self, mut visit: impl FnMut(&mut Self, ClassIndex) -> Option<Window>) {
+        let count = self.selection.classes.len();
         let entry = |selection: &Selection<'_>, class: ClassIndex| {
             let has_choice = selection.is_live(class) && selection.classes[class].alternatives.len() > 1;
             has_choice.then(|| (selection.classes[class].rank, class))
@@ -82,7 +119,7 @@ impl<'a> Extractor<'a> {
         while let Some((_, class)) = round.pop_last() {
             if self.selection.is_live(class) && visits[class] < VISITS_PER_CLASS {
                 visits[class] += 1;
-                let window = self.improve_class(class, &groups[class]);
+                let window = visit(self, class);
                 let others = window.iter().flatten().filter_map(|&other| entry(&self.selection, other));
                 next_round.extend(others.filter(|other| !round.contains(other)));
             }
@@ -92,39 +129,89 @@ impl<'a> Extractor<'a> {
         }
     }
 
-    /// The cost of a whole graph, as moves are scored.
-    pub fn cost_of(&self, graph: &Graph) -> u64 {
-        self.scorer.of_graph(graph)
+    /// The forms of `class`, other than the chosen one, that can pay by themselves.
+    fn singles(&self, class: ClassIndex) -> Vec<Pick> {
+        let own = &self.selection.classes[class];
+        let others = (0..own.alternatives.len()).filter(|&other| other != own.chosen);
+        others.map(|other| (class, other)).filter(|pick| !self.grouped.contains(pick)).collect()
+    }
+
+    /// Makes the move at `class` that most plainly helps, and gives the classes that it brought in.
+    fn take_plain_gain(&mut self, class: ClassIndex) -> Option<Window> {
+        let singles = self.singles(class);
+        let gain = |pick: Pick| {
+            let growth = self.complete(&[pick]).then(|| self.growth(&[pick]))?;
+            growth.is_plain_gain().then_some((growth, pick))
+        };
+        let (_, pick) = singles.into_iter().filter_map(gain).min()?;
+        Some(self.commit(&[pick]).born.into_iter().collect())
     }
 
     /// Makes the best move at `class`, if one helps, and gives its window.
-    fn improve_class(&mut self, class: ClassIndex, groups: &[&Vec<Pick>]) -> Option<Window> {
-        let singles = (0..self.selection.classes[class].alternatives.len()).map(|other| vec![(class, other)]);
+    fn take_best_move(&mut self, class: ClassIndex, groups: &[&Vec<Pick>]) -> Option<Window> {
+        let mut moves: Vec<Vec<Pick>> = self.singles(class).into_iter().map(|pick| vec![pick]).collect();
+        for &group in groups {
+            let is_open = |&(member, form): &Pick| {
+                self.selection.is_live(member) && self.selection.classes[member].chosen != form
+            };
+            let picks: Vec<Pick> = group.iter().copied().filter(is_open).collect();
+            // A group is tried once, at the member that is visited first.
+            let members = picks.iter().map(|&(member, _)| (self.selection.classes[member].rank, member));
+            if members.max().is_some_and(|(_, first)| first == class) {
+                moves.push(picks);
+            }
+        }
         let mut tried: Vec<(Loss, Vec<Pick>)> = Vec::new();
-        for mut picks in singles.chain(groups.iter().map(|&group| group.clone())) {
-            picks.retain(|&(class, other)| {
-                self.selection.is_live(class) && self.selection.classes[class].chosen != other
-            });
-            if !picks.is_empty() && self.complete(&picks) {
-                tried.push((self.try_move(&picks), picks));
+        for picks in moves {
+            if self.complete(&picks) {
+                tried.push((self.loss(&picks), picks));
             }
         }
         let best = tried.iter().min_by_key(|(loss, _)| *loss).filter(|(loss, _)| *loss < Loss::default());
         let floor = best.map_or(0, |(loss, _)| loss.picoseconds);
-        // Groups come last, so theirs is the margin that stays for their forms.
         for (loss, picks) in &tried {
             let margin = u64::try_from((loss.picoseconds - floor).max(0)).unwrap_or(u64::MAX);
             self.margins.extend(picks.iter().map(|&pick| (pick, margin)));
         }
-        let (_, picks) = best?;
+        let change = self.commit(&best?.1);
+        Some(window::around(&self.selection, &change))
+    }
+
+    fn commit(&mut self, picks: &[Pick]) -> Change {
         self.complete(picks);
         let change = self.selection.switch(picks);
         self.selection.settle(&change);
         self.has_moved = true;
-        Some(window::around(&self.selection, &change))
+        change
     }
 
-    fn try_move(&mut self, picks: &[Pick]) -> Loss {
+    fn growth(&mut self, picks: &[Pick]) -> Growth {
+        let change = self.selection.switch(picks);
+        let (classes, mut growth) = (&self.selection.classes, Growth::default());
+        let chosen = |&class: &ClassIndex| (class, classes[class].chosen);
+        let gained = picks.iter().copied().chain(change.born.iter().map(chosen)).map(|pick| (pick, 1));
+        let lost =
+            change.replaced.iter().copied().chain(change.died.iter().map(chosen)).map(|pick| (pick, -1));
+        for (pick, sign) in gained.chain(lost) {
+            if let Some(floor) = self.scorer.floor(&self.selection, pick) {
+                growth.picoseconds += sign * i128::from(floor);
+                growth.ops += sign;
+            }
+        }
+        self.selection.undo(&change);
+        growth
+    }
+
+    fn loss(&mut self, picks: &[Pick]) -> Loss {
+        match self.requests.forced.is_empty().then(|| self.growth(picks)) {
+            Some(growth) if growth.is_plain_loss() => {
+                Loss { forced: 0, picoseconds: growth.picoseconds.max(1) }
+            }
+            _ => self.planned_loss(picks),
+        }
+    }
+
+    fn planned_loss(&mut self, picks: &[Pick]) -> Loss {
         let change = self.selection.switch(picks);
         let window = window::around(&self.selection, &change);
         let after = self.score(&window);

@@ -9,12 +9,12 @@ use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use tensmith_ir::{Bindings, Graph, Input, Node, Op, Origins, Output, Value};
 
-use super::selection::{Change, ClassIndex, Selection, push};
+use super::selection::{Change, ClassIndex, Pick, Selection, push};
 use crate::cost;
 use crate::rewrite::RewriteOptions;
 
 /// How many unchanged neighbours are planned along with a move.
-const NEIGHBOURS: usize = 24;
+const NEIGHBOURS: usize = 12;
 /// How many views and constants behind those are.
 const BACKDROP: usize = 64;
 /// A value with more possible readers than this is in memory whatever the move does.
@@ -132,6 +132,18 @@ impl<'a> Scorer<'a> {
             );
         }
         total
+    }
+
+    /// The least time that a form adds to a run, or `None` if it computes nothing there.
+    pub fn floor(&self, selection: &Selection<'_>, (class, alternative): Pick) -> Option<u64> {
+        let (class, classes) = (&selection.classes[class], &selection.classes);
+        let alternative = &class.alternatives[alternative];
+        let is_prepared = class.is_constant && alternative.operands().iter().all(|&x| classes[x].is_constant);
+        if is_prepared || alternative.operands().is_empty() || matches!(alternative.op, Op::View(_)) {
+            return None;
+        }
+        let operands: Vec<_> = alternative.operands().iter().map(|&operand| classes[operand].ty).collect();
+        Some(cost::floor(alternative.op, &operands, class.ty, &self.options.target, self.sizes))
     }
 
     /// The time of one form alone, for a first guess among forms that are not in the program.

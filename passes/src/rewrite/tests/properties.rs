@@ -1,0 +1,114 @@
+//! Seeded properties of the whole library at work, on programs that are made for its rules.
+
+use std::collections::HashMap;
+
+use egg::Id;
+use rand::SeedableRng;
+use rand::seq::{IndexedRandom, SliceRandom};
+use rand_chacha::ChaCha8Rng;
+use tensmith_ir::random_program::Case;
+use tensmith_ir::schedule::DeviceId;
+use tensmith_ir::{Origins, Output, Value};
+use tensmith_patterns::Form;
+use tensmith_patterns::check::{difference, program_like};
+
+use super::*;
+use crate::lower::{Fusion, LowerOptions, lower};
+
+/// Parts of models, programs in the shape of each rule's pattern, and programs of random ops.
+fn cases(for_each_rule: usize, random: u64) -> Vec<Case> {
+    let library = RuleSet::builtin();
+    let written =
+        library::PROGRAMS.iter().map(|(_, program, _)| text::parse(program).unwrap()).map(|graph| {
+            let small: Vec<_> = graph.symbols().iter().map(|symbol| (symbol.name().to_owned(), 2)).collect();
+            let sizes = graph.typical_sizes(&small);
+            (graph, sizes)
+        });
+    let like = |rule| (0..200).filter_map(move |seed| program_like(rule, seed)).take(for_each_rule);
+    let programs = written.chain(library.rules().iter().flat_map(|rule| like(rule)));
+    let with_inputs = |(seed, (graph, sizes)): (usize, (Graph, Bindings))| {
+        let values = if seed % 2 == 0 { Values::Plain } else { Values::Special };
+        let inputs = sample_inputs(&graph, &sizes, seed as u64, values).ok()?;
+        interpret::run(&graph, &inputs).is_ok().then_some(Case { graph, inputs })
+    };
+    programs.enumerate().filter_map(with_inputs).chain((0..random).map(Case::random)).collect()
+}
+
+fn options(seed: usize, numerics: Numerics) -> RewriteOptions {
+    let target = if seed % 3 == 2 { Target::soft(GpuKind::Cuda) } else { Target::cpu() };
+    RewriteOptions { numerics, ..RewriteOptions::new(target) }
+}
+
+/// Two graphs with an output for each class that has a choice: as it was given, and as a random member
+/// computes it from random members of the classes below.
+fn with_random_members(forms: &Forms<'_>, random: &mut ChaCha8Rng) -> [Graph; 2] {
+    let (mut given, mut values) = (forms.graph().clone(), HashMap::<Id, Value>::new());
+    let mut graph = given.clone();
+    let mut build = |class: Id, form: &Form, values: &HashMap<Id, Value>| match (forms.op(form), form.source)
+    {
+        (
+            Op::Input(_) | Op::BindDim(_) | Op::If(_) | Op::Loop(_) | Op::Result { .. },
+            Source::Given(value),
+        ) => Some(value),
+        (op, _) => {
+            let operands = form.operands().iter().map(|x| values.get(x).copied()).collect::<Option<_>>()?;
+            let (ty, origins) = (forms.ty(class).clone(), Origins::default());
+            Some(graph.push_typed(Node { op: op.clone(), operands, ty, origins }))
+        }
+    };
+    let mut waiting = forms.classes();
+    while !waiting.is_empty() {
+        waiting.retain(|&class| {
+            let value = build(class, forms.of(class).choose(random).unwrap(), &values);
+            value.map(|value| values.insert(class, value)).is_none()
+        });
+    }
+    let mut outputs = [Vec::new(), Vec::new()];
+    for class in forms.classes().into_iter().filter(|&class| forms.of(class).len() > 1) {
+        let Some(&original) = forms.values(class).choose(random) else { continue };
+        let member = build(class, forms.of(class).choose(random).unwrap(), &values).unwrap();
+        for (outputs, value) in outputs.iter_mut().zip([original, member]) {
+            outputs.push(Output { name: format!("class{class}"), value });
+        }
+    }
+    [given.outputs, graph.outputs] = outputs;
+    [given.compacted(), graph.compacted()]
+}
+
+#[test]
+fn the_members_of_a_class_are_equal_in_the_interpreter() {
+    let (library, mut random, mut compared) = (RuleSet::builtin(), ChaCha8Rng::seed_from_u64(0), 0);
+    for (seed, case) in cases(6, 100).iter().enumerate() {
+        for numerics in [Numerics::Exact, Numerics::Reassociate] {
+            let mut forms = Forms::new(&case.graph);
+            let mut trace = Trace::default();
+            saturate::saturate(&mut forms, &library, &options(seed, numerics), &mut trace);
+            assert!(trace.warnings.is_empty(), "{case}\n{:?}", trace.warnings);
+            let [given, members] = with_random_members(&forms, &mut random);
+            let case = Case { graph: given, inputs: case.inputs.clone() };
+            if let Some(difference) = difference(numerics, None, &case, &members).unwrap() {
+                panic!("under `{numerics}`, {difference}\n{case}\n{members}");
+            }
+            compared += members.outputs.len();
+        }
+    }
+    assert!(compared > 200, "only {compared} classes had a choice");
+}
+
+#[test]
+fn the_order_of_the_rules_changes_no_schedule() {
+    let (library, mut random) = (RuleSet::builtin(), ChaCha8Rng::seed_from_u64(0));
+    let mut names: Vec<&str> = library.rules().iter().map(|rule| &*rule.name).collect();
+    for (seed, case) in cases(1, 20).iter().enumerate() {
+        let options = options(seed, Numerics::ALL[seed % Numerics::ALL.len()]);
+        let schedule = |rules: &RuleSet| {
+            let (graph, trace) = optimize(&case.graph, rules, &options);
+            assert!(trace.warnings.is_empty(), "{case}\n{:?}", trace.warnings);
+            let (targets, numerics) = (vec![options.target.clone()], options.numerics);
+            let lowering = LowerOptions { targets, numerics, fusion: Fusion::On };
+            format!("{graph}\n{}", lower(&graph, &vec![DeviceId::HOST; graph.len()], &lowering).unwrap())
+        };
+        names.shuffle(&mut random);
+        assert_eq!(schedule(&library.only(names.iter().copied()).unwrap()), schedule(&library), "{case}");
+    }
+}

@@ -1,0 +1,302 @@
+//! Builds one call of a pattern: what to ask of its operands, and values for its attributes.
+
+use tensmith_ir::text::{AttributeKind, Datum, Function, Item, SourceSpan};
+use tensmith_ir::{BinaryOp, CompareOp, DType, Dim, Expr, ReduceOp, Type, UnaryOp};
+
+use super::choices::Topic;
+use super::instance::Instance;
+use crate::functions::is_view;
+use crate::{AttributePattern, Part, Pattern};
+
+/// A call, and the values of its attributes so far.
+pub(super) struct Site<'p> {
+    pub span: SourceSpan,
+    pub function: &'static Function,
+    pub operands: &'p [Pattern],
+    attributes: &'p [AttributePattern],
+    values: Vec<Option<Datum>>,
+}
+
+impl Site<'_> {
+    pub fn topic(&self, topic: &'static str) -> Topic {
+        Topic::new(self.span, topic)
+    }
+}
+
+fn is_number(pattern: &Pattern) -> bool {
+    matches!(pattern.part, Part::Literal(_) | Part::Number(_))
+}
+
+/// `ty` with another size on one axis.
+pub(super) fn resized(ty: &Type, axis: usize, size: Dim) -> Option<Type> {
+    let mut ty = ty.clone();
+    *ty.shape.get_mut(axis)? = size;
+    Some(ty)
+}
+
+impl<'g> Instance<'_, '_, 'g> {
+    pub fn call(
+        &mut self,
+        span: SourceSpan,
+        function: &'static Function,
+        operands: &[Pattern],
+        attributes: &[AttributePattern],
+        wanted: &Type,
+    ) -> Option<Expr<'g>> {
+        let site = &mut Site { span, function, operands, attributes, values: vec![None; attributes.len()] };
+        let built = match function.name {
+            _ if is_view(function) => vec![self.viewed(site, wanted)?],
+            "matmul" | "bmm" | "addmm" | "baddbmm" => self.factors(site, wanted)?,
+            "conv" => self.convolved(site, wanted)?,
+            "attention" => self.attended(site, wanted)?,
+            "concat" | "gather" | "scatter" | "update" | "pad" => self.moved(site, wanted)?,
+            _ => self.elementwise(site, wanted)?,
+        };
+        let first = built.first().map_or(wanted.clone(), |first| first.ty());
+        for (position, attribute) in function.attributes.iter().enumerate() {
+            if site.values[position].is_none() {
+                let proposal = self.proposal(site, position, &first, wanted);
+                self.attribute(site, attribute.name, proposal);
+            }
+        }
+        let (built, values): (Vec<Item<'g>>, Vec<Datum>) =
+            (built.into_iter().map(Item::Tensor).collect(), site.values.drain(..).flatten().collect());
+        let result = function.build(self.g, &built, &values, "").ok()?;
+        self.calls += 1;
+        Some(result)
+    }
+
+    /// The value of an attribute: what the pattern says, or else `proposal`.
+    pub fn attribute(&mut self, site: &mut Site<'_>, name: &str, proposal: Datum) -> Datum {
+        let Some(position) = site.function.attributes.iter().position(|attribute| attribute.name == name)
+        else {
+            return proposal;
+        };
+        let value = match (&site.values[position], &site.attributes[position]) {
+            (Some(settled), _) => settled.clone(),
+            (None, AttributePattern::Default) => {
+                site.function.attributes[position].default.clone().unwrap_or(Datum::Absent)
+            }
+            (None, pattern) => self.settle(pattern, proposal),
+        };
+        site.values[position].insert(value).clone()
+    }
+
+    fn settle(&mut self, pattern: &AttributePattern, proposal: Datum) -> Datum {
+        match pattern {
+            AttributePattern::Any | AttributePattern::Default => proposal,
+            AttributePattern::Literal(value) => value.clone(),
+            AttributePattern::Variable(variable) => {
+                match self.bound[*variable].get_or_insert(Item::Datum(proposal)) {
+                    Item::Datum(value) => value.clone(),
+                    Item::Tensor(_) => Datum::Absent,
+                }
+            }
+            AttributePattern::List(items) => {
+                // A list that is too short gives its last item again.
+                let proposed = proposal.as_list().unwrap_or(&[]);
+                let item =
+                    |at: usize| proposed.get(at).or(proposed.last()).cloned().unwrap_or(Datum::Integer(1));
+                Datum::List(
+                    items.iter().enumerate().map(|(at, pattern)| self.settle(pattern, item(at))).collect(),
+                )
+            }
+        }
+    }
+
+    /// An axis among `rank`, counted from the front.
+    pub fn axis(&mut self, site: &mut Site<'_>, name: &'static str, rank: usize) -> Option<usize> {
+        let proposal = rank.checked_sub(1 + self.choose.below(site.topic(name), rank))?;
+        let axis = self.attribute(site, name, proposal.into()).as_integer()?;
+        usize::try_from(if axis < 0 { axis + rank as i64 } else { axis }).ok().filter(|&axis| axis < rank)
+    }
+
+    /// A value for an attribute that the operands do not have to suit.
+    fn proposal(&mut self, site: &Site<'_>, position: usize, first: &Type, wanted: &Type) -> Datum {
+        let (attribute, rank) = (&site.function.attributes[position], first.rank());
+        let topic = site.topic(attribute.name);
+        let mut list = |len: usize, options: &[usize]| {
+            Datum::list((0..len).map(|at| self.choose.pick(topic.nth(at), options)).collect::<Vec<_>>())
+        };
+        match attribute.kind {
+            AttributeKind::Counts => list(rank.saturating_sub(2), &[1, 1, 1, 2]),
+            AttributeKind::Sizes => list(rank.saturating_sub(2), &[0, 0, 0, 1]),
+            AttributeKind::Axis => rank.saturating_sub(1 + self.choose.below(topic, rank)).into(),
+            AttributeKind::Axes => {
+                let one = rank.saturating_sub(1 + self.choose.below(topic, rank));
+                Datum::list((0..rank).filter(|&axis| axis == one || self.choose.rarely(topic.nth(axis), 5)))
+            }
+            AttributeKind::Size => wanted.shape.last().copied().unwrap_or_else(|| self.size(topic)).into(),
+            AttributeKind::Real if attribute.name == "epsilon" => {
+                self.choose.pick(topic, &[1e-5, 0.5, 0.0]).into()
+            }
+            AttributeKind::Real => self.number(topic, &[]).into(),
+            AttributeKind::Flag => Datum::Bool(attribute.name == "keep" || self.choose.rarely(topic, 2)),
+            AttributeKind::DType => Datum::DType(wanted.dtype),
+            AttributeKind::Name => Datum::Name(match site.function.name {
+                "unary" => self.choose.pick(topic, UnaryOp::ALL).name().into(),
+                "binary" => self.choose.pick(topic, BinaryOp::ALL).name().into(),
+                _ if self.choose.rarely(topic.nth(0), 2) => {
+                    self.choose.pick(topic, ReduceOp::ALL).name().into()
+                }
+                _ => return Datum::Absent,
+            }),
+            _ => Datum::Integer(1),
+        }
+    }
+
+    /// Pointwise ops, and those that work along an axis. Numbers come last, to take the others' dtype.
+    fn elementwise(&mut self, site: &Site<'_>, wanted: &Type) -> Option<Vec<Expr<'g>>> {
+        let name = site.function.name;
+        let mut asked = wanted.clone();
+        if matches!(name, "cast" | "bitcast" | "argsort") || CompareOp::from_name(name).is_some() {
+            asked.dtype = self.dtype(site.topic("operand"));
+        }
+        let mut built = vec![None; site.operands.len()];
+        let tensors = site.operands.iter().filter(|operand| !is_number(operand)).count().max(1);
+        let mut order: Vec<usize> = (0..built.len()).collect();
+        order.sort_by_key(|&position| {
+            (is_number(&site.operands[position]), site.function.own_dtype(position).is_some())
+        });
+        for (turn, position) in order.into_iter().enumerate() {
+            let (pattern, own_dtype) = (&site.operands[position], site.function.own_dtype(position));
+            let shape = match pattern.part {
+                _ if turn == 0 && tensors == 1 => asked.shape.clone(),
+                Part::Literal(_) | Part::Number(_) => Vec::new(),
+                Part::Call(..) | Part::Named(..) | Part::Either(_)
+                    if self.choose.rarely(site.topic("smaller").nth(position), 5) =>
+                {
+                    self.narrowed(site.topic("narrow").nth(position), &asked.shape)
+                }
+                _ => asked.shape.clone(),
+            };
+            let operand = self.part(pattern, &Type::new(own_dtype.unwrap_or(asked.dtype), shape))?;
+            if turn == 0 {
+                // The others follow the first, unless that is smaller than was asked and can be broadcast.
+                let is_smaller = operand.rank() <= asked.rank()
+                    && operand
+                        .shape()
+                        .iter()
+                        .rev()
+                        .zip(asked.shape.iter().rev())
+                        .all(|(a, b)| a == b || *a == Dim::ONE);
+                let shape = if is_smaller && !self.choose.rarely(site.topic("follow"), 4) {
+                    asked.shape
+                } else {
+                    operand.shape()
+                };
+                asked = Type::new(if own_dtype.is_some() { asked.dtype } else { operand.dtype() }, shape);
+            }
+            built[position] = Some(operand);
+        }
+        built.into_iter().collect()
+    }
+
+    /// The type to ask of the first operand of a product, whose dtype may differ from the result's.
+    fn multiplied(&mut self, site: &Site<'_>, wanted: &Type, depth: Dim) -> Option<Type> {
+        let out = site
+            .function
+            .attributes
+            .iter()
+            .zip(site.attributes)
+            .find(|(attribute, _)| attribute.name == "out");
+        let differs = out.is_some_and(|(_, pattern)| !matches!(pattern, AttributePattern::Default))
+            && self.choose.rarely(site.topic("mixed"), 4);
+        let mut asked = resized(wanted, wanted.rank().checked_sub(1)?, depth)?;
+        asked.dtype = if differs { self.dtype(site.topic("operand")) } else { wanted.dtype };
+        Some(asked)
+    }
+
+    fn factors(&mut self, site: &Site<'_>, wanted: &Type) -> Option<Vec<Expr<'g>>> {
+        let (name, [bias @ .., a, b]) = (site.function.name, site.operands) else { return None };
+        let depth = self.size(site.topic("depth"));
+        let asked = self.multiplied(site, wanted, depth).filter(|asked| asked.rank() >= 2)?;
+        let a = self.part(a, &asked)?;
+        let [ref batch @ .., _, depth] = a.shape()[..] else { return None };
+        let is_batched = matches!(name, "bmm" | "baddbmm")
+            || (name == "matmul" && self.choose.rarely(site.topic("batched"), 2));
+        let columns = [depth, *wanted.shape.last()?];
+        let b = self.part(b, &Type::new(a.dtype(), batch.iter().filter(|_| is_batched).chain(&columns)))?;
+        let product = resized(&a.ty(), a.rank() - 1, *b.shape().last()?)?;
+        bias.iter().map(|bias| self.part(bias, &product)).chain([Some(a), Some(b)]).collect()
+    }
+
+    fn convolved(&mut self, site: &mut Site<'_>, wanted: &Type) -> Option<Vec<Expr<'g>>> {
+        let groups = self.choose.pick(site.topic("groups"), &[1usize, 1, 2]);
+        let groups = self.attribute(site, "groups", groups.into()).as_size()?;
+        let channels = groups * self.choose.pick(site.topic("depth"), &[1, 2, 3]);
+        let asked = self.multiplied(site, wanted, channels).filter(|asked| asked.rank() >= 3)?;
+        let x = self.part(&site.operands[0], &asked)?;
+        let spatial = x.rank().checked_sub(2)?;
+        let taps: Vec<Dim> = (0..spatial)
+            .map(|axis| self.choose.pick(site.topic("taps").nth(axis), &[1, 1, 2, 2, 3]).into())
+            .collect();
+        // Windows that tile the input are a case of their own.
+        if self.choose.rarely(site.topic("tiles"), 3) {
+            self.attribute(site, "strides", Datum::list(taps.iter().copied()));
+        }
+        let shape = [&[*wanted.shape.last()?], &taps[..], &[x.shape().last()?.exact_div(groups)?]].concat();
+        Some(vec![x, self.part(&site.operands[1], &Type::new(x.dtype(), shape))?])
+    }
+
+    fn attended(&mut self, site: &Site<'_>, wanted: &Type) -> Option<Vec<Expr<'g>>> {
+        let depth = self.same_or_other(site.topic("depth"), *wanted.shape.last()?);
+        let q = self.part(&site.operands[0], &resized(wanted, wanted.rank() - 1, depth)?)?;
+        let [ref batch @ .., heads, queries, depth] = q.shape()[..] else { return None };
+        let of = |tail: [Dim; 3]| Type::new(q.dtype(), batch.iter().chain(&tail));
+        let groups = self
+            .choose
+            .pick(site.topic("groups"), &[heads, heads, Dim::ONE, heads.exact_div(2).unwrap_or(heads)]);
+        let keys = self.same_or_other(site.topic("keys"), queries);
+        let k = self.part(&site.operands[1], &of([groups, keys, depth]))?;
+        let [.., groups, keys, _] = k.shape()[..] else { return None };
+        let mut built = vec![q, k, self.part(&site.operands[2], &of([groups, keys, *wanted.shape.last()?]))?];
+        let is_there = |mask: &&Pattern| {
+            !matches!(mask.part, Part::Optional(_)) || self.choose.rarely(site.topic("masked"), 2)
+        };
+        if let Some(mask) = site.operands.get(3).filter(is_there) {
+            built.push(self.part(mask, &of([heads, queries, keys]))?);
+        }
+        Some(built)
+    }
+
+    /// The ops whose operands agree on every axis but one, and `pad`.
+    fn moved(&mut self, site: &mut Site<'_>, wanted: &Type) -> Option<Vec<Expr<'g>>> {
+        let (first, rest) = site.operands.split_first()?;
+        if site.function.name == "pad" {
+            let x = self.part(first, wanted)?;
+            for side in ["before", "after"] {
+                let widths: Vec<usize> = (0..x.rank())
+                    .map(|axis| self.choose.pick(site.topic(side).nth(axis), &[0, 0, 0, 1, 2]))
+                    .collect();
+                self.attribute(site, side, Datum::list(widths));
+            }
+            return Some(vec![x, self.part(&rest[0], &Type::scalar(x.dtype()))?]);
+        }
+        let axis = self.axis(site, "axis", wanted.rank())?;
+        let (whole, pieces) = (wanted.shape[axis], site.operands.len());
+        let (own, other) = match site.function.name {
+            "gather" => (self.size(site.topic("data")), whole),
+            "concat"
+                if let Some(share) =
+                    whole.exact_div(pieces).filter(|_| !self.choose.rarely(site.topic("uneven"), 3)) =>
+            {
+                (share, share)
+            }
+            "concat" => ((whole - (pieces - 1)).maximum(1), Dim::ONE),
+            "update" => (whole, whole.floor_div(2)),
+            _ => (whole, self.size(site.topic("count"))),
+        };
+        let start = self.choose.pick(site.topic("start"), &[Dim::ZERO, own - other]);
+        self.attribute(site, "start", start.into());
+        let mut built = vec![self.part(first, &resized(wanted, axis, own)?)?];
+        for (position, pattern) in (1..).zip(rest) {
+            let mut asked = resized(&built[0].ty(), axis, other)?;
+            if site.function.own_dtype(position).is_some() {
+                asked.dtype = self.choose.pick(site.topic("index"), &[DType::I64, DType::I64, DType::I32]);
+            }
+            built.push(self.part(pattern, &asked)?);
+        }
+        Some(built)
+    }
+}

@@ -1,0 +1,208 @@
+//! Builds a program from a rule's pattern, by giving its variables values.
+//!
+//! Each part is asked for a type, which is only a hint: a name that is bound already keeps its own.
+//! A program that comes out ill-typed, or that the pattern does not match, is simply not used.
+
+use tensmith_ir::interpret::{Values, sample_tensor};
+use tensmith_ir::text::{Datum, Item};
+use tensmith_ir::{Bindings, Builder, DType, Dim, Expr, Graph, Symbol, Type, contiguous_strides};
+
+use super::choices::{Chooser, Topic};
+use crate::{Part, Pattern, Rule};
+
+/// The most elements of any one value, which keeps the interpreter quick.
+const MAX_ELEMENTS: i64 = 400;
+
+/// A program under construction.
+pub(super) struct Instance<'a, 'c, 'g> {
+    pub g: &'g Builder,
+    pub choose: &'a mut Chooser<'c>,
+    /// What each variable of the rule stands for so far.
+    pub bound: Vec<Option<Item<'g>>>,
+    /// The values to try for a number.
+    pub numbers: &'a [f64],
+    rule: &'a Rule,
+    /// How many calls have been built.
+    pub calls: usize,
+}
+
+/// A verified program and sizes for its symbols, or how many calls were built before one did not fit.
+pub(super) fn program(
+    rule: &Rule,
+    numbers: &[f64],
+    choose: &mut Chooser<'_>,
+) -> Result<(Graph, Bindings), usize> {
+    let g = Builder::new();
+    g.set_origins(Default::default());
+    let mut instance =
+        Instance { g: &g, choose, bound: vec![None; rule.variables.len()], numbers, rule, calls: 0 };
+    instance.roots().ok_or(instance.calls)
+}
+
+impl<'g> Instance<'_, '_, 'g> {
+    fn roots(&mut self) -> Option<(Graph, Bindings)> {
+        let rank = self.choose.pick(Topic::general("rank"), &[0, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5]);
+        let shape: Vec<Dim> = (0..rank).map(|axis| self.size(Topic::general("shape").nth(axis))).collect();
+        let mut wanted = Type::new(self.dtype(Topic::general("dtype")), shape);
+        for (position, root) in self.rule.roots.iter().enumerate() {
+            let result = self.part(root, &wanted)?;
+            // Guards about users need a root with a user. This one loses no information.
+            let is_used = self.choose.rarely(Topic::general("user").nth(position), 2);
+            let used = if result.dtype() == DType::Bool { !result } else { -result };
+            let name = if self.rule.roots.len() == 1 { "result".into() } else { format!("result{position}") };
+            self.g.output(&name, if is_used { used } else { result });
+            if let Some(last) = wanted.shape.last_mut() {
+                *last = self.same_or_other(Topic::new(root.span, "next root"), *last);
+            }
+        }
+        let shared = self
+            .choose
+            .below(Topic::general("shared"), 8 * self.bound.len())
+            .checked_sub(7 * self.bound.len());
+        if let Some(Some(Item::Tensor(shared))) = shared.and_then(|variable| self.bound.get(variable)) {
+            self.g.output("shared", *shared);
+        }
+        let sizes = self.bind_symbols();
+        let graph = self.g.finish().ok()?;
+        let is_small = |ty: &Type| sizes.eval(ty.element_count()).is_ok_and(|count| count <= MAX_ELEMENTS);
+        let fits = graph.nodes().all(|(_, node)| is_small(&node.ty));
+        fits.then_some((graph, sizes))
+    }
+
+    /// Gives each symbol a value, and an input that has it as a whole axis.
+    fn bind_symbols(&mut self) -> Bindings {
+        let mut sizes = Bindings::new();
+        for symbol in self.g.inspect(Graph::symbols) {
+            let size = self.choose.pick(Topic::general(symbol.name()), &[1, 2, 3, 4, 0]).max(symbol.least());
+            sizes.bind(symbol, size).expect("the size is in range");
+            if !self.g.inspect(|graph| graph.signature().any(|input| input.ty.shape.contains(&symbol.into())))
+            {
+                self.g.input(&self.g.unique_name("sizes"), DType::Bool, [symbol]);
+            }
+        }
+        sizes
+    }
+
+    /// Few enough values that sizes often coincide, as a square matrix's do.
+    pub fn size(&mut self, topic: Topic) -> Dim {
+        match self.choose.pick(topic, &[1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 0, -1, -2]) {
+            -1 => Symbol::ranged("m", 1, Symbol::LARGEST).into(),
+            -2 => Dim::named("n"),
+            size => size.into(),
+        }
+    }
+
+    pub fn same_or_other(&mut self, topic: Topic, size: Dim) -> Dim {
+        if self.choose.rarely(topic, 2) { self.size(topic.nth(0)) } else { size }
+    }
+
+    pub fn dtype(&mut self, topic: Topic) -> DType {
+        use DType::*;
+        let weighted = [
+            F32, F32, F32, F32, F32, F32, F32, I32, I32, F16, F16, BF16, F64, Bool, I8, U8, I64, I16, U16,
+            U32, U64,
+        ];
+        self.choose.pick(topic, &weighted)
+    }
+
+    /// A shape that broadcasts to `shape`.
+    pub fn narrowed(&mut self, topic: Topic, shape: &[Dim]) -> Vec<Dim> {
+        let (rank, kept) = (shape.len(), self.choose.below(topic, 2 * shape.len()));
+        // Half of the time one axis alone varies, as in a bias or a scale.
+        let mut varies = |axis: usize| {
+            if kept < rank { axis == rank - 1 - kept } else { self.choose.rarely(topic.nth(axis), 2) }
+        };
+        let narrow: Vec<Dim> =
+            (0..rank).map(|axis| if varies(axis) { shape[axis] } else { Dim::ONE }).collect();
+        let drops = self.choose.rarely(topic.nth(rank), 2);
+        narrow.into_iter().skip_while(|&size| drops && size == Dim::ONE).collect()
+    }
+
+    /// A number, which may be one of the sizes of `beside` or its reciprocal, as in a mean.
+    pub fn number(&mut self, topic: Topic, beside: &[Dim]) -> f64 {
+        let size = self
+            .choose
+            .rarely(topic.nth(0), 6)
+            .then(|| beside.iter().rev().nth(self.choose.below(topic.nth(1), beside.len())));
+        match size.flatten().and_then(|size| size.as_const()) {
+            Some(size) if self.choose.rarely(topic.nth(2), 3) => 1.0 / size as f64,
+            Some(size) => size as f64,
+            None => self.choose.pick(topic, self.numbers),
+        }
+    }
+
+    pub fn part(&mut self, pattern: &Pattern, wanted: &Type) -> Option<Expr<'g>> {
+        let topic = |topic| Topic::new(pattern.span, topic);
+        let splat =
+            |number: &Datum| Some(number.to_expr(self.g, wanted.dtype, "").ok()?.broadcast(&wanted.shape));
+        let (variable, made) = match &pattern.part {
+            Part::Any => return self.leaf(pattern, "any", wanted),
+            Part::Literal(number) => return splat(number),
+            Part::Either(parts) => {
+                let chosen = self.choose.below(topic("either"), parts.len());
+                return self.part(&parts[chosen], wanted);
+            }
+            Part::Call(function, operands, attributes) => {
+                return self.call(pattern.span, function, operands, attributes, wanted);
+            }
+            Part::Tensor(variable)
+            | Part::Optional(variable)
+            | Part::Named(variable, _)
+            | Part::Number(variable)
+                if let Some(known) = &self.bound[*variable] =>
+            {
+                return match known {
+                    Item::Tensor(tensor) => Some(*tensor),
+                    Item::Datum(number) => splat(number),
+                };
+            }
+            Part::Number(variable) => {
+                let widest = self
+                    .bound
+                    .iter()
+                    .flatten()
+                    .find_map(|item| if let Item::Tensor(x) = item { Some(x.shape()) } else { None });
+                let number = self.number(topic("number"), &widest.unwrap_or_default());
+                self.bound[*variable] = Some(Item::Datum(number.into()));
+                return self.part(pattern, wanted);
+            }
+            Part::Named(variable, inner) => (*variable, self.part(inner, wanted)?),
+            Part::Tensor(variable) | Part::Optional(variable) => {
+                (*variable, self.leaf(pattern, &self.rule.variables[*variable].name, wanted)?)
+            }
+        };
+        self.bound[variable] = Some(Item::Tensor(made));
+        Some(made)
+    }
+
+    /// A tensor of this type, in any of the guises that guards tell apart.
+    fn leaf(&mut self, pattern: &Pattern, name: &str, wanted: &Type) -> Option<Expr<'g>> {
+        let (g, topic) = (self.g, |topic| Topic::new(pattern.span, topic));
+        let (name, dtype) = (g.unique_name(name), wanted.dtype);
+        let shape = if self.choose.rarely(topic("broadcast"), 3) {
+            self.narrowed(topic("narrow"), &wanted.shape)
+        } else {
+            wanted.shape.clone()
+        };
+        let source = match (self.choose.below(topic("guise"), 12), Bindings::new().eval_shape(&shape)) {
+            (5..=7, Ok(sizes)) if sizes.iter().product::<usize>() <= MAX_ELEMENTS as usize => {
+                g.weight(&name, sample_tensor(dtype, &sizes, pattern.span.start as u64, Values::Plain).ok()?)
+            }
+            (8, _) => {
+                g.input(&name, if dtype == DType::F32 { DType::F64 } else { DType::F32 }, &shape).cast(dtype)
+            }
+            (9, _) => {
+                let reversed: Vec<usize> = (0..shape.len()).rev().collect();
+                g.input(&name, dtype, shape.iter().rev()).permute(&reversed)
+            }
+            (10, _) if !shape.is_empty() => {
+                let mut strides = contiguous_strides(&shape);
+                strides[0] = Dim::ZERO;
+                g.strided_input(&name, dtype, &shape, &strides)
+            }
+            (11, _) => g.scalar(dtype, self.number(topic("splat"), &[])),
+            _ => g.input(&name, dtype, &shape),
+        };
+        Some(source.broadcast(&wanted.shape))
+    }
+}

@@ -1,0 +1,324 @@
+//! Tests rules with no test written: makes programs that match, and runs both sides in the interpreter.
+//!
+//! Programs that get further (built, matched, admitted by more guards) are varied to get further still,
+//! so a rule with narrow guards is reached too.
+//!
+//! Invariant: the search is seeded, and counts attempts and not time, so a rule's report never changes.
+
+mod calls;
+mod choices;
+mod instance;
+mod judge;
+mod report;
+mod views;
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use choices::{Choices, Chooser, Topic};
+pub use judge::difference;
+use judge::{Finding, judge};
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use report::{Counterexample, Flaw};
+pub use report::{GuardRole, RuleCheck};
+use tensmith_ir::interpret::{Values, sample_inputs};
+use tensmith_ir::random_program::Case;
+use tensmith_ir::text::{Item, Syntax};
+use tensmith_ir::{Bindings, Builder, GpuKind, Graph, Numerics, Target};
+
+use crate::guards::Setting;
+use crate::replace::spliced;
+use crate::{Clause, Condition, Failure, Forms, Matcher, Rule, functions};
+
+/// Attempts to make one program in which a rule fires, before it is taken never to.
+const PATIENCE: usize = 10_000;
+
+/// Attempts for each program that is asked for.
+const ATTEMPTS_PER_PROGRAM: usize = 10;
+
+/// Checks each rule on up to `programs` programs in which it fires, using every core.
+pub fn check(rules: &[Arc<Rule>], programs: usize) -> Vec<RuleCheck> {
+    let (next, checks) = (AtomicUsize::new(0), vec![OnceLock::new(); rules.len()]);
+    let work = || {
+        while let Some((rule, slot)) = rules.iter().zip(&checks).nth(next.fetch_add(1, Ordering::Relaxed)) {
+            slot.get_or_init(|| Checker::new(rule).check(programs));
+        }
+    };
+    std::thread::scope(|scope| {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        (0..cores.min(rules.len())).for_each(|_| drop(scope.spawn(work)));
+    });
+    checks.into_iter().filter_map(OnceLock::into_inner).collect()
+}
+
+/// A seeded program in the shape of the rule's pattern, if this seed gives one. The guards may refuse it.
+pub fn program_like(rule: &Rule, seed: u64) -> Option<(Graph, Bindings)> {
+    let none = Choices::default();
+    instance::program(rule, &Checker::new(rule).numbers, &mut Chooser::new(&none, Some(seed))).ok()
+}
+
+struct Checker<'a> {
+    rule: &'a Rule,
+    numbers: Vec<f64>,
+    targets: [Target; 3],
+}
+
+/// How far an attempt got. Later is better.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Progress {
+    Built { calls: usize },
+    Unmatched,
+    Matched { passed: usize },
+    Fired,
+}
+
+/// One program, and what the rule does with it.
+struct Attempt {
+    choices: Choices,
+    progress: Progress,
+    /// Why it got no further.
+    obstacle: String,
+    program: Option<(Graph, Bindings, usize)>,
+    /// Each rewritten graph or typing error, with the one guard that stands in its way, if one does.
+    rewrites: Vec<(Option<usize>, Result<Graph, String>)>,
+}
+
+impl<'a> Checker<'a> {
+    fn new(rule: &'a Rule) -> Checker<'a> {
+        let mut numbers = vec![1.0, 2.0, 0.0, 0.5, -1.0, 3.0, 0.0, 1.0, -0.0, 0.3, 1e-5, -4.0, 100.0];
+        numbers.extend([1e5, f64::INFINITY, f64::NEG_INFINITY, f64::NAN]);
+        // Reassociating moves overflow, so only `exact` is held to the extremes of a dtype.
+        if rule.numerics == Numerics::Exact {
+            numbers.extend([f32::MIN.into(), 1e-30]);
+        }
+        rule.guards.iter().for_each(|clause| numbers_of(clause, &mut numbers));
+        Checker {
+            rule,
+            numbers,
+            targets: [Target::cpu(), Target::soft(GpuKind::Cuda), Target::soft(GpuKind::Xpu)],
+        }
+    }
+
+    fn check(&self, wanted: usize) -> RuleCheck {
+        let rule = self.rule;
+        let mut report = RuleCheck {
+            rule: rule.name.clone(),
+            numerics: rule.numerics,
+            programs: 0,
+            guards: Vec::new(),
+            flaw: None,
+        };
+        let mut roles = vec![(GuardRole::Untested, 0); rule.guards.len()];
+        let mut random = ChaCha8Rng::seed_from_u64(0);
+        let (mut best, mut obstacle, mut parents) =
+            (Progress::Built { calls: 0 }, String::new(), vec![Choices::default()]);
+        let (mut attempts, mut limit) = (0, PATIENCE);
+        while attempts < limit && report.programs < wanted {
+            attempts += 1;
+            // Recent parents are varied, so that the search wanders away from the first that it found.
+            let recent = &parents[parents.len().saturating_sub(8)..];
+            let parent = recent.choose(&mut random).filter(|_| random.random_ratio(4, 5));
+            let attempt = self.attempt(
+                &parent.map_or_else(Choices::default, |parent| parent.loosened(&mut random)),
+                Some(random.random()),
+            );
+            let (mut is_compared, seeds) = (false, attempts as u64..attempts as u64 + 1);
+            for (guard, rewrite) in &attempt.rewrites {
+                if guard.is_some_and(|guard| roles[guard].0 == GuardRole::Protects || roles[guard].1 > wanted)
+                {
+                    continue;
+                }
+                match (guard, self.finding(&attempt, rewrite, seeds.clone())) {
+                    (_, Finding::Nothing) => {}
+                    (None, Finding::Agree) => is_compared = true,
+                    (None, Finding::Differ(..)) => {
+                        return RuleCheck {
+                            flaw: Some(Flaw::Wrong(self.shrunk(&attempt, seeds.start))),
+                            ..report
+                        };
+                    }
+                    (Some(guard), Finding::Agree) => roles[*guard] = (GuardRole::Policy, roles[*guard].1 + 1),
+                    (Some(guard), Finding::Differ(..)) => roles[*guard].0 = GuardRole::Protects,
+                }
+            }
+            if is_compared && report.programs == 0 {
+                limit = wanted.saturating_mul(ATTEMPTS_PER_PROGRAM).saturating_add(attempts);
+            }
+            report.programs += usize::from(is_compared);
+            if attempt.progress > best {
+                parents.clear();
+            }
+            if attempt.progress >= best {
+                (best, obstacle) = (attempt.progress, attempt.obstacle);
+                parents.push(attempt.choices);
+            }
+        }
+        if report.programs == 0 {
+            return RuleCheck {
+                flaw: Some(Flaw::NeverFires(format!("the closest of {attempts} attempts: {obstacle}"))),
+                ..report
+            };
+        }
+        RuleCheck {
+            guards: rule
+                .guards
+                .iter()
+                .zip(roles)
+                .map(|(clause, (role, _))| (clause.text.clone(), role))
+                .collect(),
+            ..report
+        }
+    }
+
+    fn attempt(&self, earlier: &Choices, seed: Option<u64>) -> Attempt {
+        let (rule, mut choose) = (self.rule, Chooser::new(earlier, seed));
+        let program = instance::program(rule, &self.numbers, &mut choose);
+        let target = choose.below(Topic::general("device"), self.targets.len());
+        let setting = Setting {
+            target: &self.targets[target],
+            unfuse_half: choose.rarely(Topic::general("unfuse half"), 3),
+        };
+        let (progress, obstacle) = match program {
+            Ok(_) => (
+                Progress::Unmatched,
+                "the builder simplifies the pattern into something that it does not match",
+            ),
+            Err(calls) => {
+                (Progress::Built { calls }, "no operands were found that fit the functions of the pattern")
+            }
+        };
+        let mut attempt = Attempt {
+            choices: choose.made,
+            progress,
+            obstacle: obstacle.into(),
+            program: None,
+            rewrites: Vec::new(),
+        };
+        if let Ok((graph, sizes)) = program {
+            self.rewrite(&graph, setting, &mut attempt);
+            attempt.program = Some((graph, sizes, target));
+        }
+        attempt
+    }
+
+    fn rewrite(&self, graph: &Graph, setting: Setting<'_>, attempt: &mut Attempt) {
+        /// Commutative operands and axes of size 1 give one program many matches that are all alike.
+        const MATCHES: usize = 4;
+        let (rule, forms) = (self.rule, Forms::new(graph));
+        let (mut matcher, mut matches) = (Matcher::new(&forms), Vec::new());
+        for class in forms.classes().into_iter().rev() {
+            for form in forms.of(class).iter().filter(|form| rule.may_match(forms.op(form))) {
+                matches.extend(matcher.search(rule, class, form).matches);
+            }
+        }
+        for found in matches.iter().take(MATCHES) {
+            let (mut refusing, mut obstacle) =
+                (Vec::new(), "no inputs were found that the program accepts".to_owned());
+            while let Err((guard, refusal)) = rule.admit(&forms, found, setting, &refusing) {
+                obstacle = format!("`{}` refused, because {refusal}", rule.guards[guard].text);
+                refusing.push(guard);
+            }
+            let rewrite = match (refusing.len() <= 1).then(|| rule.replacement(&forms, found)) {
+                Some(Ok(patch)) => spliced(&forms, found, &patch).map(Ok),
+                Some(Err(Failure::IllTyped(error))) => Some(Err(error.to_string())),
+                Some(Err(Failure::Refused(refusal))) if refusing.is_empty() => {
+                    obstacle = refusal.to_string();
+                    None
+                }
+                _ => None,
+            };
+            let fired = refusing.is_empty() && rewrite.is_some();
+            let progress = if fired {
+                Progress::Fired
+            } else {
+                Progress::Matched { passed: rule.guards.len() - refusing.len() }
+            };
+            if progress > attempt.progress {
+                (attempt.progress, attempt.obstacle) = (progress, obstacle);
+            }
+            attempt.rewrites.extend(rewrite.map(|rewrite| (refusing.first().copied(), rewrite)));
+        }
+    }
+
+    fn finding(
+        &self,
+        attempt: &Attempt,
+        rewrite: &Result<Graph, String>,
+        seeds: std::ops::Range<u64>,
+    ) -> Finding {
+        let Some((graph, sizes, _)) = &attempt.program else { return Finding::Nothing };
+        match rewrite
+            .as_ref()
+            .map_err(String::clone)
+            .and_then(|after| after.verify().map(|()| after).map_err(|error| error.to_string()))
+        {
+            Ok(after) => judge(self.rule, graph, after, sizes, seeds),
+            Err(error) => Finding::Differ(
+                sample_inputs(graph, sizes, seeds.start, Values::Plain).unwrap_or_default(),
+                error,
+            ),
+        }
+    }
+
+    /// The simplest program near this one that the rule also gets wrong, with the plainest inputs.
+    fn shrunk(&self, first: &Attempt, seed: u64) -> Counterexample {
+        /// A smaller tensor is less likely to hold the value that matters, so more inputs are tried.
+        const SEEDS: u64 = 24;
+        let failure = |attempt: &Attempt| {
+            let mut admitted = attempt.rewrites.iter().filter(|(guard, _)| guard.is_none());
+            admitted.find_map(|(_, rewrite)| match self.finding(attempt, rewrite, seed..seed + SEEDS) {
+                Finding::Differ(inputs, symptom) => Some((
+                    attempt.choices.clone(),
+                    attempt.program.clone()?,
+                    rewrite.clone().ok(),
+                    inputs,
+                    symptom,
+                )),
+                _ => None,
+            })
+        };
+        let (mut smallest, mut has_changed) = (failure(first).expect("the same seed fails again"), true);
+        while std::mem::take(&mut has_changed) {
+            for topic in smallest.0.topics() {
+                if let Some(smaller) =
+                    smallest.0.simpler(topic).iter().find_map(|choices| failure(&self.attempt(choices, None)))
+                {
+                    (smallest, has_changed) = (smaller, true);
+                }
+            }
+        }
+        let (_, (graph, _, target), after, inputs, mut symptom) = smallest;
+        let after = after.filter(|after| after.verify().is_ok());
+        let symptom_of =
+            |case: &Case| difference(self.rule.numerics, self.rule.bound, case, after.as_ref()?).flatten();
+        let case = Case { graph, inputs }
+            .with_plainer_inputs(&mut |case| after.is_none() || symptom_of(case).is_some());
+        symptom = symptom_of(&case).unwrap_or(symptom);
+        let (device, rewritten) = (self.targets[target].name.clone(), after.as_ref().map(Graph::to_string));
+        Counterexample { device, program: case.to_string(), rewritten, symptom }
+    }
+}
+
+/// Adds the numbers that a condition mentions, where its answer turns, and some beyond them.
+fn numbers_of(clause: &Clause, numbers: &mut Vec<f64>) {
+    let mut pending: Vec<&Syntax> = match &clause.condition {
+        Condition::And(pair) | Condition::Or(pair) => {
+            return pair.iter().for_each(|inner| numbers_of(inner, numbers));
+        }
+        Condition::Not(inner) => return numbers_of(inner, numbers),
+        Condition::Guard(_, arguments) => arguments.iter().collect(),
+        Condition::Compare(_, a, b) => vec![a, b],
+        Condition::Flag(_) => return,
+    };
+    while let Some(syntax) = pending.pop() {
+        match functions::scope(&Builder::new()).item(syntax) {
+            Ok(Item::Datum(datum)) => numbers.extend(datum.as_real().into_iter().flat_map(|x| [x, 2.0 * x])),
+            _ => pending.extend(syntax.children()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

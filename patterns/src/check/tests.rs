@@ -1,0 +1,125 @@
+use tensmith_ir::{Refusal, text};
+
+use super::*;
+use crate::RuleSet;
+use crate::guards::Parameter;
+
+/// Fewer than the command tries, since tests are built without optimization.
+const QUICK: usize = 80;
+const PROGRAMS: usize = 300;
+
+fn checked(mut set: RuleSet, class: &str, body: &str) -> RuleCheck {
+    let rules = set.add_text("test.rules", &format!("rule planted: {class} {{ {body} }}")).unwrap();
+    check(rules, PROGRAMS).remove(0)
+}
+
+#[test]
+fn the_library_is_right() {
+    let checks = check(RuleSet::builtin().rules(), QUICK);
+    let failed: Vec<String> =
+        checks.iter().filter(|check| !check.passed()).map(RuleCheck::to_string).collect();
+    assert!(failed.is_empty(), "\n{}", failed.join("\n\n"));
+}
+
+#[test]
+fn each_planted_mistake_is_caught_with_a_small_program() {
+    let unfuse = "match baddbmm(bias, a, b, alpha, beta)";
+    #[rustfmt::skip]
+    let cases = [
+        ("alpha dropped", "reassociate", &*format!("{unfuse} when beta != 0, not is_half(a) rewrite beta * bias + bmm(a, b)")),
+        ("beta dropped", "reassociate", &format!("{unfuse} when beta != 0, not is_half(a) rewrite bias + alpha * bmm(a, b)")),
+        ("bias read when beta is 0", "reassociate", &format!("{unfuse} when not is_half(a), alpha == 1, beta == 0 or beta == 1 rewrite beta * bias + bmm(a, b)")),
+        ("reassociation declared exact", "exact", &format!("{unfuse} when alpha == 1, beta == 1 rewrite bias + bmm(a, b)")),
+        ("an addend that widens the result", "reassociate", "match bmm(a, b) + c when is_float(a) rewrite baddbmm(c, a, b)"),
+        ("any permutation as a transpose", "exact", "match y = permute(x, _) when rank(x) >= 2, shape(y) == shape(x), dim(x, -1) == dim(x, -2) rewrite transpose(x)"),
+        ("softmax over another axis", "reassociate", "match e = exp(x - max(x, [a])), e / sum(e, [b]) rewrite softmax(x, a)"),
+        ("times zero", "reassociate", "match x * 0 rewrite 0"),
+        ("plus zero", "exact", "match x + 0 rewrite x"),
+        ("minus itself", "reassociate", "match x - x rewrite 0"),
+        ("equal to itself", "exact", "match x == x rewrite true"),
+        ("a cast round trip", "reassociate", "match cast(cast(x, _), back) when back == dtype(x) rewrite x"),
+        ("integer division distributed", "reassociate", "match (a + b) / c when is_integer(a) rewrite a / c + b / c"),
+        ("any reciprocal", "exact", "match x / const(c) when is_float(x) rewrite x * (1 / c)"),
+        ("the root of a square", "finite", "match sqrt(x * x) rewrite x"),
+        ("a comparison negated", "exact", "match !(a < b) rewrite b <= a"),
+        ("factors swapped", "finite", "match a @ b when shape(a) == shape(b) rewrite b @ a"),
+        ("a maximum scaled", "finite", "match max(x * const(c), axes) when is_float(x) rewrite max(x, axes) * c"),
+        ("a sum that may be empty", "reassociate", "match mean(x, [a]) * const(n) when n == dim(x, a) rewrite sum(x, [a])"),
+        ("a slice across a softmax", "exact", "match slice(softmax(x, a), b, start, len) rewrite softmax(slice(x, b, start, len), a)"),
+        ("another GELU", "reassociate", "match gelu(x) rewrite gelu_tanh(x)"),
+        ("a bound too tight", "approximate within 1e-5", "match gelu(x) rewrite gelu_tanh(x)"),
+        ("wrong on one device", "exact", "match abs(x) when on_xpu rewrite x"),
+    ];
+    let mut missed = Vec::new();
+    for (mistake, class, body) in cases {
+        let check = checked(RuleSet::empty(), class, body);
+        let is_small = check.counterexample().is_some_and(|program| {
+            let program = text::parse(program).unwrap();
+            let largest = program.nodes().filter_map(|(_, node)| node.ty.element_count().as_const()).max();
+            program.len() <= 12 && largest <= Some(16)
+        });
+        missed.extend((!is_small).then(|| format!("{mistake}: {check}")));
+    }
+    assert!(missed.is_empty(), "\n{}", missed.join("\n\n"));
+}
+
+#[test]
+fn a_counterexample_shows_the_program_its_inputs_and_the_answer() {
+    let expected = "\
+FAILED  planted: it is not `exact`
+  on cpu, this program
+    # x: f32[] = [-0.0]
+    fn main(x: f32[]) {
+      result: f32[] = x + 0.0
+      return result
+    }
+  becomes
+    fn main(x: f32[]) {
+      return result = x
+    }
+  and then in `result`, element [] is -0.0, but should be 0.0 (1 wrong in all, relative error 0.0e0)";
+    assert_eq!(checked(RuleSet::empty(), "exact", "match x + 0 rewrite x").to_string(), expected);
+}
+
+#[test]
+fn the_same_rules_pass_under_the_right_class() {
+    let cases = [
+        ("finite", "match x * 0 rewrite 0"),
+        ("approximate within 1e-3", "match gelu(x) rewrite gelu_tanh(x)"),
+        ("reassociate", "match (a + b) + c rewrite a + (b + c)"),
+        (
+            "exact",
+            "match slice(softmax(x, a), b, start, len) when a != b rewrite softmax(slice(x, b, start, len), a)",
+        ),
+    ];
+    for (class, body) in cases {
+        let check = checked(RuleSet::empty(), class, body);
+        assert!(check.passed() && check.programs() == PROGRAMS, "{check}");
+    }
+}
+
+#[test]
+fn a_rule_that_never_fires_fails_with_the_reason() {
+    let check = checked(RuleSet::empty(), "exact", "match exp(x) when is_integer(x) rewrite x");
+    assert!(
+        !check.passed() && check.to_string().contains("`is_integer(x)` refused, because `x` is"),
+        "{check}"
+    );
+}
+
+#[test]
+fn each_guard_is_dropped_in_turn_rust_guards_included() {
+    let mut set = RuleSet::empty();
+    let is_positive = |arguments: &crate::guards::Arguments<'_>| match arguments.number(0)? {
+        number if number > 0.0 && number.is_finite() => Ok(()),
+        number => Err(Refusal::new(format!("{number} is not positive"))),
+    };
+    set.add_guard("is_positive", &[Parameter::Number], is_positive).unwrap();
+    let check = checked(
+        set,
+        "finite",
+        "match exp(max(x * const(c), axes)) when is_positive(c), on_gpu, is_float(x) rewrite exp(max(x, axes) * c)",
+    );
+    let roles: Vec<GuardRole> = check.guards().map(|(_, role)| role).collect();
+    assert_eq!(roles, [GuardRole::Protects, GuardRole::Policy, GuardRole::Untested], "{check}");
+}

@@ -1,0 +1,159 @@
+//! Builds the operand of a view in a pattern, with attributes that take it to the type that is wanted.
+
+use tensmith_ir::text::Datum;
+use tensmith_ir::{Dim, Expr, Span, Type, View};
+
+use super::calls::{Site, resized};
+use super::instance::Instance;
+
+/// What a view that the pattern leaves open is made to be.
+const KINDS: &[&str] = &["reshape", "reshape", "permute", "permute", "slice", "broadcast", "flip"];
+
+impl<'g> Instance<'_, '_, 'g> {
+    pub fn viewed(&mut self, site: &mut Site<'_>, wanted: &Type) -> Option<Expr<'g>> {
+        let (name, rank) = (site.function.name, wanted.rank());
+        let with_shape = |shape: Vec<Dim>| Type::new(wanted.dtype, shape);
+        let asked = match name {
+            "unsqueeze" => {
+                let axis = self.axis(site, "axis", rank)?;
+                with_shape([&wanted.shape[..axis], &wanted.shape[axis + 1..]].concat())
+            }
+            "squeeze" => {
+                let axis = self.axis(site, "axis", rank + 1)?;
+                with_shape([&wanted.shape[..axis], &[Dim::ONE], &wanted.shape[axis..]].concat())
+            }
+            "transpose" => {
+                let (first, second) =
+                    (self.axis(site, "first", rank.checked_sub(1)?), self.axis(site, "second", rank)?);
+                // A negative axis in the pattern counts from the back of all the axes.
+                let (first, mut shape) = (self.axis(site, "first", rank).or(first)?, wanted.shape.clone());
+                shape.swap(first, second);
+                with_shape(shape)
+            }
+            "repeat" => {
+                let (axis, times) =
+                    (self.axis(site, "axis", rank)?, self.choose.pick(site.topic("times"), &[2usize, 3]));
+                let times = self.attribute(site, "times", times.into()).as_size()?;
+                resized(wanted, axis, wanted.shape[axis].exact_div(times)?)?
+            }
+            "rows" => {
+                let (&width, leading) = wanted.shape.split_last()?;
+                let kind = self.choose.pick(site.topic("kind"), KINDS);
+                let source = self.source_shape(site, kind, leading)?;
+                let x = self.part(&site.operands[0], &with_shape([&source[..], &[width]].concat()))?;
+                let picks = self.view_toward(site, kind, x.shape().split_last()?.1, leading)?;
+                self.attribute(site, "layout", Datum::View(picks));
+                return Some(x);
+            }
+            _ => {
+                let kind = if matches!(name, "view" | "viewed") {
+                    self.choose.pick(site.topic("kind"), KINDS)
+                } else {
+                    name
+                };
+                let source = self.source_shape(site, kind, &wanted.shape)?;
+                let x = self.part(&site.operands[0], &with_shape(source))?;
+                let view = self.view_toward(site, kind, &x.shape(), &wanted.shape)?;
+                self.attribute(site, "shape", Datum::list(view.shape().iter().copied()));
+                self.attribute(site, "strides", Datum::list(view.top().strides.iter().copied()));
+                self.attribute(site, "offset", view.top().offset.into());
+                self.attribute(site, "layout", Datum::View(view));
+                return Some(x);
+            }
+        };
+        self.part(&site.operands[0], &asked)
+    }
+
+    fn permutation(&mut self, site: &mut Site<'_>, rank: usize) -> Option<Vec<usize>> {
+        let proposal = Datum::list(self.choose.order(site.topic("order"), rank));
+        let order = self.attribute(site, "order", proposal);
+        let from_front =
+            |axis: &Datum| usize::try_from(axis.as_integer()?.checked_rem_euclid(rank as i64)?).ok();
+        let order: Vec<usize> = order.as_list()?.iter().map(from_front).collect::<Option<_>>()?;
+        (order.len() == rank && (0..rank).all(|axis| order.contains(&axis))).then_some(order)
+    }
+
+    /// The start and the step of a slice, and how many elements it leaves after its last.
+    fn margins(&mut self, site: &mut Site<'_>) -> Option<(Dim, i64, i64)> {
+        let (start, step) = (
+            self.choose.pick(site.topic("start"), &[0usize, 1, 2]),
+            self.choose.pick(site.topic("step"), &[1usize, 1, 1, 2]),
+        );
+        let (start, step) = (
+            self.attribute(site, "start", start.into()).as_size()?,
+            self.attribute(site, "step", step.into()).as_integer()?,
+        );
+        Some((start, step, self.choose.pick(site.topic("rest"), &[0, 1, 2])))
+    }
+
+    /// A shape that a view of this kind can take to `shape`.
+    fn source_shape(&mut self, site: &mut Site<'_>, kind: &str, shape: &[Dim]) -> Option<Vec<Dim>> {
+        let (mut source, rank) = (shape.to_vec(), shape.len());
+        match kind {
+            "broadcast" => source = self.narrowed(site.topic("narrow"), shape),
+            "permute" => self
+                .permutation(site, rank)?
+                .into_iter()
+                .zip(shape)
+                .for_each(|(axis, &size)| source[axis] = size),
+            "slice" => {
+                let (axis, (start, step, rest)) = (self.axis(site, "axis", rank)?, self.margins(site)?);
+                source[axis] = start + shape[axis] * step + rest;
+            }
+            "reshape" => source = self.regrouped(site, shape),
+            _ => {}
+        }
+        Some(source)
+    }
+
+    /// The same number of elements: with two axes merged or swapped, one split, or an axis of 1 added.
+    fn regrouped(&mut self, site: &Site<'_>, shape: &[Dim]) -> Vec<Dim> {
+        let (mut shape, at) = (shape.to_vec(), self.choose.below(site.topic("at"), shape.len()));
+        match (self.choose.below(site.topic("regroup"), 5), &shape[at.min(shape.len())..]) {
+            (0 | 1, &[outer, inner, ..]) => drop(shape.splice(at..at + 2, [outer * inner])),
+            (2, [_, _, ..]) => shape.swap(at, at + 1),
+            (3, &[size, ..]) if let Some(half) = size.exact_div(2) => {
+                drop(shape.splice(at..=at, [half, 2.into()]))
+            }
+            _ => shape.insert(at, Dim::ONE),
+        }
+        shape
+    }
+
+    /// A view of this kind of `source`, with the shape `wanted` if it can have it.
+    fn view_toward(
+        &mut self,
+        site: &mut Site<'_>,
+        kind: &str,
+        source: &[Dim],
+        wanted: &[Dim],
+    ) -> Option<View> {
+        Some(match kind {
+            "permute" => View::permutation(source, &self.permutation(site, source.len())?),
+            "broadcast" => {
+                let fits = source.len() <= wanted.len()
+                    && source.iter().rev().zip(wanted.iter().rev()).all(|(a, b)| a == b || *a == Dim::ONE);
+                View::broadcast(
+                    source,
+                    &if fits { wanted.to_vec() } else { [&[Dim::from(2)], source].concat() },
+                )
+            }
+            "slice" => {
+                let (axis, (start, step, rest)) =
+                    (self.axis(site, "axis", source.len())?, self.margins(site)?);
+                let len = (source[axis] - start - rest).floor_div(step);
+                let len = self
+                    .attribute(site, "len", len.into())
+                    .as_size()
+                    .filter(|len| len.at_least(0).is_yes())?;
+                View::slice(source, axis, Span { start, len, step })
+            }
+            "flip" => {
+                let axis = self.axis(site, "axis", source.len())?;
+                View::slice(source, axis, Span { start: source[axis] - 1, len: source[axis], step: -1 })
+            }
+            _ if Dim::product(source) == Dim::product(wanted) => View::contiguous(wanted),
+            _ => View::contiguous(&self.regrouped(site, source)),
+        })
+    }
+}
