@@ -53,6 +53,7 @@ pub use tensmith_ir::{
     ReducedDim, Scalar, SharedBytes, SortOrder, Symbol, Tensor, TensorError, TensorMut, TensorRef, Type,
     dims,
 };
+pub use tensmith_patterns::check::{GuardRole, RuleCheck};
 pub use tensmith_runtime::CancelToken;
 pub use tensors::Tensors;
 #[doc(hidden)]
@@ -62,6 +63,7 @@ pub use verify::Verification;
 /// The examples in the manual are tests.
 #[cfg(doctest)]
 #[doc = include_str!("../docs/api.md")]
+#[doc = include_str!("../docs/rules.md")]
 #[doc = include_str!("../docs/snapshots.md")]
 struct Manual;
 

@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use tensmith_ir::Refusal;
-use tensmith_patterns::RuleSet;
 use tensmith_patterns::guards::{Arguments, Parameter};
+use tensmith_patterns::{RuleSet, check};
 
-use crate::{Error, Result};
+use crate::{Error, Result, RuleCheck};
 
 /// A set of rewrite rules, for [`Options::rules`](crate::Options::rules). Cloning is cheap.
 ///
@@ -28,6 +28,9 @@ use crate::{Error, Result};
 pub struct Rules(pub(crate) RuleSet);
 
 impl Rules {
+    /// How many programs [`Rules::check`] tests each rule on.
+    pub const CHECKED_PROGRAMS: usize = 500;
+
     /// The library that every compilation uses by default.
     pub fn builtin() -> Rules {
         Rules(RuleSet::builtin())
@@ -66,6 +69,30 @@ impl Rules {
     ) -> Result<Rules> {
         self.0.add_guard(name, parameters, test)?;
         Ok(self)
+    }
+
+    /// Keeps only the rules, or the families of rules, with these names.
+    pub fn only<'a>(self, names: impl IntoIterator<Item = &'a str>) -> Result<Rules> {
+        Ok(Rules(self.0.only(names)?))
+    }
+
+    /// Tests each rule by itself, using every core: makes programs that it matches, runs them in the
+    /// interpreter before and after, and holds the answers to the rule's class of numerics.
+    ///
+    /// ```
+    /// let rules = tensmith::Rules::empty().with_text("rule times_zero: exact { match x * 0  rewrite 0 }")?;
+    /// let check = &rules.check()[0];
+    /// assert!(!check.passed(), "NaN times 0 is NaN");
+    /// println!("{check}");
+    /// # Ok::<(), tensmith::Error>(())
+    /// ```
+    pub fn check(&self) -> Vec<RuleCheck> {
+        self.check_on(Rules::CHECKED_PROGRAMS)
+    }
+
+    /// As [`Rules::check`], on up to this many programs for each rule.
+    pub fn check_on(&self, programs: usize) -> Vec<RuleCheck> {
+        check::check(self.0.rules(), programs.max(1))
     }
 
     /// The names of the rules, in the order in which they were added.

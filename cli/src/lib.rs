@@ -25,6 +25,8 @@ enum Command {
     Bench(commands::bench::Bench),
     /// Say which rules fired, which did not and why, and which kernels came out
     Explain(commands::explain::Explain),
+    /// Test rewrite rules on generated programs
+    Check(commands::check::Check),
     /// List, test or time the ops of a device
     Ops(commands::ops::Ops),
     /// Generate text with a language model, in the memory that you have
@@ -41,6 +43,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Ok(Command::Run(command)) => command.execute(),
         Ok(Command::Bench(command)) => command.execute(),
         Ok(Command::Explain(command)) => command.execute(),
+        Ok(Command::Check(command)) => command.execute(),
         Ok(Command::Ops(command)) => command.execute(),
         Ok(Command::Generate(command)) => command.execute(),
         Err(usage) => {

@@ -47,6 +47,10 @@ fn each_line_says_what_it_should() {
         --numerics finite --unfuse-half --disable views --force unfuse_baddbmm_bias --no-fuse --verify";
     let cases = [
         ("run gelu.tir --device soft --verify", 0, "unfuse_baddbmm_bias"),
+        ("check --rule casts,unfuse_addmm_bias --programs 20", 0, "2 rules passed"),
+        ("check wrong.rules", 1, "FAILED  skip_gelu: it is not `exact`"),
+        ("check --rule merge_cats", 1, "the nearest name is `merge_casts`"),
+        ("check gelu.tir", 1, "gelu.tir:1:1: expected `rule`"),
         ("run gelu.tir --no-rewrite", 0, "seeded random values: c f32[8], a f32[2, 64, 4]"),
         (every_flag, 0, "matches the interpreter"),
         ("run gelu.tir --rules wrong.rules --verify", 1, "the rule `skip_gelu` changes the answer"),

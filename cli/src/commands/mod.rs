@@ -1,6 +1,7 @@
 //! The subcommands, one to a file: its arguments, and what it does with them.
 
 pub(crate) mod bench;
+pub(crate) mod check;
 pub(crate) mod explain;
 pub(crate) mod generate;
 pub(crate) mod ops;
