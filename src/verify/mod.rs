@@ -79,7 +79,10 @@ impl Verification {
 impl fmt::Display for Verification {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(blame) = &self.blame else {
-            return write!(f, "matches the interpreter (relative error {:.1e})", self.relative_error());
+            return match self.relative_error() {
+                0.0 => write!(f, "matches the interpreter (no error)"),
+                error => write!(f, "matches the interpreter (relative error {error:.1e})"),
+            };
         };
         writeln!(f, "the answer differs from the interpreter's")?;
         for (name, comparison) in self.outputs.iter().filter(|(_, comparison)| !comparison.agrees()) {

@@ -1,7 +1,7 @@
 //! `explain`, its page, listings, profiles, and what `verify` says of a wrong rule.
 
 use serde_json::Value;
-use tensmith::{Device, Explanation, Listing, Model, Options, Processor, Rules};
+use tensmith::{DType, Device, Explanation, Listing, Model, Options, Processor, Rules};
 
 use crate::harness::{compile, snapshot};
 
@@ -53,23 +53,56 @@ fn a_kernel_reads_the_same_whatever_surrounds_it() {
     assert!(alone.listing_for("w", Listing::Kernels).is_err());
 }
 
+const MARKUP: &str = "</script><img src=x> /* data */";
+
+/// The page for twelve layers whose nodes are named [`MARKUP`], and then a softmax.
+fn page_of_layers() -> String {
+    let model = Model::build(|g| {
+        let (mut x, w) = (g.input("x", DType::F32, [4, 8]), g.input("w", DType::F32, [8, 8]));
+        g.set_origin(MARKUP);
+        (0..12).for_each(|_| x = x.matmul(w).tanh() + x);
+        g.set_origin("head");
+        g.output("y", x.softmax(-1));
+    });
+    tensmith::explain(model.unwrap(), &Options::new()).unwrap().to_html()
+}
+
 #[test]
 fn the_page_folds_layers_and_keeps_names_as_text() {
-    let name = "</script><img src=x onerror=alert(1)> /* data */";
-    let model = Model::build(|g| {
-        let (mut x, w) =
-            (g.input("x", tensmith::DType::F32, [4, 8]), g.input("w", tensmith::DType::F32, [8, 8]));
-        g.set_origin(name);
-        (0..12).for_each(|_| x = x.matmul(w).tanh() + x);
-        g.output("y", x);
-    });
-    let page = tensmith::explain(model.unwrap(), &Options::new()).unwrap().to_html();
+    let page = page_of_layers();
     assert!(!page.contains("<img") && !page.contains(" src=\"") && !page.contains("href="));
     let data = page.split_once("id=\"data\">").unwrap().1.split_once("</script>").unwrap().0;
     let data: Value = serde_json::from_str(data).unwrap();
-    assert_eq!(data["report"]["kernels"][0]["nodes"][0], name);
+    assert_eq!(data["report"]["kernels"][0]["nodes"][0], MARKUP);
     assert_eq!(data["before"]["frames"].to_string(), r#"[{"start":2,"rows":3,"count":12}]"#);
-    assert_eq!(data["before"]["rows"].as_array().unwrap().len(), 5);
+    assert_eq!(data["before"]["rows"].as_array().unwrap().len(), 6);
+}
+
+#[test]
+fn a_browser_draws_the_page_and_answers_a_click() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("page.html");
+    let click = r##"<script>
+      const first = byId("details").textContent;
+      document.querySelector("#after .row:last-of-type").click();
+      const seen = [first, byId("details").textContent, document.querySelector("#after .frame").textContent];
+      document.title = JSON.stringify([...seen, document.images.length]).replaceAll("<", "(").replaceAll(">", ")");
+    </script>"##;
+    std::fs::write(&path, page_of_layers() + click).unwrap();
+    // Containers often cannot give the browser its sandbox. The page is ours, and needs no network.
+    let browser = std::process::Command::new("chromium")
+        .args(["--headless", "--no-sandbox", "--disable-background-networking", "--disable-component-update"])
+        .arg(format!("--user-data-dir={}", folder.path().display()))
+        .args(["--dump-dom".as_ref(), path.as_os_str()])
+        .output();
+    let Ok(browser) = browser else { return eprintln!("skipped: chromium is not installed") };
+    let drawn = String::from_utf8(browser.stdout).unwrap();
+    let seen = drawn.split_once("<title>").unwrap().1.split_once("</title>").unwrap().0;
+    let (first, clicked, repeats, images): (String, String, String, u32) =
+        serde_json::from_str(seen).unwrap();
+    assert!(first.contains("(/script)(img src=x)") && first.contains("tanh(") && images == 0, "{seen}");
+    assert!(clicked.contains("head") && clicked.contains("reduce_max("), "{clicked}");
+    assert_eq!(repeats, "× 12");
 }
 
 #[test]

@@ -7,17 +7,18 @@ use rand::seq::IndexedRandom;
 use rand_chacha::ChaCha8Rng;
 
 use super::Format;
-use super::originals::{Originals, zipped};
+use super::originals::zipped;
 use crate::onnx_files;
 
 /// Small sizes and axes, and the edges of the integer types.
 const NUMBERS: &[i64] =
     &[0, 1, 2, 3, 4, 5, 7, 9, 33, -1, -2, -5, 4097, (1 << 31) - 1, 1 << 32, 1 << 62, i64::MAX, i64::MIN];
 
-pub fn damaged(format: Format, file: &[u8], originals: &Originals, random: &mut ChaCha8Rng) -> Vec<u8> {
-    let mut file = file.to_vec();
+/// One of `originals`, damaged in a few places.
+pub fn damaged(format: Format, originals: &[Vec<u8>], random: &mut ChaCha8Rng) -> Vec<u8> {
+    let mut file = originals.choose(random).unwrap().clone();
     for _ in 0..*[1, 1, 1, 2, 3].choose(random).unwrap() {
-        let donor = originals.of(format).choose(random).unwrap();
+        let donor = originals.choose(random).unwrap();
         let structural = match format {
             _ if random.random_ratio(1, 5) => None,
             Format::Onnx => damage_message(&file, donor, random),

@@ -1,11 +1,13 @@
 //! Damaged model, tensor and rule files get an answer or an error: never a panic, a hang or a signal.
 //!
 //! A case is a function of its number. `TENSMITH_MUTATIONS` chooses them, as a count or as `FIRST..END`.
-//! They run in another process, under limits, and the file of each that fails is kept.
+//! `TENSMITH_MUTATION_MODELS` names a folder of ONNX files to damage in place of the usual originals.
+//! Cases run in another process, under limits, and the file of each that fails is kept.
 
 mod damage;
 mod originals;
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::ops::Range;
 use std::path::Path;
@@ -13,7 +15,6 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use rand::SeedableRng;
-use rand::seq::IndexedRandom;
 use rand_chacha::ChaCha8Rng;
 use tensmith::{Device, ErrorKind, Model, Numerics, Options, Rules, RunOptions, Tensors};
 
@@ -31,7 +32,7 @@ const CLOCK_SECONDS: u32 = 300;
 const RUN_BYTES: u64 = 1 << 20;
 const RUN_TIME: Duration = Duration::from_millis(100);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Format {
     Onnx,
     Npz,
@@ -39,15 +40,16 @@ enum Format {
     Rules,
 }
 
-const FORMATS: [Format; 4] = [Format::Onnx, Format::Npz, Format::Tir, Format::Rules];
-
 #[test]
 fn damaged_files_get_an_answer_or_an_error() {
-    let (mut cases, originals) = (chosen_cases(), Originals::new());
+    let mut cases = chosen_cases();
+    let originals =
+        std::env::var_os("TENSMITH_MUTATION_MODELS").map_or_else(originals::usual, originals::in_folder);
     if std::env::var_os(IS_WORKER).is_some() {
         return cases.for_each(|number| work_on(number, &originals));
     }
-    let (total, mut accepted, mut failures) = (cases.end - cases.start, [0; FORMATS.len()], 0);
+    let (total, mut failures) = (cases.end - cases.start, 0);
+    let mut accepted: BTreeMap<Format, u64> = originals.keys().map(|&format| (format, 0)).collect();
     while !cases.is_empty() {
         let worker = Command::new(std::env::current_exe().unwrap())
             .args(["--exact", "mutation::damaged_files_get_an_answer_or_an_error", "--nocapture"])
@@ -56,7 +58,8 @@ fn damaged_files_get_an_answer_or_an_error() {
             .unwrap();
         for line in String::from_utf8_lossy(&worker.stdout).lines() {
             if let Some((_, verdict)) = line.split_once("verdict: ") {
-                accepted[cases.next().unwrap() as usize % FORMATS.len()] += u64::from(verdict == "accepted");
+                let format = format_of(cases.next().unwrap(), &originals);
+                *accepted.entry(format).or_default() += u64::from(verdict == "accepted");
             }
         }
         if let Some(number) = cases.next() {
@@ -73,20 +76,17 @@ fn damaged_files_get_an_answer_or_an_error() {
             failures += 1;
         }
     }
-    println!("{total} files, {failures} failures; accepted, of each of {FORMATS:?}: {accepted:?}");
+    println!("{total} files, {failures} failures; accepted: {accepted:?}");
     assert_eq!(failures, 0);
     // Damage that is always refused, or never, would test little.
-    let share = 1..total / FORMATS.len() as u64;
-    assert!(total < QUICK_SHARE || accepted.iter().all(|count| share.contains(count)), "{accepted:?}");
+    let share = 1..total / originals.len() as u64;
+    assert!(total < QUICK_SHARE || accepted.values().all(|count| share.contains(count)), "{accepted:?}");
 }
 
 #[test]
 fn the_undamaged_files_are_accepted() {
-    let originals = Originals::new();
-    for format in FORMATS {
-        for file in originals.of(format) {
-            try_file(format, file, Device::cpu()).unwrap();
-        }
+    for (format, files) in originals::usual() {
+        files.iter().for_each(|file| try_file(format, file, Device::cpu()).unwrap());
     }
 }
 
@@ -97,10 +97,13 @@ fn chosen_cases() -> Range<u64> {
     first..end
 }
 
+fn format_of(number: u64, originals: &Originals) -> Format {
+    *originals.keys().nth(number as usize % originals.len()).unwrap()
+}
+
 fn damaged_file(number: u64, originals: &Originals) -> (Format, Vec<u8>) {
-    let (format, mut random) = (FORMATS[number as usize % FORMATS.len()], ChaCha8Rng::seed_from_u64(number));
-    let original = originals.of(format).choose(&mut random).unwrap();
-    (format, damage::damaged(format, original, originals, &mut random))
+    let format = format_of(number, originals);
+    (format, damage::damaged(format, &originals[&format], &mut ChaCha8Rng::seed_from_u64(number)))
 }
 
 fn work_on(number: u64, originals: &Originals) {

@@ -1,6 +1,8 @@
 //! The valid files that get damaged.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{Cursor, Write};
+use std::path::Path;
 
 use tensmith::{DType, Scalar, Tensor};
 use zip::CompressionMethod;
@@ -39,29 +41,36 @@ const PROGRAMS: &[&str] = &[
      }",
 ];
 
-pub struct Originals([Vec<Vec<u8>>; 4]);
+pub type Originals = BTreeMap<Format, Vec<Vec<u8>>>;
 
-impl Originals {
-    pub fn new() -> Originals {
-        let manual = include_str!("../../../docs/tir.md").split("```");
-        let programs = PROGRAMS.iter().copied().chain(manual.filter_map(|block| block.strip_prefix("tir")));
-        Originals([onnx_models(), tensor_files(), programs.map(without_comments).collect(), rule_files()])
-    }
+pub fn usual() -> Originals {
+    let manual = include_str!("../../../docs/tir.md").split("```");
+    let programs = PROGRAMS.iter().copied().chain(manual.filter_map(|block| block.strip_prefix("tir")));
+    let rules = files_under(concat!(env!("CARGO_MANIFEST_DIR"), "/patterns/rules").as_ref(), "rules");
+    Originals::from([
+        (Format::Onnx, onnx_models()),
+        (Format::Npz, tensor_files()),
+        (Format::Tir, programs.map(without_comments).collect()),
+        (Format::Rules, rules.iter().map(|file| without_comments(str::from_utf8(file).unwrap())).collect()),
+    ])
+}
 
-    pub fn of(&self, format: Format) -> &[Vec<u8>] {
-        &self.0[format as usize]
-    }
+pub fn in_folder(folder: impl AsRef<Path>) -> Originals {
+    Originals::from([(Format::Onnx, files_under(folder.as_ref(), "onnx"))])
 }
 
 fn without_comments(text: &str) -> Vec<u8> {
     text.lines().filter(|line| !line.starts_with('#')).collect::<Vec<_>>().join("\n").into()
 }
 
-fn rule_files() -> Vec<Vec<u8>> {
-    let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/patterns/rules")).unwrap();
-    let mut paths: Vec<_> = folder.map(|entry| entry.unwrap().path()).collect();
-    paths.sort();
-    paths.iter().map(|path| without_comments(&std::fs::read_to_string(path).unwrap())).collect()
+fn files_under(path: &Path, ending: &str) -> Vec<Vec<u8>> {
+    let Ok(entries) = std::fs::read_dir(path) else {
+        return Vec::from_iter(
+            (path.extension() == Some(ending.as_ref())).then(|| std::fs::read(path).unwrap()),
+        );
+    };
+    let paths: BTreeSet<_> = entries.map(|entry| entry.unwrap().path()).collect();
+    paths.iter().flat_map(|path| files_under(path, ending)).collect()
 }
 
 /// An archive of one array.
