@@ -11,6 +11,7 @@ use crate::{Error, Result};
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 
+#[derive(Clone)]
 pub(crate) struct Checkpoint {
     pub name: String,
     pub config: Config,
@@ -51,6 +52,11 @@ impl Checkpoint {
         Err(Error::Model(format!("the weight `{name}` of `{}` {cause}", self.name)))
     }
 
+    /// Lets go of every page of the files, those that were mapped only for lying near a weight included.
+    pub fn release(&self) {
+        self.tensors.iter().for_each(|(_, tensor)| tensor.release());
+    }
+
     /// A row for each token.
     pub fn embeddings(&self) -> Result<Tensor> {
         let name = if let Family::Gpt2 = self.config.family { "wte.weight" } else { "embed_tokens.weight" };
@@ -75,7 +81,8 @@ pub(crate) struct Embeddings {
 }
 
 impl Embeddings {
-    const RESIDENT_ROWS: usize = 128;
+    /// The system may map as much as 2 MiB around each.
+    const RESIDENT_ROWS: usize = 4;
 
     pub fn new(table: Tensor) -> Embeddings {
         Embeddings { table, rows_read: 0 }

@@ -49,6 +49,7 @@ const MOST_LAYERS: usize = 1024;
 
 pub(crate) type Activation = fn(Expr<'_>) -> Expr<'_>;
 
+#[derive(Clone)]
 pub(crate) struct Config {
     pub family: Family,
     pub layers: usize,
@@ -67,11 +68,13 @@ pub(crate) struct Config {
     pub end_tokens: Vec<u32>,
 }
 
+#[derive(Clone)]
 pub(crate) enum Family {
     Llama(Llama),
     Gpt2,
 }
 
+#[derive(Clone)]
 pub(crate) struct Llama {
     /// The angle by which each pair of features turns from one position to the next.
     pub frequencies: Vec<f32>,

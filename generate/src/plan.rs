@@ -1,4 +1,4 @@
-//! Everything that is decided before a weight is read: the graphs, their devices and the context.
+//! Everything that is decided before a matrix is read: the graphs, their devices and the context.
 
 use tensmith::Device;
 
