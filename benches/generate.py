@@ -7,6 +7,7 @@ import argparse
 import json
 import statistics
 import sys
+import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -54,6 +55,45 @@ def text(options: argparse.Namespace) -> None:
             if (got["tokens"], got["text"]) != (expected.tolist(), expected_text):
                 sys.exit(f"{name} differs on {prompt!r}:\n{got['text']!r}\n{expected_text!r}")
         print(f"{name}: {NEW_TOKENS} tokens equal those of transformers on {len(PROMPTS)} prompts")
+
+
+def families(options: argparse.Namespace) -> None:
+    """Small random models, as transformers saves them, for the options that the real ones lack."""
+    import tokenizers
+    import torch
+    import transformers
+
+    sizes = {"vocab_size": 100, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"num_key_value_heads": 2, "intermediate_size": 96, "max_position_embeddings": 256}
+    blended = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    cases: list[tuple[str, dict[str, Any]]] = [
+        (
+            "llama",
+            {"rope_scaling": {"rope_type": "llama3", "original_max_position_embeddings": 64} | blended},
+        ),
+        ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
+        ("mistral", {}),
+        ("qwen2", {}),
+        ("qwen3", {"head_dim": 24}),
+    ]
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(id): id for id in range(100)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    torch.manual_seed(0)
+    tokens = torch.randint(100, (1, 200))
+    for kind, changes in cases:
+        config = transformers.AutoConfig.for_model(kind, **sizes, **changes)
+        model: Any = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+        for weight in model.parameters():
+            weight += 0.2 * torch.randn_like(weight)
+        with tempfile.TemporaryDirectory() as folder:
+            model.save_pretrained(folder)
+            words.save(f"{folder}/tokenizer.json")
+            got = generate(options, folder, " ".join(map(str, tokens[0].tolist())), "--perplexity")
+        error = got["perplexity"] / model(tokens, labels=tokens).loss.exp().item() - 1
+        if not abs(error) < 1e-5:
+            sys.exit(f"the perplexity of {kind} with {changes} is off by {error:.1e}")
+    print(f"{len(cases)} random models have the perplexity that transformers gives them")
 
 
 def draft(options: argparse.Namespace) -> None:
@@ -123,7 +163,7 @@ def speed(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    checks = {check.__name__: check for check in [text, draft, perplexity, memory, speed]}
+    checks = {check.__name__: check for check in [text, families, draft, perplexity, memory, speed]}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checks", nargs="+", choices=checks)
     parser.add_argument("--tensmith", type=Path, default=Path("target/release/tensmith"))
