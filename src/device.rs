@@ -11,7 +11,7 @@ use tensmith_ir::{DType, GpuKind, Isa, Target};
 use tensmith_runtime::{CpuDevice, SoftDevice};
 
 use crate::options::Threads;
-use crate::{Error, ErrorKind, Options, Result};
+use crate::{Error, Options, Result};
 
 /// Somewhere to run. It parses from `cpu`, `soft`, `soft:xpu`, `cuda`, `cuda:N`, `gpu` or `auto`.
 ///
@@ -174,7 +174,7 @@ impl Device {
     fn target(&self) -> Result<Target> {
         let target = match self.kind {
             Kind::Soft(kind) => Target::soft(kind),
-            Kind::Cuda(_) => return Err(no_cuda()),
+            Kind::Cuda(_) => Target { name: self.to_string(), ..Target::cuda() },
             _ => Target::cpu(),
         };
         Ok(Target {
@@ -186,12 +186,17 @@ impl Device {
     }
 }
 
-fn open_cuda(_ordinal: usize) -> Result<Arc<dyn tensmith_runtime::Device>> {
-    Err(no_cuda())
+#[cfg(feature = "cuda")]
+fn open_cuda(ordinal: usize) -> Result<Arc<dyn tensmith_runtime::Device>> {
+    Ok(tensmith_runtime::device::cuda::CudaDevice::open(ordinal)?)
 }
 
-fn no_cuda() -> Error {
-    Error::new(ErrorKind::Device, "this build has no CUDA back end\nhelp: use the device `cpu` or `soft`")
+#[cfg(not(feature = "cuda"))]
+fn open_cuda(_: usize) -> Result<Arc<dyn tensmith_runtime::Device>> {
+    Err(Error::new(
+        crate::ErrorKind::Device,
+        "this build has no CUDA back end\nhelp: turn on the feature `cuda`",
+    ))
 }
 
 impl FromStr for Device {
@@ -260,7 +265,12 @@ impl Machine {
 
     /// The target that guards see and that rewrites are costed for: the first that was requested.
     pub(crate) fn requested(&self) -> &Target {
-        &self.targets[self.positions.first().copied().unwrap_or(0)]
+        &self.targets[self.first()]
+    }
+
+    /// The position of the first device that was requested.
+    pub(crate) fn first(&self) -> usize {
+        self.positions.first().copied().unwrap_or(0)
     }
 
     pub(crate) fn open(&self, host: &Arc<CpuDevice>) -> Result<Vec<Arc<dyn tensmith_runtime::Device>>> {

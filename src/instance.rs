@@ -92,6 +92,15 @@ impl Instance {
         }
     }
 
+    /// The program, and the instance of its version that needs to see no input.
+    pub(crate) fn general(&mut self) -> Result<(&Program, &mut tensmith_runtime::Instance)> {
+        let wanted = self.program.version(&[])?;
+        if !self.current.as_ref().is_some_and(|(version, _)| Arc::ptr_eq(version, &wanted)) {
+            self.current = Some((Arc::clone(&wanted), wanted.executable.instance()?));
+        }
+        Ok((&self.program, &mut self.current.as_mut().expect("it was just set").1))
+    }
+
     fn started(&mut self, sort: &str, name: &str) -> Result<&mut tensmith_runtime::Instance> {
         let instance = self.current.as_mut().map(|(_, instance)| instance);
         instance.ok_or_else(|| Error::unknown(sort, name, std::iter::empty()))

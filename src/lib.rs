@@ -17,9 +17,10 @@
 //!
 //! What this crate documents is stable. The crates that it is made of are not.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod device;
+mod device_tensor;
 mod error;
 mod explain;
 mod files;
@@ -39,6 +40,7 @@ mod verify;
 mod versions;
 
 pub use device::Device;
+pub use device_tensor::{DeviceTensor, Stream};
 pub use error::{Error, ErrorKind, Result};
 pub use explain::{Explanation, Launch, Listing, MemoryUse, Processor, Refused, explain};
 pub use half::{bf16, f16};

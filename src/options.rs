@@ -20,6 +20,7 @@ use crate::{Device, Error, ErrorKind, Result, Rules};
 pub struct Options {
     pub(crate) devices: Vec<Device>,
     pub(crate) strict_device: bool,
+    pub(crate) tensors_on_device: bool,
     pub(crate) min_batch: usize,
     pub(crate) pins: Vec<(String, usize)>,
     pub(crate) threads: Threads,
@@ -51,6 +52,7 @@ impl Default for Options {
         Options {
             devices: vec![Device::cpu()],
             strict_device: false,
+            tensors_on_device: false,
             min_batch: 32,
             pins: Vec::new(),
             threads: Threads::Common,
@@ -93,6 +95,12 @@ impl Options {
     /// Makes it an error for an op to leave the requested device.
     pub fn strict_device(self) -> Options {
         Options { strict_device: true, ..self }
+    }
+
+    /// Takes inputs and outputs in the memory of the first device, through
+    /// [`Instance::run_on_device`](crate::Instance::run_on_device) alone.
+    pub fn tensors_on_device(self) -> Options {
+        Options { tensors_on_device: true, ..self }
     }
 
     /// Keeps a matmul of fewer rows than this on the CPU if its weights are there. The default is 32.

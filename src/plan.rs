@@ -143,8 +143,8 @@ impl Planner {
             |(prefix, device): &(String, usize)| (prefix.clone(), DeviceId(self.machine.positions[*device]));
         let pins = options.pins.iter().map(pin).collect();
         let preference = self.machine.positions.iter().copied().map(DeviceId).collect();
-        let placing =
-            PlacementOptions { preference, min_batch: options.min_batch, pins, typical: typical.clone() };
+        let min_batch = if options.tensors_on_device { 0 } else { options.min_batch };
+        let placing = PlacementOptions { preference, min_batch, pins, typical: typical.clone() };
         let placement = place(graph, targets, &placing);
         let fallbacks: Vec<String> = placement.fallbacks.iter().map(ToString::to_string).collect();
         if options.strict_device && !fallbacks.is_empty() {
@@ -156,6 +156,9 @@ impl Planner {
         let lowering = LowerOptions { targets: targets.clone(), numerics: options.numerics, fusion };
         let mut schedule = lower(graph, &placement.devices, &lowering)
             .map_err(|cause| Error::new(ErrorKind::Unsupported, cause))?;
+        if options.tensors_on_device {
+            schedule.set_callers_device(DeviceId(self.machine.first()));
+        }
         insert_transfers(&mut schedule);
         let memory = plan_memory(&schedule, &typical);
         Ok((schedule, memory, fallbacks))

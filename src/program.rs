@@ -19,7 +19,7 @@ use crate::model::{ImportFailure, signature};
 use crate::options::signed;
 use crate::plan::{Plan, Planner};
 use crate::versions::{Version, Versions};
-use crate::{Error, ErrorKind, Explanation, Instance, Model, Options, Result, Tensors, ValueInfo};
+use crate::{Error, ErrorKind, Explanation, Instance, Model, Options, Result, Stream, Tensors, ValueInfo};
 
 /// The inputs of a run, by name and in any order.
 pub type Inputs<'a> = &'a [(&'a str, TensorRef<'a>)];
@@ -156,6 +156,10 @@ impl Program {
         self.versions().iter().for_each(|version| version.executable.release_idle());
     }
 
+    pub(crate) fn first_device(&self) -> &Arc<dyn tensmith_runtime::Device> {
+        &self.0.devices[self.0.planner.machine.first()]
+    }
+
     fn versions(&self) -> Vec<Arc<Version>> {
         self.0.general.iter().cloned().chain(self.0.specialized.all()).collect()
     }
@@ -233,6 +237,7 @@ pub struct RunOptions<'a> {
     dims: Vec<(&'a str, i64)>,
     cancel: Option<&'a CancelToken>,
     deadline: Option<Instant>,
+    pub(crate) stream: Option<Stream>,
 }
 
 impl<'a> RunOptions<'a> {
@@ -249,6 +254,13 @@ impl<'a> RunOptions<'a> {
     /// Ends the run with [`ErrorKind::Cancelled`] at the first step after `token` is cancelled.
     pub fn cancel(self, token: &'a CancelToken) -> RunOptions<'a> {
         RunOptions { cancel: Some(token), ..self }
+    }
+
+    /// Has [`Instance::run_on_device`] put its work on `stream`, and return without waiting for it.
+    ///
+    /// A run still waits if it has indices to check or needs the host, unless the stream is being captured.
+    pub fn stream(self, stream: Stream) -> RunOptions<'a> {
+        RunOptions { stream: Some(stream), ..self }
     }
 
     /// Gives a value to a named size that no input's shape sets.

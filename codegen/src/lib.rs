@@ -8,6 +8,7 @@
 
 mod call;
 mod clif;
+pub mod cuda;
 mod lane;
 mod listing;
 mod machine;

@@ -120,6 +120,8 @@ pub struct Target {
     pub epilogues: Epilogues,
     /// Whether its matmul and attention widen half floats and quantized blocks as they load them.
     pub expands_on_load: bool,
+    /// The most features in a key or a value of its attention, if that needs them to be constants.
+    pub max_attention_features: Option<i64>,
     /// Its cost figures.
     pub costs: Costs,
     /// The [names](Op::name) of the ops that it cannot run.
@@ -136,6 +138,7 @@ impl Target {
             kind: DeviceKind::Cpu,
             epilogues: Epilogues::Fused,
             expands_on_load: true,
+            max_attention_features: None,
             costs: Costs {
                 launch_ns: 500,
                 bytes_per_ns: 40,
@@ -164,6 +167,18 @@ impl Target {
             epilogues: Epilogues::None,
             costs,
             ..Target::cpu()
+        }
+    }
+
+    /// An NVIDIA GPU, with cuBLASLt for its library.
+    pub fn cuda() -> Target {
+        Target {
+            name: "cuda".into(),
+            epilogues: Epilogues::Library,
+            expands_on_load: false,
+            // More would not fit in the shared memory of every GPU.
+            max_attention_features: Some(192),
+            ..Target::soft(GpuKind::Cuda)
         }
     }
 
@@ -196,7 +211,14 @@ impl Target {
             Op::Conv(spec) => {
                 !self.is_gpu() && spec.slides.len() <= 3 && single && all(|dtype| dtype == DType::F32)
             }
-            Op::Attention(_) => single,
+            Op::Attention(_) => {
+                let features =
+                    |ty: &&Type| ty.shape.last().and_then(|size| size.as_const()).unwrap_or(i64::MAX);
+                single
+                    && self
+                        .max_attention_features
+                        .is_none_or(|most| operands.iter().take(3).all(|ty| features(ty) <= most))
+            }
             _ => false,
         }
     }

@@ -5,7 +5,7 @@
 
 use tensmith_ir::schedule::DeviceId;
 use tensmith_ir::{
-    BinaryOp, Bindings, Dim, Epilogues, Graph, Numerics, Op, Target, Type, UnaryOp, Value, View,
+    BinaryOp, Bindings, Dim, Epilogues, Graph, Layer, Numerics, Op, Target, Type, UnaryOp, Value, View,
 };
 
 use crate::decompose::{Placed, decompose};
@@ -148,10 +148,14 @@ impl Model<'_> {
         }
         if let Op::AddMm { beta, .. } | Op::BAddBmm { beta, .. } = node.op {
             let bias = placed.under_view(node.operands[0]).1;
-            let is_row = bias.is_some_and(|view| view.top().strides.ends_with(&[Dim::ZERO, Dim::ONE]));
-            if beta.get() != 0.0 && !(is_row && self.target.epilogues == Epilogues::Library) {
-                cost += copy(&node.ty);
-            }
+            let is_in_place = bias.is_none_or(|view| view.as_strided().and_then(Layer::as_addend).is_some());
+            cost += match self.target.epilogues {
+                _ if beta.get() == 0.0 => 0,
+                Epilogues::Library if is_in_place => 0,
+                // The call then reads the copy back, and stalls on it.
+                Epilogues::Library => self.step(3 * self.bytes(&node.ty), 0),
+                _ => copy(&node.ty),
+            };
         }
         cost
     }

@@ -10,4 +10,4 @@ pub mod library;
 pub mod pool;
 
 pub use device::{CpuDevice, Device, DeviceError, SoftDevice};
-pub use executor::{CancelToken, Executable, Instance, Limits, RunError, RunOptions, StepProfile};
+pub use executor::{CancelToken, Executable, Instance, Limits, Resident, RunError, RunOptions, StepProfile};

@@ -28,7 +28,7 @@ pub enum Listing {
     Clif(Processor),
     /// Their assembly.
     Asm(Processor),
-    /// Their CUDA C.
+    /// The CUDA C of the steps on GPUs.
     Cuda,
 }
 
@@ -106,6 +106,15 @@ impl Explanation {
 }
 
 fn code_of_steps(schedule: &Schedule, listing: Listing, is_wanted: &dyn Fn(&Step) -> bool) -> Result<String> {
+    if listing == Listing::Cuda {
+        if !schedule.targets.iter().any(|target| target.is_gpu()) {
+            return Err(Error::new(
+                ErrorKind::Options,
+                "the model was planned for the CPU, so it has no CUDA C\nhelp: choose the device `cuda`, which need not be there",
+            ));
+        }
+        return Ok(tensmith_codegen::cuda::listing(schedule, is_wanted));
+    }
     let (mut kernels, mut pending) = (indexmap::IndexMap::new(), vec![schedule]);
     while let Some(schedule) = pending.pop() {
         for step in schedule.all_steps().filter(|step| is_wanted(step)) {
@@ -115,13 +124,7 @@ fn code_of_steps(schedule: &Schedule, listing: Listing, is_wanted: &dyn Fn(&Step
         }
         pending.extend(schedule.nested());
     }
-    let comment = if listing == Listing::Kernels {
-        "#"
-    } else if listing == Listing::Cuda {
-        "//"
-    } else {
-        ";"
-    };
+    let comment = if listing == Listing::Kernels { "#" } else { ";" };
     let titled = |(kernel, step): (&Kernel, &Step)| {
         let ops = if step.ops.is_empty() { "copy".into() } else { step.ops.join(", ") };
         Ok(format!("{comment} {ops}\n{}\n", code(kernel, listing)?.trim_end()))
@@ -138,8 +141,7 @@ fn code(kernel: &Kernel, listing: Listing) -> Result<String> {
         Listing::Kernels => Ok(kernel.to_string()),
         Listing::Clif(processor) => Ok(compiled(processor)?.clif),
         Listing::Asm(processor) => Ok(compiled(processor)?.assembly),
-        Listing::Cuda => Err(Error::new(ErrorKind::Unsupported, "this build has no CUDA back end")),
-        Listing::Ir | Listing::Optimized | Listing::Schedule => Err(Error::new(
+        _ => Err(Error::new(
             ErrorKind::Options,
             format!("{listing:?} is a listing of the whole program, not of kernels"),
         )),

@@ -40,6 +40,24 @@ fn planted_faults_are_caught() {
 }
 
 #[test]
+fn planted_faults_are_caught_on_cuda() {
+    use std::io::Write;
+
+    let cases: [(fn(&mut Schedule), &str); 2] =
+        [(subtracts, "but should be"), (overruns, "a step wrote byte")];
+    for (fault, symptom) in cases {
+        let Ok(verdict) = addition().test_altered(&Device::cuda(0), &fault) else {
+            return writeln!(
+                std::io::stderr(),
+                "skipped planted_faults_are_caught_on_cuda, which needs cuda"
+            )
+            .unwrap();
+        };
+        assert!(matches!(&verdict, Verdict::Failed(seen) if seen.contains(symptom)), "{verdict:?}");
+    }
+}
+
+#[test]
 fn an_overrun_in_the_workspace_is_caught() {
     let padded = OpCase::all()
         .into_iter()

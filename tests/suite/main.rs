@@ -2,6 +2,7 @@
 
 mod allocation;
 mod baddbmm;
+mod cuda;
 mod devices;
 mod errors;
 mod harness;

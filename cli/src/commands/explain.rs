@@ -55,7 +55,8 @@ enum Stage {
 impl Explain {
     pub(crate) fn execute(self) -> Result<(), Failure> {
         let (model, mut options) = (self.subject.open()?, self.flags.options()?);
-        let mut processor = self.target.as_deref();
+        let mut processor =
+            self.target.as_deref().or(matches!(self.emit, Some(Stage::Cuda)).then_some("cuda"));
         if let Some(device) = processor.and_then(|name| name.parse::<Device>().ok()) {
             (options, processor) = (options.device(device), None);
         }

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Action, BufferId, Destination, Launch, Port, Schedule, Step};
+use super::{Action, BufferId, Destination, DeviceId, Launch, Port, Role, Schedule, Step};
 use crate::kernel::InstrKind;
 use crate::{Dim, Symbol};
 
@@ -10,6 +10,20 @@ impl Schedule {
     /// The steps of `prepare`, then those of a run. A step's *position* counts through both.
     pub fn all_steps(&self) -> impl Iterator<Item = &Step> {
         self.prepare.iter().chain(&self.steps)
+    }
+
+    /// The device that has the inputs and the outputs.
+    pub fn callers_device(&self) -> DeviceId {
+        let callers =
+            self.buffers.iter().find(|buffer| matches!(buffer.role, Role::Input(_) | Role::Output(_)));
+        callers.map_or(DeviceId::HOST, |buffer| buffer.device)
+    }
+
+    /// Puts the inputs and the outputs on `device`. Copies between devices are inserted afterwards.
+    pub fn set_callers_device(&mut self, device: DeviceId) {
+        let callers =
+            self.buffers.iter_mut().filter(|buffer| matches!(buffer.role, Role::Input(_) | Role::Output(_)));
+        callers.for_each(|buffer| buffer.device = device);
     }
 
     /// The buffers whose contents `step` depends on, sorted and without repeats.

@@ -6,12 +6,14 @@
 mod access;
 mod calls;
 mod display;
+mod matrices;
 mod plan;
 mod work;
 
 use std::sync::Arc;
 
 pub use access::Stages;
+pub use matrices::Matrices;
 pub use plan::{ALIGNMENT_BYTES, Arena, Footprint, MemoryPlan, Residents, Slot, padded_bytes};
 pub use work::Work;
 
@@ -169,6 +171,7 @@ pub enum Destination {
 /// If `a` is float and `b` is `u8`, each column of `b` is a run of quantized blocks, they follow each
 /// other without gaps, and they are constant. [`crate::BlockFormat::of_row`] tells their format.
 /// With [`crate::Epilogues::Fused`], `alpha` is 1 and there is no bias and no activation.
+/// With [`crate::Epilogues::Library`], each operand's layout is one of [`Matrices`].
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
 pub struct MatMulCall {

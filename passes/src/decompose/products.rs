@@ -11,6 +11,12 @@ impl<'g> Decomposer<'g, '_> {
     /// With fused epilogues a call yields its accumulator, and a kernel does the rounding.
     pub(super) fn library_call(&self, op: Op, operands: &[Expr<'g>], out: DType) -> Expr<'g> {
         let op = match op {
+            // A BLAS rounds only to the dtype of its operands.
+            Op::MatMul { out }
+                if self.target.epilogues == Epilogues::Library && out != operands[0].dtype() =>
+            {
+                Op::MatMul { out: out.widened() }
+            }
             _ if self.target.epilogues != Epilogues::Fused => op,
             Op::MatMul { out } => Op::MatMul { out: out.widened() },
             Op::Conv(spec) => Op::Conv(Arc::new(ConvSpec { out: out.widened(), ..(*spec).clone() })),

@@ -9,7 +9,7 @@ use petgraph::Direction::{Incoming, Outgoing};
 use petgraph::algo::has_path_connecting;
 use petgraph::graph::{DiGraph, NodeIndex};
 use rustc_hash::FxHashMap;
-use tensmith_ir::{Dim, Epilogues, Numerics, Op, UnaryOp, Value, View};
+use tensmith_ir::{Dim, Epilogues, Node, Numerics, Op, UnaryOp, Value, View};
 
 use super::reads::{Reads, space};
 use super::{Class, Fusion, Group, Member, Plan, Usage};
@@ -169,7 +169,7 @@ impl Grouper<'_> {
                     let is_only_reader = graph[value].operands == [leader] && self.usage[leader.0].uses == 1;
                     is_only_reader
                         && self.usage[value.0].home.is_none()
-                        && library_activation(op, self.numerics).is_some()
+                        && library_activation(&graph[value], self.numerics).is_some()
                 }
                 (op, _) => matches!(Class::of(op), Class::Element | Class::Row),
             }
@@ -208,13 +208,14 @@ impl Grouper<'_> {
     }
 }
 
-/// The activation that a library's matmul applies in place of `op`.
-pub(crate) fn library_activation(op: &Op, numerics: Numerics) -> Option<UnaryOp> {
-    match *op {
+/// The activation that a library's matmul applies in place of `node`.
+pub(crate) fn library_activation(node: &Node, numerics: Numerics) -> Option<UnaryOp> {
+    match node.op {
         // The library applies it before rounding to half, which is not what the interpreter does.
         _ if numerics == Numerics::Exact => None,
         Op::Unary(op @ (UnaryOp::Relu | UnaryOp::GeluTanh)) => Some(op),
         Op::Unary(UnaryOp::Gelu) if numerics >= Numerics::Approximate => Some(UnaryOp::GeluTanh),
+        Op::Unary(op @ (UnaryOp::Gelu | UnaryOp::Silu)) if node.ty.dtype.is_half() => Some(op),
         _ => None,
     }
 }

@@ -12,9 +12,8 @@ impl Lowering<'_> {
     pub(super) fn library_call(&mut self, group: &Group) {
         let (leader, node) = (group.leader(), &self.placed.graph[group.leader()]);
         let inputs = node.operands.iter().enumerate();
-        let mut operands: Vec<Operand> = inputs
-            .map(|(at, &x)| self.in_memory(x, Need::of(&self.placed.graph, node, at)).operand())
-            .collect();
+        let mut operands: Vec<Operand> =
+            inputs.map(|(at, &x)| self.in_memory(x, Need::of(self.placed, leader, at)).operand()).collect();
         let mut values: Vec<Value> = group.members.iter().map(|member| member.value).collect();
         let mut next = || operands.remove(0);
         let action = match node.op {
@@ -63,10 +62,15 @@ impl Lowering<'_> {
     ) -> Action {
         let is_library = self.placed.target(group.leader()).epilogues == Epilogues::Library;
         let applied =
-            group.members.get(1).filter(|_| is_library).map(|member| &self.placed.graph[member.value].op);
-        let activation = applied.and_then(|op| library_activation(op, self.options.numerics));
+            group.members.get(1).filter(|_| is_library).map(|member| &self.placed.graph[member.value]);
+        let activation = applied.and_then(|node| library_activation(node, self.options.numerics));
         let mut call = MatMulCall { a, b, alpha, bias, activation, out: self.destination(group, values) };
-        share_matrix(&mut call);
+        let unfolded = share_matrix(&mut call);
+        let suits_blas = |call: &MatMulCall| {
+            call.a.layout.as_factor().is_some()
+                && call.bias.iter().all(|(bias, _)| bias.layout.as_addend().is_some())
+        };
+        let call = unfolded.filter(|_| is_library && !suits_blas(&call)).unwrap_or(call);
         Action::MatMul(Box::new(call))
     }
 
@@ -85,29 +89,29 @@ impl Lowering<'_> {
 }
 
 /// Where one `b` serves every leading index, folds the leading axes into the rows if the strides
-/// allow it, and otherwise gives `b` those axes with stride 0.
-fn share_matrix(call: &mut MatMulCall) {
+/// allow it, and otherwise gives `b` those axes with stride 0. If it folds, it returns the other form.
+fn share_matrix(call: &mut MatMulCall) -> Option<MatMulCall> {
     let (batch, b) = (&call.a.layout.shape[..call.a.layout.shape.len() - 2], &mut call.b.layout);
     let own_batch = b.shape.len() - 2;
     if b.strides[..own_batch].iter().any(|&stride| stride != Dim::ZERO)
         || b.shape.contains(&Dim::ZERO) && own_batch > 0
     {
-        return;
+        return None;
     }
     b.shape.splice(..own_batch, batch.iter().copied());
     b.strides.splice(..own_batch, batch.iter().map(|_| Dim::ZERO));
 
-    let (leading, mut with_rows) = (batch.len(), vec![&mut call.a]);
+    let (leading, unfolded) = (batch.len(), call.clone());
+    let mut with_rows = vec![&mut call.a];
     with_rows.extend(call.bias.as_mut().map(|(bias, _)| bias));
     if let Destination::Memory(out) = &mut call.out {
         with_rows.push(out);
     }
     let folded: Option<Vec<Layer>> = with_rows.iter().map(|operand| as_matrix(&operand.layout)).collect();
-    if let Some(folded) = folded {
-        with_rows.into_iter().zip(folded).for_each(|(operand, layout)| operand.layout = layout);
-        call.b.layout.shape.drain(..leading);
-        call.b.layout.strides.drain(..leading);
-    }
+    with_rows.into_iter().zip(folded?).for_each(|(operand, layout)| operand.layout = layout);
+    call.b.layout.shape.drain(..leading);
+    call.b.layout.strides.drain(..leading);
+    Some(unfolded)
 }
 
 fn as_matrix(layer: &Layer) -> Option<Layer> {

@@ -5,7 +5,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tensmith_ir::schedule::{Buffer, BufferId, DeviceId, Operand, Role};
-use tensmith_ir::{DType, Dim, Graph, Node, Op, Value, View};
+use tensmith_ir::{DType, Dim, Epilogues, Graph, Node, Op, Value, View};
 
 use super::draft::memory_order;
 use crate::decompose::Placed;
@@ -26,11 +26,15 @@ impl Storage {
     }
 }
 
-/// What a step needs of a layout. Each includes the ones before it.
+/// What a step needs of a layout. A row-major one meets them all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Need {
     Nothing,
     Strided,
+    /// What a BLAS multiplies.
+    Factor,
+    /// What a BLAS adds to a product.
+    Addend,
     /// The last axis has stride 1.
     Rows,
     RowMajor,
@@ -39,14 +43,19 @@ pub(super) enum Need {
 }
 
 impl Need {
-    /// What `node` needs of its operand at `position`.
-    pub fn of(graph: &Graph, node: &Node, position: usize) -> Need {
-        let op = &node.op;
+    /// What `reader` needs of its operand at `position`.
+    pub fn of(placed: &Placed<'_>, reader: Value, position: usize) -> Need {
+        let (graph, node) = (&placed.graph, &placed.graph[reader]);
+        let (op, is_blas) = (&node.op, placed.target(reader).epilogues == Epilogues::Library);
         match (op, position) {
             _ if !Class::reads_memory(op, position) => Need::Nothing,
             _ if Class::of(op) == Class::Control => Need::Whole,
             (Op::Conv(_), 0) => Need::RowMajor,
             (Op::MatMul { .. }, 1) if has_quantized_weights(graph, node) => Need::RowMajor,
+            (Op::AddMm { beta, .. } | Op::BAddBmm { beta, .. }, 0) if is_blas && beta.get() != 0.0 => {
+                Need::Addend
+            }
+            (Op::MatMul { .. }, _) | (Op::AddMm { .. } | Op::BAddBmm { .. }, 1..) if is_blas => Need::Factor,
             (Op::Attention(_), 0..3) => Need::Rows,
             _ => Need::Strided,
         }
@@ -55,6 +64,8 @@ impl Need {
     fn is_met_by(self, layout: &View) -> bool {
         match (self, layout.as_strided()) {
             (Need::Nothing, _) | (Need::Strided, Some(_)) => true,
+            (Need::Factor, Some(layer)) => layer.as_factor().is_some(),
+            (Need::Addend, Some(layer)) => layer.as_addend().is_some(),
             (Need::Rows, Some(layer)) => {
                 layer.strides.last() == Some(&Dim::ONE)
                     || layer.shape.last() == Some(&Dim::ONE)
@@ -117,7 +128,7 @@ impl<'a> Memory<'a> {
                 memory.stored[value.0] = Some(memory.allocate(value, Role::Weight(constant.clone())));
             }
             for (position, &operand) in node.operands.iter().enumerate() {
-                let ((base, view), need) = (placed.under_view(operand), Need::of(graph, node, position));
+                let ((base, view), need) = (placed.under_view(operand), Need::of(placed, value, position));
                 if need != Need::Nothing {
                     memory.needs.entry(base).or_default().push((view, need));
                 }

@@ -3,6 +3,8 @@
 //! Invariant: the executor never reads through a [`DeviceSlice`] that is not the host's. It only
 //! offsets one within its allocation, and hands it back to the device that gave it.
 
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod frame;
 mod host;
 mod soft;
@@ -121,7 +123,17 @@ pub trait Queue: Any + Send {
         direction: Direction,
     ) -> Result<(), DeviceError>;
 
-    /// Waits for all work, and reports the first fault in it.
+    /// Puts later work on a stream of the caller's, or on the queue's own again. A device that does its
+    /// work as it is given has no use for one.
+    ///
+    /// # Safety
+    /// The stream is this device's, and lives until the next call.
+    unsafe fn follow(&mut self, _stream: Option<usize>) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
+    /// Waits for all work, and reports the first fault in it. Work on a stream of the caller's is left
+    /// to go on if it can have no fault, or cannot be waited for.
     fn finish(&mut self) -> Result<(), DeviceError> {
         Ok(())
     }

@@ -38,6 +38,10 @@ pub enum RunError {
     OverLimit { device: String, needed: u64, limit: u64, free: u64 },
     #[error("the program has state, which belongs to an instance\nhelp: make an instance, and run that")]
     NeedsInstance,
+    #[error(
+        "the program was compiled for tensors on the device\nhelp: upload them, and use `Instance::run_on_device`"
+    )]
+    NeedsDeviceTensors,
     #[error("the schedule cannot be loaded: {0}")]
     BadSchedule(String),
     #[error(transparent)]

@@ -21,6 +21,7 @@ use std::time::Duration;
 pub use error::RunError;
 pub use options::{CancelToken, Limits, RunOptions};
 use routine::Routine;
+pub use session::Resident;
 use session::{Names, Session};
 use tensmith_ir::schedule::MemoryPlan;
 use tensmith_ir::{Schedule, Tensor, TensorMut, TensorRef};

@@ -79,6 +79,13 @@ impl Queues {
         unsafe { self.queues[device].copy(from, to, direction) }
     }
 
+    /// # Safety
+    /// As for [`Queue::follow`].
+    pub unsafe fn follow(&mut self, device: usize, stream: Option<usize>) -> Result<(), DeviceError> {
+        // SAFETY: this is the caller's promise.
+        unsafe { self.queues[device].follow(stream) }
+    }
+
     /// Waits for every device, and gives the first fault. The host's work is never pending.
     #[inline]
     pub fn finish(&mut self) -> Result<(), DeviceError> {

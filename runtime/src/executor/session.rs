@@ -3,8 +3,11 @@
 //! Invariant: steps start only after every input has been checked against its declaration, so a
 //! caller's mistake leaves the state as it was.
 
+mod resident;
+
 use std::time::Duration;
 
+pub use resident::Resident;
 use rustc_hash::FxHashMap;
 use tensmith_ir::{Bindings, Input, Symbol, Tensor, TensorMut, TensorRef};
 
@@ -23,6 +26,7 @@ pub(super) struct Names {
     symbols: Vec<Symbol>,
     /// The inputs for which [`signature::complete`] has something to do.
     compound: Vec<usize>,
+    takes_host_tensors: bool,
 }
 
 impl Names {
@@ -50,6 +54,7 @@ impl Names {
                 .map(|(at, _)| at)
                 .collect(),
             symbols,
+            takes_host_tensors: routine.schedule.callers_device().0 == HOST,
         }
     }
 
@@ -122,6 +127,8 @@ pub(super) struct Session {
     /// By input and by output: the position in the caller's list.
     given_inputs: Vec<Option<usize>>,
     given_places: Vec<Option<usize>>,
+    /// By input: the copy of one that is misaligned on a device.
+    aligned_inputs: Vec<Option<Memory>>,
 }
 
 impl Session {
@@ -134,6 +141,7 @@ impl Session {
             states: (0..inputs).map(|_| None).collect(),
             given_inputs: vec![None; inputs],
             given_places: vec![None; outputs],
+            aligned_inputs: Vec::new(),
         })
     }
 
@@ -145,6 +153,9 @@ impl Session {
         options: &RunOptions<'_>,
         times: Option<&mut [Duration]>,
     ) -> Result<Vec<Tensor>, RunError> {
+        if !names.takes_host_tensors {
+            return Err(RunError::NeedsDeviceTensors);
+        }
         names.inputs.assign(inputs.iter().map(|(name, _)| *name), &mut self.given_inputs)?;
         names.outputs.assign(places.iter().map(|(name, _)| *name), &mut self.given_places)?;
         self.bind(routine, names, options, &|index| (&inputs[index].1).into())?;

@@ -1,0 +1,181 @@
+//! Compiles generated functions with NVRTC, and launches them.
+//!
+//! Invariant: a function is compiled once for as long as any program holds it.
+
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
+
+use cudarc::driver::sys;
+use cudarc::nvrtc::sys::{self as nvrtc, nvrtcResult::NVRTC_SUCCESS};
+use rustc_hash::FxHashMap;
+use tensmith_codegen::cuda::{Function, HEADERS, OPTIONS};
+
+use super::driver::{Gpu, Owned, Raw};
+use crate::device::DeviceError;
+
+/// The machine code of generated source for an architecture such as `sm_80`, or `None` if NVRTC is not
+/// installed. It needs no GPU.
+pub fn compile_source(source: &str, architecture: &str) -> Option<Result<Vec<u8>, String>> {
+    static IS_INSTALLED: OnceLock<bool> = OnceLock::new();
+    // SAFETY: loading NVRTC runs nothing but its own initialisers.
+    IS_INSTALLED.get_or_init(|| unsafe { nvrtc::is_culib_present() }).then_some(())?;
+    let c_string = |text: &str| CString::new(text).expect("generated source has no NUL");
+    let pointers =
+        |strings: &[CString]| strings.iter().map(|text| text.as_ptr()).collect::<Vec<*const c_char>>();
+    let (names, headers): (Vec<_>, Vec<_>) =
+        HEADERS.iter().map(|(name, text)| (c_string(name), c_string(text))).unzip();
+    let architecture = format!("--gpu-architecture={architecture}");
+    let options: Vec<CString> = OPTIONS.iter().copied().chain([&*architecture]).map(c_string).collect();
+    let (source, mut program, mut bytes) = (c_string(source), null_mut(), 0);
+    // SAFETY: every string outlives the program, and each buffer has the size that NVRTC gave for it.
+    unsafe {
+        let (count, headers, names) = (HEADERS.len() as c_int, pointers(&headers), pointers(&names));
+        let created = nvrtc::nvrtcCreateProgram(
+            &mut program,
+            source.as_ptr(),
+            c"tensmith.cu".as_ptr(),
+            count,
+            headers.as_ptr(),
+            names.as_ptr(),
+        );
+        if created != NVRTC_SUCCESS {
+            return Some(Err(format!("NVRTC could not start: {created:?}")));
+        }
+        let compiled =
+            nvrtc::nvrtcCompileProgram(program, options.len() as c_int, pointers(&options).as_ptr());
+        let result =
+            if compiled == NVRTC_SUCCESS && nvrtc::nvrtcGetCUBINSize(program, &mut bytes) == NVRTC_SUCCESS {
+                let mut code = vec![0; bytes];
+                nvrtc::nvrtcGetCUBIN(program, code.as_mut_ptr().cast());
+                Ok(code)
+            } else {
+                nvrtc::nvrtcGetProgramLogSize(program, &mut bytes);
+                let mut log = vec![0; bytes + 1];
+                nvrtc::nvrtcGetProgramLog(program, log.as_mut_ptr().cast());
+                Err(format!("{compiled:?}: {}", String::from_utf8_lossy(&log).trim_end_matches(['\0', '\n'])))
+            };
+        nvrtc::nvrtcDestroyProgram(&mut program);
+        Some(result)
+    }
+}
+
+/// The functions of one GPU that are in use.
+#[derive(Default)]
+pub(super) struct Modules(Mutex<FxHashMap<Function, Weak<Module>>>);
+
+/// A function, which is compiled when it is first needed.
+pub(super) struct Module {
+    gpu: &'static Gpu,
+    pub function: Function,
+    loaded: OnceLock<Result<Loaded, DeviceError>>,
+}
+
+struct Loaded {
+    entry: Raw<sys::CUfunction>,
+    _module: Owned<sys::CUmodule>,
+}
+
+impl Module {
+    pub fn of(gpu: &'static Gpu, function: Function) -> Arc<Module> {
+        let mut modules = gpu.modules.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_sound = |module: &Arc<Module>| !matches!(module.loaded.get(), Some(Err(_)));
+        modules.get(&function).and_then(Weak::upgrade).filter(is_sound).unwrap_or_else(|| {
+            if modules.len() == modules.capacity() {
+                modules.retain(|_, module| module.strong_count() > 0);
+            }
+            let module = Arc::new(Module { gpu, function: function.clone(), loaded: OnceLock::new() });
+            modules.insert(function, Arc::downgrade(&module));
+            module
+        })
+    }
+
+    /// Compiles those of `modules` that are not compiled yet, on all cores.
+    pub fn load_all(mut modules: Vec<&Arc<Module>>) -> Result<(), DeviceError> {
+        modules.sort_by_key(|module| (std::cmp::Reverse(module.function.shared_bytes), Arc::as_ptr(module)));
+        modules.dedup_by_key(|module| Arc::as_ptr(module));
+        let next = AtomicUsize::new(0);
+        let work = || {
+            while let Some(module) = modules.get(next.fetch_add(1, Relaxed)) {
+                let _ = module.entry();
+            }
+        };
+        std::thread::scope(|scope| {
+            for _ in 1..std::thread::available_parallelism().map_or(1, usize::from).min(modules.len()) {
+                // NVRTC recurses deeply. If a thread cannot start, the others do its share.
+                let _ = std::thread::Builder::new().stack_size(16 << 20).spawn_scoped(scope, work);
+            }
+            work();
+        });
+        modules.iter().try_for_each(|module| module.entry().map(drop))
+    }
+
+    #[inline]
+    fn entry(&self) -> Result<sys::CUfunction, DeviceError> {
+        self.loaded.get_or_init(|| self.load()).as_ref().map(|loaded| loaded.entry.0).map_err(Clone::clone)
+    }
+
+    fn load(&self) -> Result<Loaded, DeviceError> {
+        let gpu = self.gpu;
+        let code = compile_source(&self.function.source(), &gpu.architecture())
+            .unwrap_or_else(|| Err("NVRTC is missing".into()));
+        let code = code.map_err(|log| gpu.failed(format!("a kernel did not compile: {log}")))?;
+        let (_entered, name) = (gpu.enter()?, CString::new(Function::NAME).expect("the name has no NUL"));
+        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        let mut entry = null_mut();
+        // SAFETY: the code is a whole image from NVRTC, and the module outlives its function.
+        unsafe {
+            let module = gpu.own(
+                "loading a kernel",
+                |module| sys::cuModuleLoadData(module, code.as_ptr().cast()),
+                sys::cuModuleUnload,
+            )?;
+            gpu.check("loading a kernel", sys::cuModuleGetFunction(&mut entry, module.get(), name.as_ptr()))?;
+            gpu.check(
+                "reserving shared memory",
+                sys::cuFuncSetAttribute(entry, limit, self.function.shared_bytes as c_int),
+            )?;
+            Ok(Loaded { entry: Raw(entry), _module: module })
+        }
+    }
+
+    /// # Safety
+    /// The context is entered. `arguments` points to a value for each parameter, with which the function
+    /// stays within live memory.
+    pub unsafe fn launch(
+        &self,
+        blocks: u64,
+        arguments: &mut [*mut c_void],
+        stream: sys::CUstream,
+    ) -> Result<(), DeviceError> {
+        if blocks > i32::MAX as u64 {
+            return Err(self.gpu.failed(format!(
+                "a kernel needs {blocks} blocks, and the limit is {}\nhelp: use smaller inputs",
+                i32::MAX
+            )));
+        }
+        let mut starts_early = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { pad: [0; 64] },
+        };
+        starts_early.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: blocks as u32,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: self.function.block_threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.function.shared_bytes,
+            hStream: stream,
+            attrs: &mut starts_early,
+            numAttrs: u32::from(self.gpu.generation >= 90),
+        };
+        // SAFETY: this is the caller's promise, and from Hopper on a function waits for the one before it.
+        let launched =
+            unsafe { sys::cuLaunchKernelEx(&config, self.entry()?, arguments.as_mut_ptr(), null_mut()) };
+        self.gpu.check("launching a kernel", launched)
+    }
+}
