@@ -13,6 +13,7 @@ mod interrupt;
 mod model;
 mod options;
 mod program;
+mod resident;
 mod tensor;
 
 use pyo3::prelude::*;
@@ -35,6 +36,8 @@ mod _native {
     use crate::options::ThreadPool;
     #[pymodule_export]
     use crate::program::{Explanation, Program, compile};
+    #[pymodule_export]
+    use crate::resident::Resident;
     #[pymodule_export]
     use crate::tensor::Tensor;
 

@@ -61,6 +61,7 @@ impl<'py> Given<'py> {
             "disable" => self.names()?.iter().fold(options, |options, rule| options.disable_rule(rule)),
             "force" => self.names()?.iter().fold(options, |options, rule| options.force_rule(rule)),
             "strict_device" if self.is_on()? => options.strict_device(),
+            "tensors_on_device" if self.is_on()? => options.tensors_on_device(),
             "unfuse_half" if self.is_on()? => options.unfuse_half(),
             "rewrite" if !self.is_on()? => options.no_rewrite(),
             "fuse" if !self.is_on()? => options.no_fuse(),

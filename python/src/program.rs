@@ -24,7 +24,7 @@ pub fn compile(py: Python<'_>, model: &Model, options: &Bound<'_, PyDict>) -> Py
 }
 
 #[pyclass(frozen, module = "tensmith._native")]
-pub struct Program(tensmith::Program);
+pub struct Program(pub tensmith::Program);
 
 #[pymethods]
 impl Program {

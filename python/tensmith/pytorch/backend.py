@@ -24,6 +24,7 @@ from tensmith.errors import FallbackWarning, OptionsError, UnsupportedError
 from tensmith.explanation import Explanation
 from tensmith.options import portable
 
+from .cuda import options_for
 from .decompositions import decompositions
 from .driver import build_driver
 from .freezing import Driver, Frozen, freezable_inputs
@@ -130,8 +131,12 @@ class _CompiledGraph:
             warnings.warn(f"tensmith leaves these ops to PyTorch:{listed}", FallbackWarning, stacklevel=2)
         return partition
 
-    def _compile(self, model: _native.Model, typical_dims: dict[str, int]) -> _native.Program:
+    def _compile(
+        self, model: _native.Model, typical_dims: dict[str, int], gpu: torch.device | None
+    ) -> _native.Program:
         options = {"typical_dims": typical_dims} | self._settings.options
+        if gpu is not None:
+            options = options_for(gpu, options)
         options["threads"] = _pool(options.get("threads") or torch.get_num_threads(), os.getpid())
         program = _native.compile(model, options)
         for note in program.notes():

@@ -17,6 +17,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from tensmith import _native
 
+from .cuda import CudaLauncher
 from .launch import Launcher
 from .partition import Partition, Region
 from .symbols import expression
@@ -24,8 +25,8 @@ from .translate import Translation
 
 aten = torch.ops.aten
 
-#: Compiles a region's model, given the typical value of each named size.
-Compiler = Callable[[_native.Model, dict[str, int]], _native.Program]
+#: Compiles a region's model, given the typical value of each named size, and its GPU if it has one.
+Compiler = Callable[[_native.Model, dict[str, int], torch.device | None], _native.Program]
 
 
 def build_driver(
@@ -75,9 +76,11 @@ class _Driver:
         for node in region.outputs:
             translation.output(node)
         sizes = translation.declare_sizes()
-        program = self._compiler(translation.graph.builder.finish(), translation.dims.typical)
-        names = [node.name for node in translation.inputs] + list(sizes)
-        launcher = Launcher(program, names, [node.name for node in region.outputs])
+        values = [node.meta["val"] for node in [*region.outputs, *region.nodes, *translation.inputs]]
+        gpu = next((x.device for x in values if isinstance(x, torch.Tensor) and x.is_cuda), None)
+        program = self._compiler(translation.graph.builder.finish(), translation.dims.typical, gpu)
+        names = [node.name for node in translation.inputs] + list(sizes), [x.name for x in region.outputs]
+        launcher = Launcher(program, *names) if gpu is None else CudaLauncher(program, *names, gpu)
         inputs = [*map(self._tensor, translation.inputs), *map(self._empty, sizes.values())]
         self.graph.call_function(launcher.launch, (inputs, [self._allocate(x) for x in region.outputs]))
 

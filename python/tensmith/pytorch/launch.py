@@ -1,4 +1,4 @@
-"""Where tensors may live, and how a compiled region runs on them. Nothing else here knows about devices.
+"""Where tensors may live, and how a compiled region runs on those of the CPU.
 
 Invariant: a region reads and writes PyTorch's own memory, so no tensor is copied on its way in or out.
 """
@@ -16,7 +16,7 @@ from tensmith.errors import UnsupportedError
 
 def check_device(device: torch.device) -> None:
     """Leaves to PyTorch the ops on tensors that a region cannot reach."""
-    if device.type != "cpu":
+    if device.type not in ("cpu", "cuda"):
         raise UnsupportedError(f"a tensor is on {device.type}")
 
 

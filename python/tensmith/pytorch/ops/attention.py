@@ -75,6 +75,39 @@ def attention(
     return [_attend(q, k, v, attn_mask, causal, scale), log_total.squeeze(-1)]
 
 
+# The forms for CUDA have more results, in layouts of their own. Only a gradient uses those.
+@lowers(aten._scaled_dot_product_flash_attention.default)
+def flash_attention(
+    site: Site,
+    q: Expr,
+    k: Expr,
+    v: Expr,
+    dropout: float = 0,
+    causal: bool = False,
+    debug: bool = False,
+    scale: float | None = None,
+) -> list[Expr]:
+    require(not causal or q.shape[-2] == k.shape[-2], "its causal mask is not square")
+    return masked_attention(site, q, k, v, None, False, dropout, causal, scale=scale)
+
+
+@lowers(aten._scaled_dot_product_efficient_attention, aten._scaled_dot_product_cudnn_attention)
+def masked_attention(
+    site: Site,
+    q: Expr,
+    k: Expr,
+    v: Expr,
+    mask: Expr | None,
+    with_log_total: bool,
+    dropout: float = 0,
+    causal: bool = False,
+    debug: bool = False,
+    scale: float | None = None,
+) -> list[Expr]:
+    require(dropout == 0, "it has dropout")
+    return [_attend(q, k, v, mask, causal, scale)]
+
+
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward)
 def attention_backward(
     site: Site,

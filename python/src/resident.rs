@@ -1,0 +1,54 @@
+//! Runs on tensors that are in a GPU's memory, in the order of a stream of the caller's.
+//!
+//! Invariant: only `tensmith.pytorch` calls this, and it describes nothing but PyTorch's live tensors.
+
+use std::sync::{Mutex, PoisonError};
+
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
+use tensmith::{DType, DeviceTensor, RunOptions, Stream};
+
+use crate::error::{InputError, raise};
+use crate::program::Program;
+
+/// A name, an address, a dtype, a shape and its strides.
+type Described = (PyBackedStr, u64, PyBackedStr, Vec<usize>, Vec<usize>);
+
+/// A workspace for a program that was compiled with `tensors_on_device`.
+#[pyclass(frozen, module = "tensmith._native")]
+pub struct Resident(Mutex<tensmith::Instance>);
+
+#[pymethods]
+impl Resident {
+    #[new]
+    fn new(program: &Program) -> PyResult<Resident> {
+        Ok(Resident(Mutex::new(program.0.instance().map_err(raise)?)))
+    }
+
+    fn run(
+        &self,
+        py: Python<'_>,
+        inputs: Vec<Described>,
+        outputs: Vec<Described>,
+        stream: usize,
+    ) -> PyResult<()> {
+        let (read, mut written) = (borrow(&inputs)?, borrow(&outputs)?);
+        let read: Vec<_> = read.iter().map(|(name, tensor)| (*name, tensor)).collect();
+        let mut written: Vec<_> = written.iter_mut().map(|(name, tensor)| (*name, tensor)).collect();
+        // SAFETY: it is PyTorch's current stream, in whose order PyTorch uses and frees tensors. The
+        // caller keeps a workspace that was captured for those sizes alone.
+        let options = RunOptions::new().stream(unsafe { Stream::from_raw(stream) });
+        let instance = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        py.detach(|| instance().run_on_device(&read, &mut written, &options)).map_err(raise)
+    }
+}
+
+fn borrow(tensors: &[Described]) -> PyResult<Vec<(&str, DeviceTensor)>> {
+    let borrowed = tensors.iter().map(|(name, address, dtype, shape, strides)| {
+        let dtype = DType::from_name(dtype).filter(|_| shape.len() == strides.len());
+        let dtype = dtype.ok_or_else(|| InputError::new_err(format!("`{name}` is described wrongly")))?;
+        // SAFETY: this is the module's invariant, and each output is a new tensor.
+        Ok((&**name, unsafe { DeviceTensor::from_raw(*address, dtype, shape, Some(strides)) }))
+    });
+    borrowed.collect()
+}
