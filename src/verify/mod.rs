@@ -24,7 +24,7 @@ impl Program {
     /// Runs the model as it was given in the interpreter, which is slow, and compares the program with it.
     ///
     /// On a mismatch it finds the first value that diverges, and the rule or the kernel at fault.
-    /// State starts at zero.
+    /// State starts at zero, and only outputs are compared.
     pub fn verify(&self, inputs: Inputs<'_>) -> Result<Verification> {
         let version = self.version(inputs)?;
         version.with_inputs(inputs, |inputs| {
