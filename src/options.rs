@@ -1,9 +1,10 @@
 //! Everything that a user can choose about a compilation.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use tensmith_ir::Numerics;
+use tensmith_runtime::CpuDevice;
 use tensmith_runtime::pool::Pool;
 
 use crate::{Device, Error, ErrorKind, Result, Rules};
@@ -26,6 +27,8 @@ pub struct Options {
     pub(crate) threads: Threads,
     pub(crate) memory_bytes: Option<u64>,
     pub(crate) idle_bytes: Option<u64>,
+    /// The host of the first program, if later ones are to find their weights packed there.
+    pub(crate) first_host: Option<Arc<OnceLock<CpuDevice>>>,
     pub(crate) fixed_dims: BTreeMap<String, i64>,
     pub(crate) dim_maxima: BTreeMap<String, i64>,
     pub(crate) typical_dims: BTreeMap<String, i64>,
@@ -58,6 +61,7 @@ impl Default for Options {
             threads: Threads::Common,
             memory_bytes: None,
             idle_bytes: None,
+            first_host: None,
             fixed_dims: BTreeMap::new(),
             dim_maxima: BTreeMap::new(),
             typical_dims: BTreeMap::new(),
@@ -132,6 +136,12 @@ impl Options {
     /// Caps the memory that [`Program::run`](crate::Program::run) keeps between runs for later ones.
     pub fn idle_memory_limit(self, bytes: u64) -> Options {
         Options { idle_bytes: Some(bytes), ..self }
+    }
+
+    /// Packs a weight once for all the programs that are compiled with the result or with clones of it.
+    /// A weight is known by its address and layout, for as long as one of those programs has it.
+    pub fn share_packed_weights(self) -> Options {
+        Options { first_host: Some(Arc::default()), ..self }
     }
 
     /// Caps how many versions are kept of a model whose inputs set its shapes. The default is 16.

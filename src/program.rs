@@ -187,7 +187,12 @@ pub(crate) fn open_devices(
     pool: &Arc<Pool>,
 ) -> Result<Vec<Arc<dyn tensmith_runtime::Device>>> {
     let isa = host_isa().map_err(|cause| Error::new(ErrorKind::Options, cause))?;
-    planner.machine.open(&Arc::new(CpuDevice::new(isa, pool.clone())?))
+    let mut host = CpuDevice::new(isa, pool.clone())?;
+    if let Some(first) = &planner.options.first_host {
+        let first = first.get_or_init(|| host.clone());
+        host = host.sharing_weights_with(first);
+    }
+    planner.machine.open(&Arc::new(host))
 }
 
 fn load(

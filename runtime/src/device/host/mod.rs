@@ -50,6 +50,11 @@ impl CpuDevice {
         Ok(CpuDevice { target, isa, library, packed: Arc::default() })
     }
 
+    /// This device, with the packed weights of `other` if it has the same instruction set.
+    pub fn sharing_weights_with(self, other: &CpuDevice) -> CpuDevice {
+        if self.isa == other.isa { CpuDevice { packed: other.packed.clone(), ..self } } else { self }
+    }
+
     /// The instruction set that its code uses.
     pub fn isa(&self) -> Isa {
         self.isa
