@@ -29,6 +29,8 @@ const GUARDS: &[Row] = &[
     ("users_pointwise", &[Value], users_pointwise, "Every user is pointwise, looking through views. An output is not."),
     ("used_once", &[Value], used_once, "One node reads it, or it is only an output. A view is a node here."),
     ("discards", &[Value, Value], discards, "The first may have fewer elements than the second, and repeats none."),
+    ("shorter_from_left", &[Value, Value, Value], |a| is_shorter(a, 0), "`(a @ b) @ c` may take less arithmetic than `a @ (b @ c)`."),
+    ("shorter_from_right", &[Value, Value, Value], |a| is_shorter(a, 1), "`a @ (b @ c)` may take less arithmetic than `(a @ b) @ c`."),
     ("may_unfuse_half", &[Value], may_unfuse_half, "This bias is not half precision, or `--unfuse-half` is given, or the device is an XPU and the bias was just narrowed by a cast."),
     ("is_finite", &[Number], is_finite, "The number is neither infinite nor NaN."),
     ("is_normal", &[Number, Value], is_normal, "The number keeps its full precision in the tensor's float dtype: it is not 0, subnormal, infinite or NaN there."),
@@ -165,6 +167,20 @@ fn discards(arguments: &Arguments<'_>) -> Verdict {
     let may_be_fewer =
         count(part) != count(whole) && !repeats && count(part).at_most(count(whole)) != Answer::No;
     require!(may_be_fewer, "`{}` has as many elements as `{}`, or repeats some", part.name(), whole.name())
+}
+
+/// A chain has too many orders to add them all, so only a step that may gain is taken. `first` is the
+/// position of the product that would be done first.
+fn is_shorter(arguments: &Arguments<'_>, first: usize) -> Verdict {
+    let rows_and_columns = |position: usize| match arguments.value(position)?.shape() {
+        [leading @ .., columns] => Ok((Dim::product(leading), *columns)),
+        [] => Err(Refusal::new("a factor is not a matrix")),
+    };
+    let ((a_rows, k), (b_rows, l), (_, n)) =
+        (rows_and_columns(0)?, rows_and_columns(1)?, rows_and_columns(2)?);
+    let multiplies = [a_rows * l * (k + n), (b_rows * l + a_rows * k) * n];
+    let (own, other) = (multiplies[first], multiplies[1 - first]);
+    require!(!other.at_most(own).is_yes(), "that order takes {own} multiplications, and the other {other}")
 }
 
 fn may_unfuse_half(arguments: &Arguments<'_>) -> Verdict {

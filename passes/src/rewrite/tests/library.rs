@@ -16,6 +16,11 @@ pub(super) const PROGRAMS: &[(&str, &str, &str)] = &[
         "fn main(c: f32[2], b: f32[2, 2]) { return addmm(c, broadcast(f32(0), [2, 2]) * 3.0, b) }",
         "addmm",
     ),
+    (
+        "two weights in a row",
+        "fn main(x: f32[n, 8]) { return x @ weight(f32[8, 8], 1) @ weight(f32[8, 8], 2) }",
+        "matmul",
+    ),
     ("a lossless cast", "fn main(x: f16[n]) { return f64(f32(x)) }", "cast"),
     ("a cast that rounds", "fn main(x: f32[n]) { return f32(f16(x)) }", "cast cast"),
     (
@@ -137,4 +142,11 @@ fn gate_and_up_are_merged_unless_an_epilogue_can_join_them() {
     let on = |target| ops(&optimized(program, &RuleSet::builtin(), &RewriteOptions::new(target)).0);
     assert_eq!(on(Target::soft(GpuKind::Cuda)), "matmul silu mul");
     assert_eq!(on(Target::cpu()), "matmul silu matmul mul");
+}
+
+#[test]
+fn a_long_chain_of_equal_matrices_is_left_alone() {
+    let program = format!("fn main(x: f32[2, 2], y: f32[2, 2]) {{ {} return x }}", "x = x @ y;".repeat(100));
+    let (_, trace) = optimize(&text::parse(&program).unwrap(), &RuleSet::builtin(), &on_cpu());
+    assert!(trace.applications.is_empty(), "{:?}", trace.fired());
 }

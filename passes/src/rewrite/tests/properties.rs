@@ -95,10 +95,25 @@ fn the_members_of_a_class_are_equal_in_the_interpreter() {
     assert!(compared > 200, "only {compared} classes had a choice");
 }
 
+/// The library in a random order. Rules are applied in order of name, so their names change too.
+fn shuffled_library(random: &mut ChaCha8Rng) -> RuleSet {
+    let mut texts = Vec::new();
+    for family in RuleSet::builtin().rules().chunk_by(|a, b| a.family == b.family) {
+        let path = format!("{}/../patterns/rules/{}.rules", env!("CARGO_MANIFEST_DIR"), family[0].family);
+        texts.extend(std::fs::read_to_string(path).unwrap().split("\nrule ").skip(1).map(str::to_owned));
+    }
+    texts.shuffle(random);
+    let mut rules = RuleSet::empty();
+    for (position, text) in texts.iter().enumerate() {
+        rules.add_text("", &format!("rule r{position:03}_{text}")).unwrap();
+    }
+    rules
+}
+
 #[test]
 fn the_order_of_the_rules_changes_no_schedule() {
     let (library, mut random) = (RuleSet::builtin(), ChaCha8Rng::seed_from_u64(0));
-    let mut names: Vec<&str> = library.rules().iter().map(|rule| &*rule.name).collect();
+    let shuffled: Vec<RuleSet> = (0..8).map(|_| shuffled_library(&mut random)).collect();
     for (seed, case) in cases(1, 20).iter().enumerate() {
         let options = options(seed, Numerics::ALL[seed % Numerics::ALL.len()]);
         let schedule = |rules: &RuleSet| {
@@ -106,9 +121,9 @@ fn the_order_of_the_rules_changes_no_schedule() {
             assert!(trace.warnings.is_empty(), "{case}\n{:?}", trace.warnings);
             let (targets, numerics) = (vec![options.target.clone()], options.numerics);
             let lowering = LowerOptions { targets, numerics, fusion: Fusion::On };
-            format!("{graph}\n{}", lower(&graph, &vec![DeviceId::HOST; graph.len()], &lowering).unwrap())
+            lower(&graph, &vec![DeviceId::HOST; graph.len()], &lowering).unwrap().to_string()
         };
-        names.shuffle(&mut random);
-        assert_eq!(schedule(&library.only(names.iter().copied()).unwrap()), schedule(&library), "{case}");
+        let (actual, expected) = (schedule(&shuffled[seed % shuffled.len()]), schedule(&library));
+        assert!(actual == expected, "{case}\n{actual}\n{expected}");
     }
 }
