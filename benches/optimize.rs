@@ -24,7 +24,7 @@ fn main() -> Outcome<ExitCode> {
     let sizes = std::env::args().skip(1).filter(|argument| argument != "--bench").map(|size| size.parse());
     let (layers, nodes) = match sizes.collect::<Result<Vec<usize>, _>>().as_deref() {
         Ok([]) => (64, 100_000),
-        Ok(&[layers @ DEPTH_RATIO.., nodes]) => (layers, nodes),
+        Ok(&[layers, nodes]) if layers >= DEPTH_RATIO => (layers, nodes),
         _ => return Err(format!("give no arguments, or LAYERS (at least {DEPTH_RATIO}) and CHAIN").into()),
     };
 

@@ -1,7 +1,7 @@
 //! Builds one call of a pattern: what to ask of its operands, and values for its attributes.
 
 use tensmith_ir::text::{AttributeKind, Datum, Function, Item, SourceSpan};
-use tensmith_ir::{BinaryOp, CompareOp, DType, Dim, Expr, ReduceOp, Type, UnaryOp};
+use tensmith_ir::{BinaryOp, BlockFormat, CompareOp, DType, Dim, Expr, ReduceOp, Type, UnaryOp};
 
 use super::choices::Topic;
 use super::instance::Instance;
@@ -48,6 +48,7 @@ impl<'g> Instance<'_, '_, 'g> {
             _ if is_view(function) => vec![self.viewed(site, wanted)?],
             "matmul" | "bmm" | "addmm" | "baddbmm" => self.factors(site, wanted)?,
             "conv" => self.convolved(site, wanted)?,
+            "dequantize" => vec![self.blocks(site, wanted)?],
             "attention" => self.attended(site, wanted)?,
             "concat" | "gather" | "scatter" | "update" | "pad" => self.moved(site, wanted)?,
             _ => self.elementwise(site, wanted)?,
@@ -258,6 +259,16 @@ impl<'g> Instance<'_, '_, 'g> {
             built.push(self.part(mask, &of([heads, queries, keys]))?);
         }
         Some(built)
+    }
+
+    /// One block for each row that is wanted.
+    fn blocks(&mut self, site: &mut Site<'_>, wanted: &Type) -> Option<Expr<'g>> {
+        let spelled = |format: &BlockFormat| Datum::Name(format.name().into());
+        let proposal = self.choose.pick(site.topic("format"), BlockFormat::ALL);
+        let name = self.attribute(site, "format", spelled(&proposal));
+        let bytes = BlockFormat::ALL.iter().find(|format| spelled(format) == name)?.block_bytes();
+        let rows = resized(wanted, wanted.rank().checked_sub(1)?, bytes.into())?;
+        self.part(&site.operands[0], &Type::new(DType::U8, rows.shape))
     }
 
     /// The ops whose operands agree on every axis but one, and `pad`.

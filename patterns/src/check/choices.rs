@@ -29,9 +29,15 @@ impl Topic {
     }
 }
 
-/// The position of the option that was taken for each topic.
+/// The option that was taken for each topic.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Choices(BTreeMap<Topic, usize>);
+pub(super) struct Choices(BTreeMap<Topic, Choice>);
+
+#[derive(Clone, Copy, Debug)]
+struct Choice {
+    option: usize,
+    among: usize,
+}
 
 impl Choices {
     /// These choices, with a few forgotten, to be drawn again.
@@ -48,10 +54,21 @@ impl Choices {
         self.0.keys().copied().collect()
     }
 
-    /// These choices with each simpler option for `topic`, the simplest first.
+    /// These choices with each simpler option for `topic`, the simplest first. Then the same for all topics
+    /// with as many options at once, since the sides of a square can only shrink together.
     pub fn simpler(&self, topic: Topic) -> Vec<Choices> {
-        let with = |option| Choices(self.0.clone().into_iter().chain([(topic, option)]).collect());
-        (0..self.0.get(&topic).copied().unwrap_or(0)).map(with).collect()
+        let Some(&own) = self.0.get(&topic) else { return Vec::new() };
+        let capped = |(together, cap): (bool, usize)| {
+            let mut choices = self.clone();
+            for (&other, choice) in &mut choices.0 {
+                if other == topic || (together && choice.among == own.among) {
+                    choice.option = choice.option.min(cap);
+                }
+            }
+            choices
+        };
+        let caps = |together| (0..own.option).map(move |cap| (together, cap));
+        caps(false).chain(caps(true)).map(capped).collect()
     }
 }
 
@@ -70,9 +87,9 @@ impl Chooser<'_> {
 
     /// One of `0..count`, or 0 if there are none.
     pub fn below(&mut self, topic: Topic, count: usize) -> usize {
-        let (count, known) = (count.max(1), self.earlier.0.get(&topic).copied());
-        let draw = || known.or_else(|| Some(self.random.as_mut()?.random_range(0..count))).unwrap_or(0);
-        *self.made.0.entry(topic).or_insert_with(draw) % count
+        let (count, known) = (count.max(1), self.earlier.0.get(&topic).map(|choice| choice.option));
+        let mut draw = || known.or_else(|| Some(self.random.as_mut()?.random_range(0..count))).unwrap_or(0);
+        self.made.0.entry(topic).or_insert_with(|| Choice { option: draw(), among: count }).option % count
     }
 
     pub fn pick<T: Clone>(&mut self, topic: Topic, options: &[T]) -> T {

@@ -5,13 +5,11 @@
 
 use tensmith_ir::interpret::{Values, sample_tensor};
 use tensmith_ir::text::{Datum, Item};
-use tensmith_ir::{Bindings, Builder, DType, Dim, Expr, Graph, Symbol, Type, contiguous_strides};
+use tensmith_ir::{Bindings, Builder, DType, Dim, Expr, Graph, Type, contiguous_strides};
 
 use super::choices::{Chooser, Topic};
+use super::palette::Palette;
 use crate::{Part, Pattern, Rule};
-
-/// The most elements of any one value, which keeps the interpreter quick.
-const MAX_ELEMENTS: i64 = 400;
 
 /// A program under construction.
 pub(super) struct Instance<'a, 'c, 'g> {
@@ -19,8 +17,7 @@ pub(super) struct Instance<'a, 'c, 'g> {
     pub choose: &'a mut Chooser<'c>,
     /// What each variable of the rule stands for so far.
     pub bound: Vec<Option<Item<'g>>>,
-    /// The values to try for a number.
-    pub numbers: &'a [f64],
+    palette: &'a Palette,
     rule: &'a Rule,
     /// How many calls have been built.
     pub calls: usize,
@@ -29,13 +26,13 @@ pub(super) struct Instance<'a, 'c, 'g> {
 /// A verified program and sizes for its symbols, or how many calls were built before one did not fit.
 pub(super) fn program(
     rule: &Rule,
-    numbers: &[f64],
+    palette: &Palette,
     choose: &mut Chooser<'_>,
 ) -> Result<(Graph, Bindings), usize> {
     let g = Builder::new();
     g.set_origins(Default::default());
     let mut instance =
-        Instance { g: &g, choose, bound: vec![None; rule.variables.len()], numbers, rule, calls: 0 };
+        Instance { g: &g, choose, bound: vec![None; rule.variables.len()], palette, rule, calls: 0 };
     instance.roots().ok_or(instance.calls)
 }
 
@@ -64,7 +61,8 @@ impl<'g> Instance<'_, '_, 'g> {
         }
         let sizes = self.bind_symbols();
         let graph = self.g.finish().ok()?;
-        let is_small = |ty: &Type| sizes.eval(ty.element_count()).is_ok_and(|count| count <= MAX_ELEMENTS);
+        let is_small =
+            |ty: &Type| sizes.eval(ty.element_count()).is_ok_and(|count| count <= self.palette.max_elements);
         let fits = graph.nodes().all(|(_, node)| is_small(&node.ty));
         fits.then_some((graph, sizes))
     }
@@ -83,13 +81,8 @@ impl<'g> Instance<'_, '_, 'g> {
         sizes
     }
 
-    /// Few enough values that sizes often coincide, as a square matrix's do.
     pub fn size(&mut self, topic: Topic) -> Dim {
-        match self.choose.pick(topic, &[1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 0, -1, -2]) {
-            -1 => Symbol::ranged("m", 1, Symbol::LARGEST).into(),
-            -2 => Dim::named("n"),
-            size => size.into(),
-        }
+        self.choose.pick(topic, &self.palette.sizes)
     }
 
     pub fn same_or_other(&mut self, topic: Topic, size: Dim) -> Dim {
@@ -127,7 +120,7 @@ impl<'g> Instance<'_, '_, 'g> {
         match size.flatten().and_then(|size| size.as_const()) {
             Some(size) if self.choose.rarely(topic.nth(2), 3) => 1.0 / size as f64,
             Some(size) => size as f64,
-            None => self.choose.pick(topic, self.numbers),
+            None => self.choose.pick(topic, &self.palette.numbers),
         }
     }
 
@@ -185,7 +178,7 @@ impl<'g> Instance<'_, '_, 'g> {
             wanted.shape.clone()
         };
         let source = match (self.choose.below(topic("guise"), 12), Bindings::new().eval_shape(&shape)) {
-            (5..=7, Ok(sizes)) if sizes.iter().product::<usize>() <= MAX_ELEMENTS as usize => {
+            (5..=7, Ok(sizes)) if sizes.iter().product::<usize>() <= self.palette.max_elements as usize => {
                 g.weight(&name, sample_tensor(dtype, &sizes, pattern.span.start as u64, Values::Plain).ok()?)
             }
             (8, _) => {

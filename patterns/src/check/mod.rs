@@ -9,6 +9,7 @@ mod calls;
 mod choices;
 mod instance;
 mod judge;
+mod palette;
 mod report;
 mod views;
 
@@ -18,6 +19,7 @@ use std::sync::{Arc, OnceLock};
 use choices::{Choices, Chooser, Topic};
 pub use judge::difference;
 use judge::{Finding, judge};
+use palette::Palette;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -25,12 +27,11 @@ use report::{Counterexample, Flaw};
 pub use report::{GuardRole, RuleCheck};
 use tensmith_ir::interpret::{Values, sample_inputs};
 use tensmith_ir::random_program::Case;
-use tensmith_ir::text::{Item, Syntax};
-use tensmith_ir::{Bindings, Builder, GpuKind, Graph, Numerics, Target};
+use tensmith_ir::{Bindings, GpuKind, Graph, Target};
 
 use crate::guards::Setting;
 use crate::replace::spliced;
-use crate::{Clause, Condition, Failure, Forms, Matcher, Rule, functions};
+use crate::{Failure, Forms, Matcher, Rule};
 
 /// Attempts to make one program in which a rule fires, before it is taken never to.
 const PATIENCE: usize = 10_000;
@@ -56,12 +57,12 @@ pub fn check(rules: &[Arc<Rule>], programs: usize) -> Vec<RuleCheck> {
 /// A seeded program in the shape of the rule's pattern, if this seed gives one. The guards may refuse it.
 pub fn program_like(rule: &Rule, seed: u64) -> Option<(Graph, Bindings)> {
     let none = Choices::default();
-    instance::program(rule, &Checker::new(rule).numbers, &mut Chooser::new(&none, Some(seed))).ok()
+    instance::program(rule, &Palette::new(rule), &mut Chooser::new(&none, Some(seed))).ok()
 }
 
 struct Checker<'a> {
     rule: &'a Rule,
-    numbers: Vec<f64>,
+    palette: Palette,
     targets: [Target; 3],
 }
 
@@ -72,6 +73,26 @@ enum Progress {
     Unmatched,
     Matched { passed: usize },
     Fired,
+}
+
+/// The search for what one guard is there for.
+#[derive(Clone, Default)]
+struct Inquiry {
+    protects: bool,
+    /// How many programs the rule got right although this guard alone refused them.
+    agreements: usize,
+    /// The last of those.
+    last: Choices,
+}
+
+impl Inquiry {
+    fn role(&self) -> GuardRole {
+        match self {
+            Inquiry { protects: true, .. } => GuardRole::Protects,
+            Inquiry { agreements: 0, .. } => GuardRole::Untested,
+            _ => GuardRole::Policy,
+        }
+    }
 }
 
 /// One program, and what the rule does with it.
@@ -87,16 +108,9 @@ struct Attempt {
 
 impl<'a> Checker<'a> {
     fn new(rule: &'a Rule) -> Checker<'a> {
-        let mut numbers = vec![1.0, 2.0, 0.0, 0.5, -1.0, 3.0, 0.0, 1.0, -0.0, 0.3, 1e-5, -4.0, 100.0];
-        numbers.extend([1e5, f64::INFINITY, f64::NEG_INFINITY, f64::NAN]);
-        // Reassociating moves overflow, so only `exact` is held to the extremes of a dtype.
-        if rule.numerics == Numerics::Exact {
-            numbers.extend([f32::MIN.into(), 1e-30]);
-        }
-        rule.guards.iter().for_each(|clause| numbers_of(clause, &mut numbers));
         Checker {
             rule,
-            numbers,
+            palette: Palette::new(rule),
             targets: [Target::cpu(), Target::soft(GpuKind::Cuda), Target::soft(GpuKind::Xpu)],
         }
     }
@@ -110,7 +124,8 @@ impl<'a> Checker<'a> {
             guards: Vec::new(),
             flaw: None,
         };
-        let mut roles = vec![(GuardRole::Untested, 0); rule.guards.len()];
+        let mut inquiries = vec![Inquiry::default(); rule.guards.len()];
+        let is_open = |inquiry: &Inquiry| !inquiry.protects && inquiry.agreements < wanted;
         let mut random = ChaCha8Rng::seed_from_u64(0);
         let (mut best, mut obstacle, mut parents) =
             (Progress::Built { calls: 0 }, String::new(), vec![Choices::default()]);
@@ -119,15 +134,17 @@ impl<'a> Checker<'a> {
             attempts += 1;
             // Recent parents are varied, so that the search wanders away from the first that it found.
             let recent = &parents[parents.len().saturating_sub(8)..];
-            let parent = recent.choose(&mut random).filter(|_| random.random_ratio(4, 5));
+            let parent = match inquiries.choose(&mut random).filter(|x| x.agreements > 0 && is_open(x)) {
+                Some(inquiry) if random.random_ratio(1, 4) => Some(&inquiry.last),
+                _ => recent.choose(&mut random).filter(|_| random.random_ratio(4, 5)),
+            };
             let attempt = self.attempt(
                 &parent.map_or_else(Choices::default, |parent| parent.loosened(&mut random)),
                 Some(random.random()),
             );
             let (mut is_compared, seeds) = (false, attempts as u64..attempts as u64 + 1);
             for (guard, rewrite) in &attempt.rewrites {
-                if guard.is_some_and(|guard| roles[guard].0 == GuardRole::Protects || roles[guard].1 > wanted)
-                {
+                if guard.is_some_and(|guard| !is_open(&inquiries[guard])) {
                     continue;
                 }
                 match (guard, self.finding(&attempt, rewrite, seeds.clone())) {
@@ -139,8 +156,11 @@ impl<'a> Checker<'a> {
                             ..report
                         };
                     }
-                    (Some(guard), Finding::Agree) => roles[*guard] = (GuardRole::Policy, roles[*guard].1 + 1),
-                    (Some(guard), Finding::Differ(..)) => roles[*guard].0 = GuardRole::Protects,
+                    (Some(guard), Finding::Agree) => {
+                        inquiries[*guard].agreements += 1;
+                        inquiries[*guard].last = attempt.choices.clone();
+                    }
+                    (Some(guard), Finding::Differ(..)) => inquiries[*guard].protects = true,
                 }
             }
             if is_compared && report.programs == 0 {
@@ -161,20 +181,13 @@ impl<'a> Checker<'a> {
                 ..report
             };
         }
-        RuleCheck {
-            guards: rule
-                .guards
-                .iter()
-                .zip(roles)
-                .map(|(clause, (role, _))| (clause.text.clone(), role))
-                .collect(),
-            ..report
-        }
+        let roles = rule.guards.iter().zip(&inquiries).map(|(clause, x)| (clause.text.clone(), x.role()));
+        RuleCheck { guards: roles.collect(), ..report }
     }
 
     fn attempt(&self, earlier: &Choices, seed: Option<u64>) -> Attempt {
         let (rule, mut choose) = (self.rule, Chooser::new(earlier, seed));
-        let program = instance::program(rule, &self.numbers, &mut choose);
+        let program = instance::program(rule, &self.palette, &mut choose);
         let target = choose.below(Topic::general("device"), self.targets.len());
         let setting = Setting {
             target: &self.targets[target],
@@ -298,25 +311,6 @@ impl<'a> Checker<'a> {
         symptom = symptom_of(&case).unwrap_or(symptom);
         let (device, rewritten) = (self.targets[target].name.clone(), after.as_ref().map(Graph::to_string));
         Counterexample { device, program: case.to_string(), rewritten, symptom }
-    }
-}
-
-/// Adds the numbers that a condition mentions, where its answer turns, and some beyond them.
-fn numbers_of(clause: &Clause, numbers: &mut Vec<f64>) {
-    let mut pending: Vec<&Syntax> = match &clause.condition {
-        Condition::And(pair) | Condition::Or(pair) => {
-            return pair.iter().for_each(|inner| numbers_of(inner, numbers));
-        }
-        Condition::Not(inner) => return numbers_of(inner, numbers),
-        Condition::Guard(_, arguments) => arguments.iter().collect(),
-        Condition::Compare(_, a, b) => vec![a, b],
-        Condition::Flag(_) => return,
-    };
-    while let Some(syntax) = pending.pop() {
-        match functions::scope(&Builder::new()).item(syntax) {
-            Ok(Item::Datum(datum)) => numbers.extend(datum.as_real().into_iter().flat_map(|x| [x, 2.0 * x])),
-            _ => pending.extend(syntax.children()),
-        }
     }
 }
 

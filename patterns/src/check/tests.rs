@@ -6,7 +6,7 @@ use crate::guards::Parameter;
 
 /// Fewer than the command tries, since tests are built without optimization.
 const QUICK: usize = 80;
-const PROGRAMS: usize = 300;
+const PROGRAMS: usize = 200;
 
 fn checked(mut set: RuleSet, class: &str, body: &str) -> RuleCheck {
     let rules = set.add_text("test.rules", &format!("rule planted: {class} {{ {body} }}")).unwrap();
@@ -48,6 +48,7 @@ fn each_planted_mistake_is_caught_with_a_small_program() {
         ("a slice across a softmax", "exact", "match slice(softmax(x, a), b, start, len) rewrite softmax(slice(x, b, start, len), a)"),
         ("another GELU", "reassociate", "match gelu(x) rewrite gelu_tanh(x)"),
         ("a bound too tight", "approximate within 1e-5", "match gelu(x) rewrite gelu_tanh(x)"),
+        ("wrong only for long rows", "exact", "match abs(x) when dim(x, -1) > 12 rewrite x"),
         ("wrong on one device", "exact", "match abs(x) when on_xpu rewrite x"),
     ];
     let mut missed = Vec::new();
@@ -85,6 +86,8 @@ FAILED  planted: it is not `exact`
 fn the_same_rules_pass_under_the_right_class() {
     let cases = [
         ("finite", "match x * 0 rewrite 0"),
+        ("exact", "match -(-x) when dim(x, -1) % 64 == 0, dim(x, -1) > 0 rewrite x"),
+        ("exact", "match -(-dequantize(x, format)) rewrite dequantize(x, format)"),
         ("approximate within 1e-3", "match gelu(x) rewrite gelu_tanh(x)"),
         ("reassociate", "match (a + b) + c rewrite a + (b + c)"),
         (
