@@ -121,6 +121,17 @@ def bert(batch: int, freeze: bool) -> Work:
     return work
 
 
+def other(function: Function, *shapes: tuple[int, ...], dtype: torch.dtype = torch.bfloat16) -> Work:
+    sides = {"tensmith": ours(function), "inductor": inductor(function)}
+    return Work(function, normal(*shapes, dtype=dtype), sides)
+
+
+def convolution(x: Tensor, w: Tensor) -> Tensor:
+    """With the channels last, as both sides prefer."""
+    x, w = x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2)
+    return F.conv2d(x, w, padding=1, groups=x.shape[1] // w.shape[1]).relu()
+
+
 def rewrite(function: Function, bias: str, sizes: tuple[int, ...], dtype: torch.dtype) -> Work:
     count, m, _, n = sizes
     inputs = factors((count, 1, n) if bias == "row" else (count, m, 1), sizes, dtype)
@@ -137,6 +148,16 @@ def workloads() -> Iterator[tuple[str, Callable[[], Work]]]:
     yield "rows/layer-norm", partial(rows, lambda x, y, w, b: F.layer_norm(x + y, (4096,), w, b), 2, 2)
     for batch, freeze in itertools.product([1, 32], [False, True]):
         yield f"bert/{batch}/{'frozen' if freeze else 'live'}", partial(bert, batch, freeze)
+    causal = partial(F.scaled_dot_product_attention, is_causal=True)
+    yield "other/transpose", partial(other, lambda x, y: x + y.T, (8192, 8192), (8192, 8192))
+    yield "other/column-sums", partial(other, lambda x: x.sum(0), (16384, 4096))
+    yield "other/convolution", partial(other, convolution, (32, 28, 28, 128), (128, 3, 3, 128))
+    yield "other/depthwise", partial(other, convolution, (32, 56, 56, 128), (128, 3, 3, 1))
+    yield "other/attention", partial(other, lambda *qkv: causal(*qkv), *[(4, 16, 2048, 128)] * 3)
+    yield (
+        "other/attention-f32",
+        partial(other, lambda *qkv: causal(*qkv), *[(4, 16, 1024, 64)] * 3, dtype=torch.float32),
+    )
     shapes = [(32, 640, 1024, 2048), (64, 512, 64, 512), (16, 160, 64, 512), (4, 32, 256, 64)]
     dtypes = {"f32": torch.float32, "bf16": torch.bfloat16}
     for dtype, bias, name, sizes in itertools.product(dtypes, ["row", "column"], CONSUMERS, shapes):
@@ -231,7 +252,9 @@ def compare_first_results(exported: Path) -> str:
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="prefixes: product, rows, bert, rewrite, first-result")
+    parser.add_argument(
+        "names", nargs="*", help="prefixes: product, rows, bert, other, rewrite, first-result"
+    )
     parser.add_argument("--explain", action="store_true", help="list the kernels of each side")
     parser.add_argument("--first-result-of", help=argparse.SUPPRESS)
     arguments = parser.parse_args()

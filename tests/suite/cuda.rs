@@ -14,11 +14,12 @@ const PROGRAMS: &[(&str, &str)] = &[
     ("swiglu", "x: T[n, 96], y: T[n, 96]) { return silu(x) * y"),
     ("softmax", "x: T[n, 4096]) { return softmax(x)"),
     ("layer_norm", "x: T[n, 768], y: T[n, 768], g: T[768]) { return layer_norm(x + y) * g"),
-    ("ragged_rows", "x: T[5, n], y: T[n, 1001], z: T[2, 40000]) { return softmax(x), rms_norm(y), sum(y, [0]), log_softmax(z), cumsum(x)"),
+    ("ragged_rows", "x: T[5, n], y: T[n, 1001], z: T[2, 40000]) { return softmax(x), rms_norm(y), sum(y, [0]), softmax(y, 0), log_softmax(z), cumsum(x)"),
     ("embedding", "ids: i64[n], table: T[50, 24]) { return take(table, ids), argsort(table)"),
     ("attention", "q: T[2, 4, n, 64], k: T[2, 2, n, 64], v: T[2, 2, n, 64], mask: T[2, 1, 1, n]) { return attention(q, k, v, mask)"),
     ("causal", "q: T[3, n, 40], k: T[3, n + 70, 40], v: T[3, n + 70, 24]) { return attention(q, k, v, causal = true), attention(slice(k, 1, 0, 1), k, k)"),
     ("odd_masks", "q: T[2, n, 5], by_query: T[n, 1], full: T[2, n, n]) { return attention(q, q, q, by_query), attention(q, q, q, transpose(full), causal = true)"),
+    ("transposes", "x: T[3, n, 37], y: T[3, 37, n], z: T[40, 2, n]) { return transpose(x) + y, x * transpose(y), permute(z, [2, 1, 0])"),
     ("column_bias", "c: T[2, n, 1], a: T[2, n, 8], b: T[2, 8, 24]) { return baddbmm(c, a, b), broadcast(c, [2, n, 21])"),
     ("wide_heads", "q: T[1, n, 192], k: T[1, 9, 192], w: T[1, n, 200]) { return attention(q, k, k), attention(w, w, w)"),
     ("baddbmm_gelu", "c: T[3, 1, 72], a: T[3, n, 40], b: T[3, 40, 72]) { return gelu(baddbmm(c, a, b))"),
@@ -49,7 +50,7 @@ fn skip(what: &str, cause: impl std::fmt::Display) {
     writeln!(std::io::stderr(), "skipped {test}, which needs {what}").unwrap();
 }
 
-fn has_gpu() -> bool {
+pub fn has_gpu() -> bool {
     let model = Model::parse("fn main(x: f32[1]) { return -x }").unwrap();
     let absent = tensmith::compile(model, &on_gpu()).err();
     absent
@@ -198,11 +199,11 @@ fn products_that_fill_the_gpu_agree_with_the_cpu() {
         ),
         (
             "f16",
-            "c: T[2040], a: T[72, 2040], b: T[2040, 72]) { return relu(addmm(c, transpose(a), transpose(b), 0.8, 0.2))",
+            "c: T[2040], a: T[264, 2040], b: T[2040, 264]) { return relu(addmm(c, transpose(a), transpose(b), 0.8, 0.2))",
         ),
-        ("f16", "c: T[1024], a: T[6143, 8], b: T[8, 1024]) { return gelu_tanh(addmm(c, a, b))"),
-        ("bf16", "a: T[6143, 72], b: T[72, 1024]) { return silu(a @ b)"),
-        ("bf16", "a: T[6143, 8], b: T[1024, 8]) { return gelu(a @ transpose(b))"),
+        ("f16", "c: T[1024], a: T[6143, 256], b: T[256, 1024]) { return gelu_tanh(addmm(c, a, b))"),
+        ("bf16", "a: T[6143, 200], b: T[200, 1024]) { return silu(a @ b)"),
+        ("bf16", "a: T[6143, 192], b: T[1024, 192]) { return gelu(a @ transpose(b))"),
     ];
     std::thread::scope(|scope| {
         for (dtype, program) in programs {

@@ -200,6 +200,21 @@ fn on_the_soft_gpu() {
 }
 
 #[test]
+fn on_cuda() {
+    if crate::cuda::has_gpu() {
+        let mode = Mode::on(|| vec![Device::cuda(0)], Options::new().min_batch(0).strict_device());
+        check(mode.with_state(), Case::random, 400..440);
+    }
+}
+
+#[test]
+fn on_cuda_at_large_sizes() {
+    if crate::cuda::has_gpu() {
+        check(Mode::on(|| vec![Device::cuda(0)], Options::new().min_batch(0)), Case::large, 6..12);
+    }
+}
+
+#[test]
 fn across_three_devices_with_state() {
     check(Mode::on(patchwork, Options::new()).with_state(), Case::random, 160..200);
 }

@@ -6,7 +6,7 @@
 use tensmith_ir::kernel::{Address, Affine, Analysis, InstrKind, Reg, Store};
 use tensmith_ir::{DType, Dim, Kernel, ReduceOp, Scalar};
 
-use super::mapping::Mapping;
+use super::mapping::{ACROSS_THREADS, Mapping};
 use super::scalar::{self, type_name};
 use super::{Function, SizeNames, div_ceil};
 
@@ -71,34 +71,42 @@ impl Writer<'_> {
 
     /// Sets the counters of the parallel loops, and gives the number of teams that there is work for.
     fn find_row(&mut self) -> Dim {
-        let Mapping { spread, vector, chunks, team, .. } = self.mapping;
-        self.line(format!("using Lanes = Spread<{vector}, {chunks}, {team}>;"));
-        let steps = |axis: usize| if axis == spread { vector } else { 1 };
-        let counts: Vec<Dim> = self
-            .kernel
-            .parallel
-            .iter()
-            .enumerate()
-            .map(|(axis, &extent)| div_ceil(extent, steps(axis)))
-            .collect();
-        let rows = Dim::product(&counts);
+        let Mapping { spread, vector, chunks, team, across, .. } = self.mapping;
+        let step = |axis: usize| match across {
+            Some(across) if axis == across => ACROSS_THREADS,
+            _ if axis == spread => vector,
+            _ => 1,
+        };
+        let extents = &self.kernel.parallel;
+        let counts: Vec<Dim> =
+            extents.iter().enumerate().map(|(axis, &extent)| div_ceil(extent, step(axis))).collect();
+        let neighbours = across.map_or(1, step);
+        self.line(format!("using Lanes = Spread<{vector}, {chunks}, {team}, {neighbours}>;"));
+        let rows = Dim::product(&counts) * neighbours;
         let counter = if rows.as_const().is_some_and(|rows| rows < 1 << 31) { "u32" } else { "u64" };
+        let sharers = team * neighbours;
+        let within = if sharers == 1 { "threadIdx.x".into() } else { format!("threadIdx.x / {sharers}") };
         self.line(format!(
-            "{counter} rest = {counter}(blockIdx.x) * {} + threadIdx.x / {team};",
-            self.mapping.block_threads() / team
+            "{counter} rest = {counter}(blockIdx.x) * {} + {within};",
+            self.mapping.block_threads() / sharers
         ));
         for (axis, count) in counts.into_iter().enumerate().rev() {
-            let count = match (count.as_const(), self.sizes.of(self.kernel.parallel[axis])) {
-                (Some(count), _) => count.max(i64::from(axis > 0)).to_string(),
-                (None, extent) if steps(axis) == 1 => extent,
-                (None, extent) => format!("({extent} + {}) / {vector}", vector - 1),
+            let (extent, step) = (self.sizes.of(extents[axis]), step(axis));
+            let count = match count.as_const() {
+                Some(count) => count.max(i64::from(axis > 0)).to_string(),
+                None if step == 1 => extent.clone(),
+                None => format!("({extent} + {}) / {step}", step - 1),
             };
-            let scale = if steps(axis) == 1 { String::new() } else { format!(" * {vector}") };
             if axis == 0 {
                 self.line(format!("if (rest >= {count}) return;"));
-                self.line(format!("const i64 c0 = i64(rest){scale};"));
+            }
+            let digit = if axis == 0 { "i64(rest)".into() } else { format!("peel(rest, {count})") };
+            let scale = if step == 1 { String::new() } else { format!(" * {step}") };
+            if across == Some(axis) {
+                self.line(format!("const i64 c{axis} = {digit}{scale} + threadIdx.x % {step};"));
+                self.line(format!("if (c{axis} >= {extent}) return;"));
             } else {
-                self.line(format!("const i64 c{axis} = peel(rest, {count}){scale};"));
+                self.line(format!("const i64 c{axis} = {digit}{scale};"));
             }
         }
         if self.checks_indices {
@@ -338,11 +346,9 @@ impl Writer<'_> {
             InstrKind::Cast(x) => scalar::cast(self.dtype(x), dtype, &self.lane(x)),
             InstrKind::Bitcast(x) => format!("bitcast<{name}>({})", self.lane(x)),
             InstrKind::CheckedIndex { index, size } => {
-                format!(
-                    "{live} ? checked({}, {}, ok, fault, step) : 0",
-                    self.lane(index),
-                    self.sizes.of(size)
-                )
+                let checked =
+                    format!("checked({}, {}, ok, fault, step)", self.lane(index), self.sizes.of(size));
+                if has_lanes { format!("{live} ? {checked} : 0") } else { checked }
             }
             InstrKind::Scan(op, term) => return self.accumulate(value, op, term),
             InstrKind::Reduce(..) => unreachable!("the passes compute the totals"),

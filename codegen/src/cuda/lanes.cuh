@@ -1,4 +1,5 @@
 // How the threads of a team share one loop: each holds CHUNKS vectors of VECTOR adjacent points.
+// NEIGHBOURS teams are interleaved, thread by thread.
 // `left` counts the points from a thread's first lane to the end of the loop.
 
 #pragma once
@@ -27,10 +28,10 @@ template <class T> INLINE T exchange(u32 threads, T x, int distance) {
   else return __shfl_xor_sync(threads, x, distance);
 }
 
-template <int VECTOR, int CHUNKS, int TEAM> struct Spread {
+template <int VECTOR, int CHUNKS, int TEAM, int NEIGHBOURS> struct Spread {
   static constexpr int COUNT = VECTOR * CHUNKS, GAP = VECTOR * TEAM;
 
-  static INLINE int first() { return threadIdx.x % TEAM * VECTOR; }
+  static INLINE int first() { return threadIdx.x / NEIGHBOURS % TEAM * VECTOR; }
   static INLINE i64 at(int lane) { return lane / VECTOR * GAP + lane % VECTOR; }
 
   // The lanes that one access moves.
@@ -87,11 +88,24 @@ template <int VECTOR, int CHUNKS, int TEAM> struct Spread {
 
   // Gives every thread of the team the combination of all their values. A team of more than a warp is a block.
   template <class T, class Combine> static INLINE T reduce(T x, Combine combine) {
+    if constexpr (NEIGHBOURS > 1) return reduce_interleaved(x, combine); else return reduce_adjacent(x, combine);
+  }
+
+  // Each reduction of a function has a `Combine` of its own, and so its own shared memory.
+  template <class T, class Combine> static INLINE T reduce_interleaved(T x, Combine combine) {
+    __shared__ T parts[TEAM * NEIGHBOURS];
+    parts[threadIdx.x] = x;
+    __syncthreads();
+    x = parts[threadIdx.x % NEIGHBOURS];
+    for (int member = 1; member < TEAM; member++) x = combine(x, parts[member * NEIGHBOURS + threadIdx.x % NEIGHBOURS]);
+    return x;
+  }
+
+  template <class T, class Combine> static INLINE T reduce_adjacent(T x, Combine combine) {
     constexpr int IN_WARP = TEAM < 32 ? TEAM : 32, WARPS = TEAM / IN_WARP;
     const u32 threads = ~0u >> (32 - IN_WARP) << (threadIdx.x % 32 / IN_WARP * IN_WARP);
     UNROLL for (int distance = IN_WARP / 2; distance > 0; distance /= 2) x = combine(x, exchange(threads, x, distance));
     if constexpr (WARPS > 1) {
-      // Each reduction of a function has a `Combine` of its own, and so its own shared memory.
       __shared__ T parts[WARPS];
       if (threadIdx.x % 32 == 0) parts[threadIdx.x / 32] = x;
       __syncthreads();

@@ -7,11 +7,14 @@
 use tensmith_ir::kernel::{Address, Affine, Analysis, InstrKind};
 use tensmith_ir::{DType, Dim, Kernel};
 
+pub(super) const ACROSS_THREADS: usize = 16;
 const BLOCK_THREADS: usize = 256;
 const WARP_THREADS: usize = 32;
 const VECTOR_BYTES: usize = 16;
 /// Rows of up to this many vectors are read once, and kept in registers.
 const RESIDENT_VECTORS: usize = 4096;
+/// Each takes up to 8 KiB of the 48 KiB of shared memory that a function may declare.
+const MAX_INTERLEAVED_TOTALS: usize = 6;
 /// With this many rows, a thread for each keeps the GPU busy.
 const MANY_ROWS: usize = 1 << 14;
 
@@ -24,14 +27,26 @@ pub(super) struct Mapping {
     pub team: usize,
     /// Whether the team's lanes hold a whole row at once, so that there is no loop.
     pub is_resident: bool,
+    /// Another parallel loop along which some operand is contiguous. Neighbouring threads take
+    /// [`ACROSS_THREADS`] of its points, so that a transpose or a sum of columns reads whole sectors.
+    pub across: Option<usize>,
 }
 
 impl Mapping {
     pub fn of(kernel: &Kernel, facts: &Analysis<'_>) -> Mapping {
         let (rank, extents) = (kernel.parallel.len(), kernel.extents().collect::<Vec<_>>());
-        let single = |spread| Mapping { spread, vector: 1, chunks: 1, team: 1, is_resident: false };
+        let single =
+            |spread| Mapping { spread, vector: 1, chunks: 1, team: 1, is_resident: false, across: None };
         if kernel.serial.is_empty() {
+            let is_transposed = |axis: usize, strides: &[Dim]| {
+                strides[axis] == Dim::ONE && ![Dim::ZERO, Dim::ONE].contains(&strides[rank - 1])
+            };
+            let across = (0..rank - 1).rfind(|&axis| {
+                typical(extents[axis]) >= ACROSS_THREADS
+                    && accesses(kernel).any(|(address, _)| is_transposed(axis, &address.affine.strides))
+            });
             return Mapping {
+                across,
                 vector: vector_lanes(kernel, rank - 1, extents[rank - 1]),
                 is_resident: true,
                 ..single(rank - 1)
@@ -52,6 +67,12 @@ impl Mapping {
         let is_short = typical(extents[spread]) < 16;
         if runs_in_order(kernel, facts) || is_short || (!is_adjacent(spread) && rows >= MANY_ROWS) {
             return single(extents.len() - 1);
+        }
+        let totals = facts.reductions().concat().len();
+        let is_wide = is_adjacent(rank - 1) && typical(extents[rank - 1]) >= ACROSS_THREADS;
+        if !is_adjacent(spread) && is_wide && totals <= MAX_INTERLEAVED_TOTALS {
+            let team = (typical(extents[spread]) / 4).next_power_of_two().min(1024 / ACROSS_THREADS);
+            return Mapping { team, across: Some(rank - 1), ..single(spread) };
         }
 
         let vector = vector_lanes(kernel, spread, extents[spread]);
@@ -79,6 +100,7 @@ impl Mapping {
             chunks: if is_resident { vectors.div_ceil(team) } else { 1 },
             team,
             is_resident,
+            across: None,
         }
     }
 
@@ -86,6 +108,7 @@ impl Mapping {
     pub fn block_threads(&self) -> usize {
         match self.team {
             1 => BLOCK_THREADS,
+            team if self.across.is_some() => team * ACROSS_THREADS,
             ..=WARP_THREADS => BLOCK_THREADS / 2,
             team => team,
         }

@@ -56,6 +56,13 @@ impl<'g> Decomposer<'g, '_> {
         }
         let (groups, filters, depth) = (Dim::from(spec.groups), weights.dim(0), weights.dim(-1));
         let positions = patches.shape()[..=spec.slides.len()].to_vec();
+        // A GPU would need a copy of every patch, to feed products of one column each.
+        if self.target.is_gpu() && depth == Dim::ONE && filters == groups {
+            let (wide, rank) = (spec.out.widened(), positions.len());
+            let taps: Vec<usize> = (rank..rank + spec.slides.len()).collect();
+            let terms = patches.cast(wide) * weights.squeeze(-1).move_axis(0, -1).cast(wide);
+            return self.reduce(ReduceOp::Sum, terms, &taps).reshape(positions.into_iter().chain([filters]));
+        }
         let (rows, taps) = (Dim::product(&positions), Dim::product(&weights.shape()[1..=spec.slides.len()]));
         let a = patches.reshape([rows, taps, groups, depth]).move_axis(2, 0).reshape([
             groups,

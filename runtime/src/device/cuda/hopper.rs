@@ -12,15 +12,19 @@ use super::queue::Launcher;
 use crate::device::DeviceError;
 
 const ELEMENT_BYTES: u64 = 2;
+/// Under this, a tile is multiplied sooner than three warps can activate the one before.
+const MIN_DEPTH: usize = 192;
 
 fn tiles([count, m, n, _]: [usize; 4]) -> usize {
     count.saturating_mul(m.div_ceil(TILE[0])).saturating_mul(n.div_ceil(TILE[1]))
 }
 
 /// Whether the tiles keep most of the GPU busy, so that saving a pass beats the library's choice of tile.
-pub(super) fn pays(gpu: &Gpu, sizes @ [count, m, n, _]: [usize; 4]) -> bool {
+pub(super) fn pays(gpu: &Gpu, sizes @ [count, m, n, k]: [usize; 4]) -> bool {
     let places = tiles(sizes).div_ceil(gpu.multiprocessors as usize) as f64 * f64::from(gpu.multiprocessors);
-    gpu.is_hopper() && count as f64 * m as f64 * n as f64 >= 0.7 * places * (TILE[0] * TILE[1]) as f64
+    gpu.is_hopper()
+        && k >= MIN_DEPTH
+        && count as f64 * m as f64 * n as f64 >= 0.7 * places * (TILE[0] * TILE[1]) as f64
 }
 
 /// Whether the problem is within the limits of the copy engine and of the function's counters.
