@@ -240,6 +240,16 @@ fn under_exact_numerics() {
 }
 
 #[test]
+fn tangled_on_the_cpu_with_state() {
+    check(Mode::on(cpu, Options::new().no_rewrite()).with_state(), Case::tangled, 0..40);
+}
+
+#[test]
+fn tangled_across_three_devices() {
+    check(Mode::on(patchwork, Options::new()), Case::tangled, 40..55);
+}
+
+#[test]
 fn at_large_sizes() {
     check(Mode { options: Options::new().threads(2), devices: cpu, has_state: false }, Case::large, 0..6);
 }
@@ -251,6 +261,8 @@ const RARE: &[(&str, &[(&str, i64)])] = &[
         "fn main(x: u8[a, b], y: f32[a + 2, (b + 1) / 2 - 1, 3, 3]) { return max(y, [2, 3]), sum(y, [0, 3]) }",
         &[("a", 3), ("b", 8)],
     ),
+    // A convolution with no channels, whose padded input is empty.
+    ("fn main(x: bf16[3, 5, 0], w: bf16[1, 1, 0]) { return conv(x, w, before = [1]) }", &[]),
     // Merged products that turn out to be equal.
     (
         "fn main(x: f32[1, 0, 1], p: f32[1, 0, 1], q: f32[1, 0, 1]) {

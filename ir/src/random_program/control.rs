@@ -69,7 +69,7 @@ impl<'g> Draft<'g, '_> {
         let mut draft = Draft {
             g: inner,
             random: self.random,
-            scale: self.scale,
+            style: self.style,
             sizes,
             late,
             pool: vec![value],

@@ -4,7 +4,7 @@ use rand::Rng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand_chacha::ChaCha8Rng;
 
-use super::steps::STEPS;
+use super::style::Style;
 use crate::interpret::{Values, sample_tensor};
 use crate::text::{Datum, Item, Parser, Scope, Syntax};
 use crate::{
@@ -12,39 +12,15 @@ use crate::{
     UnaryOp, contiguous_strides,
 };
 
-/// How large the tensors of a program are.
-#[derive(Clone, Copy)]
-pub(super) struct Scale {
-    sizes: &'static [i64],
-    max_elements: i64,
-    /// The most terms in one product, since the interpreter is slow.
-    max_terms: i64,
-}
-
-impl Scale {
-    /// Around the widths of vectors, so that loops have both a body and a tail.
-    pub const SMALL: Scale = Scale {
-        sizes: &[1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 7, 8, 9, 16, 17, 32, 33, 67],
-        max_elements: 1500,
-        max_terms: 60_000,
-    };
-    /// Enough for several tiles and several threads.
-    pub const LARGE: Scale = Scale {
-        sizes: &[1, 2, 3, 8, 13, 16, 24, 32, 49, 64, 96, 131, 300, 1030],
-        max_elements: 40_000,
-        max_terms: 1_000_000,
-    };
-}
-
 const MAX_RANK: usize = 5;
 
 /// A verified program and the sizes that it is meant for, unless this attempt went wrong.
-pub(super) fn program(random: &mut ChaCha8Rng, scale: Scale) -> Option<(Graph, Bindings)> {
+pub(super) fn program(random: &mut ChaCha8Rng, style: Style) -> Option<(Graph, Bindings)> {
     let g = Builder::new();
     let mut draft = Draft {
         g: &g,
         random,
-        scale,
+        style,
         sizes: Bindings::new(),
         late: Vec::new(),
         pool: Vec::new(),
@@ -52,7 +28,7 @@ pub(super) fn program(random: &mut ChaCha8Rng, scale: Scale) -> Option<(Graph, B
         depth: 0,
     };
     draft.begin()?;
-    let steps = draft.random.random_range(2..=12);
+    let steps = draft.random.random_range(2..=style.max_steps);
     draft.grow(steps);
     g.output("y0", *draft.pool.last()?);
     for output in 1..draft.pick(&[1, 1, 2, 3]) {
@@ -68,7 +44,7 @@ pub(super) fn program(random: &mut ChaCha8Rng, scale: Scale) -> Option<(Graph, B
 pub(super) struct Draft<'g, 'r> {
     pub g: &'g Builder,
     pub random: &'r mut ChaCha8Rng,
-    pub scale: Scale,
+    pub style: Style,
     pub sizes: Bindings,
     /// The sizes that a run binds on its way, which no input can have. `sizes` has their greatest values.
     pub late: Vec<Symbol>,
@@ -93,7 +69,7 @@ impl<'g> Draft<'g, '_> {
     }
 
     fn constant_size(&mut self) -> i64 {
-        if self.random.random_ratio(1, 50) { 0 } else { self.pick(self.scale.sizes) }
+        if self.random.random_ratio(1, 50) { 0 } else { self.pick(self.style.sizes) }
     }
 
     fn size(&mut self) -> Dim {
@@ -116,7 +92,7 @@ impl<'g> Draft<'g, '_> {
     fn fits(&self, shape: &[Dim]) -> bool {
         let count =
             shape.iter().try_fold(1i64, |count, &size| count.checked_mul(self.sizes.eval(size).ok()?.max(1)));
-        shape.len() <= MAX_RANK && count.is_some_and(|count| count <= self.scale.max_elements)
+        shape.len() <= MAX_RANK && count.is_some_and(|count| count <= self.style.max_elements)
     }
 
     /// Whether the nodes from position `first` on are quick to interpret.
@@ -134,7 +110,7 @@ impl<'g> Draft<'g, '_> {
         };
         self.g.inspect(|graph| {
             let mut counts = graph.nodes().skip(first).map(|(_, node)| self.sizes.eval(terms(graph, node)));
-            counts.all(|count| count.is_ok_and(|count| count <= self.scale.max_terms))
+            counts.all(|count| count.is_ok_and(|count| count <= self.style.max_terms))
         })
     }
 
@@ -147,7 +123,8 @@ impl<'g> Draft<'g, '_> {
             } else {
                 Symbol::ranged(name, size.min(1), 2000)
             };
-            let is_symbolic = self.random.random_ratio(1, 4) && self.sizes.bind(symbol, size).is_ok();
+            let is_symbolic = self.random.random_ratio(self.style.named_quarters, 4)
+                && self.sizes.bind(symbol, size).is_ok();
             shape.push(if is_symbolic { symbol.into() } else { Dim::from(size) });
         }
         let dtype = self.dtype();
@@ -169,7 +146,12 @@ impl<'g> Draft<'g, '_> {
         } else {
             self.pick(&self.pool.clone())
         };
-        let group = STEPS.choose_weighted(self.random, |group| group.0).expect("the weights are positive").1;
+        let group = self
+            .style
+            .steps
+            .choose_weighted(self.random, |group| group.0)
+            .expect("the weights are positive")
+            .1;
         let text = self.pick(group).replace("UNARY", self.pick(UnaryOp::ALL).name());
         let text = text.replace("BINARY", self.pick(BinaryOp::ALL).name());
         let channels = x.shape().last().and_then(|size| size.as_const()).unwrap_or(1);
@@ -218,6 +200,18 @@ impl<'g> Draft<'g, '_> {
         Some(Item::Tensor(match name {
             "x" => step.x,
             "y" | "z" => self.broadcastable(dtype, &shape)?,
+            "earlier" => self
+                .earlier(dtype, &|other| other.ty().element_count() == Dim::product(&shape))?
+                .reshape(&shape),
+            "smaller" => self.earlier(dtype, &|other| {
+                other.rank() <= shape.len()
+                    && other
+                        .shape()
+                        .iter()
+                        .rev()
+                        .zip(shape.iter().rev())
+                        .all(|(own, full)| own == full || *own == Dim::ONE)
+            })?,
             "flags" => self.broadcastable(DType::Bool, &shape)?,
             "same" => self.tensor(dtype, &shape)?,
             "piece" => self.tensor(dtype, &resized()?)?,
@@ -318,6 +312,12 @@ impl<'g> Draft<'g, '_> {
             shape.iter_mut().filter(|_| self.random.random_ratio(1, 3)).for_each(|size| *size = Dim::ONE);
         }
         self.tensor(dtype, &shape)
+    }
+
+    fn earlier(&mut self, dtype: DType, suits: &dyn Fn(Expr<'g>) -> bool) -> Option<Expr<'g>> {
+        let known: Vec<Expr<'g>> =
+            self.pool.iter().copied().filter(|&x| x.dtype() == dtype && suits(x)).collect();
+        known.choose(self.random).copied()
     }
 
     /// An earlier value, a weight or an input of this type.

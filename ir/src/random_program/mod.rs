@@ -6,6 +6,7 @@ mod control;
 mod draft;
 mod shrink;
 mod steps;
+mod style;
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -13,7 +14,7 @@ use std::fmt;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use self::draft::Scale;
+use self::style::Style;
 use crate::interpret::{self, Values};
 use crate::text::{Datum, Detail, print};
 use crate::{Graph, Symbol, Tensor};
@@ -30,12 +31,18 @@ impl Case {
     /// The case for `seed`: up to a dozen steps over any dtypes, at small, odd, empty and symbolic
     /// sizes. One case in three has NaN and infinity among its inputs.
     pub fn random(seed: u64) -> Case {
-        Case::at_scale(seed, Scale::SMALL)
+        Case::in_style(seed, Style::SMALL)
     }
 
     /// As [`Case::random`], at sizes that take several tiles and several threads.
     pub fn large(seed: u64) -> Case {
-        Case::at_scale(seed, Scale::LARGE)
+        Case::in_style(seed, Style::LARGE)
+    }
+
+    /// A longer program of views, reductions and arithmetic that uses its values many times over, mostly at
+    /// named sizes. It is for fusion and the reuse of buffers.
+    pub fn tangled(seed: u64) -> Case {
+        Case::in_style(seed, Style::TANGLED)
     }
 
     /// Other inputs for the program, with each of its named sizes changed a little or made tiny.
@@ -54,10 +61,10 @@ impl Case {
         interpret::sample_inputs(&self.graph, &sizes, random.random(), Values::Plain).ok()
     }
 
-    fn at_scale(seed: u64, scale: Scale) -> Case {
+    fn in_style(seed: u64, style: Style) -> Case {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         loop {
-            let Some((graph, sizes)) = draft::program(&mut random, scale) else { continue };
+            let Some((graph, sizes)) = draft::program(&mut random, style) else { continue };
             let values = if random.random_ratio(1, 3) { Values::Special } else { Values::Plain };
             let Ok(inputs) = interpret::sample_inputs(&graph, &sizes, random.random(), values) else {
                 continue;

@@ -3,8 +3,29 @@
 //! `x` is a value of the program so far. Every other name is drawn to suit it: see `Draft::provide`.
 
 /// Groups of steps, each with how often it is drawn. A step that does not fit `x` is drawn again.
+pub(super) type Steps = &'static [(u32, &'static [&'static str])];
+
+/// Steps that read earlier values again, through views and reductions.
 #[rustfmt::skip]
-pub(super) const STEPS: &[(u32, &[&str])] = &[
+pub(super) const TANGLES: Steps = &[
+    (8, &["x + earlier", "x - earlier", "maximum(x, smaller)", "x - smaller", "permute(x, order) - earlier", "select(x < earlier, x, smaller)"]),
+    (2, &["tanh(x)", "x * 0.5 + y", "abs(x) + cast(iota(dim(x, -1)), dtype(x))", "cast(cast(x, to), dtype(x))"]),
+    (5, &[
+        "permute(x, order)", "reshape(x, regrouped)", "reshape(permute(x, order), shape(x))", "flip(x, axis)",
+        "slice(x, axis, start, len)", "slice(x, axis, 1, dim(x, axis) - 1)", "broadcast(unsqueeze(x, -1), widened)",
+        "windows(x, axis, 2, stride = step)", "reshape(x, heads)",
+    ]),
+    (5, &["sum(x, axes, keep)", "max(x, axes)", "min(x, [axis], keep)", "x - max(x, axes)", "cummax(x, axis)", "softmax(x, axis)"]),
+    (3, &[
+        "concat(x, earlier, axis = axis)", "concat(-x, piece, axis = axis)", "pad(x, number, before, after)",
+        "update(x, slice(earlier, axis, start, len), axis, 0)", "take(x, picks, axis)", "scatter(x, indices, piece, axis)",
+    ]),
+    (2, &["x @ wq", "x @ wq + earlier", "x @ transpose(earlier)"]),
+];
+
+/// Steps of every kind.
+#[rustfmt::skip]
+pub(super) const STEPS: Steps = &[
     (5, &["UNARY(x)"]),
     (8, &["BINARY(x, y)", "BINARY(y, x)", "BINARY(x, number)", "BINARY(x, x)"]),
     (6, &["x + y", "x * y", "x - y", "x * number", "x + number", "x / number", "number - x", "x * y + z", "relu(x)"]),

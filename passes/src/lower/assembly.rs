@@ -18,6 +18,8 @@ impl Lowering<'_> {
                 self.write_piece(value, piece);
             }
         }
+        // An empty result has no piece that would have placed it.
+        self.memory.place(value, View::contiguous(&node.ty.shape), Need::Strided);
         if let Op::Scatter { axis, combine } = node.op {
             self.scatter(value, axis, combine);
         }
