@@ -218,6 +218,7 @@ impl<'g> Forms<'g> {
     }
 
     /// The op of a form.
+    #[inline]
     pub fn op(&self, form: &Form) -> &Op {
         &self.egraph.analysis.ops[form.op as usize]
     }
@@ -268,16 +269,19 @@ impl<'g> Forms<'g> {
 
 impl Form {
     /// The classes that it reads.
+    #[inline]
     pub fn operands(&self) -> &[Id] {
         &self.operands
     }
 
     /// A number that only equal ops share.
+    #[inline]
     pub fn op_number(&self) -> u32 {
         self.op
     }
 
     /// A number that only equal types share.
+    #[inline]
     pub fn type_number(&self) -> u32 {
         self.ty
     }
@@ -349,10 +353,12 @@ impl Language for Form {
         self.op == other.op && self.operands.len() == other.operands.len()
     }
 
+    #[inline]
     fn children(&self) -> &[Id] {
         &self.operands
     }
 
+    #[inline]
     fn children_mut(&mut self) -> &mut [Id] {
         &mut self.operands
     }

@@ -88,12 +88,11 @@ impl Rewriter<'_> {
         let mut best = emit(&extractor.selection);
         if extractor.has_moved && requests.forced.is_empty() {
             // Each move helped in its window. Only the whole can show that they help together.
-            let start = Selection::new(&forms);
-            let unchanged = emit(&start);
-            let excess = extractor.cost_of(&best).saturating_sub(extractor.cost_of(&unchanged));
+            let excess = extractor.cost_of(&best).saturating_sub(extractor.cost_of(graph));
             if excess > 0 {
                 extractor.margins.values_mut().for_each(|margin| *margin = excess.max(*margin));
-                (best, extractor.selection) = (unchanged, start);
+                extractor.selection = Selection::new(&forms);
+                best = emit(&extractor.selection);
             }
         }
         let outcomes = outcomes(&extractor, &log, &results);

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tensmith_ir::interpret::{self, Reference, Tolerance, Values, compare_tensors};
 use tensmith_ir::random_program::Case;
-use tensmith_ir::{Bindings, Graph, Numerics, Op, Scalar, Tensor};
+use tensmith_ir::{Bindings, DType, Graph, Node, Numerics, Op, Scalar, Tensor, Value};
 
 use crate::Rule;
 
@@ -52,12 +52,13 @@ pub fn difference(
     case: &Case,
     after: &Graph,
 ) -> Option<Option<String>> {
-    let mut is_covered = true;
-    let mut watch = |_, tensor: &Tensor| {
-        is_covered &= numerics < Numerics::Finite || tensor.iter().all(|x| x.to_f64().is_finite());
-    };
-    let expected =
-        interpret::run_observed(&case.graph, &case.inputs, &mut watch).ok().filter(|_| is_covered)?.outputs;
+    let mut values = vec![None; case.graph.len()];
+    let mut keep = |value: Value, tensor: &Tensor| values[value.0] = Some(tensor.clone());
+    let expected = interpret::run_observed(&case.graph, &case.inputs, &mut keep).ok()?.outputs;
+    let is_finite = |tensor: &Tensor| tensor.iter().all(|x| x.to_f64().is_finite());
+    if numerics >= Numerics::Finite && !values.iter().flatten().all(is_finite) {
+        return None;
+    }
     let mut actual = match interpret::run(after, &case.inputs) {
         Ok(outcome) => outcome.outputs,
         Err(error) => return Some(Some(format!("the rewritten program fails: {error}"))),
@@ -65,6 +66,9 @@ pub fn difference(
     let comparisons = actual.iter().zip(&expected).map(|(a, b)| compare_tensors(a, b, Tolerance::Exact));
     let mut wrong = comparisons.enumerate().find(|(_, comparison)| !comparison.agrees());
     if wrong.is_some() && numerics != Numerics::Exact {
+        if case.graph.nodes().any(|(value, node)| overflows(value, node, &values) == Some(true)) {
+            return None;
+        }
         if case.graph.nodes().any(|(_, node)| matches!(node.op, Op::MatMul { .. } | Op::Conv(_))) {
             actual = actual.iter().zip(&expected).map(|(a, b)| with_nan_for_infinity_excused(a, b)).collect();
         }
@@ -74,6 +78,19 @@ pub fn difference(
         wrong = Reference::new(&case.graph, &case.inputs).ok()?.first_wrong(&actual, slack);
     }
     Some(wrong.map(|(output, comparison)| format!("in `{}`, {comparison}", case.graph.outputs[output].name)))
+}
+
+/// Whether a node gives an infinity only for lack of range. A rewrite that rounds differently may avoid it.
+fn overflows(value: Value, node: &Node, values: &[Option<Tensor>]) -> Option<bool> {
+    let can_widen = matches!(node.op, Op::Unary(_) | Op::Binary(_) | Op::AddMm { .. } | Op::BAddBmm { .. });
+    if !can_widen || !node.ty.dtype.is_float() {
+        return None;
+    }
+    let widened = |operand: &Value| values[operand.0].as_ref()?.cast(DType::F64).ok();
+    let operands: Vec<Tensor> = node.operands.iter().map(widened).collect::<Option<_>>()?;
+    let wide = interpret::evaluate(&node.op, &operands.iter().collect::<Vec<_>>(), &Bindings::new()).ok()?;
+    let mut pairs = values[value.0].as_ref()?.iter().zip(wide.iter());
+    Some(pairs.any(|(narrow, wide)| narrow.to_f64().is_infinite() && wide.to_f64().is_finite()))
 }
 
 /// A factor that moves into a sum of products spreads its infinity over terms of both signs, which sum to NaN.

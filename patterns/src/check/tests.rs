@@ -1,4 +1,4 @@
-use tensmith_ir::{Refusal, text};
+use tensmith_ir::{DType, Refusal, Tensor, text};
 
 use super::*;
 use crate::RuleSet;
@@ -99,6 +99,15 @@ fn the_same_rules_pass_under_the_right_class() {
         let check = checked(RuleSet::empty(), class, body);
         assert!(check.passed() && check.programs() == PROGRAMS, "{check}");
     }
+}
+
+#[test]
+fn only_an_exact_rule_must_overflow_where_the_program_did() {
+    let program = |result| text::parse(&format!("fn main(x: f16[1]) {{ return {result} }}")).unwrap();
+    let inputs = vec![Tensor::new(&[1], &[6e4f32]).unwrap().cast(DType::F16).unwrap()];
+    let case = Case { graph: program("x * 4.0 * 0.25"), inputs };
+    assert!(matches!(difference(Numerics::Exact, None, &case, &program("x")), Some(Some(_))));
+    assert_eq!(difference(Numerics::Reassociate, None, &case, &program("x")), None);
 }
 
 #[test]

@@ -161,7 +161,9 @@ impl<'a> Scorer<'a> {
 
 /// The live classes of the window and the values that they read, operands first.
 fn ordered(selection: &Selection<'_>, window: &Window) -> Vec<Entry> {
-    let (mut entries, mut positions) = (Vec::<Entry>::new(), FxHashMap::<ClassIndex, usize>::default());
+    let mut entries = Vec::<Entry>::with_capacity(2 * window.len());
+    let mut positions =
+        FxHashMap::<ClassIndex, usize>::with_capacity_and_hasher(2 * window.len(), FxBuildHasher);
     let mut pending: Vec<ClassIndex> =
         window.iter().copied().filter(|&class| selection.is_live(class)).collect();
     while let Some(&class) = pending.last() {

@@ -86,7 +86,7 @@ fn the_members_of_a_class_are_equal_in_the_interpreter() {
             assert!(trace.warnings.is_empty(), "{case}\n{:?}", trace.warnings);
             let [given, members] = with_random_members(&forms, &mut random);
             let case = Case { graph: given, inputs: case.inputs.clone() };
-            if let Some(difference) = difference(numerics, None, &case, &members).unwrap() {
+            if let Some(difference) = difference(numerics, None, &case, &members).flatten() {
                 panic!("under `{numerics}`, {difference}\n{case}\n{members}");
             }
             compared += members.outputs.len();
