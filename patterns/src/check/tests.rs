@@ -1,4 +1,4 @@
-use tensmith_ir::{DType, Refusal, Tensor, text};
+use tensmith_ir::{DType, Numerics, Refusal, Tensor, text};
 
 use super::*;
 use crate::RuleSet;
