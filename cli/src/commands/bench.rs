@@ -80,12 +80,17 @@ impl Bench {
             if with.kept() == without.kept() {
                 note(format_args!("`{rule}` changes nothing in this model, so any difference is noise"));
             }
-            let (time, [low, gain, high]) =
+            let ([with, without], [low, gain, high]) =
                 self.compare(&mut runner, &mut Runner::start(&ablated, &inputs)?, &inputs)?;
-            json["ablation"] =
-                json!({ "rule": rule, "median_ms": time * 1e3, "gain": gain, "gain_quartiles": [low, high] });
+            json["ablation"] = json!({
+                "rule": rule,
+                "median_with_ms": with * 1e3,
+                "median_ms": without * 1e3,
+                "gain": gain,
+                "gain_quartiles": [low, high],
+            });
             let verdict = if low <= 1.0 && 1.0 <= high { ", which is within the noise" } else { "" };
-            lines.push(format!("without it    {}", elapsed(time)));
+            lines.push(format!("in turns      {} with it, {} without", elapsed(with), elapsed(without)));
             lines.push(format!(
                 "gain          {gain:.3}× from {rule} (quartiles {low:.3} to {high:.3}){verdict}"
             ));
@@ -98,22 +103,21 @@ impl Bench {
         if self.json { say(json) } else { say(lines.join("\n")) }
     }
 
-    /// The median time of `other`, and the quartiles of its time over `base`'s. The two take turns, so
+    /// The median time of each, and the quartiles of `other`'s time over `base`'s. The two take turns, so
     /// that a noisy spell hits both, and each timed run follows one of its own, so that its caches are warm.
     fn compare(
         &self,
         base: &mut Runner,
         other: &mut Runner,
         inputs: Inputs<'_>,
-    ) -> Result<(f64, [f64; 3]), Failure> {
+    ) -> Result<([f64; 2], [f64; 3]), Failure> {
         other.time(inputs, WARM_UP_RUNS)?;
-        let (mut times, mut ratios) = (Vec::new(), Vec::new());
+        let mut pairs = Vec::new();
         for _ in 0..self.runs {
-            let (with, without) = (base.time(inputs, 2)?[1], other.time(inputs, 2)?[1]);
-            times.push(without);
-            ratios.push(without / with.max(1e-9));
+            pairs.push([base.time(inputs, 2)?[1], other.time(inputs, 2)?[1]]);
         }
-        Ok((quartiles(times)[1], quartiles(ratios)))
+        let medians = [0, 1].map(|side| quartiles(pairs.iter().map(|pair| pair[side]).collect())[1]);
+        Ok((medians, quartiles(pairs.iter().map(|[with, without]| without / with.max(1e-9)).collect())))
     }
 }
 
