@@ -25,9 +25,11 @@ fn overruns(schedule: &mut Schedule) {
     }
 }
 
+type Fault = fn(&mut Schedule);
+
 #[test]
 fn planted_faults_are_caught() {
-    let cases: [(Device, fn(&mut Schedule), &str); 4] = [
+    let cases: [(Device, Fault, &str); 4] = [
         (Device::cpu(), subtracts, "but should be"),
         (Device::soft(), subtracts, "but should be"),
         (Device::cpu(), overruns, "it wrote beside the output"),
@@ -43,8 +45,7 @@ fn planted_faults_are_caught() {
 fn planted_faults_are_caught_on_cuda() {
     use std::io::Write;
 
-    let cases: [(fn(&mut Schedule), &str); 2] =
-        [(subtracts, "but should be"), (overruns, "a step wrote byte")];
+    let cases: [(Fault, &str); 2] = [(subtracts, "but should be"), (overruns, "a step wrote byte")];
     for (fault, symptom) in cases {
         let Ok(verdict) = addition().test_altered(&Device::cuda(0), &fault) else {
             return writeln!(

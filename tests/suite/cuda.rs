@@ -47,7 +47,7 @@ fn skip(what: &str, cause: impl std::fmt::Display) {
     assert!(!std::env::var("TENSMITH_REQUIRE").is_ok_and(|required| required.contains(what)), "{cause}");
     // This goes past the test runner, which would hide it.
     let test = std::thread::current().name().unwrap_or_default().to_owned();
-    writeln!(std::io::stderr(), "skipped {test}, which needs {what}").unwrap();
+    let _ = writeln!(std::io::stderr(), "skipped {test}, which needs {what}");
 }
 
 pub fn has_gpu() -> bool {

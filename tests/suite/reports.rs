@@ -1,5 +1,7 @@
 //! `explain`, its page, listings, profiles, and what `verify` says of a wrong rule.
 
+use std::io::Write;
+
 use serde_json::Value;
 use tensmith::{DType, Device, Explanation, Listing, Model, Options, Processor, Rules};
 
@@ -102,7 +104,10 @@ fn a_browser_draws_the_page_and_answers_a_click() {
         .arg(format!("--user-data-dir={}", folder.path().display()))
         .args(["--dump-dom".as_ref(), path.as_os_str()])
         .output();
-    let Ok(browser) = browser else { return eprintln!("skipped: chromium is not installed") };
+    let Ok(browser) = browser else {
+        // Written directly, since the test harness hides what `eprintln!` prints.
+        return std::io::stderr().write_all(b"skipped the page's test, which needs chromium\n").unwrap();
+    };
     let drawn = String::from_utf8(browser.stdout).unwrap();
     let seen = drawn.split_once("<title>").unwrap().1.split_once("</title>").unwrap().0;
     let (first, clicked, repeats, images): (String, String, String, u32) =

@@ -8,7 +8,6 @@ mod damage;
 mod originals;
 
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::ops::Range;
 use std::path::Path;
 use std::process::Command;
@@ -111,7 +110,7 @@ fn work_on(number: u64, originals: &Originals) {
     renew_limits();
     let outcome =
         try_file(format, &file, if number.is_multiple_of(5) { Device::soft() } else { Device::cpu() });
-    writeln!(std::io::stdout(), "verdict: {}", if outcome.is_ok() { "accepted" } else { "refused" }).unwrap();
+    println!("verdict: {}", if outcome.is_ok() { "accepted" } else { "refused" });
 }
 
 /// Takes a file as far as a user would: a model is compiled, explained and run, and rules are applied.
