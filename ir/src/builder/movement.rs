@@ -65,6 +65,7 @@ impl<'g> Expr<'g> {
         for (from, &to) in
             source.iter_mut().rev().zip(shape.iter().rev()).filter(|(from, _)| **from != Dim::ONE)
         {
+            let to = if from.stretches_to(to) { Dim::ONE } else { to };
             fits = fits && self.builder.require(*from, Relation::Equal, to);
             *from = to;
         }

@@ -40,3 +40,13 @@ fn views_that_cancel_leave_no_node() {
     g.output("y", x.reshape([-1, 2, 3]).transpose(0, 2).transpose(2, 0).reshape([-1, 6]));
     assert_eq!(g.finish().unwrap().len(), 1);
 }
+
+#[test]
+fn the_last_row_of_a_tensor_of_any_size_broadcasts() {
+    let g = Builder::new();
+    let x = g.input("x", DType::F32, dims!["n", 1]);
+    g.output("y", x / x.slice_clamped(0, Dim::from(-1), i64::MAX.into(), 1));
+    let x = Tensor::new(&[3, 1], &[1f32, 2.0, 4.0]).unwrap();
+    let y = crate::interpret::run(&g.finish().unwrap(), &[x]).unwrap().outputs.remove(0);
+    assert_eq!(y.to_vec::<f32>().unwrap(), [0.25, 0.5, 1.0]);
+}

@@ -79,6 +79,9 @@ impl Dim {
         if self.as_const().is_some() || self.range().0 >= 0 {
             return self.range().0 >= 0;
         }
+        if self.past_margins(sizes).is_some_and(|dim| dim.is_nonnegative(PROOF_DEPTH)) {
+            return true;
+        }
         let is_factor = |symbol: Symbol, size: &Dim| matches!(&*size.terms(), [term] if term.atoms.contains(&Atom::Symbol(symbol)));
         let narrow = |dim: Dim, &symbol: &Symbol| {
             if symbol.min != 0 || symbol.max == 0 || !sizes.iter().any(|size| is_factor(symbol, size)) {
@@ -91,6 +94,29 @@ impl Dim {
         };
         let narrowed = self.symbols().iter().fold(self, narrow);
         narrowed.is_nonnegative(PROOF_DEPTH)
+    }
+
+    /// `self` with a symbol for each atom that one of `sizes` keeps away from 0. A convolution leaves
+    /// `n / 2 - 1` elements, and unless that is empty, `n / 2` is at least 2.
+    fn past_margins(self, sizes: &[Dim]) -> Option<Dim> {
+        let least_atom = |size: &Dim| {
+            let terms = size.terms();
+            let [term, margin] = &terms[..] else { return None };
+            let (&[atom], [], 1.., ..0) = (&term.atoms[..], &margin.atoms[..], term.factor, margin.factor)
+            else {
+                return None;
+            };
+            let most = i64::try_from(atom_range(atom).1).ok()?;
+            Some((atom, (margin.factor.checked_neg()? / term.factor).checked_add(1)?, most))
+        };
+        let bounds: Vec<(Atom, i64, i64)> = sizes.iter().filter_map(least_atom).collect();
+        let bounded = |atom: Atom| {
+            let own = bounds.iter().enumerate().filter(|(_, bound)| bound.0 == atom);
+            own.max_by_key(|(_, bound)| bound.1).map_or(Dim::from_atom(atom), |(at, &(_, least, most))| {
+                Symbol::ranged(&format!("\0{at}"), least, most).into()
+            })
+        };
+        (!bounds.is_empty() && self.is_valid()).then(|| self.map_atoms(bounded))
     }
 
     fn is_nonnegative(self, depth: u32) -> bool {

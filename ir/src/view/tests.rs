@@ -49,7 +49,9 @@ fn composed_and_inverted_views_pick_the_same_elements_as_their_steps() {
     for _ in 0..1500 {
         let mut sizes = Bindings::new();
         sizes.bind(Symbol::new("n"), rng.random_range(0..5)).unwrap();
-        let source: Vec<Dim> = (0..3).map(|_| dims![1, 2, 3, 4, 6, "n"][rng.random_range(0..6)]).collect();
+        sizes.bind(Symbol::new("m"), rng.random_range(2..9)).unwrap();
+        let choices = dims![1, 2, 3, 4, 6, "n", Dim::named("m").floor_div(2) - 1];
+        let source: Vec<Dim> = (0..3).map(|_| choices[rng.random_range(0..choices.len())]).collect();
         let positions = |view: &View| view.positions(&sizes).unwrap().collect::<Vec<i64>>();
         let mut view = View::contiguous(&source);
         let mut expected = positions(&view);
@@ -63,4 +65,16 @@ fn composed_and_inverted_views_pick_the_same_elements_as_their_steps() {
             }
         }
     }
+}
+
+#[test]
+fn views_merge_over_a_size_that_could_be_negative() {
+    let (n, m) = (Dim::named("n"), Dim::named("m"));
+    let row_starts = |rows: Dim| View::broadcast(&dims!["b", rows, 1], &dims!["b", rows, 16]);
+    let unchanged = View::contiguous(&dims!["b", n - m, 16]);
+    assert_eq!(row_starts(n - m).then(&unchanged), row_starts(n - m));
+
+    let rows = n.floor_div(5) - 1;
+    let swapped = row_starts(rows).then(&View::permutation(&dims!["b", rows, 16], &[2, 0, 1]));
+    assert_eq!(swapped.as_strided().unwrap().strides, dims![0, rows, 1]);
 }
