@@ -54,12 +54,13 @@ impl Instance {
         outputs: &mut [(&str, TensorMut<'_>)],
         options: &RunOptions<'_>,
     ) -> Result<Tensors> {
-        let wanted = self.program.version(inputs)?;
-        let (version, instance) = match &mut self.current {
-            Some(current) if Arc::ptr_eq(&current.0, &wanted) => current,
-            other => other.insert((Arc::clone(&wanted), wanted.executable.instance()?)),
-        };
-        let made = version.with_inputs(inputs, |inputs| instance.run(inputs, outputs, &options.lowered()))?;
+        let (version, made) = self.program.run_version(inputs, |wanted, inputs| {
+            let (_, instance) = match &mut self.current {
+                Some(current) if Arc::ptr_eq(&current.0, wanted) => current,
+                other => other.insert((Arc::clone(wanted), wanted.executable.instance()?)),
+            };
+            instance.run(inputs, outputs, &options.lowered())
+        })?;
         Ok(name_outputs(&version.plan.schedule, outputs, made))
     }
 

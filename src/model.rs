@@ -221,6 +221,10 @@ impl Model {
         Ok((graph, warnings))
     }
 
+    pub(crate) fn is_onnx(&self) -> bool {
+        matches!(self.source, Source::Onnx(_))
+    }
+
     /// The named sizes that a user can set.
     pub(crate) fn symbols(&self) -> Vec<Symbol> {
         let dims = self.inputs.iter().flat_map(|input| input.shape.iter().flatten());

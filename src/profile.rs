@@ -30,7 +30,9 @@ impl Program {
     /// Times each step as the median of `runs` runs after one to warm up. It then measures the peak
     /// arithmetic and memory speed of the host, which takes about 0.2 s and 256 MiB.
     pub fn profile(&self, inputs: Inputs<'_>, runs: usize) -> Result<Profile> {
-        let version = self.version(inputs)?;
+        let (version, _) = self.run_version(inputs, |version, inputs| {
+            version.executable.instance()?.run(inputs, &mut [], &Default::default())
+        })?;
         let mut instance = version.executable.instance()?;
         let mut run = || {
             version

@@ -9,16 +9,16 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tensmith_ir::schedule::MemoryPlan;
-use tensmith_ir::{Schedule, Tensor, TensorMut, TensorRef};
+use tensmith_ir::{DimError, Schedule, Tensor, TensorMut, TensorRef};
 use tensmith_onnx::ImportOptions;
 use tensmith_runtime::library::host_isa;
 use tensmith_runtime::pool::Pool;
-use tensmith_runtime::{CancelToken, CpuDevice, Executable, Limits};
+use tensmith_runtime::{CancelToken, CpuDevice, Executable, Limits, RunError};
 
 use crate::model::{ImportFailure, signature};
 use crate::options::signed;
 use crate::plan::{Plan, Planner};
-use crate::versions::{Version, Versions};
+use crate::versions::{Shapes, Version, Versions};
 use crate::{Error, ErrorKind, Explanation, Instance, Model, Options, Result, Stream, Tensors, ValueInfo};
 
 /// The inputs of a run, by name and in any order.
@@ -115,9 +115,9 @@ impl Program {
         outputs: &mut [(&str, TensorMut<'_>)],
         options: &RunOptions<'_>,
     ) -> Result<Tensors> {
-        let version = self.version(inputs)?;
-        let made = version
-            .with_inputs(inputs, |inputs| version.executable.run(inputs, outputs, &options.lowered()))?;
+        let (version, made) = self.run_version(inputs, |version, inputs| {
+            version.executable.run(inputs, outputs, &options.lowered())
+        })?;
         Ok(name_outputs(&version.plan.schedule, outputs, made))
     }
 
@@ -164,15 +164,42 @@ impl Program {
         self.0.general.iter().cloned().chain(self.0.specialized.all()).collect()
     }
 
+    /// Calls `run` on the version for `inputs`, and on the inputs that it takes.
+    ///
+    /// A version with named sizes assumes that they are ordinary: that one which meets another size in a
+    /// broadcast equals it, for one. ONNX also lets it be 1, so where an assumption fails, the model
+    /// gets a second chance with the shapes that were given.
+    pub(crate) fn run_version<T>(
+        &self,
+        inputs: Inputs<'_>,
+        mut run: impl FnMut(&Arc<Version>, Inputs<'_>) -> Result<T, RunError>,
+    ) -> Result<(Cow<'_, Arc<Version>>, T)> {
+        let mut attempt = |version: &Arc<Version>| version.with_inputs(inputs, |inputs| run(version, inputs));
+        let version = self.version(inputs)?;
+        match attempt(&version) {
+            Err(failure @ RunError::Dim(DimError::CheckFailed { .. }))
+                if self.0.planner.model.is_onnx() && version.plan.source.updates.is_empty() =>
+            {
+                let exact = self.specialized(inputs, Shapes::Given).map_err(|_| failure)?;
+                let result = attempt(&exact)?;
+                Ok((Cow::Owned(exact), result))
+            }
+            result => Ok((version, result?)),
+        }
+    }
+
+    fn specialized(&self, inputs: Inputs<'_>, shapes: Shapes) -> Result<Arc<Version>> {
+        let Compiled { planner, devices, specialized, .. } = &*self.0;
+        specialized.select(planner, inputs, shapes, |assumed, plan| load(planner, devices, assumed, Arc::new(plan)))
+    }
+
     pub(crate) fn version(&self, inputs: Inputs<'_>) -> Result<Cow<'_, Arc<Version>>> {
-        let Compiled { planner, devices, general, specialized, optional_inputs, .. } = &*self.0;
+        let Compiled { general, optional_inputs, .. } = &*self.0;
         match general {
             Ok(general) if inputs.iter().all(|(name, _)| !optional_inputs.contains(*name)) => {
                 Ok(Cow::Borrowed(general))
             }
-            _ => specialized
-                .select(planner, inputs, |assumed, plan| load(planner, devices, assumed, Arc::new(plan)))
-                .map(Cow::Owned),
+            _ => self.specialized(inputs, Shapes::Declared).map(Cow::Owned),
         }
     }
 

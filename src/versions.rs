@@ -15,6 +15,8 @@ use crate::model::ImportFailure;
 use crate::plan::{Plan, Planner};
 use crate::{Error, ErrorKind, Inputs, Model, Result};
 
+const COMPILED_FOR_SHAPES: &str = "the sizes of some inputs did not fit the general program, and each such set of shapes is compiled by itself";
+
 /// One compiled form of a model.
 pub(crate) struct Version {
     pub(crate) assumed: ImportOptions,
@@ -22,7 +24,19 @@ pub(crate) struct Version {
     pub(crate) executable: Executable,
 }
 
+/// Which shapes of the inputs a version is compiled for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Shapes {
+    /// The declared ones, as far as the importer can do with them.
+    Declared,
+    Given,
+}
+
 impl Version {
+    fn has_fixed_shapes(&self) -> bool {
+        self.plan.source.signature().all(|input| input.ty.shape.iter().all(|size| size.as_const().is_some()))
+    }
+
     fn serves(&self, inputs: Inputs<'_>, given_defaults: &BTreeSet<String>) -> bool {
         let has_shape =
             |(name, shape): (&String, &Vec<usize>)| find(inputs, name).is_some_and(|x| x.shape() == shape);
@@ -55,17 +69,20 @@ impl Versions {
         &self,
         planner: &Planner,
         inputs: Inputs<'_>,
+        shapes: Shapes,
         load: impl FnOnce(ImportOptions, Plan) -> Result<Arc<Version>>,
     ) -> Result<Arc<Version>> {
         let given = given_defaults(&planner.model, inputs);
         let mut versions = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let found = versions.iter().position(|version| version.serves(inputs, &given));
+        let found = versions.iter().position(|version| {
+            version.serves(inputs, &given) && (shapes == Shapes::Declared || version.has_fixed_shapes())
+        });
         let version = match found.and_then(|position| versions.remove(position)) {
             Some(version) => version,
             None => {
                 // Other threads go on running the versions that exist while this one compiles.
                 drop(versions);
-                let (assumed, plan) = specialize(planner, inputs)?;
+                let (assumed, plan) = specialize(planner, inputs, shapes)?;
                 let version = load(assumed, plan)?;
                 versions = self.0.lock().unwrap_or_else(PoisonError::into_inner);
                 versions.retain(|other| other.assumed != version.assumed);
@@ -83,12 +100,24 @@ impl Versions {
 }
 
 /// Plans the model, showing the importer as little of `inputs` as it asks for.
-pub(crate) fn specialize(planner: &Planner, inputs: Inputs<'_>) -> Result<(ImportOptions, Plan)> {
+pub(crate) fn specialize(
+    planner: &Planner,
+    inputs: Inputs<'_>,
+    shapes: Shapes,
+) -> Result<(ImportOptions, Plan)> {
     let mut assumed = planner.import_options();
     assumed.given_defaults = given_defaults(&planner.model, inputs);
+    if shapes == Shapes::Given {
+        let declared = planner.model.inputs().iter().map(|input| input.name());
+        assumed.input_shapes =
+            declared.filter_map(|name| Some((name.into(), find(inputs, name)?.shape().to_vec()))).collect();
+    }
     loop {
         let (values, shapes, error) = match planner.plan(&assumed) {
-            Ok(plan) => return Ok((assumed, plan)),
+            Ok(mut plan) => {
+                plan.notes.extend((shapes == Shapes::Given).then(|| COMPILED_FOR_SHAPES.into()));
+                return Ok((assumed, plan));
+            }
             Err(ImportFailure::Failed(error)) => return Err(error),
             Err(ImportFailure::Needs { values, shapes, error }) => (values, shapes, error),
         };

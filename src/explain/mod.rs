@@ -19,7 +19,7 @@ use tensmith_onnx::ImportOptions;
 pub(crate) use text::{label, origins};
 
 use crate::plan::{Plan, Planner};
-use crate::versions::specialize;
+use crate::versions::{Shapes, specialize};
 use crate::{Inputs, Model, Options, Program, Result};
 
 /// Says what [`compile`](crate::compile) would do. It opens no device, generates no code and allocates
@@ -76,7 +76,7 @@ impl Explanation {
     /// As [`explain`], for a model whose structure depends on its inputs.
     pub fn for_inputs(model: impl Into<Model>, options: &Options, inputs: Inputs<'_>) -> Result<Explanation> {
         let planner = Arc::new(Planner::new(model.into(), options)?);
-        let (assumed, plan) = specialize(&planner, inputs)?;
+        let (assumed, plan) = specialize(&planner, inputs, Shapes::Declared)?;
         Ok(Explanation::new(&planner, &assumed, Arc::new(plan)))
     }
 

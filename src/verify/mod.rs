@@ -26,10 +26,11 @@ impl Program {
     /// On a mismatch it finds the first value that diverges, and the rule or the kernel at fault.
     /// State starts at zero, and only outputs are compared.
     pub fn verify(&self, inputs: Inputs<'_>) -> Result<Verification> {
-        let version = self.version(inputs)?;
+        let (version, actual) = self.run_version(inputs, |version, inputs| {
+            version.executable.instance()?.run(inputs, &mut [], &Default::default())
+        })?;
         version.with_inputs(inputs, |inputs| {
             let (planner, plan) = (&self.0.planner, &version.plan);
-            let actual = execute(&version.executable, inputs)?;
             let tensors = interpreter_inputs(&plan.source, inputs)?;
             let expected = interpret::run(&plan.source, &tensors).map_err(interpreter_failed)?.outputs;
             let tolerance = tolerance(&plan.source, planner.options.numerics);

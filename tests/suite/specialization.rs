@@ -78,3 +78,21 @@ fn a_file_that_was_read_can_be_replaced_and_its_model_edited() {
     let ones = ("scale", TensorRef::new(&[3], &[1f32; 3]).unwrap());
     assert_eq!(numbers(&program.run(&[x(), ones]).unwrap()["pooled"]), [2.5, 3.5, 4.5]);
 }
+
+#[test]
+fn a_named_size_that_turns_out_to_be_one_broadcasts() {
+    let add = node("Add", &["x", "row"], "y", &[]);
+    let file = model(&[input("x", FLOAT, &["n", "3"]), input("row", FLOAT, &["m", "3"]), add, output("y")]);
+    let program = tensmith::compile(Model::from_bytes(file).unwrap(), &Options::new()).unwrap();
+    let mut instance = program.instance().unwrap();
+    for (rows, last) in [(1, 9.0), (2, 12.0), (1, 9.0)] {
+        let shape = [rows, 3];
+        let inputs = [x(), ("row", TensorRef::new(&shape, &X[..3 * rows]).unwrap())];
+        assert_eq!(numbers(&program.run(&inputs).unwrap()["y"])[5], last);
+        assert_eq!(numbers(&instance.run(&inputs).unwrap()["y"])[5], last);
+        assert!(program.verify(&inputs).unwrap().matches());
+    }
+    assert!(program.notes()[0].contains("compiled by itself"));
+    let error = program.run(&[x(), ("row", TensorRef::new(&[3, 3], &[0f32; 9]).unwrap())]).unwrap_err();
+    assert_eq!(error.to_string(), "node `y` needs n == m, but n = 2, m = 3");
+}
