@@ -4,7 +4,7 @@
 //! the values of inputs that set shapes.
 //!
 //! Invariant: an import means what the model meant in its opset, or it fails. An attribute that no
-//! code read is an error, and the bytes of weights are shared with the file, never read.
+//! code read is an error, and the bytes of weights are shared with the file, never copied.
 
 mod error;
 mod file;

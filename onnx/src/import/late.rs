@@ -68,6 +68,9 @@ impl<'g> Node<'_, 'g> {
 
     /// Whether every element is known to be zero.
     pub fn is_zero(&self, value: Expr<'g>) -> bool {
+        if let Some((Op::Constant(constant), _)) = value.definition() {
+            return constant.tensor().bytes().iter().all(|&byte| byte == 0);
+        }
         let is_zero = |element: &Known| element.size() == Some(Dim::ZERO);
         self.scope.facts.elements(value).is_some_and(|elements| elements.iter().all(is_zero))
     }
@@ -108,6 +111,11 @@ impl<'g> Node<'_, 'g> {
         }
     }
 
+    /// Asks for the shapes behind a split into groups, unless the sizes settle whether it is even.
+    pub fn divisible(&self, size: Dim, groups: Dim) -> Result<()> {
+        size.exact_div(groups).map_or_else(|| self.fixed(size).and(self.fixed(groups)).map(drop), |_| Ok(()))
+    }
+
     /// What the caller must give to make `values` constant, if that can be done.
     pub fn needs_values(&self, values: &[Expr<'g>]) -> ImportError {
         self.needs(self.sources(&values.iter().filter_map(|value| value.value()).collect::<Vec<_>>()))
@@ -138,6 +146,7 @@ impl<'g> Node<'_, 'g> {
         })
     }
 
+    /// An element keeps its symbol, so that the sizes that it sets are known to be equal.
     fn bind_element(&self, value: Expr<'g>, position: usize, element: Known, sign: Sign) -> Dim {
         let range: RangeInclusive<i64> =
             if sign == Sign::Signed { -Symbol::LARGEST } else { 0 }..=Symbol::LARGEST;
@@ -148,13 +157,12 @@ impl<'g> Node<'_, 'g> {
             self.g.bind_dim("size", size, range.clone())
         };
         let Known::Late(source, position) = element else { return bind(value, position) };
-        *self
-            .scope
-            .facts
-            .bound
-            .borrow_mut()
-            .entry((source, position))
-            .or_insert_with(|| bind(self.g.expr(source), position))
+        let mut bound = self.scope.facts.bound.borrow_mut();
+        let size = bound.entry((source, position)).or_insert_with(|| bind(self.g.expr(source), position));
+        if sign == Sign::Unsigned && !size.at_least(0).is_yes() {
+            *size = bind(self.g.expr(source), position);
+        }
+        *size
     }
 
     fn sources(&self, roots: &[Value]) -> Sources {

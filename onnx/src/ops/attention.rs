@@ -35,6 +35,7 @@ impl<'g> Attend<'g> {
     /// Every query sees every key. A `scale` that is missing or 0 is `1 / √features`.
     pub fn new(n: &Node<'_, 'g>, q: Expr<'g>, k: Expr<'g>, v: Expr<'g>) -> Result<Self> {
         let scale = scale(n, n.shape::<4>(q)?[3])?;
+        n.divisible(q.dim(1), k.dim(1))?;
         Ok(Attend { q, k, v, scale, softcap: 0.0, bias: None, offset: n.g.size(0), reach: [None; 2] })
     }
 

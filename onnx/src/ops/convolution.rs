@@ -109,11 +109,13 @@ fn kernel(n: &Node<'_, '_>, weights: Expr<'_>) -> Result<Vec<Dim>> {
 }
 
 pub fn conv_spec(n: &Node<'_, '_>, x: Expr<'_>, weights: Expr<'_>, out: DType) -> Result<ConvSpec> {
-    Ok(ConvSpec {
-        slides: padded_slides(n, x, &kernel(n, weights)?)?,
-        groups: n.count("group").unwrap_or(1),
-        out,
-    })
+    Ok(ConvSpec { slides: padded_slides(n, x, &kernel(n, weights)?)?, groups: groups(n, weights)?, out })
+}
+
+fn groups(n: &Node<'_, '_>, weights: Expr<'_>) -> Result<usize> {
+    let groups = n.count("group").unwrap_or(1);
+    n.divisible(weights.dim(0), groups.into())?;
+    Ok(groups)
 }
 
 pub fn conv<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
@@ -141,7 +143,7 @@ fn conv_transpose<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     Ok(x.conv_transpose(
         weights,
         n.optional(2),
-        ConvSpec { slides, groups: n.count("group").unwrap_or(1), out: x.dtype() },
+        ConvSpec { slides, groups: groups(n, weights)?, out: x.dtype() },
     ))
 }
 
@@ -208,7 +210,16 @@ fn pool_axes(n: &Node<'_, '_>) -> Result<Vec<PoolAxis>> {
 
 fn average_pool<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     let padding = if n.flag("count_include_pad") { PadCount::Include } else { PadCount::Exclude };
-    Ok(n.input(0).average_pool(&pool_axes(n)?, padding))
+    let axes = pool_axes(n)?;
+    // PyTorch, which has no dilated average, settles the divisor of the other windows that stick out.
+    let is_disputed = |axis: &PoolAxis| axis.rounding == Rounding::Ceil && axis.slide.dilation > 1;
+    ensure!(
+        n,
+        padding == PadCount::Exclude || !axes.iter().any(is_disputed),
+        "with dilations, ceil_mode and count_include_pad, the standard and ONNX Runtime disagree on the \
+         divisor\nhelp: pad the input explicitly, and turn ceil_mode off"
+    );
+    Ok(n.input(0).average_pool(&axes, padding))
 }
 
 fn max_pool<'g>(n: &Node<'_, 'g>) -> Result<Vec<Expr<'g>>> {

@@ -4,7 +4,7 @@
 //! spells it. Zero points are corrected afterwards, by sums of rows and columns.
 
 use tensmith_ir::ReducedDim::{Drop, Keep};
-use tensmith_ir::{DType, Dim, Expr, Scalar, Tensor};
+use tensmith_ir::{DType, Dim, Expr, ReduceOp, Scalar, Tensor};
 
 use super::convolution::{conv_spec, spatial_axes};
 use super::linear::oriented;
@@ -98,8 +98,10 @@ fn quantize_linear<'g>(n: &Node<'_, 'g>) -> Result<Vec<Item<'g>>> {
 
 /// The codes, scale and zero point that cover the range of `x` and 0.
 fn dynamically_quantized(x: Expr<'_>) -> [Expr<'_>; 3] {
-    let axes: Vec<isize> = (0..x.rank() as isize).collect();
-    let (low, high) = (x.min(&axes, Drop).minimum(0), x.max(&axes, Drop).maximum(0));
+    // Row by row first: rows are shared between threads, and join the kernel that wrote them.
+    let rows = x.unsqueeze(0);
+    let extreme = |op: ReduceOp| rows.reduce(op, &[-1], Drop).flatten().reduce(op, &[0], Drop);
+    let (low, high) = (extreme(ReduceOp::Min).minimum(0), extreme(ReduceOp::Max).maximum(0));
     let scale = high.ne(low).select((high - low) / 255, 1);
     let zero = (-low / scale).round().cast(DType::U8);
     [quantized(x / scale, Some(zero), ElementType::Plain(DType::U8), Overflow::Saturate), scale, zero]
@@ -173,26 +175,18 @@ fn qlinear_global_average_pool<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     Ok(requantized(n, x.mean(&spatial_axes(x).iter().map(|axis| axis - shift).collect::<Vec<_>>(), Keep), 3))
 }
 
-/// The convolution of codes less their zero points, so that padding stands for a real 0.
-fn centred_conv<'g>(
-    n: &Node<'_, 'g>,
-    x: Expr<'g>,
-    weights: Expr<'g>,
-    zero: Option<Expr<'g>>,
-    dtype: DType,
-) -> Result<Expr<'g>> {
-    let weights = weights.centred(zero.map(|zero| zero.aligned_with(weights, 0)));
-    Ok(x.cast(dtype).conv(weights.cast(dtype), None, conv_spec(n, x, weights, dtype)?))
-}
-
 fn conv_integer<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
-    centred_conv(n, n.input(0).centred(n.optional(2)), n.input(1), n.optional(3), DType::I32)
+    let (x, weights) = (n.input(0), n.input(1));
+    let [zero, weights_zero] = [2, 3].map(|at| n.optional(at).filter(|&zero| !n.is_zero(zero)));
+    Ok(x.conv_integer(zero, weights, weights_zero, conv_spec(n, x, weights, DType::I32)?))
 }
 
 fn qlinear_conv<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     let (x, weights) = (operand(n, 0), operand(n, 3));
-    // A sum past 2²⁴ rounds in `f32`, by far less than the step of the 8-bit result.
-    let sums = centred_conv(n, x.codes.centred(x.zero), weights.codes, weights.zero, DType::F32)?;
+    let window = weights.codes.centred(weights.zero.map(|zero| zero.aligned_with(weights.codes, 0)));
+    // The sums round in `f32`, by far less than the step of the 8-bit result.
+    let spec = conv_spec(n, x.codes, window, DType::F32)?;
+    let sums = x.codes.centred(x.zero).cast(DType::F32).conv(window.cast(DType::F32), None, spec);
     let sums = plus(sums, n.optional(8).map(|bias| bias.cast(DType::F32).aligned_with(sums, 1)));
     Ok(requantized(n, sums * (x.scale * weights.scale).aligned_with(sums, 1), 6))
 }

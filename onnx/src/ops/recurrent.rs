@@ -81,7 +81,7 @@ fn recurrent<'g>(n: &Node<'_, 'g>, cell: Cell) -> Result<Vec<Expr<'g>>> {
     let [steps, batch, _] = n.shape(x)?;
     ensure!(
         n,
-        n.int("hidden_size").is_none_or(|size| hidden == size.into()),
+        n.int("hidden_size").is_none_or(|size| n.g.unify(hidden, size.into()).is_some()),
         "its hidden_size is not {hidden}"
     );
     let backwards: &[bool] = n.choice(

@@ -119,6 +119,7 @@ fn resize_spec(n: &Node<'_, '_>) -> ResizeSpec {
         ("half_pixel", Coordinates::HalfPixel),
         ("half_pixel_symmetric", Coordinates::HalfPixelSymmetric),
         ("pytorch_half_pixel", Coordinates::PytorchHalfPixel),
+        ("tf_half_pixel_for_nn", Coordinates::TfHalfPixelForNn),
         ("align_corners", Coordinates::AlignCorners),
         ("asymmetric", Coordinates::Asymmetric),
         ("tf_crop_and_resize", Coordinates::CropAndResize(n.float_or("extrapolation_value", 0.0))),
@@ -148,13 +149,16 @@ fn grid_sample<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
         "padding_mode",
         &[("zeros", Edge::Zero), ("border", Edge::Repeat), ("reflection", reflection)],
     );
-    Ok(n.input(0).grid_sample(n.input(1), filter(n, Filter::Linear), edge, ends))
+    let (x, grid) = (n.input(0), n.input(1));
+    let grid = grid.unflatten(-1, &[x.rank().saturating_sub(2).into()]);
+    Ok(x.grid_sample(grid, filter(n, Filter::Linear), edge, ends))
 }
 
 fn affine_grid<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     let (theta, sizes) = (n.input(0), n.sizes(n.input(1), Sign::Unsigned)?);
-    let ([batch, rank, _], spatial) = (n.shape(theta)?, sizes.get(2..).unwrap_or(&[]));
-    ensure!(n, rank == spatial.len().into(), "{} does not map {} spatial axes", theta.ty(), spatial.len());
+    let (batch, spatial) = (theta.dim(0), sizes.get(2..).unwrap_or(&[]));
+    let rank = Dim::from(spatial.len());
+    let theta = theta.coerce(&[batch, rank, rank + 1]);
     let ones = n.g.scalar(DType::F64, 1.0).broadcast([spatial, &[Dim::ONE]].concat());
     let coordinate = |axis: isize| {
         let (pixel, size) = (ones.positions(axis).cast(DType::F64) * 2, ones.dim(axis));

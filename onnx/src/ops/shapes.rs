@@ -67,12 +67,24 @@ fn shape<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
 }
 
 fn reshape<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
-    let (x, mut sizes) = (n.input(0), n.sizes(n.input(1), Sign::Unsigned)?);
-    if !n.flag("allowzero") {
-        (0..)
-            .zip(&mut sizes)
-            .filter(|(_, size)| **size == Dim::ZERO)
-            .for_each(|(axis, size)| *size = x.dim(axis));
+    let (x, mut sizes, copies) = (n.input(0), n.sizes(n.input(1), Sign::Signed)?, !n.flag("allowzero"));
+    let copied = |axis: usize| x.shape().get(axis).copied().filter(|_| copies);
+    for (axis, size) in sizes.iter_mut().enumerate().filter(|(_, size)| **size == Dim::ZERO) {
+        *size = copied(axis).unwrap_or(Dim::ZERO);
+    }
+    // A size that data decides may be 0 or -1 too, and only the run can tell.
+    let is_late = |size: Dim| size.as_symbol().is_some_and(|symbol| symbol.least() < 0);
+    if sizes.iter().any(|&size| is_late(size)) {
+        let resolved = |(axis, &size): (usize, &Dim)| match (n.g.size(size), copied(axis)) {
+            (given, Some(own)) if is_late(size) => given.ne(0).select(given, own),
+            (given, _) => given,
+        };
+        let given: Vec<Expr<'g>> = sizes.iter().enumerate().map(resolved).collect();
+        let rest =
+            n.g.size(x.ty().element_count()) / given.iter().fold(n.g.size(1), |all, size| all * size.abs());
+        for (size, given) in sizes.iter_mut().zip(given).filter(|(size, _)| is_late(**size)) {
+            *size = n.late_size(given.eq(-1).select(rest, given))?;
+        }
     }
     Ok(x.reshape(sizes))
 }

@@ -1,8 +1,8 @@
 //! Products of integers with zero points, kept as 8-bit products.
 
 use crate::DType::I32;
-use crate::Expr;
-use crate::ReducedDim::Keep;
+use crate::ReducedDim::{Drop, Keep};
+use crate::{ConvSpec, Dim, Expr, Slide};
 
 #[doc(hidden)]
 impl<'g> Expr<'g> {
@@ -27,6 +27,41 @@ impl<'g> Expr<'g> {
             product = product - self.centred(zero).sum(&[-1], Keep) * other_zero.cast(I32);
         }
         product
+    }
+
+    /// [`Expr::conv`] of `self - zero` and `weights - weights_zero` as `i32`, so that padding stands for
+    /// a real 0. There is one `zero`, and one `weights_zero` in all or for each filter.
+    pub fn conv_integer(
+        self,
+        zero: Option<Expr<'g>>,
+        weights: Expr<'g>,
+        weights_zero: Option<Expr<'g>>,
+        mut spec: ConvSpec,
+    ) -> Expr<'g> {
+        let (zero, filters) = (zero.map(Expr::item), weights.dim(0).floor_div(spec.groups));
+        if filters == Dim::ONE {
+            // With one column a matrix product gains nothing, and the corrections would double the work.
+            let weights = weights.centred(weights_zero.map(|zero| zero.aligned_with(weights, 0)));
+            return self.centred(zero).conv(weights, None, spec);
+        }
+        let pads = spec.slides.iter_mut().map(|slide| std::mem::replace(&mut slide.pad, Slide::DENSE.pad));
+        let widths: Vec<(Dim, Dim)> =
+            [Slide::DENSE.pad].into_iter().chain(pads).chain([Slide::DENSE.pad]).collect();
+        let padded = self.move_axis(1, -1).pad(&widths, zero.unwrap_or(self.scalar_like(0.0)));
+        let convolved = |weights: Expr<'g>| {
+            let sums = padded.conv_channels_last(weights, spec.clone());
+            zero.map_or(sums, |zero| {
+                sums - zero.cast(I32) * weights.flatten_from(1).cast(I32).sum(&[1], Drop)
+            })
+        };
+        let weights = weights.move_axis(1, -1);
+        let mut sums = convolved(weights);
+        if let Some(weights_zero) = weights_zero {
+            let window = [spec.groups.into()].into_iter().chain(weights.shape().into_iter().skip(1));
+            let totals = convolved(weights.scalar_like(1.0).broadcast(window));
+            sums = sums - totals.repeat_each(-1, filters) * weights_zero.flatten().cast(I32);
+        }
+        sums.move_axis(-1, 1)
     }
 
     /// `self - zero` as `i32`.

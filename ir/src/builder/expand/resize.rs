@@ -13,6 +13,7 @@ pub enum Coordinates {
     HalfPixel,
     HalfPixelSymmetric,
     PytorchHalfPixel,
+    TfHalfPixelForNn,
     AlignCorners,
     Asymmetric,
     /// Corners align with those of the axis's `region`, and pixels outside the input get this value.
@@ -74,7 +75,7 @@ impl<'g> Expr<'g> {
         let factor = to.size.exact_div(from).and_then(Dim::as_const);
         let factor = factor.filter(|&factor| to.scale.is_none_or(|scale| scale == factor as f64));
         let repeats = match spec.coordinates {
-            Coordinates::Asymmetric => spec.nearest == Nearest::Floor,
+            Coordinates::Asymmetric | Coordinates::TfHalfPixelForNn => spec.nearest == Nearest::Floor,
             Coordinates::AlignCorners | Coordinates::CropAndResize(_) => false,
             _ => matches!(spec.nearest, Nearest::TiesDown | Nearest::TiesUp),
         };
@@ -116,6 +117,7 @@ impl<'g> Expr<'g> {
             Coordinates::HalfPixel => centred,
             Coordinates::HalfPixelSymmetric => centred - (unscaled(to.size.into_expr(pixel)) - from) / 2,
             Coordinates::PytorchHalfPixel => (!is_alone).select(centred, 0),
+            Coordinates::TfHalfPixelForNn => unscaled(pixel + 0.5),
             Coordinates::Asymmetric => unscaled(pixel),
             Coordinates::AlignCorners => pixel * (from - 1) / (to.size - 1).maximum(1),
             Coordinates::CropAndResize(_) => {
