@@ -9,6 +9,7 @@ mod harness;
 #[cfg(unix)]
 mod mutation;
 mod narrow_storage;
+mod onnx;
 mod onnx_files;
 mod ops;
 mod random_programs;
