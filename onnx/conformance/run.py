@@ -1,0 +1,169 @@
+#!/usr/bin/env python3
+"""Runs the node tests of the ONNX standard, as the `onnx` package generates them, through `tensmith run`.
+
+A case is in scope if a `.npz` file can hold its inputs and outputs, and its answer does not depend on a
+random generator. It is passed, refused with an error, or wrong: a bad value, a crash or a hang.
+"""
+
+import argparse
+import enum
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+TIME_LIMIT_SECONDS = 120
+DRAWS_NUMBERS = re.compile("bernoulli|random|training_dropout")
+DTYPES = {np.dtype(code) for code in "?bhilqBHILQefd"}  # bool, the integers, and floats of 16 to 64 bits
+
+# A name, a model, its inputs and its expected outputs.
+Example = tuple[str, onnx.ModelProto, Sequence[Any], Sequence[Any]]
+
+
+class Outcome(enum.Enum):
+    PASSED = "passed"
+    REFUSED = "refused"
+    WRONG = "wrong"
+
+
+def standard_cases() -> Iterator[Example]:
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = collect_testcases(None)  # type: ignore[arg-type, unused-ignore]
+    for case in cases:
+        assert case.model is not None and case.data_sets is not None
+        inputs, outputs = case.data_sets[0]
+        fits = all(getattr(value, "dtype", None) in DTYPES for value in [*inputs, *outputs])
+        if fits and not DRAWS_NUMBERS.search(case.name):
+            yield case.name.removeprefix("test_"), case.model, inputs, outputs
+
+
+def onnxruntime_cases() -> Iterator[Example]:
+    import onnxruntime  # type: ignore[import-untyped, unused-ignore]
+    from peer_cases import all_cases
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    for case in all_cases():
+        session = onnxruntime.InferenceSession(case.model.SerializeToString(), options)
+        yield case.name, case.model, list(case.inputs.values()), session.run(None, case.inputs)
+
+
+def write_cases(cases: Iterator[Example], folder: Path) -> None:
+    """Gives each case a folder. `folder` appears only when it is complete, so that it can be kept."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    staging = Path(tempfile.mkdtemp(dir=folder.parent))
+    for name, model, inputs, outputs in cases:
+        home, graph = staging / name, model.graph
+        home.mkdir()
+        onnx.save(model, home / "model.onnx")
+        for file, ports, values in ("inputs", graph.input, inputs), ("expected", graph.output, outputs):
+            named: dict[str, Any] = {port.name: value for port, value in zip(ports, values, strict=False)}
+            np.savez(home / file, **named)
+    shutil.rmtree(folder, ignore_errors=True)
+    staging.rename(folder)
+
+
+def with_named_sizes(path: Path) -> onnx.ModelProto:
+    """The model, with a name in place of each size above 1 of its float inputs. Equal sizes share a name."""
+    model = onnx.load(path)
+    floats = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE}
+    for tensor in (port.type.tensor_type for port in model.graph.input):
+        for axis in tensor.shape.dim:
+            if axis.dim_value > 1 and tensor.elem_type in floats:
+                axis.dim_param = f"size_{axis.dim_value}"
+    return model
+
+
+def difference(actual: NDArray[Any], expected: NDArray[Any]) -> str | None:
+    """How two tensors differ. Floats may be off by a thousandth, or by a few roundings of the largest one."""
+    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+        return f"is {actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}"
+    if expected.dtype.kind == "f":
+        rounding = 2.0**-8 if expected.dtype == np.float16 else 2.0**-21
+        actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+        scale = np.abs(expected).max(initial=0, where=np.isfinite(expected))
+        # A tiny result may come from numbers near 1, as a logarithm of a probability does.
+        slack = max(rounding * min(scale, 1000), 2.0**-22)
+        agrees = np.isclose(actual, expected, rtol=max(rounding, 1e-3), atol=slack, equal_nan=True)
+    else:
+        agrees = actual == expected
+    if agrees.all():
+        return None
+    first = tuple(int(index) for index in np.argwhere(~agrees)[0])
+    return f"at {first} is {actual[first]}, not {expected[first]}; {np.sum(~agrees)} of {agrees.size} differ"
+
+
+def judge(case: Path, command: list[str], *, symbolic: bool) -> tuple[Outcome, str]:
+    with tempfile.TemporaryDirectory() as scratch:
+        model, result = case / "model.onnx", Path(scratch, "outputs.npz")
+        if symbolic:
+            renamed, model = with_named_sizes(model), Path(scratch, model.name)
+            onnx.save(renamed, model)
+        line: list[str | Path] = [*command, model, "--inputs", case / "inputs.npz", "--outputs", result]
+        try:
+            run = subprocess.run(line, capture_output=True, timeout=TIME_LIMIT_SECONDS, check=False)
+        except subprocess.TimeoutExpired:
+            return Outcome.WRONG, f"no answer in {TIME_LIMIT_SECONDS} s"
+        message = " ".join(run.stderr.decode(errors="replace").split())
+        if run.returncode == 1:
+            return Outcome.REFUSED, message
+        if run.returncode != 0:
+            return Outcome.WRONG, f"exit status {run.returncode}: {message}"
+        with np.load(result) as actual, np.load(case / "expected.npz") as expected:
+            for name in expected:
+                if problem := difference(actual[name], expected[name]) if name in actual else "is missing":
+                    return Outcome.WRONG, f"`{name}` {problem}"
+    return Outcome.PASSED, ""
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tensmith", default="target/debug/tensmith", help="the program to test")
+    parser.add_argument("--cache", type=Path, default=Path("target"), help="where generated cases are kept")
+    parser.add_argument("--match", default="", metavar="REGEX", help="run only the cases with such a name")
+    parser.add_argument("--must-pass", type=int, default=0, metavar="N", help="fail if fewer cases pass")
+    parser.add_argument("--symbolic", action="store_true", help="declare the inputs with named sizes")
+    parser.add_argument("--peer", action="store_true", help="run peer_cases.py against ONNX Runtime instead")
+    parser.add_argument("flags", nargs="*", help="for `tensmith run`, after `--`")
+    options = parser.parse_args()
+
+    folder = options.cache / ("onnxruntime-cases" if options.peer else f"onnx-{onnx.__version__}-cases")
+    if options.peer or not folder.exists():
+        write_cases(onnxruntime_cases() if options.peer else standard_cases(), folder)
+    cases = sorted(case for case in folder.iterdir() if re.search(options.match, case.name))
+    if not cases:
+        parser.error(f"no case matches `{options.match}`")
+
+    command = [options.tensmith, "run", *options.flags]
+    tally: Counter[Outcome] = Counter()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        verdicts = pool.map(lambda case: judge(case, command, symbolic=options.symbolic), cases)
+        for case, (outcome, detail) in zip(cases, verdicts, strict=True):
+            tally[outcome] += 1
+            if outcome != Outcome.PASSED:
+                print(f"{outcome.value} {case.name}: {detail}", flush=True)
+    print(f"{len(cases)} cases:", ", ".join(f"{tally[outcome]} {outcome.value}" for outcome in Outcome))
+    if tally[Outcome.PASSED] < options.must_pass:
+        print(f"at least {options.must_pass} must pass")
+        return 1
+    return 1 if tally[Outcome.WRONG] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
