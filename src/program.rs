@@ -190,7 +190,8 @@ impl Program {
 
     fn specialized(&self, inputs: Inputs<'_>, shapes: Shapes) -> Result<Arc<Version>> {
         let Compiled { planner, devices, specialized, .. } = &*self.0;
-        specialized.select(planner, inputs, shapes, |assumed, plan| load(planner, devices, assumed, Arc::new(plan)))
+        specialized
+            .select(planner, inputs, shapes, |assumed, plan| load(planner, devices, assumed, Arc::new(plan)))
     }
 
     pub(crate) fn version(&self, inputs: Inputs<'_>) -> Result<Cow<'_, Arc<Version>>> {

@@ -28,7 +28,7 @@ def normal(*shape: int) -> Array:
 
 def codes(dtype: str, *shape: int) -> Array:
     """Bytes within 7 bits, since ONNX Runtime's sums of full ones saturate on some processors."""
-    return RANDOM.integers(*((0, 127) if dtype == "u1" else (-63, 63)), shape).astype(dtype)
+    return np.asarray(RANDOM.integers(*((0, 127) if dtype == "u1" else (-63, 63)), shape), dtype)
 
 
 def scales(*shape: int) -> Array:
@@ -57,14 +57,14 @@ def graph(name: str, nodes: list[onnx.NodeProto], outputs: list[str], opset: int
     return Case(name, onnx.helper.make_model(body, opset_imports=opsets, ir_version=10), inputs)
 
 
-def op(name: str, *operands: Array | None, outputs: str = "y", opset: int = 21, **attributes: Any) -> Case:
+def op(name: str, *operands: Array | None, outputs: str = "y", version: int = 21, **attributes: Any) -> Case:
     """One node, named `[ms.]Op[_variant]`. Its first operand is an input. An output `-` is left out."""
     names = ["" if value is None else f"{'w' if at else 'x'}{at}" for at, value in enumerate(operands)]
     results = [y.strip("-") for y in outputs.split()]
     kind, domain = name.removeprefix("ms.").split("_")[0], "com.microsoft" if name.startswith("ms.") else ""
     node = onnx.helper.make_node(kind, names, results, domain=domain, **attributes)
     values = {key: value for key, value in zip(names, operands, strict=True) if value is not None}
-    return graph(name, [node], [y for y in results if y], opset, **values)
+    return graph(name, [node], [y for y in results if y], version, **values)
 
 
 def text(name: str, source: str, opset: int = 21, **values: Array) -> Case:
@@ -152,6 +152,44 @@ def quantized_ops() -> Iterator[Case]:
     yield op("ms.QLinearMul", a, step, zero, codes("u1", 40), step, zero, floats(0.37), zero)
     yield op("ms.QLinearSigmoid", a, step, zero, floats(1 / 256), ints(0, "u1"))
     yield op("ms.QLinearGlobalAveragePool", codes("u1", 2, 3, 5, 5), step, zero, step, zero)
+    yield op("ms.QLinearLeakyRelu", a, step, zero, step, zero, alpha=0.3)
+    yield op("ms.QLinearSoftmax", a, step, zero, floats(1 / 256), ints(0, "u1"), axis=1, opset=13)
+    yield op("ms.QLinearWhere", a > 50, a, step, zero, codes("u1", 40), floats(0.1), zero, floats(0.37), zero)
+    yield op("ms.QLinearConcat", step, zero, a, floats(0.11), zero, a[:, :2], step, zero, axis=1)
+    pool: dict[str, Any] = {"kernel_shape": [3, 3], "strides": [2, 2], "channels_last": 1}
+    yield op("ms.QLinearAveragePool", codes("u1", 2, 7, 5, 3), step, zero, step, zero, **pool)
+    inputs = [a, codes("i1", 40, 96), normal(96), floats(1 / 512), scales(96), ints([5, 3], "i4"), zero]
+    yield op("ms.QAttention", *inputs, ints([0] * 96, "i1"), num_heads=2)
+
+    ids, tables = ints([[1, 5, 2]], "i4"), [codes("u1", *shape, 8) for shape in [(9,), (4,), (2,), (), ()]]
+    inputs = [ids, ids % 2, *tables, ids % 2, *(scales() for _ in tables), *(codes("u1") for _ in tables)]
+    yield op("ms.QEmbedLayerNormalization", *inputs, outputs="y lengths")
+
+    # One step, from values that ONNX Runtime quantizes without loss.
+    exact = floats([[[-128, 127, 5, 40], [7, -3, 90, -60]]]) / 128
+    inputs = [exact, codes("i1", 1, 4, 16), codes("i1", 1, 4, 16), normal(1, 32), ints([1, 1], "i4"), exact]
+    inputs += [
+        normal(1, 2, 4),
+        normal(1, 12),
+        scales(1, 16),
+        ints([[0] * 16], "i1"),
+        scales(1),
+        ints([0], "i1"),
+    ]
+    yield op("ms.DynamicQuantizeLSTM", *inputs, outputs="y h c", hidden_size=4)
+
+    table, picks = RANDOM.integers(0, 256, (6, 24), np.uint8), ints([[5, 0], [-2, 3]])
+    for name, points in ("symmetric", None), ("offset", table[:, :2]):
+        yield op(f"ms.GatherBlockQuantized_{name}", table, picks, scales(6, 3), points, block_size=16)
+    nibbles = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.INT4)
+    for axis, shape in (0, (2, 20)), (1, (20, 2)):
+        source = f"y = com.microsoft.GatherBlockQuantized<block_size=16, quantize_axis={axis}>(w, x, s, z)"
+        small = {
+            name: (codes("i1", *sizes) // 8).astype(nibbles)
+            for name, sizes in [("w", (20, 20)), ("z", shape)]
+        }
+        yield text(f"ms.GatherBlockQuantized_int4_{axis}", source, 21, x=picks, s=scales(*shape), **small)
+
     for groups, channels in (1, 64), (2, 64), (64, 64), (1, 3):
         image, window = codes("u1", 2, channels, 7, 6), codes("u1", 64, channels // groups, 3, 3)
         slides: dict[str, Any] = {"group": groups, "pads": [1, 0, 2, 1], "strides": [2, 1]}
@@ -179,26 +217,26 @@ def quantized_ops() -> Iterator[Case]:
 def old_opsets() -> Iterator[Case]:
     x, channels = normal(2, 3, 4, 5), [normal(3), normal(3), normal(3), scales(3)]
     for name in "Softmax", "LogSoftmax", "Hardmax":
-        yield op(f"{name}_7", x, opset=7, axis=2)
-    yield op("BatchNormalization_7", x, *channels, opset=7, spatial=1)
-    yield op("Clip_7", x, opset=7, min=-0.5)
-    yield op("Dropout_7", x, opset=7, ratio=0.3)
-    yield op("Pad_7", x, opset=7, pads=[0, 0, 1, -1, 0, 0, 2, 1], value=3.0)
-    yield op("ReduceSum_7", x, opset=7, axes=[1, 3], keepdims=0)
-    yield op("Slice_7", x, opset=7, starts=[1, -3], ends=[9, -1], axes=[1, 3])
-    yield op("Split_7", x, opset=7, outputs="a b", axis=3, split=[2, 3])
-    yield op("Squeeze_7", x[:1], opset=7, axes=[0])
-    yield op("TopK_7", x, opset=7, outputs="values indices", k=2, axis=2)
-    yield op("Unsqueeze_7", x, opset=7, axes=[0, 3])
+        yield op(f"{name}_7", x, version=7, axis=2)
+    yield op("BatchNormalization_7", x, *channels, version=7, spatial=1)
+    yield op("Clip_7", x, version=7, min=-0.5)
+    yield op("Dropout_7", x, version=7, ratio=0.3)
+    yield op("Pad_7", x, version=7, pads=[0, 0, 1, -1, 0, 0, 2, 1], value=3.0)
+    yield op("ReduceSum_7", x, version=7, axes=[1, 3], keepdims=0)
+    yield op("Slice_7", x, version=7, starts=[1, -3], ends=[9, -1], axes=[1, 3])
+    yield op("Split_7", x, version=7, outputs="a b", axis=3, split=[2, 3])
+    yield op("Squeeze_7", x[:1], version=7, axes=[0])
+    yield op("TopK_7", x, version=7, outputs="values indices", k=2, axis=2)
+    yield op("Unsqueeze_7", x, version=7, axes=[0, 3])
     for mode in "nearest", "linear":
-        yield op(f"Upsample_7_{mode}", x, opset=7, mode=mode, scales=[1.0, 1.0, 2.0, 1.5])
-        yield op(f"Resize_10_{mode}", x, floats([1, 1, 0.75, 2.5]), opset=10, mode=mode)
+        yield op(f"Upsample_7_{mode}", x, version=7, mode=mode, scales=[1.0, 1.0, 2.0, 1.5])
+        yield op(f"Resize_10_{mode}", x, floats([1, 1, 0.75, 2.5]), version=10, mode=mode)
     half: dict[str, Any] = {"coordinate_transformation_mode": "tf_half_pixel_for_nn", "nearest_mode": "floor"}
-    yield op("Resize_11_tf", x, floats([]), floats([]), ints([2, 3, 3, 8]), opset=11, **half)
+    yield op("Resize_11_tf", x, floats([]), floats([]), ints([2, 3, 3, 8]), version=11, **half)
     boxes = floats([[0.5, 0.5, 3.5, 2.5], [-1, 1, 6, 3]])
     for opset in 10, 16:
-        yield op(f"RoiAlign_{opset}", x, boxes, ints([1, 0]), opset=opset, output_height=2, output_width=3)
-    yield op("GridSample_16", x, normal(2, 3, 3, 2), opset=16, mode="bicubic", padding_mode="border")
+        yield op(f"RoiAlign_{opset}", x, boxes, ints([1, 0]), version=opset, output_height=2, output_width=3)
+    yield op("GridSample_16", x, normal(2, 3, 3, 2), version=16, mode="bicubic", padding_mode="border")
 
 
 def layers() -> Iterator[Case]:

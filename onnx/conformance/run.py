@@ -54,6 +54,7 @@ def standard_cases() -> Iterator[Example]:
 
 def onnxruntime_cases() -> Iterator[Example]:
     import onnxruntime  # type: ignore[import-untyped, unused-ignore]
+
     from peer_cases import all_cases
 
     options = onnxruntime.SessionOptions()

@@ -8,7 +8,7 @@ use super::{Row, many, one};
 use crate::import::{Node, Result, Sign};
 
 pub const OPS: &[Row] = &[
-    one("AveragePool", 1, average_pool),
+    one("AveragePool", 1, |n| average_pool(n, n.input(0))),
     many("CausalConvWithState", 27, causal_conv),
     one("Col2Im", 18, col2im),
     one("Conv", 1, conv),
@@ -17,7 +17,7 @@ pub const OPS: &[Row] = &[
     one("GlobalAveragePool", 1, |n| Ok(n.input(0).mean(&spatial_axes(n.input(0)), Keep))),
     one("GlobalLpPool", 2, |n| Ok(n.input(0).lp_norm(exponent(n), &spatial_axes(n.input(0)), Keep))),
     one("GlobalMaxPool", 1, |n| Ok(n.input(0).max(&spatial_axes(n.input(0)), Keep))),
-    one("LpPool", 2, |n| Ok(n.input(0).lp_pool(&pool_axes(n)?, exponent(n)))),
+    one("LpPool", 2, |n| Ok(n.input(0).lp_pool(&pool_axes(n, n.input(0))?, exponent(n)))),
     many("MaxPool", 1, max_pool),
     one("MaxUnpool", 9, max_unpool),
 ];
@@ -197,9 +197,9 @@ fn col2im<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     Ok(n.input(0).col2im(&image, &block, &stated_slides(n, image.len())?))
 }
 
-fn pool_axes(n: &Node<'_, '_>) -> Result<Vec<PoolAxis>> {
+fn pool_axes(n: &Node<'_, '_>, x: Expr<'_>) -> Result<Vec<PoolAxis>> {
     let taps = n.required("kernel_shape", Node::counts)?;
-    let slides = padded_slides(n, n.input(0), &taps.iter().map(|&taps| taps.into()).collect::<Vec<_>>())?;
+    let slides = padded_slides(n, x, &taps.iter().map(|&taps| taps.into()).collect::<Vec<_>>())?;
     let rounding = if n.flag("ceil_mode") && AutoPad::of(n) == AutoPad::Explicit {
         Rounding::Ceil
     } else {
@@ -208,9 +208,9 @@ fn pool_axes(n: &Node<'_, '_>) -> Result<Vec<PoolAxis>> {
     Ok(taps.into_iter().zip(slides).map(|(taps, slide)| PoolAxis { taps, slide, rounding }).collect())
 }
 
-fn average_pool<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
+pub fn average_pool<'g>(n: &Node<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
     let padding = if n.flag("count_include_pad") { PadCount::Include } else { PadCount::Exclude };
-    let axes = pool_axes(n)?;
+    let axes = pool_axes(n, x)?;
     // PyTorch, which has no dilated average, settles the divisor of the other windows that stick out.
     let is_disputed = |axis: &PoolAxis| axis.rounding == Rounding::Ceil && axis.slide.dilation > 1;
     ensure!(
@@ -219,11 +219,11 @@ fn average_pool<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
         "with dilations, ceil_mode and count_include_pad, the standard and ONNX Runtime disagree on the \
          divisor\nhelp: pad the input explicitly, and turn ceil_mode off"
     );
-    Ok(n.input(0).average_pool(&axes, padding))
+    Ok(x.average_pool(&axes, padding))
 }
 
 fn max_pool<'g>(n: &Node<'_, 'g>) -> Result<Vec<Expr<'g>>> {
-    let (x, axes, is_column_major) = (n.input(0), pool_axes(n)?, n.flag("storage_order"));
+    let (x, axes, is_column_major) = (n.input(0), pool_axes(n, n.input(0))?, n.flag("storage_order"));
     let mut results = vec![x.max_pool(&axes)];
     if n.wants(1) {
         let mut order: Vec<usize> = (0..x.rank()).collect();
@@ -237,7 +237,7 @@ fn max_pool<'g>(n: &Node<'_, 'g>) -> Result<Vec<Expr<'g>>> {
 }
 
 fn max_unpool<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
-    let (x, axes) = (n.input(0), pool_axes(n)?);
+    let (x, axes) = (n.input(0), pool_axes(n, n.input(0))?);
     let full = |(size, PoolAxis { taps, slide, .. }): (Dim, PoolAxis)| {
         (size - 1) * slide.stride + taps - slide.pad.0 - slide.pad.1
     };

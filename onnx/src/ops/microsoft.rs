@@ -10,7 +10,7 @@ use crate::import::{Item, Node, Result};
 
 pub const OPS: &[Row] = &[
     one("com.microsoft.BiasGelu", 1, |n| Ok((n.input(0) + n.input(1)).gelu())),
-    many("com.microsoft.EmbedLayerNormalization", 1, embed_layer_norm),
+    many("com.microsoft.EmbedLayerNormalization", 1, |n| embed_layer_norm(n, n.optional(8), &|_, x| x)),
     one("com.microsoft.FastGelu", 1, |n| Ok(plus(n.input(0), n.optional(1)).gelu_tanh())),
     one("com.microsoft.FusedConv", 1, fused_conv),
     one("com.microsoft.FusedGemm", 1, fused_gemm),
@@ -18,7 +18,7 @@ pub const OPS: &[Row] = &[
     one("com.microsoft.Gelu", 1, |n| Ok(n.input(0).gelu())),
     one("com.microsoft.QuickGelu", 1, |n| Ok(n.input(0).swish(n.float_or("alpha", 1.702)))),
     items("com.microsoft.SkipLayerNormalization", 1, |n| {
-        skip_norm(n, 4, |x| plus(normalised(n, x, 2), n.optional(3)))
+        skip_norm(n, 4, |x| plus(x.layer_norm(-1, epsilon(n)) * n.input(2), n.optional(3)))
     }),
     items("com.microsoft.SkipSimplifiedLayerNormalization", 1, |n| {
         skip_norm(n, 3, |x| x.rms_norm(-1, epsilon(n)) * n.input(2))
@@ -33,10 +33,6 @@ fn epsilon(n: &Node<'_, '_>) -> f64 {
     n.float_or("epsilon", 1e-12)
 }
 
-fn normalised<'g>(n: &Node<'_, 'g>, x: Expr<'g>, gain: usize) -> Expr<'g> {
-    x.layer_norm(-1, epsilon(n)) * n.input(gain)
-}
-
 fn skip_norm<'g>(
     n: &Node<'_, 'g>,
     bias: usize,
@@ -47,21 +43,26 @@ fn skip_norm<'g>(
     Ok(vec![Item::Tensor(norm(sum)), Item::Absent, Item::Absent, Item::Tensor(sum)])
 }
 
-fn embed_layer_norm<'g>(n: &Node<'_, 'g>) -> Result<Vec<Expr<'g>>> {
+/// `decoded` gives the values of what was taken from the input at a position.
+pub fn embed_layer_norm<'g>(
+    n: &Node<'_, 'g>,
+    positions: Option<Expr<'g>>,
+    decoded: &dyn Fn(usize, Expr<'g>) -> Expr<'g>,
+) -> Result<Vec<Expr<'g>>> {
     // It only says whether the second output is used.
     n.ignore(&["mask_index_type"]);
     let (tokens, places, segments) = (n.input(0), n.input(3), n.optional(4));
     let [batch, length] = n.shape(tokens)?;
-    let placed =
-        n.optional(8).map_or_else(|| places.slice(0, 0, length), |positions| places.take(0, positions));
+    let placed = positions.map_or_else(|| places.slice(0, 0, length), |positions| places.take(0, positions));
     let sum = plus(
-        n.input(2).take(0, tokens) + placed,
-        segments.zip(n.optional(1)).map(|(table, ids)| table.take(0, ids)),
+        decoded(2, n.input(2).take(0, tokens)) + decoded(3, placed),
+        segments.zip(n.optional(1)).map(|(table, ids)| decoded(4, table.take(0, ids))),
     );
+    let [gain, shift] = [5, 6].map(|at| decoded(at, n.input(at)));
     let lengths = n.optional(7).map_or(n.g.scalar(DType::I32, 0.0).broadcast([batch]), |mask| {
         mask.eq(1).cast(DType::I32).sum(&[1], Drop)
     });
-    Ok(vec![normalised(n, sum, 5) + n.input(6), lengths, sum])
+    Ok(vec![sum.layer_norm(-1, epsilon(n)) * gain + shift, lengths, sum])
 }
 
 fn fused_matmul<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {

@@ -3,6 +3,7 @@
 use tensmith_ir::{DType, Dim, Expr};
 
 use super::attention::{Attend, appended, rope_pairs, rotated};
+use super::microsoft::plus;
 use super::shapes::pieces;
 use super::{Row, many, one};
 use crate::import::{Node, Result};
@@ -21,17 +22,27 @@ pub fn refuse_flags(n: &Node<'_, '_>, names: &[&str]) -> Result<()> {
 }
 
 fn attention<'g>(n: &Node<'_, 'g>) -> Result<Vec<Expr<'g>>> {
+    let projected = plus(n.input(0).matmul(n.input(1)), n.optional(2));
+    attend_projected(n, projected, n.optional(3), n.optional(4), n.optional(5))
+}
+
+/// Self-attention on queries, keys and values that lie side by side.
+pub fn attend_projected<'g>(
+    n: &Node<'_, 'g>,
+    projected: Expr<'g>,
+    mask: Option<Expr<'g>>,
+    past: Option<Expr<'g>>,
+    bias: Option<Expr<'g>>,
+) -> Result<Vec<Expr<'g>>> {
     refuse_flags(n, &["do_rotary", "past_present_share_buffer", "rotary_embedding_dim"])?;
-    let (heads, product) = (n.required("num_heads", Node::count)?, n.input(0).matmul(n.input(1)));
-    let projected = n.optional(2).map_or(product, |bias| product + bias);
+    let heads = n.required("num_heads", Node::count)?;
     let [q, k, v] = match n.counts("qkv_hidden_sizes").as_deref() {
         Some(&[q, k, v]) => parts(n, projected, [q, k, v].map(Dim::from))?,
         _ => projected.chunks(2),
     }
     .map(|x| x.split_heads(heads));
-    let [k, v] =
-        [(0, k), (1, v)].map(|(half, new)| appended(n.optional(4).map(|past| past.at(0, half)), new));
-    let mut results = vec![masked(n, Attend::new(n, q, k, v)?, 3, 5)];
+    let [k, v] = [(0, k), (1, v)].map(|(half, new)| appended(past.map(|past| past.at(0, half)), new));
+    let mut results = vec![masked(n, Attend::new(n, q, k, v)?, mask, bias)];
     results.extend(n.wants(1).then(|| n.g.concat(0, &[k.unsqueeze(0), v.unsqueeze(0)])));
     Ok(results)
 }
@@ -55,13 +66,18 @@ fn multi_head_attention<'g>(n: &Node<'_, 'g>) -> Result<Vec<Expr<'g>>> {
         *x = n.optional(3).map_or(*x, |bias| *x + bias.slice(0, width * part, x.dim(2))).split_heads(heads);
     }
     let (k, v) = (appended(n.optional(6), qkv[1]), appended(n.optional(7), qkv[2]));
-    Ok(vec![masked(n, Attend::new(n, qkv[0], k, v)?, 4, 5), k, v])
+    Ok(vec![masked(n, Attend::new(n, qkv[0], k, v)?, n.optional(4), n.optional(5)), k, v])
 }
 
-/// The result, under the padding mask and the bias at these positions of the inputs.
-fn masked<'g>(n: &Node<'_, 'g>, mut attend: Attend<'g>, mask: usize, bias: usize) -> Expr<'g> {
+/// The result, under a padding mask in any of its forms, and a bias.
+fn masked<'g>(
+    n: &Node<'_, 'g>,
+    mut attend: Attend<'g>,
+    mask: Option<Expr<'g>>,
+    bias: Option<Expr<'g>>,
+) -> Expr<'g> {
     let (q, keys, hidden) = (attend.q, n.g.iota(attend.k.dim(2)), n.float_or("mask_filter_value", -10000.0));
-    if let Some(mask) = n.optional(mask).map(|mask| mask.cast(DType::I64)) {
+    if let Some(mask) = mask.map(|mask| mask.cast(DType::I64)) {
         let seen = match mask.rank() {
             1 if mask.dim(0) == q.dim(0) * 2 => {
                 let [ends, starts] = mask.chunks(0).map(|bounds| bounds.aligned_with(q, 0));
@@ -73,7 +89,7 @@ fn masked<'g>(n: &Node<'_, 'g>, mut attend: Attend<'g>, mask: usize, bias: usize
         };
         attend.add_bias(seen.additive_mask(q.dtype(), hidden));
     }
-    n.optional(bias).into_iter().for_each(|bias| attend.add_bias(bias));
+    bias.into_iter().for_each(|bias| attend.add_bias(bias));
     attend.offset = n.g.size(attend.k.dim(2) - q.dim(2));
     attend.reach[1] = n.flag("unidirectional").then_some(0);
     attend.result(n).merge_heads()

@@ -22,6 +22,7 @@ mod indexing;
 mod linear;
 mod microsoft;
 mod microsoft_attention;
+mod microsoft_quantized;
 mod norms;
 mod pointwise;
 mod quantized;
@@ -50,6 +51,7 @@ const TABLES: &[&[Row]] = &[
     linear::OPS,
     microsoft::OPS,
     microsoft_attention::OPS,
+    microsoft_quantized::OPS,
     norms::OPS,
     pointwise::OPS,
     quantized::OPS,

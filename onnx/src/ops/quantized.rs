@@ -3,11 +3,10 @@
 //! Invariant: a matrix product of 8-bit operands stays one, with an `i32` result, however the model
 //! spells it. Zero points are corrected afterwards, by sums of rows and columns.
 
-use tensmith_ir::ReducedDim::{Drop, Keep};
+use tensmith_ir::ReducedDim::Drop;
 use tensmith_ir::{DType, Dim, Expr, ReduceOp, Scalar, Tensor};
 
-use super::convolution::{conv_spec, spatial_axes};
-use super::linear::oriented;
+use super::convolution::conv_spec;
 use super::microsoft::plus;
 use super::{Row, items, many, one};
 use crate::import::{Item, Node, Quantized, Result, Sign};
@@ -29,14 +28,6 @@ pub const OPS: &[Row] = &[
     items("QuantizeLinear", 10, quantize_linear),
     one("Unpack", 29, unpack),
     one("com.microsoft.DequantizeLinear", 1, dequantize_linear),
-    one("com.microsoft.DynamicQuantizeMatMul", 1, dynamic_quantize_matmul),
-    one("com.microsoft.MatMulIntegerToFloat", 1, matmul_integer_to_float),
-    one("com.microsoft.MatMulNBits", 1, matmul_n_bits),
-    one("com.microsoft.QGemm", 1, qgemm),
-    one("com.microsoft.QLinearAdd", 1, |n| Ok(requantized(n, real(operand(n, 0)) + real(operand(n, 3)), 6))),
-    one("com.microsoft.QLinearGlobalAveragePool", 1, qlinear_global_average_pool),
-    one("com.microsoft.QLinearMul", 1, |n| Ok(requantized(n, real(operand(n, 0)) * real(operand(n, 3)), 6))),
-    one("com.microsoft.QLinearSigmoid", 1, |n| Ok(requantized(n, real(operand(n, 0)).sigmoid(), 3))),
     items("com.microsoft.QuantizeLinear", 1, quantize_linear),
 ];
 
@@ -51,11 +42,11 @@ fn spread<'g>(n: &Node<'_, 'g>, x: Expr<'g>, parameter: Expr<'g>) -> Expr<'g> {
 }
 
 /// The codes, scale and zero point at three consecutive inputs.
-fn operand<'g>(n: &Node<'_, 'g>, first: usize) -> Quantized<'g> {
+pub fn operand<'g>(n: &Node<'_, 'g>, first: usize) -> Quantized<'g> {
     Quantized { codes: n.input(first), scale: n.input(first + 1), zero: n.optional(first + 2) }
 }
 
-fn real(Quantized { codes, scale, zero }: Quantized<'_>) -> Expr<'_> {
+pub fn real(Quantized { codes, scale, zero }: Quantized<'_>) -> Expr<'_> {
     let scale = scale.widen();
     let centred =
         if codes.dtype().is_float() { zero.map_or(codes, |zero| codes - zero) } else { codes.centred(zero) };
@@ -68,7 +59,7 @@ fn quantized<'g>(x: Expr<'g>, zero: Option<Expr<'g>>, ty: ElementType, overflow:
 }
 
 /// Quantizes a result by the scale and zero point at two consecutive inputs.
-fn requantized<'g>(n: &Node<'_, 'g>, y: Expr<'g>, first: usize) -> Expr<'g> {
+pub fn requantized<'g>(n: &Node<'_, 'g>, y: Expr<'g>, first: usize) -> Expr<'g> {
     let zero = n.optional(first + 1);
     let ty = n.element_type(if zero.is_some() { first + 1 } else { 0 });
     quantized(y / n.input(first).cast(y.dtype()), zero, ty, Overflow::Saturate)
@@ -97,7 +88,7 @@ fn quantize_linear<'g>(n: &Node<'_, 'g>) -> Result<Vec<Item<'g>>> {
 }
 
 /// The codes, scale and zero point that cover the range of `x` and 0.
-fn dynamically_quantized(x: Expr<'_>) -> [Expr<'_>; 3] {
+pub fn dynamically_quantized(x: Expr<'_>) -> [Expr<'_>; 3] {
     // Row by row first: rows are shared between threads, and join the kernel that wrote them.
     let rows = x.unsqueeze(0);
     let extreme = |op: ReduceOp| rows.reduce(op, &[-1], Drop).flatten().reduce(op, &[0], Drop);
@@ -112,7 +103,7 @@ fn by_rows(parameter: Expr<'_>) -> Expr<'_> {
     if parameter.rank() == 1 && parameter.dim(0) != Dim::ONE { parameter.unsqueeze(1) } else { parameter }
 }
 
-fn integer_product<'g>(
+pub fn integer_product<'g>(
     n: &Node<'_, 'g>,
     a: Expr<'g>,
     a_zero: Option<Expr<'g>>,
@@ -123,7 +114,7 @@ fn integer_product<'g>(
     a.matmul_integer(a_zero.map(by_rows), b, b_zero)
 }
 
-fn scaled_product<'g>(n: &Node<'_, 'g>, a: Quantized<'g>, b: Quantized<'g>) -> Expr<'g> {
+pub fn scaled_product<'g>(n: &Node<'_, 'g>, a: Quantized<'g>, b: Quantized<'g>) -> Expr<'g> {
     let scale = by_rows(a.scale).widen() * b.scale.widen();
     integer_product(n, a.codes, a.zero, b.codes, b.zero).cast(scale.dtype()) * scale
 }
@@ -149,32 +140,6 @@ pub fn quantized_product<'g>(
     Some(scaled_product(n, factor(0, -1)?, factor(1, -2)?).cast(n.input(0).dtype()))
 }
 
-fn dynamic_quantize_matmul<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
-    let [codes, scale, zero] = dynamically_quantized(n.input(0));
-    Ok(plus(scaled_product(n, Quantized { codes, scale, zero: Some(zero) }, operand(n, 1)), n.optional(4)))
-}
-
-fn matmul_integer_to_float<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
-    let [a, b] =
-        [0, 1].map(|at| Quantized { codes: n.input(at), scale: n.input(2 + at), zero: n.optional(4 + at) });
-    Ok(plus(scaled_product(n, a, b).cast(a.scale.dtype()), n.optional(6)))
-}
-
-fn qgemm<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
-    let (a, b) = (operand(n, 0), operand(n, 3));
-    let sums = plus(
-        integer_product(n, oriented(n, 0, a.codes), a.zero, oriented(n, 1, b.codes), b.zero),
-        n.optional(6),
-    );
-    let y = sums.cast(DType::F32) * (a.scale * b.scale * n.float_or("alpha", 1.0));
-    Ok(if n.optional(7).is_some() { requantized(n, y, 7) } else { y })
-}
-
-fn qlinear_global_average_pool<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
-    let (x, shift) = (real(operand(n, 0)), isize::from(n.flag("channels_last")));
-    Ok(requantized(n, x.mean(&spatial_axes(x).iter().map(|axis| axis - shift).collect::<Vec<_>>(), Keep), 3))
-}
-
 fn conv_integer<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     let (x, weights) = (n.input(0), n.input(1));
     let [zero, weights_zero] = [2, 3].map(|at| n.optional(at).filter(|&zero| !n.is_zero(zero)));
@@ -189,27 +154,6 @@ fn qlinear_conv<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     let sums = x.codes.centred(x.zero).cast(DType::F32).conv(window.cast(DType::F32), None, spec);
     let sums = plus(sums, n.optional(8).map(|bias| bias.cast(DType::F32).aligned_with(sums, 1)));
     Ok(requantized(n, sums * (x.scale * weights.scale).aligned_with(sums, 1), 6))
-}
-
-fn matmul_n_bits<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
-    // The lowest precision that the product may use, and never a demand.
-    n.ignore(&["accuracy_level"]);
-    let [depth, width, block] =
-        ["K", "N", "block_size"].map(|name| n.required(name, Node::count).map(Dim::from));
-    let (depth, width, block, bits) = (depth?, width?, block?, n.count("bits").unwrap_or(4));
-    ensure!(n, [2, 4, 8].contains(&bits), "codes of {bits} bits are not supported");
-    let (a, blocks) = (n.input(0), depth.ceil_div(block));
-    let rows = |x: Expr<'g>| x.reshape([width, Dim::from(-1)]);
-    let codes = rows(n.input(1)).unpack_bits(bits).reshape([width, blocks, block]).cast(a.dtype());
-    let zero = match n.optional(3).map(rows) {
-        Some(packed) if packed.dtype() == DType::U8 => {
-            packed.unpack_bits(bits).slice(1, 0, blocks).cast(a.dtype()).unsqueeze(2)
-        }
-        Some(zero) => zero.unsqueeze(2),
-        None => a.scalar_like(f64::from(1 << (bits - 1))),
-    };
-    let weights = ((codes - zero) * rows(n.input(2)).unsqueeze(2)).flatten_from(1).slice(1, 0, depth);
-    Ok(plus(a.matmul(weights.transpose(0, 1)), n.optional(5)))
 }
 
 /// How `Pack` and `Unpack` group codes: the radix, the value of each digit's place, and the bits of a group.

@@ -8,9 +8,11 @@ use super::{Row, many};
 use crate::import::{Node, Result};
 
 pub const OPS: &[Row] = &[
-    many("GRU", 7, |n| recurrent(n, Cell::Gru { linear_before_reset: n.flag("linear_before_reset") })),
-    many("LSTM", 7, |n| recurrent(n, Cell::Lstm { coupled: n.flag("input_forget") })),
-    many("RNN", 7, |n| recurrent(n, Cell::Rnn)),
+    many("GRU", 7, |n| {
+        recurrent(n, Cell::Gru { linear_before_reset: n.flag("linear_before_reset") }, given(n))
+    }),
+    many("LSTM", 7, |n| lstm(n, given(n))),
+    many("RNN", 7, |n| recurrent(n, Cell::Rnn, given(n))),
 ];
 
 #[derive(Clone, Copy)]
@@ -75,9 +77,22 @@ impl Cell {
     }
 }
 
-fn recurrent<'g>(n: &Node<'_, 'g>, cell: Cell) -> Result<Vec<Expr<'g>>> {
+/// The weights on the inputs and on the state, as `[directions, gates · hidden, features]`.
+fn given<'g>(n: &Node<'_, 'g>) -> [Expr<'g>; 2] {
+    [n.input(1), n.input(2)]
+}
+
+pub fn lstm<'g>(n: &Node<'_, 'g>, weights: [Expr<'g>; 2]) -> Result<Vec<Expr<'g>>> {
+    recurrent(n, Cell::Lstm { coupled: n.flag("input_forget") }, weights)
+}
+
+fn recurrent<'g>(
+    n: &Node<'_, 'g>,
+    cell: Cell,
+    [on_inputs, on_state]: [Expr<'g>; 2],
+) -> Result<Vec<Expr<'g>>> {
     let time_first = |x: Expr<'g>| if n.flag("layout") { x.transpose(0, 1) } else { x };
-    let (x, hidden, clip) = (time_first(n.input(0)), n.input(2).dim(2), n.float("clip"));
+    let (x, hidden, clip) = (time_first(n.input(0)), on_state.dim(2), n.float("clip"));
     let [steps, batch, _] = n.shape(x)?;
     ensure!(
         n,
@@ -101,14 +116,14 @@ fn recurrent<'g>(n: &Node<'_, 'g>, cell: Cell) -> Result<Vec<Expr<'g>>> {
     {
         let own = |weights: Expr<'g>| weights.at(0, direction);
         let [input_bias, bias] =
-            n.optional(3).map_or([zero.broadcast([n.input(1).dim(1)]); 2], |bias| own(bias).chunks(0));
-        let inputs = x.matmul(own(n.input(1)).transpose(0, 1)) + input_bias;
+            n.optional(3).map_or([zero.broadcast([on_inputs.dim(1)]); 2], |bias| own(bias).chunks(0));
+        let inputs = x.matmul(own(on_inputs).transpose(0, 1)) + input_bias;
         let state = |at: usize| {
             n.optional(5 + at).map_or(zero, |state| own(time_first(state))).broadcast([batch, hidden])
         };
         let captured = [
             inputs,
-            own(n.input(2)).transpose(0, 1),
+            own(on_state).transpose(0, 1),
             bias,
             peepholes.map_or(zero, own),
             lengths.unwrap_or(zero),

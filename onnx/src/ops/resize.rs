@@ -32,7 +32,7 @@ fn scaled<'g>(n: &Node<'_, 'g>, x: Expr<'g>, axis: usize, scale: f64) -> Result<
     let (axis, from) = (axis as isize, x.dim(axis as isize));
     let size = match short_fraction(scale) {
         Some((top, bottom)) => (from * top).floor_div(bottom),
-        None => ((n.fixed(from)? as f32 * scale as f32) as i64).into(),
+        None => n.late_size((n.g.size(from).cast(DType::F32) * scale).cast(DType::I64))?,
     };
     Ok(ResizeAxis { axis, size, scale: Some(scale), region: (0.0, 1.0) })
 }

@@ -72,6 +72,14 @@ fn a_count_of_data_is_a_size_like_any_other() {
 }
 
 #[test]
+fn any_scale_resizes_a_size_from_data() {
+    check(
+        "in x f32[8] 1 2 3 0 4 5 0 6; kept = Cast x to=9; some = Compress x kept; weight third f32[1] 0.33333334
+         y = Resize some _ third; out y f32[2] 2 5",
+    );
+}
+
+#[test]
 fn a_reshape_takes_0_and_minus_1_from_an_input_or_from_data() {
     for (target, shape) in [("3 2", "3,2"), ("0 -1", "2,3"), ("-1 1", "6,1")] {
         let source = "in x f32[2,3] 1 2 3 4 5 6; y = Reshape x target";

@@ -14,7 +14,7 @@ use std::collections::HashMap;
 
 use tensmith::{DType, Scalar, Tensor, Tensors};
 
-use crate::onnx_files::{bytes, input, number, output};
+use crate::onnx_files::{bytes, float, input, number, output};
 
 #[derive(Default)]
 pub struct Written {
@@ -128,9 +128,8 @@ fn attribute(value: &str, graphs: &HashMap<&str, Vec<u8>>) -> Vec<u8> {
         (value.split_terminator(',').flat_map(|x| number(8, x.parse::<i64>().unwrap() as u64)).collect(), 7)
     } else if let Ok(integer) = value.parse::<i64>() {
         (number(3, integer as u64), 2)
-    } else if let Ok(float) = value.parse::<f32>() {
-        // Field 2, with the wire type of four bytes.
-        ([&[2 << 3 | 5][..], &float.to_le_bytes()].concat(), 1)
+    } else if let Ok(real) = value.parse::<f32>() {
+        (float(2, real), 1)
     } else {
         (bytes(4, value), 3)
     };
