@@ -175,7 +175,6 @@ impl Target {
         Target {
             name: "cuda".into(),
             epilogues: Epilogues::Library,
-            expands_on_load: false,
             // More would not fit in the shared memory of every GPU.
             max_attention_features: Some(192),
             ..Target::soft(GpuKind::Cuda)

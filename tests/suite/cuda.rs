@@ -25,6 +25,8 @@ const PROGRAMS: &[(&str, &str)] = &[
     ("baddbmm_gelu", "c: T[3, 1, 72], a: T[3, n, 40], b: T[3, 40, 72]) { return gelu(baddbmm(c, a, b))"),
     ("epilogues", "c: T[24], d: T[n, 1], a: T[n, 16], b: T[16, 24]) { return relu(addmm(c, a, b)), gelu_tanh(addmm(c, a, b, 0.5)), relu(addmm(c, a, b, 0.8, 0.2)), addmm(d, a, b), relu(a @ b), matmul(a, b, out = f16), matmul(a, b, out = f32)"),
     ("odd_products", "c: T[2, 1, 7], a: T[2, n, 5], b: T[2, 7, 5]) { return relu(baddbmm(c, a, transpose(b))), transpose(a) @ a, flip(a, 1) @ transpose(b), gelu(baddbmm(c, transpose(a) @ a, transpose(b), 2.0, 3.0))"),
+    ("narrow_weights", "x: f32[2, n, 160], y: f32[37, n], w: T[21, 160], u: T[37, 5]) { return relu(x @ transpose(dequantize(quantize(w, q8_0), q8_0))), slice(x, 2, 1, 32) @ transpose(dequantize(quantize(slice(w, 1, 0, 32), q4_0), q4_0)), x @ transpose(cast(cast(w, bf16), f32)), transpose(y) @ cast(cast(u, f16), f32)"),
+    ("narrow_keys", "q: f32[4, n, 64], k: T[2, 45, 64]) { wide = dequantize(quantize(k, q8_0), q8_0) \n return attention(q, wide, wide), attention(q, cast(cast(k, f16), f32), cast(cast(k, bf16), f32))"),
     ("many_products", "a: T[70000, 1, 2], b: T[70000, 2, 1], c: T[n]) { return a @ b, -c"),
     ("convolution", "x: T[n, 5, 9, 8], w: T[16, 3, 3, 8]) { return relu(conv(x, w, before = [1, 1], after = [1, 1]))"),
 ];

@@ -15,8 +15,10 @@ fn waves(shape: &[usize], pace: f64) -> Tensor {
     Tensor::from_fn(DType::F32, shape, |at| Scalar::from_f64(DType::F32, (at as f64 * pace).sin())).unwrap()
 }
 
-fn devices() -> [(Device, bool); 3] {
-    [(Device::cpu(), true), (Device::soft(), true), (Device::soft().without_expanding_loads(), false)]
+fn devices() -> Vec<(Device, bool)> {
+    let always =
+        [(Device::cpu(), true), (Device::soft(), true), (Device::soft().without_expanding_loads(), false)];
+    always.into_iter().chain(crate::cuda::has_gpu().then(|| (Device::cuda(0), true))).collect()
 }
 
 #[test]

@@ -2,14 +2,9 @@
 // through the keys, a tile at a time, and rescales its sums whenever a greater score turns up.
 
 #pragma once
-#include "lanes.cuh"
+#include "narrow.cuh"
 
 #define INFINITE __uint_as_float(0x7f800000)
-
-template <class T> struct Matrix {
-  T* data;
-  i64 row_stride, col_stride;
-};
 
 // The running softmax of one query. Threads that share a query have the same `top`.
 struct Softmax {
@@ -28,11 +23,14 @@ struct Softmax {
   }
 };
 
-template <class T, int DEPTH, int WIDTH, bool MASKED, bool CAUSAL, bool ZERO_NAN_ROWS> struct Head {
+template <class T, class Key, class Value, int DEPTH, int WIDTH, bool MASKED, bool CAUSAL, bool ZERO_NAN_ROWS> struct Head {
   i64 queries, keys;
   f32 scale;
   Matrix<T> out;
-  Matrix<const T> q, k, v, mask;
+  Matrix<const T> q;
+  Matrix<const Key> k;
+  Matrix<const Value> v;
+  Matrix<const T> mask;
 
   // How many keys, from the first on, a query sees.
   INLINE i64 seen(i64 query) const { return CAUSAL ? minimum(keys, query + 1 + keys - queries) : keys; }
@@ -67,12 +65,13 @@ template <int COLS, int PADDED, int ROW_PITCH, int COL_PITCH, class T>
 INLINE void stage_widened(f32* tile, Matrix<const T> from, i64 first, i64 rows) {
   for (int at = threadIdx.x; at < 32 * PADDED; at += 128) {
     const int row = at / maximum(PADDED, 1), col = at % maximum(PADDED, 1);
-    tile[row * ROW_PITCH + col * COL_PITCH] = first + row < rows && col < COLS ? widen(from.data[(first + row) * from.row_stride + col]) : 0;
+    tile[row * ROW_PITCH + col * COL_PITCH] = first + row < rows && col < COLS ? expanded(from.data + (first + row) * from.row_stride, col, 1) : 0;
   }
 }
 
 // A warp has 8 queries. A thread has one key while they score, and some columns of the values afterwards.
-template <class T, int DEPTH, int WIDTH, bool... FLAGS> INLINE void attend_in_f32(const Head<T, DEPTH, WIDTH, FLAGS...>& head, i64 first_query) {
+template <class T, class Key, class Value, int DEPTH, int WIDTH, bool... FLAGS>
+INLINE void attend_in_f32(const Head<T, Key, Value, DEPTH, WIDTH, FLAGS...>& head, i64 first_query) {
   constexpr int COLS = WIDTH ? (WIDTH + 31) / 32 : 1;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   f32 *const weights = (f32*)shared_words + warp * 256, *const q = (f32*)shared_words + 1024;
@@ -153,7 +152,7 @@ MULTIPLY_ADD(bf16)
 
 // A warp has 16 queries. Of each 16 by 8 result, a thread has two adjacent columns in two rows, 8 apart.
 template <class T, int DEPTH, int WIDTH, bool MASKED, bool... FLAGS>
-INLINE void attend_in_matrix_units(const Head<T, DEPTH, WIDTH, MASKED, FLAGS...>& head, i64 first_query) {
+INLINE void attend_in_matrix_units(const Head<T, T, T, DEPTH, WIDTH, MASKED, FLAGS...>& head, i64 first_query) {
   constexpr int D = DEPTH ? (DEPTH + 15) / 16 * 16 : 16, W = WIDTH ? (WIDTH + 15) / 16 * 16 : 16;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, col = lane % 4 * 2;
   T *const q = (T*)shared_words, *const k = q + 64 * (D + 8), *const v = k + 64 * (D + 8), *const mask = v + 64 * (W + 8);

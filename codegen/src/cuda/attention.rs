@@ -1,7 +1,7 @@
 //! Writes the function that finds each block's head, and hands it to `attention.cuh`.
 
 use tensmith_ir::schedule::{AttentionCall, Operand};
-use tensmith_ir::{DType, Dim, Numerics, Scalar, Schedule};
+use tensmith_ir::{BlockFormat, DType, Dim, Numerics, Scalar, Schedule};
 
 use super::{Call, Function, SizeNames, div_ceil, scalar};
 
@@ -10,8 +10,13 @@ pub(super) fn call(call: &AttentionCall, schedule: &Schedule) -> Option<Call> {
     let AttentionCall { q, k, v, mask, spec, out } = call;
     let (rank, dtype) = (q.layout.shape.len(), schedule.buffers[q.buffer.0].dtype);
     let (heads, queries, keys) = (rank - 3, q.layout.shape[rank - 2], k.layout.shape[rank - 2]);
+    let dtype_of = |operand: &Operand| schedule.buffers[operand.buffer.0].dtype;
+    let element = |operand: &Operand| match dtype_of(operand) {
+        DType::U8 => BlockFormat::Q8_0.name(),
+        dtype => dtype.name(),
+    };
     let [depth, width] =
-        [q, v].map(|operand| operand.layout.shape[rank - 1].as_const().map(|size| size.max(0) as usize));
+        [q, out].map(|operand| operand.layout.shape[rank - 1].as_const().map(|size| size.max(0) as usize));
     let (depth, width) = (depth?, width?);
     // The matrix units take the weights as half floats, which is a rounding that the interpreter lacks.
     let (method, block_queries, shared_bytes) = if dtype.is_half() && schedule.numerics > Numerics::Exact {
@@ -23,15 +28,14 @@ pub(super) fn call(call: &AttentionCall, schedule: &Schedule) -> Option<Call> {
     };
 
     let operands: Vec<&Operand> = [out, q, k, v].into_iter().chain(mask).collect();
-    let mut sizes = Vec::new();
-    for layout in operands.iter().map(|operand| &operand.layout) {
-        for dim in layout.shape.iter().chain(&layout.strides).chain([&layout.offset]) {
-            sizes.extend((dim.as_const().is_none() && !sizes.contains(dim)).then_some(*dim));
-        }
-    }
-    let sizes = SizeNames(sizes);
+    let layouts = operands.iter().map(|operand| &operand.layout);
+    let sizes = SizeNames::among(
+        layouts.flat_map(|at| at.shape.iter().chain(&at.strides).chain([&at.offset])).copied(),
+    );
     let count = |dim: Dim| sizes.of(if dim == Dim::ZERO { Dim::ONE } else { dim });
-    let parameters = sizes.parameters((0..operands.len()).map(|position| (dtype, position == 0)));
+    let parameters = sizes.parameters(
+        operands.iter().enumerate().map(|(position, operand)| (dtype_of(operand), position == 0)),
+    );
     let mut text =
         format!("({}) {{\n  follow_last_launch();\n  u32 rest = blockIdx.x;\n", parameters.join(", "));
     // The last queries see the most keys under a causal mask, so they start first.
@@ -56,15 +60,18 @@ pub(super) fn call(call: &AttentionCall, schedule: &Schedule) -> Option<Call> {
             operand.layout.offset,
             (0..=heads).map(|axis| (counter(axis), operand.layout.strides[axis])),
         );
+        let cast = if dtype_of(operand) == DType::U8 { "(const q8_0*)" } else { "" };
         format!(
-            "      {{b{position} + ({start}), {}, {}}},\n",
+            "      {{{cast}b{position} + ({start}), {}, {}}},\n",
             sizes.of(operand.layout.strides[rank - 2]),
             sizes.of(operand.layout.strides[rank - 1])
         )
     };
     let scale = scalar::constant(Scalar::from_f64(DType::F32, spec.scale.get()));
     text += &format!(
-        "  const Head<{dtype}, {depth}, {width}, {}, {}, {}> head{{\n",
+        "  const Head<{dtype}, {}, {}, {depth}, {width}, {}, {}, {}> head{{\n",
+        element(k),
+        element(v),
         mask.is_some(),
         spec.causal,
         spec.zero_nan_rows

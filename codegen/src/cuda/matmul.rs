@@ -12,7 +12,8 @@ pub const TILE: [usize; 2] = [128, 256];
 /// The ways to do parts of one matmul.
 #[derive(Clone, Debug)]
 pub struct MatMulParts {
-    /// All of it, if cuBLASLt would need a second pass or stall on the activation. `matmul.cuh` lists the parameters.
+    /// All of it, if cuBLASLt would need a second pass or stall on the activation.
+    /// `matmul.cuh` lists the parameters.
     pub fused: Option<Function>,
     /// All of it, for a product of no terms.
     pub without_terms: Call,
@@ -68,10 +69,10 @@ fn fused(call: &MatMulCall, dtype: DType, schedule: &Schedule) -> Option<Functio
     let beta = call.bias.as_ref().map_or(0.0, |(_, beta)| beta.get());
     let [alpha, beta] =
         [call.alpha.get(), beta].map(|factor| scalar::constant(Scalar::from_f64(DType::F32, factor)));
-    let activated = call.activation.map_or_else(|| "x".into(), |op| scalar::unary(op, DType::F32, "x"));
+    let activated = scalar::activation(call.activation);
     let text = format!(
         "(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b, const Product<{dtype}> product) {{\n  \
-         multiply_in_tiles<{}, {}>(a, b, product, {alpha}, {beta}, [](f32 x) {{ return {activated}; }});\n}}\n",
+         multiply_in_tiles<{}, {}>(a, b, product, {alpha}, {beta}, {activated});\n}}\n",
         !a.is_column_major, b.is_column_major,
     );
     Some(Function {

@@ -1,6 +1,6 @@
 //! Writes the steps of a schedule as CUDA C, for NVRTC and GPUs from Ampere on. No GPU is needed.
 //!
-//! Every step but a matmul becomes one function. Its parameters are all 8 bytes wide: the buffers,
+//! Every step but a matmul of one dtype becomes one function. Its parameters are all 8 bytes wide: the buffers,
 //! the sizes, and, if it checks indices, the place for a fault and the step's position.
 //!
 //! Invariant: a function is right for every value of its sizes, so a new shape compiles nothing. It
@@ -11,6 +11,7 @@ mod attention;
 mod kernel;
 mod mapping;
 mod matmul;
+mod narrow;
 mod scalar;
 mod sort;
 
@@ -24,6 +25,7 @@ use tensmith_ir::{DType, Dim, Kernel, Schedule};
 pub const HEADERS: &[(&str, &str)] = &[
     ("elements.cuh", include_str!("elements.cuh")),
     ("lanes.cuh", include_str!("lanes.cuh")),
+    ("narrow.cuh", include_str!("narrow.cuh")),
     ("attention.cuh", include_str!("attention.cuh")),
     ("matmul.cuh", include_str!("matmul.cuh")),
 ];
@@ -60,12 +62,13 @@ pub struct Call {
 }
 
 impl Call {
-    /// The call that does `step`, unless that is a matmul or is not a computation.
+    /// The call that does `step`, unless that is a matmul of one dtype or is not a computation.
     pub fn of_step(schedule: &Schedule, step: &Step) -> Option<Call> {
         match &step.action {
             Action::Kernel(launch) => {
                 Some(Call::of_kernel(&schedule.kernels[launch.kernel.0], launch.buffers.clone()))
             }
+            Action::MatMul(call) => narrow::call(call, schedule),
             Action::Attention(call) => attention::call(call, schedule),
             Action::ArgSort { keys, order, indices } => {
                 let kernel = sort::kernel(keys, schedule.buffers[keys.buffer.0].dtype, *order, indices);
@@ -105,11 +108,11 @@ pub fn listing(schedule: &Schedule, is_wanted: &dyn Fn(&Step) -> bool) -> String
         for step in
             schedule.all_steps().filter(|step| schedule.targets[step.device.0].is_gpu() && is_wanted(step))
         {
-            let launched = match &step.action {
-                Action::MatMul(call) => {
+            let launched = match (Call::of_step(schedule, step), &step.action) {
+                (None, Action::MatMul(call)) => {
                     MatMulParts::of(call, schedule).map_or_else(Vec::new, MatMulParts::usual)
                 }
-                _ => Vec::from_iter(Call::of_step(schedule, step).map(|call| call.function)),
+                (call, _) => Vec::from_iter(call.map(|call| call.function)),
             };
             for function in launched {
                 if !functions.contains(&function) {
@@ -128,6 +131,12 @@ pub fn listing(schedule: &Schedule, is_wanted: &dyn Fn(&Step) -> bool) -> String
 struct SizeNames(Vec<Dim>);
 
 impl SizeNames {
+    /// A parameter for each distinct dim that is not a constant.
+    fn among(dims: impl Iterator<Item = Dim>) -> SizeNames {
+        let mut seen = std::collections::HashSet::new();
+        SizeNames(dims.filter(|&dim| dim.as_const().is_none() && seen.insert(dim)).collect())
+    }
+
     fn of(&self, dim: Dim) -> String {
         match (dim.as_const(), self.0.iter().position(|&size| size == dim)) {
             (_, Some(position)) => format!("n{position}"),

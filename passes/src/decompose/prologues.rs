@@ -3,7 +3,7 @@
 //! The result is the one place where a node's operands do not meet its typing rule: they are half
 //! floats, or rows of quantized blocks, where the rule has `f32`.
 
-use tensmith_ir::{BlockFormat, DType, Expr, Node, Op};
+use tensmith_ir::{BlockFormat, DType, Epilogues, Expr, Node, Op};
 
 use super::Decomposer;
 
@@ -16,7 +16,10 @@ impl<'g> Decomposer<'g, '_> {
         let call = |op: Op, stored: &[Expr<'g>]| self.g.apply_typed(op, stored, node.ty.clone());
         let product = |a: Expr<'g>, b: Expr<'g>| {
             let rows = self.columns_under(b).map(|(bytes, _)| bytes);
-            let stored = rows.or_else(|| half_under(b)).filter(|_| a.dtype() == DType::F32)?;
+            // Where a BLAS would do the product, only weights are worth a kernel that is slower than it.
+            let may_be_half = b.rank() == 2 || self.target.epilogues != Epilogues::Library;
+            let stored =
+                rows.or_else(|| half_under(b).filter(|_| may_be_half)).filter(|_| a.dtype() == DType::F32)?;
             Some(call(Op::MatMul { out: DType::F32 }, &[a, stored]))
         };
         match (&node.op, operands) {
@@ -27,6 +30,9 @@ impl<'g> Decomposer<'g, '_> {
                 Some(if beta.get() == 0.0 { product } else { product + scaled(bias, beta.get()) })
             }
             (Op::Attention(_), &[q, k, v, ref mask @ ..]) => {
+                self.target
+                    .has_library_call(&node.op, &[&q.ty(), &k.ty(), &v.ty()], &node.ty)
+                    .then_some(())?;
                 let [k, v] = match [k, v].map(|x| self.blocks_under(x)) {
                     [Some((k, BlockFormat::Q8_0)), Some((v, BlockFormat::Q8_0))] => [k, v],
                     _ => [half_under(k)?, half_under(v)?],

@@ -47,11 +47,11 @@ impl CudaCode {
                 steps.push(None);
                 continue;
             }
-            let compiled = match &step.action {
-                Action::MatMul(call) => {
+            let compiled = match (Call::of_step(schedule, step), &step.action) {
+                (None, Action::MatMul(call)) => {
                     MatMul::new(gpu, call, schedule, sizes).map(|call| Step::MatMul(Box::new(call)))
                 }
-                _ => Call::of_step(schedule, step).map(|call| Step::Function(Launch::new(gpu, call, sizes))),
+                (call, _) => call.map(|call| Step::Function(Launch::new(gpu, call, sizes))),
             };
             steps.push(Some(
                 compiled.ok_or_else(|| gpu.failed(format!("it cannot run `{}`", schedule.describe(step))))?,
