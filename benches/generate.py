@@ -151,10 +151,13 @@ def speed(options: argparse.Namespace) -> None:
         run = generate(options, SMALL, " the" * 128, "--raw", "--weights", "q8", "--max-tokens", 33)
         assert run["prompt_tokens"] == 128
         ours.append([run["prompt_tokens_per_s"], run["decode_tokens_per_s"]])
+        # Its first repetition can be slow, so the best one counts.
         tests = json.loads(
-            output_of(*options.peer, "-t", options.threads, "-p", 128, "-n", 32, "-r", 1, "-o", "json")
+            output_of(*options.peer, "-t", options.threads, "-p", 128, "-n", 32, "-r", 3, "-o", "json")
         )
-        theirs.append([max(test["avg_ts"] for test in tests if test[key]) for key in ["n_prompt", "n_gen"]])
+        theirs.append(
+            [max(max(test["samples_ts"]) for test in tests if test[key]) for key in ["n_prompt", "n_gen"]]
+        )
     lines = []
     for column, phase in enumerate(["prompt", "decode"]):
         own, peer = (statistics.median(run[column] for run in runs) for runs in [ours, theirs])
