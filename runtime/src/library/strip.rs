@@ -235,6 +235,21 @@ struct Tiles<'a, W, const ROWS: usize, const PANELS: usize> {
     weights: PhantomData<W>,
 }
 
+/// A loop over the rows of a tile, written out. Left to itself, the compiler may keep a loop with a
+/// large body, and then holds the sums in memory so as to index them.
+macro_rules! each_row {
+    ($row:ident < $rows:ident => $body:block) => {
+        each_row!($row < $rows => $body, 0 1 2 3 4 5)
+    };
+    ($row:ident < $rows:ident => $body:block, $($index:literal)*) => {
+        const { assert!($rows <= [$($index),*].len()) };
+        $(if const { $index < $rows } {
+            let $row: usize = $index;
+            $body
+        })*
+    };
+}
+
 type Sums<S, const ROWS: usize, const PANELS: usize> = [[[<S as Simd>::Vector; 2]; PANELS]; ROWS];
 
 #[allow(clippy::needless_range_loop, reason = "the indices also form addresses")]
@@ -254,12 +269,12 @@ impl<W: Weight, const ROWS: usize, const PANELS: usize> Routine for Tiles<'_, W,
                 let c = strip.c.add(panel * 2 * S::LANES);
                 let mut sums: Sums<S, ROWS, PANELS> = [[[S::splat(0.0); 2]; PANELS]; ROWS];
                 if strip.start == Start::Sums && !W::ROUNDS {
-                    for row in 0..ROWS {
+                    each_row!(row < ROWS => {
                         for v in 0..2 * PANELS {
                             sums[row][v / 2][v % 2] =
                                 S::load(c.offset(row as isize * strip.c_stride).add(v * S::LANES));
                         }
-                    }
+                    });
                 }
                 let mut b = strip.b.data.wrapping_offset(panel as isize * panel_bytes);
                 let mut ahead = prefetch.wrapping_offset(panel as isize * panel_bytes);
@@ -278,16 +293,18 @@ impl<W: Weight, const ROWS: usize, const PANELS: usize> Routine for Tiles<'_, W,
                     Self::step::<S>(&mut sums, &a, step, b, panel_bytes);
                     b = b.wrapping_offset(step_bytes);
                 }
-                for row in 0..ROWS {
-                    for v in 0..2 * PANELS {
-                        let (to, sum) = (
-                            c.offset(row as isize * strip.c_stride).add(v * S::LANES),
-                            sums[row][v / 2][v % 2],
-                        );
-                        // Adding whole blocks keeps the rounding error of a long sum small.
-                        S::store(to, if adds_at_end { S::add(S::load(to), sum) } else { sum });
+                each_row!(row < ROWS => {
+                    let (to, mut sums) = (c.offset(row as isize * strip.c_stride), sums[row]);
+                    // Adding whole blocks keeps the rounding error of a long sum small.
+                    if adds_at_end {
+                        for v in 0..2 * PANELS {
+                            sums[v / 2][v % 2] = S::add(S::load(to.add(v * S::LANES)), sums[v / 2][v % 2]);
+                        }
                     }
-                }
+                    for v in 0..2 * PANELS {
+                        S::store(to.add(v * S::LANES), sums[v / 2][v % 2]);
+                    }
+                });
             }
             panel += PANELS;
         }
