@@ -147,7 +147,8 @@ impl<'g> Forms<'g> {
 
     /// Draws the consequences of the unions so far. Patterns match only after this.
     pub fn rebuild(&mut self) {
-        self.egraph.rebuild();
+        // egg times this for its log, and its real clock spins for up to 200 ms to calibrate itself.
+        quanta::with_clock(&quanta::Clock::mock().0, || self.egraph.rebuild());
     }
 
     /// The classes within `depth` ops above one that changed since the last call, oldest first, each
