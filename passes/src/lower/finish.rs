@@ -3,15 +3,29 @@
 use indexmap::IndexSet;
 use tensmith_ir::kernel::{Address, Affine, Instr, InstrKind, Reg, Store};
 use tensmith_ir::schedule::BufferId;
-use tensmith_ir::{BinaryOp, DType, Dim, Kernel, Scalar, View};
+use tensmith_ir::{BinaryOp, DType, Dim, Kernel, Scalar, Target, View};
 
 use super::draft::{Access, Draft, Drafted, Loops};
 
+/// A last loop this short, such as one over an image's colours, leaves most lanes of a vector idle.
+const SHORT_LOOP: i64 = 4;
+const LONG_LOOP: i64 = 32;
+
 impl Draft {
     /// The kernel, and the buffers to launch it with.
-    pub fn into_kernel(mut self) -> (Kernel, Vec<BufferId>) {
+    pub fn into_kernel(mut self, target: &Target) -> (Kernel, Vec<BufferId>) {
         self.follow_stores();
-        let loops = self.merged_loops();
+        let mut loops = self.merged_loops();
+        if let [.., outer, last] = &mut loops[..]
+            && !target.is_gpu()
+            && !last.serial
+            && self.loops == Loops::Free
+            && self.writes.iter().all(|write| write.access.indirect.is_none() && write.combine.is_none())
+            && last.extent.at_most(SHORT_LOOP).is_yes()
+            && Dim::from(LONG_LOOP).at_most(outer.extent).is_yes()
+        {
+            std::mem::swap(outer, last);
+        }
         let extents = |serial: bool| {
             loops.iter().filter(|merged| merged.serial == serial).map(|merged| merged.extent).collect()
         };

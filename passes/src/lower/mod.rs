@@ -140,7 +140,9 @@ impl<'a> Lowering<'a> {
     }
 
     fn launch(&mut self, draft: Draft) -> Launch {
-        let (kernel, buffers) = draft.into_kernel();
+        let device =
+            draft.writes.first().map_or(0, |write| self.memory.buffers[write.access.buffer.0].device.0);
+        let (kernel, buffers) = draft.into_kernel(&self.options.targets[device]);
         Launch { kernel: KernelId(self.kernels.insert_full(kernel).0), buffers }
     }
 

@@ -38,6 +38,10 @@ impl Convert {
                         col += S::LANES;
                     }
                 }
+            } else if col_stride == 1 && cols >= 8 {
+                self.copy_short_rows::<E, 8>();
+            } else if col_stride == 1 && cols >= 4 {
+                self.copy_short_rows::<E, 4>();
             } else if col_stride == 0 && cols >= S::LANES {
                 for row in 0..rows as isize {
                     let value = S::splat(from.offset(row * row_stride).read_unaligned().widen());
@@ -68,6 +72,25 @@ impl Convert {
                         let value = from.offset(row * row_stride + col * col_stride).read_unaligned();
                         *to.offset(row * to_stride + col) = value.widen();
                     }
+                }
+            }
+        }
+    }
+
+    /// Copies rows of `PIECE` to twice as many adjacent columns, each as two pieces that may overlap.
+    #[inline(always)]
+    unsafe fn copy_short_rows<E: Element, const PIECE: usize>(&self) {
+        let Convert { from: Matrix { data, row_stride, .. }, rows, cols, to, to_stride } = *self;
+        for row in 0..rows as isize {
+            for col in [0, cols - PIECE] {
+                // SAFETY: both pieces are within the row.
+                unsafe {
+                    let from = data.cast::<E>().offset(row * row_stride).add(col);
+                    let (piece, mut wide) = (from.cast::<[E; PIECE]>().read_unaligned(), [0.0; PIECE]);
+                    for (wide, element) in wide.iter_mut().zip(piece) {
+                        *wide = element.widen();
+                    }
+                    to.offset(row * to_stride).add(col).cast::<[f32; PIECE]>().write_unaligned(wide);
                 }
             }
         }
