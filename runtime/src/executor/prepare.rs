@@ -3,6 +3,7 @@
 //! Invariant: a constant is handed to its device right after the last step of `prepare` that touches
 //! it, and let go at once unless runs read it. So weights are held once, and the peak stays low.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use tensmith_ir::Tensor;
@@ -33,6 +34,7 @@ impl Routine {
             }
         }
 
+        let mut untouched = Vec::new();
         let mut finished_by = vec![Vec::new(); schedule.prepare.len()];
         for (position, (buffer, life)) in
             schedule.buffers.iter().zip(schedule.lives(&schedule.prepare)).enumerate()
@@ -47,10 +49,13 @@ impl Routine {
             }
             match life {
                 Some((_, last)) => finished_by[last].push(id),
-                None if preparation.routine.constants[position].is_some() => preparation.finish(id)?,
+                None if preparation.routine.constants[position].is_some() => untouched.push(id),
                 None => {}
             }
         }
+        // A weight is held twice while it is packed, so the largest go while little else is held.
+        untouched.sort_by_key(|buffer| Reverse(preparation.buffers[buffer.0].bytes));
+        untouched.into_iter().try_for_each(|buffer| preparation.finish(buffer))?;
         for (position, (step, finished)) in schedule.prepare.iter().zip(finished_by).enumerate() {
             preparation.run(position, step)?;
             finished.into_iter().try_for_each(|buffer| preparation.finish(buffer))?;

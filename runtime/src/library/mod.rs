@@ -90,7 +90,7 @@ impl Library {
     }
 
     fn pages_for_weights(&self, bytes: usize) -> Result<Pages, LibraryError> {
-        self.arena.zeroed(bytes).map_err(|source| LibraryError::Memory { bytes, source })
+        self.arena.zeroed(bytes, &self.pool).map_err(|source| LibraryError::Memory { bytes, source })
     }
 
     /// How many threads are worth using on `multiply_adds` of work.

@@ -10,6 +10,8 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use memmap2::{MmapOptions, MmapRaw};
 
+use super::Pool;
+
 /// No system has larger small pages.
 const PAGE_BYTES: usize = if cfg!(target_arch = "x86_64") { 4 << 10 } else { 64 << 10 };
 const HUGE_PAGE_BYTES: usize = 2 << 20;
@@ -18,7 +20,15 @@ const MAPPING_BYTES: usize = 128 << 20;
 
 /// Hands out [`Pages`], one after another, from the newest mapping.
 #[derive(Debug, Default)]
-pub(crate) struct Arena(Mutex<(Weak<MmapRaw>, usize)>);
+pub(crate) struct Arena(Mutex<Newest>);
+
+#[derive(Debug, Default)]
+struct Newest {
+    mapping: Weak<MmapRaw>,
+    used_bytes: usize,
+    /// How many huge pages, from the first on, need no more filling.
+    filled: usize,
+}
 
 /// Bytes that start as zeros, are aligned to a page, and go back to the system when dropped.
 pub(crate) struct Pages {
@@ -28,22 +38,40 @@ pub(crate) struct Pages {
 }
 
 impl Arena {
-    pub(crate) fn zeroed(&self, len: usize) -> std::io::Result<Pages> {
-        let (newest, used) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let mapping = match newest.upgrade().filter(|mapping| len <= mapping.len() - *used) {
-            Some(mapping) => mapping,
-            None => {
-                // The start stays on small pages, so that a small program takes little memory.
-                let reserved = len.max(MAPPING_BYTES);
-                let mapping = map(reserved, HUGE_PAGE_BYTES / 2..reserved)?;
-                (*newest, *used) = (Arc::downgrade(&mapping), 0);
-                mapping
-            }
-        };
-        let start = *used;
-        *used += len.next_multiple_of(PAGE_BYTES);
+    /// New pages, which the caller is about to write in full.
+    pub(crate) fn zeroed(&self, len: usize, pool: &Pool) -> std::io::Result<Pages> {
+        let mut newest = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mapping =
+            match newest.mapping.upgrade().filter(|mapping| len <= mapping.len() - newest.used_bytes) {
+                Some(mapping) => mapping,
+                None => {
+                    // The start stays on small pages, so that a small program takes little memory.
+                    let reserved = len.max(MAPPING_BYTES);
+                    let mapping = map(reserved, HUGE_PAGE_BYTES / 2..reserved)?;
+                    *newest = Newest { mapping: Arc::downgrade(&mapping), used_bytes: 0, filled: 1 };
+                    mapping
+                }
+            };
+        let start = newest.used_bytes;
+        newest.used_bytes += len.next_multiple_of(PAGE_BYTES);
+
+        // Threads that pack one weight would all wait for the same huge page to be cleared. So each
+        // clears one of its own first, even if that runs a little ahead of what is needed.
+        let (first, needed) = (newest.filled, newest.used_bytes.div_ceil(HUGE_PAGE_BYTES));
+        let wanted = needed.saturating_sub(first).next_multiple_of(pool.threads());
+        let end = (first + wanted).min(needed + needed / 8).min(mapping.len() / HUGE_PAGE_BYTES).max(first);
+        newest.filled = end;
+        drop(newest);
+        pool.for_each(end - first, 0, |page, _| fill(&mapping, first + page));
         Ok(Pages { mapping, start, len })
     }
+}
+
+/// Has the system provide a huge page now. It is only a hint, and changes no byte.
+#[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
+fn fill(mapping: &MmapRaw, page: usize) {
+    #[cfg(target_os = "linux")]
+    let _ = mapping.advise_range(memmap2::Advice::PopulateWrite, page * HUGE_PAGE_BYTES, HUGE_PAGE_BYTES);
 }
 
 /// Maps at least `len` bytes, and asks for huge pages in the range `huge` of them.
@@ -96,8 +124,9 @@ impl Drop for Pages {
 
 #[test]
 fn dropping_pages_leaves_their_neighbours_alone() {
-    let arena = Arena::default();
-    let mut all = [100, 5000, 0, 3 << 20, MAPPING_BYTES + 1, 7].map(|len| Some(arena.zeroed(len).unwrap()));
+    let (arena, pool) = (Arena::default(), Pool::new(3).unwrap());
+    let mut all =
+        [100, 5000, 0, 3 << 20, MAPPING_BYTES + 1, 7].map(|len| Some(arena.zeroed(len, &pool).unwrap()));
     for pages in all.iter_mut().flatten().filter(|pages| pages.len() < MAPPING_BYTES) {
         assert!(
             pages.as_ptr().addr().is_multiple_of(4096) && pages.bytes_mut().iter().all(|&byte| byte == 0)
@@ -106,5 +135,5 @@ fn dropping_pages_leaves_their_neighbours_alone() {
     }
     (all[1], all[2], all[4]) = (None, None, None);
     assert!(all.iter_mut().flatten().all(|pages| pages.bytes_mut().iter().all(|&byte| byte == 1)));
-    assert!(arena.zeroed(usize::MAX).is_err());
+    assert!(arena.zeroed(usize::MAX, &pool).is_err());
 }

@@ -10,7 +10,7 @@ use std::ops::Range;
 use tensmith_ir::DType;
 
 use super::window::Window;
-use super::winograd_transforms::{FromPoints, MAX_POINTS, ToPoints, filter_factors};
+use super::winograd_transforms::{FromPoints, MAX_POINTS, ToPoints, WeightedSum, filter_factors};
 use super::{FilterSource, direct};
 use crate::library::denormals::Flush;
 use crate::library::gemm::Place;
@@ -67,20 +67,13 @@ pub(super) unsafe fn pack(
     let weights = library.pack_with(Format::F32, DType::F32, shape, &|point, depth, cols, to| {
         let (panel, len) = (cols.start / width, depth.len() * width);
         let (vertical, horizontal) = (filter_factors(tile, point / side), filter_factors(tile, point % side));
-        for tap in 0..9 {
-            let factor = (vertical[tap / 3] * horizontal[tap % 3]) as f32;
-            if factor != 0.0 {
-                let from = taps.panels(0, panel..panel + 1, tap * window.channels + depth.start).data;
-                // SAFETY: both panels have these steps, and the new one starts as zeros.
-                let (from, to): (&[f32], &mut [f32]) = unsafe {
-                    (
-                        std::slice::from_raw_parts(from.cast(), len),
-                        std::slice::from_raw_parts_mut(to.cast(), len),
-                    )
-                };
-                to.iter_mut().zip(from).for_each(|(to, from)| *to += factor * from);
-            }
-        }
+        let term = |tap: usize| {
+            let from = taps.panels(0, panel..panel + 1, tap * window.channels + depth.start).data;
+            ((vertical[tap / 3] * horizontal[tap % 3]) as f32, from.cast())
+        };
+        let terms: Vec<_> = (0..9).map(term).filter(|&(factor, _)| factor != 0.0).collect();
+        // SAFETY: all these panels have the steps.
+        unsafe { library.machine.run(&WeightedSum { terms: &terms, len, to: to.cast() }) };
     })?;
     Ok(Filter { tile, weights })
 }

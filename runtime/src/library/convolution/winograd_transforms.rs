@@ -24,6 +24,29 @@ pub(super) fn filter_factors(tile: usize, point: usize) -> [f64; 3] {
     [1.0, at, at * at].map(|power| f64::from(power) / lagrange)
 }
 
+/// Writes the sum of some arrays, each times its factor. They have `len` elements, in whole vectors.
+pub(super) struct WeightedSum<'a> {
+    pub terms: &'a [(f32, *const f32)],
+    pub len: usize,
+    pub to: *mut f32,
+}
+
+impl Routine for WeightedSum<'_> {
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&self) {
+        for at in (0..self.len).step_by(S::LANES) {
+            // SAFETY: the vector at `at` is within each array.
+            unsafe {
+                let mut sum = S::splat(0.0);
+                for &(factor, from) in self.terms {
+                    sum = S::mul_add(S::splat(factor), S::load(from.add(at)), sum);
+                }
+                S::store(self.to.add(at), sum);
+            }
+        }
+    }
+}
+
 type Line<S> = [<S as Simd>::Vector; MAX_SIDE];
 
 /// Takes `TILE + 2` inputs to as many points.
