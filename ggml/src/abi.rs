@@ -1,6 +1,6 @@
 //! ggml's structs, as they lie in memory in back-end APIs 2 and 3.
 //!
-//! Invariant: fields have ggml's names, and `tests/ggml_layouts.rs` checks each against its headers.
+//! Invariant: fields have ggml's names, and `ggml/tests/ggml_layouts.rs` checks each against its headers.
 //! The structs in which the two APIs differ, those of buffers, are opaque here.
 
 #![allow(missing_docs)]
@@ -92,7 +92,7 @@ pub struct BackendTable {
     pub graph_compute: Option<unsafe extern "C" fn(*mut Backend, *const Graph) -> c_int>,
     pub event_record: Absent,
     pub event_wait: Absent,
-    pub graph_optimize: Absent,
+    pub graph_optimize: Option<extern "C" fn()>,
 }
 
 #[repr(C)]

@@ -15,7 +15,7 @@ const DEPTH: usize = 16;
 /// Keeps small batches with ggml.
 pub struct Threshold {
     pub tokens: usize,
-    /// From the making of a back end until its first large batch or its first run.
+    /// From the making of a back end until a graph has been placed, or a large batch seen.
     is_starting: AtomicBool,
 }
 

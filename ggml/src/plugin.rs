@@ -234,6 +234,7 @@ extern "C" fn init_backend(device: *const abi::Device, _: *const c_char) -> *mut
             get_name: Some(get_name),
             free: Some(free),
             graph_compute: Some(graph_compute),
+            graph_optimize: Some(graph_placed),
             ..Default::default()
         };
         let context = Box::into_raw(Box::new(Backend::new(plugin.settings.options(), &plugin.report))).cast();
@@ -267,9 +268,14 @@ unsafe extern "C" fn set_abort_callback(
     unsafe { state(backend) }.abort = callback.map(|callback| (callback, argument));
 }
 
+/// ggml offers to let a back end reorder its nodes once it has placed a whole graph. The arguments
+/// differ between the APIs, and none is read.
+extern "C" fn graph_placed() {
+    with_plugin((), |plugin| plugin.threshold.set_starting(false));
+}
+
 unsafe extern "C" fn graph_compute(backend: *mut abi::Backend, graph: *const abi::Graph) -> c_int {
     with_plugin(abi::STATUS_FAILED, |plugin| {
-        plugin.threshold.set_starting(false);
         // SAFETY: ggml passes one of the plugin's back ends and one of its graphs, and waits.
         match unsafe { state(backend).compute(&Graph::new(&*graph, &plugin.host)) } {
             Ok(Outcome::Finished) => abi::STATUS_SUCCESS,

@@ -1,4 +1,4 @@
-//! Whole graphs. Elements are small integers, so that every result is exact.
+//! Whole graphs. Elements are small integers, so that sums and products are exact.
 
 use std::ffi::c_void;
 
@@ -107,6 +107,31 @@ fn rows_set_in_a_cache_are_seen_by_the_nodes_after() {
     Client::new().compute(&[set, y]).unwrap();
     assert_eq!(cache.values(), [1.0, 2.0, 9.0, 9.0, -1.0, 0.0]);
     assert_eq!(y.values(), [1.0, 2.0, 9.0, 9.0, 0.0, 0.0]);
+}
+
+/// ggml 1 can leave some features before those that turn.
+#[test]
+fn a_rotation_may_start_within_a_row() {
+    for (mode, pairs) in [(abi::ROPE_TYPE_NORMAL, [(2, 3), (4, 5)]), (abi::ROPE_TYPE_NEOX, [(2, 4), (3, 5)])]
+    {
+        let x = Node::input(&[2, 1, 8], pattern(0));
+        let y = Node::op("ROPE", &[x, Node::indices(&[3, 5])]).with(|raw| {
+            let [base, one] = [4f32, 1.0].map(|value| value.to_bits().cast_signed());
+            raw.op_params = [0, 4, mode, 0, 0, base, one, 0, one, 0, 0, 0, 0, 0, 0, 2];
+        });
+        Client::new().compute(&[y]).unwrap();
+        let mut expected = x.values();
+        for (row, position) in expected.chunks_mut(8).zip([3f32, 5.0]) {
+            for ((a, b), frequency) in pairs.into_iter().zip([1.0, 0.5]) {
+                let (sin, cos) = (position * frequency).sin_cos();
+                (row[a], row[b]) = (row[a] * cos - row[b] * sin, row[a] * sin + row[b] * cos);
+            }
+        }
+        assert!(
+            y.values().iter().zip(&expected).all(|(y, expected)| (y - expected).abs() < 1e-5),
+            "mode {mode}"
+        );
+    }
 }
 
 #[test]

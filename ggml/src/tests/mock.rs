@@ -22,6 +22,7 @@ const NAMES: &[&CStr] = &[
     c"MUL_MAT",
     c"RELU",
     c"RMS_NORM",
+    c"ROPE",
     c"SET_ROWS",
     c"SSM_SCAN",
     c"f32",
