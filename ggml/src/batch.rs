@@ -3,6 +3,7 @@
 //! A node's own shape does not tell: one token with 32 heads has 32 rows, and a transposed cache
 //! takes a row for each number. So the estimate is the least along the path that the data came by.
 
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -13,28 +14,37 @@ use crate::tensor::Tensor;
 const DEPTH: usize = 16;
 
 /// Keeps small batches with ggml.
+#[derive(Default)]
 pub struct Threshold {
     pub tokens: usize,
+    /// Whether the first question came before the first back end. llama.cpp asks so early only about
+    /// the weights of layers that it gives to the device.
+    has_layers: OnceLock<bool>,
     /// From the making of a back end until a graph has been placed, or a large batch seen.
     is_starting: AtomicBool,
 }
 
 impl Threshold {
     pub fn new(tokens: usize) -> Threshold {
-        Threshold { tokens, is_starting: false.into() }
+        Threshold { tokens, ..Threshold::default() }
     }
 
-    pub fn set_starting(&self, is_starting: bool) {
-        self.is_starting.store(is_starting, Relaxed);
+    pub fn backend_made(&self) {
+        self.is_starting.store(*self.has_layers.get_or_init(|| false), Relaxed);
+    }
+
+    pub fn graph_placed(&self) {
+        self.is_starting.store(false, Relaxed);
     }
 
     pub fn admits(&self, node: Tensor<'_>) -> bool {
+        self.has_layers.get_or_init(|| true);
         if batch(node) >= self.tokens {
-            self.set_starting(false);
+            self.is_starting.store(false, Relaxed);
             return true;
         }
-        // llama.cpp starts by placing a graph of one token, which it never runs. Were that graph's
-        // attention declined, it would turn flash attention off and copy its cache for every token.
+        // llama.cpp starts by placing a graph of one token, which it never runs. If attention
+        // lands away from its layer, it turns flash attention off and copies its cache for every token.
         let reads_cache = || node.source(1).is_some_and(is_part_of_state);
         self.is_starting.load(Relaxed) && node.op() == "FLASH_ATTN_EXT" && reads_cache()
     }

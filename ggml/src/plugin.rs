@@ -229,7 +229,7 @@ unsafe extern "C" fn supports_op(_: *const abi::Device, node: *const abi::Tensor
 
 extern "C" fn init_backend(device: *const abi::Device, _: *const c_char) -> *mut abi::Backend {
     with_plugin(null_mut(), |plugin| {
-        plugin.threshold.set_starting(true);
+        plugin.threshold.backend_made();
         let iface = abi::BackendTable {
             get_name: Some(get_name),
             free: Some(free),
@@ -271,7 +271,7 @@ unsafe extern "C" fn set_abort_callback(
 /// ggml offers to let a back end reorder its nodes once it has placed a whole graph. The arguments
 /// differ between the APIs, and none is read.
 extern "C" fn graph_placed() {
-    with_plugin((), |plugin| plugin.threshold.set_starting(false));
+    with_plugin((), |plugin| plugin.threshold.graph_placed());
 }
 
 unsafe extern "C" fn graph_compute(backend: *mut abi::Backend, graph: *const abi::Graph) -> c_int {

@@ -50,14 +50,19 @@ fn the_rows_of_a_cache_are_no_batch() {
 }
 
 #[test]
-fn attention_for_one_token_is_claimed_only_until_a_batch_is_seen() {
-    let (threshold, keys) =
-        (Threshold::new(32), Node::cache(&[512, 8]).view(&[256, 8], 0, [1, 8, 2048, 2048]));
-    let is_claimed = |op: &str, sources: &[Node]| claim(Node::op(op, sources).tensor(), &threshold).is_ok();
-    let one = zeros(&[1, 8]);
-    threshold.set_starting(true);
-    assert!(is_claimed("FLASH_ATTN_EXT", &[one, keys, keys]));
-    assert!(!is_claimed("FLASH_ATTN_EXT", &[one, one, one]) && !is_claimed("RELU", &[one]));
-    assert!(is_claimed("RELU", &[zeros(&[32, 8])]));
-    assert!(!is_claimed("FLASH_ATTN_EXT", &[one, keys, keys]));
+fn attention_for_one_token_is_claimed_only_in_the_first_graph_of_a_device_with_layers() {
+    let (one, keys) = (zeros(&[1, 8]), Node::cache(&[512, 8]).view(&[256, 8], 0, [1, 8, 2048, 2048]));
+    for has_layers in [true, false] {
+        let threshold = Threshold::new(32);
+        let is_claimed =
+            |op: &str, sources: &[Node]| claim(Node::op(op, sources).tensor(), &threshold).is_ok();
+        if has_layers {
+            assert!(is_claimed("RELU", &[zeros(&[512, 8])]));
+        }
+        threshold.backend_made();
+        assert_eq!(is_claimed("FLASH_ATTN_EXT", &[one, keys, keys]), has_layers);
+        assert!(!is_claimed("FLASH_ATTN_EXT", &[one, one, one]) && !is_claimed("RELU", &[one]));
+        threshold.graph_placed();
+        assert!(!is_claimed("FLASH_ATTN_EXT", &[one, keys, keys]));
+    }
 }
