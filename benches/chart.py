@@ -18,7 +18,9 @@ WIDTH, LEFT, TOP, BAR, GAP = 720, 130, 62, 9, 12
 
 
 def text(x: float, y: float, words: str, anchor: str = "start", size: int = 13) -> str:
-    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}" font-size="{size}">{html.escape(words)}</text>'
+    return (
+        f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}" font-size="{size}">{html.escape(words)}</text>'
+    )
 
 
 def box(x: float, y: float, width: float, height: float, colour: str) -> str:

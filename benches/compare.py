@@ -44,7 +44,9 @@ def measure(engine: str, folder: Path, options: argparse.Namespace) -> Figures:
     with tempfile.NamedTemporaryFile(suffix=".npz") as outputs:
         output_of(options.tensmith, "run", *model, "--outputs", outputs.name)
         error = relative_error(next(iter(np.load(outputs.name).values())), folder)
-    return {key: figures[key] for key in ["first_result_ms", "median_ms", "peak_rss_bytes"]} | {"error": error}
+    return {key: figures[key] for key in ["first_result_ms", "median_ms", "peak_rss_bytes"]} | {
+        "error": error
+    }
 
 
 def compare(folder: Path, engines: list[str], options: argparse.Namespace) -> Row:

@@ -142,7 +142,9 @@ def save(name: str, folder: Path) -> None:
     else:
         shapes = [{1: "length"} for _ in inputs] if "input_ids" in inputs else None
         dynamic = shapes and (tuple(shapes),)
-        torch.onnx.export(forward, tensors, path, input_names=[*inputs], dynamic_shapes=dynamic, verbose=False)
+        torch.onnx.export(
+            forward, tensors, path, input_names=[*inputs], dynamic_shapes=dynamic, verbose=False
+        )
     arrays: dict[str, Any] = {key: tensor.numpy() for key, tensor in inputs.items()}
     np.savez(folder / "inputs.npz", **arrays)
     with torch.no_grad():

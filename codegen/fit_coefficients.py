@@ -11,7 +11,7 @@ import numpy as np
 from numpy.polynomial.polynomial import polyfit, polyval
 from numpy.typing import NDArray
 
-Array = NDArray[np.float64]
+Array = NDArray[np.floating]
 
 
 def nodes(low: float, high: float) -> Array:
@@ -25,10 +25,14 @@ def minimax(name: str, error: Callable[[Array], Array], start: Array) -> None:
         now = best.copy()
         for _ in range(300 if fixed == 0 else 30):
             # A complex step gives each derivative without cancellation.
-            slopes = np.stack([error(now + 1e-30j * unit).imag * 1e30 for unit in np.eye(len(now))[fixed:]], 1)
+            slopes = np.stack(
+                [error(now + 1e-30j * unit).imag * 1e30 for unit in np.eye(len(now))[fixed:]], 1
+            )
             slopes *= np.sqrt(weights)[:, None]
             scale = np.linalg.norm(slopes, axis=0)
-            now[fixed:] -= np.linalg.lstsq(slopes / scale, error(now) * np.sqrt(weights), rcond=None)[0] / scale
+            now[fixed:] -= (
+                np.linalg.lstsq(slopes / scale, error(now) * np.sqrt(weights), rcond=None)[0] / scale
+            )
             weights = weights * np.abs(error(now)) ** 0.5
             weights = weights / weights.max() + 1e-12
             if np.abs(error(now)).max() < np.abs(error(best)).max():
@@ -49,7 +53,11 @@ def odd_ratio(name: str, above: int, below: int, x: Array, exact: Array, slope: 
     terms = [z**k for k in range(1, above + 1)] + [-ratio * z**k for k in range(1, below + 1)]
     scale = np.linalg.norm(terms, axis=1)
     start = np.linalg.lstsq(np.stack(terms, 1) / scale, ratio - slope, rcond=None)[0] / scale
-    minimax(name, lambda c: (slope + z * polyval(z, c[:above])) / (1 + z * polyval(z, c[above:])) / ratio - 1, start)
+    minimax(
+        name,
+        lambda c: (slope + z * polyval(z, c[:above])) / (1 + z * polyval(z, c[above:])) / ratio - 1,
+        start,
+    )
 
 
 def tail(name: str, degree: int, x: Array, exact: Array) -> None:
