@@ -12,6 +12,8 @@ import tensmith
 from tensmith import onnx_backend
 
 
+# The runner works out the expected values of all of its cases, some of which overflow on purpose.
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_standard_runner_drives_it() -> None:
     runner = onnx.backend.test.BackendTest(onnx_backend, __name__)
     cases = runner.test_cases["OnnxBackendNodeModelTest"]

@@ -5,6 +5,7 @@ import gc
 import itertools
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import pytest
 import torch
@@ -159,6 +160,22 @@ def test_a_fully_masked_row_of_attention_is_zero(dtype: torch.dtype) -> None:
     check(lambda q, mask: attend(q, q, q, mask), q, mask, tolerance=1e-5 if dtype == torch.float32 else 2e-2)
 
 
+@pytest.mark.parametrize(
+    ("keys", "groups", "causal", "mask_shape"),
+    [(7, 4, True, None), (3, 2, True, None), (7, 1, False, (2, 1, 1, 7)), (5, 4, False, (5, 5))],
+)
+def test_attention_and_its_gradients(keys: int, groups: int, causal: bool, mask_shape: Any) -> None:
+    operands = [torch.randn(2, *axes, 8, requires_grad=True) for axes in [(4, 5), *2 * [(groups, keys)]]]
+    settings = {"attn_mask": mask_shape and torch.randn(mask_shape), "is_causal": causal, "enable_gqa": True}
+
+    def attend(*operands: Tensor) -> Tensor:
+        return functional.scaled_dot_product_attention(*operands, scale=0.3, **settings)
+
+    results = [function(*operands) for function in (compiled(attend), attend)]
+    ours, theirs = ([y, *torch.autograd.grad(y.square().sum(), operands)] for y in results)
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
 def test_composites_stay_whole() -> None:
     def block(x: Tensor, w: Tensor) -> Tensor:
         x = functional.linear(functional.layer_norm(x, [8]), w, w[0])
@@ -166,7 +183,7 @@ def test_composites_stay_whole() -> None:
 
     [region] = check(block, torch.randn(2, 5, 8), torch.randn(8, 8)).regions
     for name in ("layer_norm", "addmm", "rms_norm", "attention"):
-        assert f"{name}(" in region.listing("optimized") + region.listing("ir")
+        assert f"= {name}(" in region.listing("optimized")
 
 
 def test_options_reach_the_compiler() -> None:

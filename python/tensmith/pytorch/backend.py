@@ -134,7 +134,7 @@ class _CompiledGraph:
     def _compile(
         self, model: _native.Model, typical_dims: dict[str, int], gpu: torch.device | None
     ) -> _native.Program:
-        options = {"typical_dims": typical_dims} | self._settings.options
+        options: dict[str, Any] = {"typical_dims": typical_dims} | self._settings.options
         if gpu is not None:
             options = options_for(gpu, options)
         options["threads"] = _pool(options.get("threads") or torch.get_num_threads(), os.getpid())

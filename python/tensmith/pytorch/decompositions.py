@@ -30,7 +30,6 @@ _BEYOND_THE_CORE = [
     aten.adaptive_max_pool2d,
     aten.addmv,
     aten.batch_norm_backward,
-    aten.diagonal_scatter,
     aten.dist,
     aten.grid_sampler_2d,
     aten.narrow_copy,

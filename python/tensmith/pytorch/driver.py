@@ -85,7 +85,7 @@ class _Driver:
         self.graph.call_function(launcher.launch, (inputs, [self._allocate(x) for x in region.outputs]))
 
     def _empty(self, size: sympy.Expr) -> Node:
-        keywords = {"dtype": torch.uint8, "device": "cpu"}
+        keywords: dict[str, Any] = {"dtype": torch.uint8, "device": "cpu"}
         return self.graph.call_function(torch.empty, (self._size(size), 0), keywords)
 
     def _tensor(self, node: Node) -> Any:

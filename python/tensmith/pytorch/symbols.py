@@ -80,7 +80,7 @@ class Symbols:
         if symbol.is_Symbol and symbol not in self.sources:
             self.sources[symbol] = Source(node, read, int(scale), int(shift))
             if value.node.hint is not None:
-                self.hints[symbol] = (value.node.hint - int(shift)) // int(scale)
+                self.hints[symbol] = (int(value.node.hint) - int(shift)) // int(scale)
 
     def are_known(self, value: sympy.Expr) -> bool:
         return bool(value.free_symbols <= self.sources.keys())

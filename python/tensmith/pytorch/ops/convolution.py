@@ -78,7 +78,10 @@ def convolution(
         _Slides(w, strides, padding, dilations, groups),
         [x, w] if bias is None else [x, w, bias],
     )
-    return slides.transposed(site.shape, *operands) if transposed else slides.forward(*operands)
+    if not transposed:
+        return slides.forward(*operands)
+    # Wide, or a half result would be rounded before its bias is added.
+    return slides.transposed(site.shape, *map(Expr.widen, operands))
 
 
 @lowers(aten.convolution_backward.default)

@@ -85,14 +85,27 @@ def unfold(site: Site, x: Expr, axis: int, size: Size, step: int) -> Expr:
     return x.call("windows", axis, size, step, 1) if x.rank else x.reshape(site.shape)
 
 
-@lowers(aten.diagonal.default)
-def diagonal(site: Site, x: Expr, offset: int = 0, row_axis: int = 0, column_axis: int = 1) -> Expr:
+def _diagonal(x: Expr, shape: Shape, offset: int = 0, row_axis: int = 0, column_axis: int = 1) -> Expr:
     axes = [x.axis(row_axis), x.axis(column_axis)]
     x = x.permute([axis for axis in range(x.rank) if axis not in axes] + axes)
     *batch, _, columns = x.shape
     start = offset if offset >= 0 else -offset * columns
     strides = [product(x.shape[axis + 1 :]) for axis in range(len(batch))]
-    return x.call("view", site.shape, [*strides, columns + 1], start)
+    return x.call("view", shape, [*strides, columns + 1], start)
+
+
+@lowers(aten.diagonal.default)
+def diagonal(site: Site, x: Expr, *which: int) -> Expr:
+    return _diagonal(x, site.shape, *which)
+
+
+@lowers(aten.diagonal_scatter)
+def diagonal_scatter(site: Site, x: Expr, patch: Expr, *which: int) -> Expr:
+    if 0 in patch.shape:
+        return x
+    positions = _diagonal(site.graph.iota(product(x.shape)).reshape(x.shape), patch.shape, *which)
+    operands = [each.reshape([product(each.shape)]) for each in (x, positions, patch.cast(x.dtype))]
+    return site.graph.call("scatter", operands, 0, None).reshape(x.shape)
 
 
 @lowers(aten.as_strided.default)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
@@ -127,13 +127,14 @@ _PREDICATES: dict[str, Callable[[Expr], Expr]] = {
     "signbit": sign_bit,
 }
 
-for _lowering, _table in (
+_FAMILIES: list[tuple[Callable[..., Expr], Mapping[str, object]]] = [
     (_primitive, _PRIMITIVES),
     (_rounding, {name: name for name in ("floor", "ceil", "trunc")}),
     (_comparison, _COMPARISONS),
     (_formula, _FORMULAS),
     (_predicate, _PREDICATES),
-):
+]
+for _lowering, _table in _FAMILIES:
     for _name, _entry in _table.items():
         lowers(getattr(aten, _name))(functools.partial(_lowering, _entry))
 
