@@ -176,3 +176,16 @@ fn one_programs_limit_does_not_bind_another_on_the_same_device() {
     assert_eq!(limited.run(&[("x", x.as_ref())]).unwrap_err().kind(), ErrorKind::OutOfMemory);
     compile(text, &options).run(&[("x", x.as_ref())]).unwrap();
 }
+
+#[test]
+fn a_branch_and_what_surrounds_it_share_one_limit() {
+    let text = "fn main(x: f32[1024], flag: bool[]) {
+      y = if(flag, -x) (x: f32[1024]) { return exp(x) } else (x: f32[1024]) { return x }
+      return y
+    }";
+    let inputs = compile(text, &Options::new()).sample_inputs(0).unwrap();
+    // The operand, the branch's result and the output have 4,096 bytes each.
+    let run = |limit| compile(text, &Options::new().memory_limit(limit)).run(&inputs.as_inputs());
+    assert_eq!(run(3 * 4096 - 1).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    run(3 * 4096).unwrap();
+}

@@ -263,6 +263,8 @@ const RARE: &[(&str, &[(&str, i64)])] = &[
     ),
     // A convolution with no channels, whose padded input is empty.
     ("fn main(x: bf16[3, 5, 0], w: bf16[1, 1, 0]) { return conv(x, w, before = [1]) }", &[]),
+    // Rows so long that they are reduced in parts.
+    ("fn main(x: i8[2, 6, 22000]) { return sum(x, [1, 2]), sum(i32(transpose(x, 0, 2))) }", &[]),
     // Merged products that turn out to be equal.
     (
         "fn main(x: f32[1, 0, 1], p: f32[1, 0, 1], q: f32[1, 0, 1]) {

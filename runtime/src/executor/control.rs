@@ -42,7 +42,7 @@ impl Outputs for Parcels<'_> {
 
 /// The machine of a nested schedule, with the values on their way in and out.
 pub(super) struct Nested {
-    machine: Machine,
+    pub machine: Machine,
     given: Bindings,
     inputs: Vec<Parcel>,
     outputs: Vec<Parcel>,

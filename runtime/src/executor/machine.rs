@@ -41,6 +41,8 @@ pub(super) struct Machine {
     arenas: Vec<Option<Memory>>,
     /// For each stage and device, the bytes that the plan needs up to there.
     planned_bytes: Vec<Vec<u64>>,
+    /// For each device, the bytes that the schedules around this one need meanwhile.
+    outer_bytes: Vec<u64>,
     arena_bytes: Vec<u64>,
     shape: Vec<usize>,
 }
@@ -66,6 +68,7 @@ impl Machine {
             nested: routine.nested.iter().map(Nested::new).collect::<Result<_, _>>()?,
             arenas: routine.plan.arenas.iter().map(|_| None).collect(),
             planned_bytes: vec![vec![0; routine.devices.len()]; routine.stages.len()],
+            outer_bytes: vec![0; routine.devices.len()],
             arena_bytes: vec![0; routine.plan.arenas.len()],
             shape: Vec::new(),
         })
@@ -111,10 +114,11 @@ impl Machine {
         }
 
         // Offsets first, and addresses only once the whole stage is known to fit.
-        let Machine { buffers, sizes, planned_bytes, .. } = self;
+        let Machine { buffers, sizes, planned_bytes, outer_bytes, .. } = self;
         for (device, residents) in routine.plan.residents.iter().enumerate() {
+            let at_start = residents.weights_bytes.saturating_add(outer_bytes[device]);
             planned_bytes[position][device] =
-                position.checked_sub(1).map_or(residents.weights_bytes, |last| planned_bytes[last][device]);
+                position.checked_sub(1).map_or(at_start, |last| planned_bytes[last][device]);
         }
         let mut plan_for = |device: usize, bytes: u64| {
             planned_bytes[position][device] = planned_bytes[position][device].saturating_add(bytes);
@@ -150,6 +154,9 @@ impl Machine {
             for buffer in arena.slots.iter().flat_map(|slot| &slot.buffers) {
                 buffers[buffer.0].address += start;
             }
+        }
+        for &nested in &stage.nested {
+            self.nested[nested].machine.outer_bytes.copy_from_slice(&planned_bytes[position]);
         }
         if routine.has_guards {
             stage.arenas.iter().try_for_each(|&arena| self.poison(routine, arena))?;

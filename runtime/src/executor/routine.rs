@@ -40,6 +40,8 @@ pub(super) struct Stage {
     pub checks: Vec<usize>,
     pub arenas: Vec<usize>,
     pub outputs: Vec<usize>,
+    /// The nested schedules that run in it.
+    pub nested: Vec<usize>,
 }
 
 /// Steps of a run that the executor handles at once.
@@ -194,6 +196,11 @@ fn stages(schedule: &Schedule, plan: &MemoryPlan, dims: &[Dim]) -> Vec<Stage> {
     }
     for (position, output) in schedule.outputs.iter().enumerate() {
         stages[output.ty.shape.iter().map(|&dim| order.of(dim)).max().unwrap_or(0)].outputs.push(position);
+    }
+    let (mut stage, mut positions) = (0, 0..);
+    for step in &schedule.steps {
+        stages[stage].nested.extend(positions.by_ref().take(step.action.nested().len()));
+        stage += usize::from(!step.action.binds().is_empty());
     }
     stages
 }
