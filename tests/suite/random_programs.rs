@@ -265,6 +265,14 @@ const RARE: &[(&str, &[(&str, i64)])] = &[
     ("fn main(x: bf16[3, 5, 0], w: bf16[1, 1, 0]) { return conv(x, w, before = [1]) }", &[]),
     // Rows so long that they are reduced in parts.
     ("fn main(x: i8[2, 6, 22000]) { return sum(x, [1, 2]), sum(i32(transpose(x, 0, 2))) }", &[]),
+    // Infinite weights over the padding of a depthwise convolution, as an input and as a constant.
+    (
+        "fn main(x: f32[1, 4, 16], w: f32[16, 2, 1]) {
+           return conv(x, w / 0, before = [1], groups = 16),
+             conv(x, weight(f32[16, 2, 1], seed = 1) / 0, before = [1], groups = 16)
+         }",
+        &[],
+    ),
     // Merged products that turn out to be equal.
     (
         "fn main(x: f32[1, 0, 1], p: f32[1, 0, 1], q: f32[1, 0, 1]) {

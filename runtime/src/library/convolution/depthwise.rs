@@ -13,10 +13,25 @@ use crate::pool::Pages;
 /// The sums in a block, unless it is under 32 pixels, so that they are still in cache for the epilogue.
 const BLOCK_SUMS: usize = 4096;
 
-pub(super) fn applies(machine: Machine, window: &Window) -> bool {
+/// This method skips the padding, which is the same as multiplying by it only if the weights are finite.
+///
+/// # Safety
+/// Every element of `source` is readable.
+pub(super) unsafe fn applies(machine: Machine, window: &Window, source: FilterSource) -> bool {
+    const CHUNK: usize = 256;
+    let mut weights = [0f32; CHUNK];
+    let mut are_finite = |tap: usize, first: usize| {
+        let (row, cols) = (window.tap_of(source, tap), CHUNK.min(window.channels - first));
+        let from = row.offset(first as isize * row.col_stride);
+        // SAFETY: these are channels of the source, and no more than `weights` has room for.
+        unsafe { machine.run(&Convert { from, rows: 1, cols, to: weights.as_mut_ptr(), to_stride: 0 }) };
+        weights[..cols].iter().fold(true, |all, weight| all & weight.is_finite())
+    };
     window.groups == window.channels
         && window.groups == window.out_channels
         && window.groups >= machine.lanes()
+        && (0..window.taps())
+            .all(|tap| (0..window.channels).step_by(CHUNK).all(|first| are_finite(tap, first)))
 }
 
 #[derive(Clone, Copy)]

@@ -130,7 +130,7 @@ impl Library {
         // SAFETY: the caller's promise is passed on.
         let method = unsafe {
             match tile {
-                _ if depthwise::applies(self.machine, &window) => {
+                _ if depthwise::applies(self.machine, &window, source) => {
                     Method::Depthwise(depthwise::pack(self, &window, source)?)
                 }
                 Some(tile) => Method::Winograd(winograd::pack(self, &window, source, tile)?),
@@ -157,7 +157,7 @@ impl Library {
         // SAFETY: the caller's promise is passed on.
         unsafe {
             match call.filter {
-                Filter::Strided(source) if depthwise::applies(self.machine, &window) => {
+                Filter::Strided(source) if depthwise::applies(self.machine, &window, source) => {
                     depthwise::run(self, &window, x, depthwise::Taps::Strided(source), call.out);
                 }
                 Filter::Strided(source) => direct::run_strided(self, &window, x, source, call.out),
