@@ -70,7 +70,7 @@ fn listings_need_no_gpu() {
     }
 }
 
-/// `benches/cuda.py rewrite` has the times that these choices follow.
+/// `benches/gpu.py rewrite` has the times that these choices follow.
 #[test]
 fn the_bias_leaves_the_call_only_if_the_library_would_need_a_copy_of_it() {
     for (dtype, consumer) in
