@@ -3,7 +3,8 @@
 #
 #   tests/install.sh [wheel] [pip-git] [cargo-install] [dependency]      (all four by default)
 #
-# Each is a release build. For a quicker look, set PROFILE=dev and CARGO_TARGET_DIR.
+# Each is a release build. For a quicker look, set PROFILE=dev and CARGO_TARGET_DIR. That folder must hold no
+# build of another commit, which `cargo install` would take for its own.
 set -euo pipefail
 repository=$(cd "$(dirname "$0")/.." && pwd)
 url=file://$repository
