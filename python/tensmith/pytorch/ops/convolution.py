@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from tensmith.pytorch.expr import Expr, Shape, Size, product
 
@@ -85,20 +86,8 @@ def convolution(
 
 
 @lowers(aten.convolution_backward.default)
-def convolution_backward(
-    site: Site,
-    gradient: Expr,
-    x: Expr,
-    w: Expr,
-    _bias_shape: object,
-    strides: list[int],
-    padding: list[int],
-    dilations: list[int],
-    transposed: bool,
-    _output_padding: list[int],
-    groups: int,
-    _wanted: list[bool],
-) -> list[Expr]:
+def convolution_backward(site: Site, gradient: Expr, x: Expr, w: Expr, *attributes: Any) -> list[Expr]:
+    _bias_shape, strides, padding, dilations, transposed, _output_padding, groups, _wanted = attributes
     slides = _Slides(w, strides, padding, dilations, groups)
     of_bias = gradient.reduce("sum", 0, *range(2, x.rank)).reshape([gradient.shape[1]])
     if not transposed:
