@@ -70,7 +70,8 @@ impl<'a> Plan<'a> {
         // With few rows, nothing hides the wait for a task's first block, so blocks are kept small.
         let block_elements = BLOCK_ELEMENTS.min(m * 1024) * machine.lanes().div_ceil(8);
         let max_cols = (block_elements / depth.max(1)).clamp(32, 512);
-        let mut col_blocks = groups.div_ceil((max_cols / group_cols).max(1));
+        let fewest_col_blocks = groups.div_ceil((max_cols / group_cols).max(1));
+        let mut col_blocks = fewest_col_blocks;
 
         // Reading a weight takes as long as about eight multiply-adds.
         let threads = library.threads_for(
@@ -87,6 +88,11 @@ impl<'a> Plan<'a> {
             } else {
                 break;
             }
+        }
+        // A few panels may not share out evenly, where rows always do.
+        let is_lopsided = 8 * groups.div_ceil(col_blocks) * group * col_blocks > 9 * panels;
+        if is_lopsided && col_blocks > 1 && batches * row_blocks < threads && m >= 4 * STRIP_ROWS * threads {
+            (row_blocks, col_blocks) = (threads, fewest_col_blocks);
         }
 
         let (rows, cols) = (m.div_ceil(row_blocks), groups.div_ceil(col_blocks) * group_cols);
