@@ -4,6 +4,7 @@ mod allocation;
 mod baddbmm;
 mod cuda;
 mod devices;
+mod edges;
 mod errors;
 mod harness;
 #[cfg(unix)]

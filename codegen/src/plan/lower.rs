@@ -5,12 +5,12 @@
 use std::mem::offset_of;
 
 use tensmith_ir::kernel::{Address, InstrKind, Reg, Store};
-use tensmith_ir::{DType, Dim, ReduceOp};
+use tensmith_ir::{BinaryOp, DType, Dim, ReduceOp};
 
 use super::Transpose;
 use super::frame::{Frame, Span, TILE};
 use crate::call::KernelArgs;
-use crate::lane::{self, Op, Storage, Ty, Val};
+use crate::lane::{self, Bin, Op, Storage, Ty, Val};
 
 /// A transposing kernel tiles at most this many accesses, which bounds its scratch memory.
 const MOST_TILES: usize = 8;
@@ -85,6 +85,12 @@ impl<'p> Pass<'p> {
                 )
             }
             InstrKind::Unary(op, x) => lane::unary(op, self.value(x), dtype),
+            // Folding a stride of 0 away would take the check with it.
+            InstrKind::Binary(BinaryOp::Mul, index, stride)
+                if matches!(body[index.0].kind, InstrKind::CheckedIndex { .. }) =>
+            {
+                program.node(Op::Bin(Bin::Mul), Ty::I64, &[self.value(index), self.value(stride)])
+            }
             InstrKind::Binary(op, a, b) => lane::binary(op, self.value(a), self.value(b), dtype),
             InstrKind::Compare(op, a, b) => lane::compare(op, self.value(a), self.value(b), body[a.0].dtype),
             InstrKind::Select(mask, a, b) => self.value(mask).select(self.value(a), self.value(b)),
