@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tensmith_ir::interpret::{self, Reference, Tolerance, Values, compare_tensors};
 use tensmith_ir::random_program::Case;
-use tensmith_ir::{Bindings, DType, Graph, Node, Numerics, Op, Scalar, Tensor, Value};
+use tensmith_ir::{BinaryOp, Bindings, DType, Graph, Node, Numerics, Op, Scalar, Tensor, Value};
 
 use crate::Rule;
 
@@ -17,7 +17,7 @@ pub(super) enum Finding {
     Differ(Vec<Tensor>, String),
 }
 
-/// Tries plain inputs and unusual ones from each of `seeds`.
+/// Tries plain inputs, unusual ones and ones near the program's constants, from each of `seeds`.
 pub(super) fn judge(
     rule: &Rule,
     before: &Graph,
@@ -28,13 +28,23 @@ pub(super) fn judge(
     // Reassociating moves overflow, so only `exact` is held to the extremes of a dtype.
     let unusual = if rule.numerics == Numerics::Exact { Values::Hostile } else { Values::Special };
     let (mut finding, mut case) = (Finding::Nothing, Case { graph: before.clone(), inputs: Vec::new() });
-    for (seed, kind) in seeds.flat_map(|seed| [(seed, Values::Plain), (seed, unusual)]) {
-        let Ok(inputs) = interpret::sample_inputs(before, sizes, seed, kind) else { continue };
+    let sampled = |seed: u64, kind: Values| -> Option<Vec<Tensor>> {
+        let inputs = interpret::sample_inputs(before, sizes, seed, kind).ok()?;
         let change = |x: f64| {
             let x = if kind != Values::Plain && seed % 2 == 1 { made_special(x) } else { x };
             if rule.numerics >= Numerics::Finite { made_finite(x) } else { x }
         };
-        case.inputs = inputs.iter().map(|input| map_floats(input, |_, x| change(x))).collect();
+        Some(inputs.iter().map(|input| map_floats(input, |_, x| change(x))).collect())
+    };
+    let edges = edges(before);
+    let at_edges = |seed: u64| -> Option<Vec<Tensor>> {
+        let inputs = (!edges.is_empty()).then(|| sampled(seed, Values::Plain))??;
+        Some(inputs.iter().map(|input| moved_to(&edges, input, seed)).collect())
+    };
+    let trials =
+        seeds.flat_map(|seed| [sampled(seed, Values::Plain), sampled(seed, unusual), at_edges(seed)]);
+    for inputs in trials.flatten() {
+        case.inputs = inputs;
         match difference(rule.numerics, rule.bound, &case, after) {
             Some(Some(difference)) => return Finding::Differ(case.inputs, difference),
             Some(None) => finding = Finding::Agree,
@@ -102,6 +112,33 @@ fn with_nan_for_infinity_excused(actual: &Tensor, expected: &Tensor) -> Tensor {
         y if (x.is_nan() && y.is_infinite()) || (x.is_infinite() && y.is_nan()) => y,
         _ => x,
     })
+}
+
+/// The numbers at and around each constant that a value is compared with or clamped to. Random inputs
+/// seldom reach one, and the answer turns there.
+fn edges(graph: &Graph) -> Vec<f64> {
+    let turns = |op: &Op| matches!(op, Op::Compare(_) | Op::Binary(BinaryOp::Min | BinaryOp::Max));
+    let operands = graph.nodes().filter(|(_, node)| turns(&node.op)).flat_map(|(_, node)| &node.operands);
+    let number = |mut value: Value| loop {
+        match graph[value].op {
+            Op::View(_) => value = graph[value].operands[0],
+            Op::Scalar(number) => return Some(number.to_f64()),
+            _ => return None,
+        }
+    };
+    let constants = operands.filter_map(|&operand| number(operand)).filter(|number| number.is_finite());
+    constants.flat_map(|number| [number, number + 1.0, number - 1.0, 2.0 * number]).collect()
+}
+
+/// Puts one of `edges` in the place of each number. Equal elements stay equal.
+fn moved_to(edges: &[f64], tensor: &Tensor, seed: u64) -> Tensor {
+    let moved = |position| {
+        let old = tensor.at(position);
+        let choice = (old.to_f64().abs() * 1009.0) as u64 % 7919 + seed % 7919;
+        let new = Scalar::from_f64(tensor.dtype(), edges[choice as usize % edges.len()]);
+        if new.to_f64().is_finite() && tensor.dtype() != DType::Bool { new } else { old }
+    };
+    Tensor::from_fn(tensor.dtype(), tensor.shape(), moved).expect("a small tensor")
 }
 
 /// A small tensor seldom holds the one special value that matters, unless most of its elements are special.

@@ -34,6 +34,8 @@ fn each_planted_mistake_is_caught_with_a_small_program() {
         ("any permutation as a transpose", "exact", "match y = permute(x, _) when rank(x) >= 2, shape(y) == shape(x), dim(x, -1) == dim(x, -2) rewrite transpose(x)"),
         ("softmax over another axis", "reassociate", "match e = exp(x - max(x, [a])), e / sum(e, [b]) rewrite softmax(x, a)"),
         ("times zero", "reassociate", "match x * 0 rewrite 0"),
+        ("a far bound dropped", "finite", "match maximum(x, -100.0) when is_float(x) rewrite x"),
+        ("a rare value ignored", "exact", "match x == 77 when is_integer(x) rewrite x != x"),
         ("plus zero", "exact", "match x + 0 rewrite x"),
         ("minus itself", "reassociate", "match x - x rewrite 0"),
         ("equal to itself", "exact", "match x == x rewrite true"),
