@@ -146,6 +146,7 @@ fn crlf_a_bom_tabs_and_non_ascii_comments_load() {
     assert_eq!(set.rules()[0].reason, "Zwei Vorzeichen: −(−x) = x, 二重否定 🙂");
     let error = loaded(&text.replace("rewrite\tx", "rewrite\ty")).unwrap_err();
     assert_points_at(&error, "y", &["mine.rules:5:10:"]);
+    assert_eq!(loaded(&text.replace('\n', "")).unwrap().rules()[0].name.to_string(), "twice");
 }
 
 #[test]

@@ -78,7 +78,8 @@ impl Inquiry<'_> {
         let first = first_true(graph.len(), |last| !matches!(mismatch_up_to(last), Ok(None)));
         let (node, schedule) = (&graph[Value(first)], &self.plan.schedule);
         let name = node.origins.first();
-        let steps = || schedule.prepare.iter().chain(&schedule.steps);
+        let steps =
+            || schedule.prepare.iter().chain(&schedule.steps).filter(|step| step.action.is_computation());
         let has_node =
             |step: &&tensmith_ir::schedule::Step| step.origins.names().iter().any(|other| **other == *name);
         let step = steps()

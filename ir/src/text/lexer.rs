@@ -42,7 +42,7 @@ impl<'s> Lexer<'s> {
     pub fn next_token(&mut self) -> Result<(Token<'s>, SourceSpan), Diagnostic> {
         self.take_while(char::is_whitespace);
         while self.rest().starts_with('#') {
-            self.take_while(|c| c != '\n');
+            self.take_while(|c| !matches!(c, '\n' | '\r'));
             self.take_while(char::is_whitespace);
         }
         let start = self.position;
