@@ -45,7 +45,7 @@ fn listing(text: &str) -> String {
 }
 
 /// `TENSMITH_REQUIRE` names what must not be skipped.
-fn skip(what: &str, cause: impl std::fmt::Display) {
+pub fn skip(what: &str, cause: impl std::fmt::Display) {
     assert!(!std::env::var("TENSMITH_REQUIRE").is_ok_and(|required| required.contains(what)), "{cause}");
     // This goes past the test runner, which would hide it.
     let test = std::thread::current().name().unwrap_or_default().to_owned();

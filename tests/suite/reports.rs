@@ -1,7 +1,5 @@
 //! `explain`, its page, listings, profiles, and what `verify` says of a wrong rule.
 
-use std::io::Write;
-
 use serde_json::Value;
 use tensmith::{DType, Device, Explanation, Listing, Model, Options, Processor, Rules};
 
@@ -105,8 +103,7 @@ fn a_browser_draws_the_page_and_answers_a_click() {
         .args(["--dump-dom".as_ref(), path.as_os_str()])
         .output();
     let Ok(browser) = browser else {
-        // Written directly, since the test harness hides what `eprintln!` prints.
-        return std::io::stderr().write_all(b"skipped the page's test, which needs chromium\n").unwrap();
+        return crate::cuda::skip("chromium", "chromium is not on the PATH");
     };
     let drawn = String::from_utf8(browser.stdout).unwrap();
     let seen = drawn.split_once("<title>").unwrap().1.split_once("</title>").unwrap().0;
