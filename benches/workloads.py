@@ -118,7 +118,7 @@ GROUPS: dict[str, dict[str, Callable[[], Case]]] = {
     "others": {
         "mobilenet-v3": lambda: classifier("mobilenetv3_large_100", pretrained=False),
         "swin-tiny": lambda: classifier("swin_tiny_patch4_window7_224", pretrained=False),
-        "minilm-3x47": lambda: minilm(3, 47),
+        "minilm-1x47": lambda: minilm(1, 47),
     },
     "int8": {"minilm-int8": lambda: minilm(8, 128, "onnx/model_quantized.onnx")},
 }

@@ -64,6 +64,7 @@ pub use verify::Verification;
 
 /// The examples in the manual are tests.
 #[cfg(doctest)]
+#[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/api.md")]
 #[doc = include_str!("../docs/rules.md")]
 #[doc = include_str!("../docs/snapshots.md")]
