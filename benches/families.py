@@ -6,20 +6,12 @@ family whose absence leaves the schedule as it was is not timed.
 
 import argparse
 import json
-import subprocess
-import sys
 from pathlib import Path
+
+from compare import output_of
 
 LIBRARY = Path(__file__).resolve().parent.parent / "patterns" / "rules"
 UNCHANGED = "–"
-
-
-def output_of(*command: object) -> str:
-    words = [str(word) for word in command]
-    done = subprocess.run(words, capture_output=True, text=True, check=False)
-    if done.returncode != 0:
-        sys.exit(f"`{' '.join(words)}` failed:\n{done.stderr}")
-    return done.stdout
 
 
 def column(folder: Path, families: list[str], options: argparse.Namespace) -> list[str]:

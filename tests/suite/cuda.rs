@@ -1,12 +1,10 @@
 //! The CUDA back end. What needs a GPU or NVRTC says that it was skipped where there is none.
 
-use std::io::Write;
-
 use tensmith::{
     DType, Device, ErrorKind, Listing, Model, Numerics, Options, Program, RunOptions, Tensor, TensorRef,
 };
 
-use crate::harness::{compile, numbers, snapshot};
+use crate::harness::{compile, numbers, skip, snapshot};
 
 /// Each runs with `T` as every float dtype but `f64`, and with `n` at each of [`SIZES`].
 #[rustfmt::skip]
@@ -42,14 +40,6 @@ fn text(program: &str, dtype: &str) -> String {
 
 fn listing(text: &str) -> String {
     tensmith::explain(Model::parse(text).unwrap(), &on_gpu()).unwrap().listing(Listing::Cuda).unwrap()
-}
-
-/// `TENSMITH_REQUIRE` names what must not be skipped.
-pub fn skip(what: &str, cause: impl std::fmt::Display) {
-    assert!(!std::env::var("TENSMITH_REQUIRE").is_ok_and(|required| required.contains(what)), "{cause}");
-    // This goes past the test runner, which would hide it.
-    let test = std::thread::current().name().unwrap_or_default().to_owned();
-    let _ = writeln!(std::io::stderr(), "skipped {test}, which needs {what}");
 }
 
 pub fn has_gpu() -> bool {

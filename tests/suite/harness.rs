@@ -1,5 +1,7 @@
 //! What the modules of the suite have in common.
 
+use std::io::Write;
+
 use tensmith::{Model, Options, Program, Tensor};
 
 /// Compiles a program in the text form.
@@ -19,4 +21,12 @@ pub fn snapshot(name: &str, contents: &str) {
     insta::with_settings!({ snapshot_path => "../../snapshots", prepend_module_to_snapshot => false, omit_expression => true }, {
         insta::assert_snapshot!(name, contents);
     });
+}
+
+/// Reports a test that lacks `what`. `TENSMITH_REQUIRE` names what must not be skipped.
+pub fn skip(what: &str, cause: impl std::fmt::Display) {
+    assert!(!std::env::var("TENSMITH_REQUIRE").is_ok_and(|required| required.contains(what)), "{cause}");
+    // This goes past the test runner, which would hide it.
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    let _ = writeln!(std::io::stderr(), "skipped {test}, which needs {what}");
 }

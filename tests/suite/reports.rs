@@ -3,7 +3,7 @@
 use serde_json::Value;
 use tensmith::{DType, Device, Explanation, Listing, Model, Options, Processor, Rules};
 
-use crate::harness::{compile, snapshot};
+use crate::harness::{compile, skip, snapshot};
 
 const EXAMPLE: &str = include_str!("../../examples/baddbmm_gelu.tir");
 
@@ -103,7 +103,7 @@ fn a_browser_draws_the_page_and_answers_a_click() {
         .args(["--dump-dom".as_ref(), path.as_os_str()])
         .output();
     let Ok(browser) = browser else {
-        return crate::cuda::skip("chromium", "chromium is not on the PATH");
+        return skip("chromium", "chromium is not on the PATH");
     };
     let drawn = String::from_utf8(browser.stdout).unwrap();
     let seen = drawn.split_once("<title>").unwrap().1.split_once("</title>").unwrap().0;
