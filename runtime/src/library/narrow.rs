@@ -11,7 +11,7 @@ use super::Library;
 use super::operands::Shared;
 use super::product::Product;
 use super::simd::Machine;
-use super::strip::{Format, Panels, STRIP_ROWS, Start, Strip};
+use super::strip::{Format, Panels, STRIP_ROWS, Start, Strips};
 
 /// The extra steps of each panel.
 pub(super) struct Remainders(Vec<OnceLock<Remainder>>);
@@ -70,7 +70,7 @@ impl Remainders {
         let width = machine.panel_cols();
         let mut words = [[0f32; CHUNK]; STRIP_ROWS];
         for (panel, remainder) in
-            self.0[first_panel..][..strip.b.count].iter().filter_map(OnceLock::get).enumerate()
+            self.0[first_panel..][..strip.b.cols.div_ceil(width)].iter().filter_map(OnceLock::get).enumerate()
         {
             for (steps, weights) in
                 remainder.steps.chunks(CHUNK).zip(remainder.weights.chunks(CHUNK * 4 * width))
@@ -84,14 +84,14 @@ impl Remainders {
                 let b = Panels {
                     data: weights.as_ptr().cast(),
                     format: Format::NarrowQuads,
-                    count: 1,
+                    cols: width,
                     ..strip.b
                 };
                 let (a, a_stride, c) =
                     (words.as_ptr().cast(), CHUNK as isize, strip.c.wrapping_add(panel * width));
                 // SAFETY: `words` and `weights` have this many steps, and the panel's sums are the strip's.
                 unsafe {
-                    machine.run(&Strip::new(Product {
+                    machine.run(&Strips::single(Product {
                         depth: steps.len(),
                         a,
                         a_stride,

@@ -7,6 +7,9 @@ use std::ops::Range;
 
 use tensmith_ir::DType;
 
+/// An operand with more elements is not in the second-level caches, and is worth prefetching.
+pub(super) const CACHED_ELEMENTS: usize = 1 << 18;
+
 /// A matrix in memory. Its sizes are given by the call.
 #[derive(Clone, Copy, Debug)]
 pub struct Matrix {
@@ -89,6 +92,8 @@ pub enum Destination<'a> {
     Epilogue {
         /// How much scratch `run` needs.
         scratch_bytes: usize,
+        /// Where `run` will write, if it is known. It is only prefetched.
+        target: Option<Matrix>,
         /// Finishes and stores a block, given scratch that is aligned to 64 bytes.
         run: &'a (dyn Fn(&Block, &mut [u8]) + Sync),
     },
@@ -116,6 +121,27 @@ impl Destination<'_> {
         match *self {
             Destination::Memory { .. } => 0,
             Destination::Epilogue { scratch_bytes, .. } => scratch_bytes,
+        }
+    }
+}
+
+/// Where some sums, of 32 bits each, go in the end. Fetching those lines while the sums are made spares
+/// the epilogue the wait. Nothing is read or written through it.
+#[derive(Clone, Copy)]
+pub(super) struct Onward {
+    pub first: *const u8,
+    pub row_bytes: isize,
+}
+
+impl Onward {
+    #[inline(always)]
+    pub(super) fn at(self, row: usize, col: usize) -> Onward {
+        Onward {
+            first: self
+                .first
+                .wrapping_offset(self.row_bytes.wrapping_mul(row as isize))
+                .wrapping_add(4 * col),
+            ..self
         }
     }
 }

@@ -74,9 +74,9 @@ impl Library {
                     cols.clone().map(|col| &blocks[col * row_bytes + step * block_bytes..]),
                     packed,
                 );
-                let (data, count) = (packed.as_ptr(), 1);
+                let (data, cols) = (packed.as_ptr(), cols.len());
                 let from =
-                    Panels { data, format: Format::Blocks(format), count, step_bytes: 0, panel_bytes: 0 };
+                    Panels { data, format: Format::Blocks(format), cols, step_bytes: 0, panel_bytes: 0 };
                 let to = to.cast::<f32>().wrapping_add(slot * BLOCK * width);
                 // SAFETY: `packed` is one step of a panel, and `gemm` has room for the blocks that it asks for.
                 unsafe { machine.run(&Expand { format, from, depth: 0..BLOCK, to }) }
@@ -222,12 +222,13 @@ impl<const BITS: usize, const ROWS: usize, const PANELS: usize> Routine for Tile
     #[inline(always)]
     unsafe fn run<S: Simd>(&self) {
         let Product { depth, a, a_stride, b, c, c_stride, .. } = *self.0;
-        for first in (0..b.count).step_by(PANELS) {
+        let count = b.cols.div_ceil(2 * S::LANES);
+        for first in (0..count).step_by(PANELS) {
             // SAFETY: panels are clamped to the last, which is then computed more than once.
             unsafe {
                 let (mut panels, mut totals) = ([0; PANELS], [[[S::splat(0.0); ROWS]; 2]; PANELS]);
                 for p in 0..PANELS {
-                    panels[p] = (first + p).min(b.count - 1);
+                    panels[p] = (first + p).min(count - 1);
                 }
                 for step in 0..depth {
                     let (a, mut blocks) = (a.add(step * PREPARED_WORDS), [b.data; PANELS]);

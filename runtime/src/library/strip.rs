@@ -9,9 +9,10 @@ use std::marker::PhantomData;
 use half::{bf16, f16};
 
 use super::BlockFormat;
+use super::operands::Onward;
 use super::product::Product;
 use super::quantized::{self, FewRows};
-use super::simd::{Machine, Routine, Simd};
+use super::simd::{Machine, Routine, Simd, unrolled};
 
 /// The most rows in a strip. With one panel they fill 12 of 16 registers, and with two 24 of 32.
 pub(super) const STRIP_ROWS: usize = 6;
@@ -53,6 +54,13 @@ impl Format {
         }
     }
 
+    /// Sums are written in multiples of this many columns, on a machine with so many lanes.
+    #[inline(always)]
+    pub(super) const fn written_cols(self, lanes: usize) -> usize {
+        // Leaving out the empty half of a last panel doubles the kernels, so only one format has it.
+        if let Format::F32 = self { lanes } else { 2 * lanes }
+    }
+
     /// How many words of a row of A meet one step.
     pub(super) fn words_per_step(self) -> usize {
         if let Format::Blocks(_) = self { quantized::PREPARED_WORDS } else { 1 }
@@ -61,16 +69,19 @@ impl Format {
 
 /// One column of one step of a panel.
 trait Weight: Sized {
+    const FORMAT: Format;
     /// Whether the sums are floats.
-    const ROUNDS: bool;
+    const ROUNDS: bool = matches!(Self::FORMAT, Format::F32 | Format::F16 | Format::BF16);
+    /// Whether a tile may end in the middle of a panel.
+    const TRIMS: bool = Self::FORMAT.written_cols(1) == 1;
     unsafe fn load<S: Simd>(from: *const Self) -> S::Vector;
     unsafe fn mul_add<S: Simd>(a: S::Vector, weights: S::Vector, sums: S::Vector) -> S::Vector;
 }
 
 macro_rules! weights {
-    ($($type:ty: $load:ident, $mul_add:ident, rounds = $rounds:literal;)*) => {$(
+    ($($type:ty: $format:ident, $load:ident, $mul_add:ident;)*) => {$(
         impl Weight for $type {
-            const ROUNDS: bool = $rounds;
+            const FORMAT: Format = Format::$format;
 
             #[inline(always)]
             unsafe fn load<S: Simd>(from: *const Self) -> S::Vector {
@@ -88,12 +99,12 @@ macro_rules! weights {
 }
 
 weights! {
-    f32: load, mul_add, rounds = true;
-    f16: load_f16, mul_add, rounds = true;
-    bf16: load_bf16, mul_add, rounds = true;
-    [i8; 2]: load_pairs, dot_pairs, rounds = false;
-    [i8; 4]: load, dot_quads, rounds = false;
-    [[i8; 2]; 2]: load, dot_narrow_quads, rounds = false;
+    f32: F32, load, mul_add;
+    f16: F16, load_f16, mul_add;
+    bf16: BF16, load_bf16, mul_add;
+    [i8; 2]: Pairs, load_pairs, dot_pairs;
+    [i8; 4]: Quads, load, dot_quads;
+    [[i8; 2]; 2]: NarrowQuads, load, dot_narrow_quads;
 }
 
 impl Machine {
@@ -118,7 +129,8 @@ impl Machine {
 pub(super) struct Panels {
     pub data: *const u8,
     pub format: Format,
-    pub count: usize,
+    /// The columns that matter, of all the panels together.
+    pub cols: usize,
     /// From one step of depth to the next.
     pub step_bytes: isize,
     /// From one panel to the next.
@@ -133,28 +145,56 @@ pub(super) enum Start {
     Sums,
 }
 
-/// A product of at most [`STRIP_ROWS`] rows.
+/// Strips of equal height, each below the one before.
 #[derive(Clone, Copy)]
-pub(super) struct Strip {
-    pub product: Product,
-    /// Where to start prefetching while on the first panel; it moves with the panel.
-    prefetch: *const u8,
-    /// From one prefetch to the next. At zero, nothing new is fetched.
-    prefetch_step_bytes: usize,
+pub(super) struct Strips {
+    /// It has at most [`STRIP_ROWS`] rows.
+    pub first: Product,
+    pub count: usize,
+    pub prefetch: Prefetch,
+    pub onward: Option<Onward>,
 }
 
-impl Strip {
-    /// A strip that prefetches nothing.
-    pub(super) fn new(product: Product) -> Strip {
-        Strip { product, prefetch: product.b.data, prefetch_step_bytes: 0 }
+/// How strips fetch other panels bit by bit, behind their arithmetic.
+#[derive(Clone, Copy)]
+pub(super) struct Prefetch {
+    /// Where the first strip starts while on the first panel; it moves with the panel.
+    first: *const u8,
+    /// From one prefetch to the next. At zero, nothing new is fetched.
+    turn_bytes: usize,
+    /// From one strip's share to the next one's.
+    strip_bytes: usize,
+}
+
+impl Prefetch {
+    pub(super) fn none(product: &Product) -> Prefetch {
+        Prefetch { first: product.b.data, turn_bytes: 0, strip_bytes: 0 }
     }
 
-    /// Makes this the `index`th of `strips` strips that together prefetch the panels at `next`.
-    pub(super) fn share_prefetch(&mut self, machine: Machine, next: *const u8, index: usize, strips: usize) {
+    /// The panels at `next`, shared between all the `strips` strips of `product`.
+    pub(super) fn shared(machine: Machine, product: &Product, next: *const u8, strips: usize) -> Prefetch {
         let steps = steps_per_turn(machine.lanes());
-        let turn_bytes = steps * machine.panel_cols() * self.product.b.format.lane_bytes();
-        self.prefetch_step_bytes = turn_bytes.div_ceil(strips).min(LINE_BYTES);
-        self.prefetch = next.wrapping_add(index * (self.product.depth / steps) * self.prefetch_step_bytes);
+        let read_bytes = steps * machine.panel_cols() * product.b.format.lane_bytes();
+        let turn_bytes = read_bytes.div_ceil(strips).min(LINE_BYTES);
+        Prefetch { first: next, turn_bytes, strip_bytes: product.depth / steps * turn_bytes }
+    }
+
+    /// What is left after so many strips.
+    #[inline(always)]
+    pub(super) fn after(self, strips: usize) -> Prefetch {
+        Prefetch { first: self.first.wrapping_add(strips * self.strip_bytes), ..self }
+    }
+}
+
+impl Strips {
+    /// One strip, which prefetches nothing.
+    pub(super) fn single(first: Product) -> Strips {
+        Strips { first, count: 1, prefetch: Prefetch::none(&first), onward: None }
+    }
+
+    #[inline(always)]
+    pub(super) fn nth(&self, index: usize) -> Product {
+        self.first.part(index * self.first.rows..(index + 1) * self.first.rows)
     }
 }
 
@@ -164,33 +204,39 @@ const fn steps_per_turn(lanes: usize) -> usize {
     LINE_BYTES / 4 / lanes
 }
 
-impl Routine for Strip {
+impl Routine for Strips {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self) {
         // SAFETY: `format` says what the panels hold.
         unsafe {
-            match self.product.b.format {
+            match self.first.b.format {
                 Format::F32 => self.with_format::<S, f32>(),
                 Format::F16 => self.with_format::<S, f16>(),
                 Format::BF16 => self.with_format::<S, bf16>(),
                 Format::Pairs => self.with_format::<S, [i8; 2]>(),
                 Format::Quads => self.with_format::<S, [i8; 4]>(),
                 Format::NarrowQuads => self.with_format::<S, [[i8; 2]; 2]>(),
-                Format::Blocks(BlockFormat::Q8_0) => FewRows::<8>(&self.product).run::<S>(),
-                Format::Blocks(_) => FewRows::<4>(&self.product).run::<S>(),
+                Format::Blocks(format) => {
+                    for index in 0..self.count {
+                        match format {
+                            BlockFormat::Q8_0 => FewRows::<8>(&self.nth(index)).run::<S>(),
+                            _ => FewRows::<4>(&self.nth(index)).run::<S>(),
+                        }
+                    }
+                }
             }
         }
     }
 }
 
-impl Strip {
+impl Strips {
     #[inline(always)]
     unsafe fn with_format<S: Simd, W: Weight>(&self) {
         // SAFETY: each arm passes on the number of rows that it matched.
         unsafe {
-            match self.product.rows {
-                1 => self.in_groups::<S, W, 1, 4>(),
-                2 => self.in_groups::<S, W, 2, 2>(),
+            match self.first.rows {
+                1 => self.in_groups::<S, W, 1, 8>(),
+                2 => self.in_groups::<S, W, 2, 4>(),
                 3 => self.with_rows::<S, W, 3>(),
                 4 => self.with_rows::<S, W, 4>(),
                 5 => self.with_rows::<S, W, 5>(),
@@ -205,85 +251,110 @@ impl Strip {
         // SAFETY: the caller's promise is passed on.
         unsafe {
             if const { S::REGISTERS >= 32 } {
-                self.in_groups::<S, W, ROWS, 2>();
+                self.in_groups::<S, W, ROWS, 4>();
             } else {
-                self.in_groups::<S, W, ROWS, 1>();
+                self.in_groups::<S, W, ROWS, 2>();
             }
         }
     }
 
-    /// Takes the panels `PANELS` at a time, and those left over one at a time.
+    /// Takes the columns `VECTORS` vectors at a time, and those left over in narrower tiles.
     #[inline(always)]
-    unsafe fn in_groups<S: Simd, W: Weight, const ROWS: usize, const PANELS: usize>(&self) {
-        let (strip, count) = (self, self.product.b.count);
-        let grouped = count - count % PANELS;
-        // SAFETY: the two calls cover the strip's panels between them.
+    unsafe fn in_groups<S: Simd, W: Weight, const ROWS: usize, const VECTORS: usize>(&self) {
+        let vectors = self.first.b.cols.next_multiple_of(W::FORMAT.written_cols(S::LANES)) / S::LANES;
+        // SAFETY: the calls cover the strips' columns between them, and each starts at a panel.
         unsafe {
-            S::enter(&Tiles::<W, ROWS, PANELS> { strip, first: 0, end: grouped, weights: PhantomData });
-            if grouped < count {
-                S::enter(&Tiles::<W, ROWS, 1> { strip, first: grouped, end: count, weights: PhantomData });
+            let mut done = self.tiles::<S, W, ROWS, VECTORS>(0, vectors);
+            if const { W::TRIMS && VECTORS == 4 } {
+                done = self.tiles::<S, W, ROWS, 3>(done, vectors);
+            }
+            done = self.tiles::<S, W, ROWS, 2>(done, vectors);
+            if const { W::TRIMS } {
+                self.tiles::<S, W, ROWS, 1>(done, vectors);
             }
         }
+    }
+
+    /// Runs the whole tiles that fit in the vectors `first..end`, and gives where they end.
+    #[inline(always)]
+    unsafe fn tiles<S: Simd, W: Weight, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        first: usize,
+        end: usize,
+    ) -> usize {
+        let end = end - (end - first) % VECTORS;
+        if first < end {
+            // SAFETY: the caller's promise is passed on.
+            unsafe {
+                S::enter(&Tiles::<W, ROWS, VECTORS> { strips: self, first, end, weights: PhantomData })
+            };
+        }
+        end
     }
 }
 
-/// The panels `first..end` of a strip, in tiles of `ROWS` rows by `PANELS` panels.
-struct Tiles<'a, W, const ROWS: usize, const PANELS: usize> {
-    strip: &'a Strip,
+/// The vectors `first..end` of some strips, in tiles of `ROWS` rows by `VECTORS` vectors. Every tile
+/// starts at a panel.
+struct Tiles<'a, W, const ROWS: usize, const VECTORS: usize> {
+    strips: &'a Strips,
     first: usize,
     end: usize,
     weights: PhantomData<W>,
 }
 
-/// A loop over the rows of a tile, written out. Left to itself, the compiler may keep a loop with a
-/// large body, and then holds the sums in memory so as to index them.
-macro_rules! each_row {
-    ($row:ident < $rows:ident => $body:block) => {
-        each_row!($row < $rows => $body, 0 1 2 3 4 5)
-    };
-    ($row:ident < $rows:ident => $body:block, $($index:literal)*) => {
-        const { assert!($rows <= [$($index),*].len()) };
-        $(if const { $index < $rows } {
-            let $row: usize = $index;
-            $body
-        })*
-    };
-}
+type Sums<S, const ROWS: usize, const VECTORS: usize> = [[<S as Simd>::Vector; VECTORS]; ROWS];
 
-type Sums<S, const ROWS: usize, const PANELS: usize> = [[[<S as Simd>::Vector; 2]; PANELS]; ROWS];
-
-#[allow(clippy::needless_range_loop, reason = "the indices also form addresses")]
-impl<W: Weight, const ROWS: usize, const PANELS: usize> Routine for Tiles<'_, W, ROWS, PANELS> {
+impl<W: Weight, const ROWS: usize, const VECTORS: usize> Routine for Tiles<'_, W, ROWS, VECTORS> {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self) {
-        let Strip { product: strip, prefetch, prefetch_step_bytes } = *self.strip;
+        for index in 0..self.strips.count {
+            // SAFETY: the maker of the strips vouches for each.
+            unsafe { self.strip::<S>(index) }
+        }
+    }
+}
+
+#[allow(clippy::needless_range_loop, reason = "the indices also form addresses")]
+impl<W: Weight, const ROWS: usize, const VECTORS: usize> Tiles<'_, W, ROWS, VECTORS> {
+    #[inline(always)]
+    unsafe fn strip<S: Simd>(&self, index: usize) {
+        let (strip, prefetch) = (self.strips.nth(index), self.strips.prefetch.after(index));
         let Panels { step_bytes, panel_bytes, .. } = strip.b;
         let whole_turns = strip.depth - strip.depth % steps_per_turn(S::LANES);
         // Hiding how the rows are related makes the compiler keep one pointer each, and one index.
         let a = black_box(std::array::from_fn(|row| strip.a.wrapping_offset(row as isize * strip.a_stride)));
         let adds_at_end = strip.start == Start::Sums && W::ROUNDS;
-        let mut panel = self.first;
-        while panel < self.end {
-            // SAFETY: rows, steps and panels stay within the strip's, which its maker vouches for.
+        let mut vector = self.first;
+        while vector < self.end {
+            // SAFETY: rows, steps and vectors stay within the strip's, which its maker vouches for.
             unsafe {
-                let c = strip.c.add(panel * 2 * S::LANES);
-                let mut sums: Sums<S, ROWS, PANELS> = [[[S::splat(0.0); 2]; PANELS]; ROWS];
+                let c = strip.c.add(vector * S::LANES);
+                let mut sums: Sums<S, ROWS, VECTORS> = [[S::splat(0.0); VECTORS]; ROWS];
                 if strip.start == Start::Sums && !W::ROUNDS {
-                    each_row!(row < ROWS => {
-                        for v in 0..2 * PANELS {
-                            sums[row][v / 2][v % 2] =
-                                S::load(c.offset(row as isize * strip.c_stride).add(v * S::LANES));
+                    unrolled!(row < ROWS => {
+                        for v in 0..VECTORS {
+                            sums[row][v] = S::load(c.offset(row as isize * strip.c_stride).add(v * S::LANES));
                         }
                     });
                 }
-                let mut b = strip.b.data.wrapping_offset(panel as isize * panel_bytes);
-                let mut ahead = prefetch.wrapping_offset(panel as isize * panel_bytes);
+                if let Some(onward) = self.strips.onward {
+                    let mut onward = onward.at(index * ROWS, vector * S::LANES);
+                    for _ in 0..ROWS {
+                        for line in 0..(4 * VECTORS * S::LANES).div_ceil(LINE_BYTES) {
+                            S::prefetch(onward.first.wrapping_add(line * LINE_BYTES));
+                        }
+                        onward = onward.at(1, 0);
+                    }
+                }
+                let offset = (vector / 2) as isize * panel_bytes;
+                let [mut b, mut ahead] =
+                    [strip.b.data.wrapping_offset(offset), prefetch.first.wrapping_offset(offset)];
                 let mut step = 0;
                 while step < whole_turns {
-                    for p in 0..PANELS {
-                        S::prefetch(ahead.wrapping_offset(p as isize * panel_bytes));
+                    for panel in 0..VECTORS.div_ceil(2) {
+                        S::prefetch(ahead.wrapping_offset(panel as isize * panel_bytes));
                     }
-                    ahead = ahead.wrapping_add(prefetch_step_bytes);
+                    ahead = ahead.wrapping_add(prefetch.turn_bytes);
                     for _ in 0..steps_per_turn(S::LANES) {
                         Self::step::<S>(&mut sums, &a, step, b, panel_bytes);
                         (step, b) = (step + 1, b.wrapping_offset(step_bytes));
@@ -293,49 +364,44 @@ impl<W: Weight, const ROWS: usize, const PANELS: usize> Routine for Tiles<'_, W,
                     Self::step::<S>(&mut sums, &a, step, b, panel_bytes);
                     b = b.wrapping_offset(step_bytes);
                 }
-                each_row!(row < ROWS => {
+                unrolled!(row < ROWS => {
                     let (to, mut sums) = (c.offset(row as isize * strip.c_stride), sums[row]);
                     // Adding whole blocks keeps the rounding error of a long sum small.
                     if adds_at_end {
-                        for v in 0..2 * PANELS {
-                            sums[v / 2][v % 2] = S::add(S::load(to.add(v * S::LANES)), sums[v / 2][v % 2]);
+                        for v in 0..VECTORS {
+                            sums[v] = S::add(S::load(to.add(v * S::LANES)), sums[v]);
                         }
                     }
-                    for v in 0..2 * PANELS {
-                        S::store(to.add(v * S::LANES), sums[v / 2][v % 2]);
+                    for v in 0..VECTORS {
+                        S::store(to.add(v * S::LANES), sums[v]);
                     }
                 });
             }
-            panel += PANELS;
+            vector += VECTORS;
         }
     }
-}
 
-#[allow(clippy::needless_range_loop, reason = "the indices also form addresses")]
-impl<W: Weight, const ROWS: usize, const PANELS: usize> Tiles<'_, W, ROWS, PANELS> {
     #[inline(always)]
     unsafe fn step<S: Simd>(
-        sums: &mut Sums<S, ROWS, PANELS>,
+        sums: &mut Sums<S, ROWS, VECTORS>,
         a: &[*const f32; ROWS],
         step: usize,
         b: *const u8,
         panel_bytes: isize,
     ) {
-        // SAFETY: the caller points at one step of `ROWS` rows and `PANELS` panels.
+        // SAFETY: the caller points at one step of `ROWS` rows and `VECTORS` vectors.
         unsafe {
-            let mut weights = [[S::splat(0.0); 2]; PANELS];
-            for p in 0..PANELS {
-                let b = b.wrapping_offset(p as isize * panel_bytes).cast::<W>();
-                weights[p] = [W::load::<S>(b), W::load::<S>(b.wrapping_add(S::LANES))];
+            let mut weights = [S::splat(0.0); VECTORS];
+            for v in 0..VECTORS {
+                let panel = b.wrapping_offset((v / 2) as isize * panel_bytes).cast::<W>();
+                weights[v] = W::load::<S>(panel.wrapping_add(v % 2 * S::LANES));
             }
-            for row in 0..ROWS {
+            unrolled!(row < ROWS => {
                 let a = S::splat(a[row].wrapping_add(step).read_unaligned());
-                for p in 0..PANELS {
-                    let (sums, weights) = (&mut sums[row][p], weights[p]);
-                    *sums =
-                        [W::mul_add::<S>(a, weights[0], sums[0]), W::mul_add::<S>(a, weights[1], sums[1])];
+                for v in 0..VECTORS {
+                    sums[row][v] = W::mul_add::<S>(a, weights[v], sums[row][v]);
                 }
-            }
+            });
         }
     }
 }

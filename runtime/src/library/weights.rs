@@ -123,7 +123,8 @@ impl PackedWeights {
         Panels {
             data: self.pages.as_ptr().wrapping_add((first * steps + step) * step_bytes),
             format: self.format,
-            count: panels.len(),
+            cols: self.n.min(panels.end * self.machine.panel_cols())
+                - panels.start * self.machine.panel_cols(),
             step_bytes: step_bytes as isize,
             panel_bytes: (steps * step_bytes) as isize,
         }

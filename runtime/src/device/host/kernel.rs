@@ -4,11 +4,12 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use tensmith_codegen::{BadIndex, CompiledKernel, KernelArgs};
-use tensmith_ir::Kernel;
+use tensmith_ir::kernel::Address;
 use tensmith_ir::schedule::BufferId;
+use tensmith_ir::{DType, Kernel};
 
 use crate::device::{Frame, SizeId, Sizes};
-use crate::library::{Block, Destination};
+use crate::library::{Block, Destination, Matrix};
 use crate::pool::Pool;
 
 /// About two microseconds of a kernel's work, which is what it costs to bring in another thread.
@@ -23,6 +24,36 @@ pub(super) struct KernelCall {
     pub buffers: Vec<BufferId>,
     sizes: Vec<SizeId>,
     parallel: Vec<SizeId>,
+    target: Option<Target>,
+}
+
+/// The first store of an epilogue, where it is a matrix with the rows and columns of the library's result.
+struct Target {
+    buffer: BufferId,
+    dtype: DType,
+    /// The offset, and the strides of rows and of columns.
+    layout: [SizeId; 3],
+}
+
+impl Target {
+    fn of(kernel: &Kernel, buffers: &[BufferId], sizes: &mut Sizes) -> Option<Target> {
+        let Address { buffer, affine, indirect: None } = &kernel.stores.first()?.address else { return None };
+        let &[.., row_stride, col_stride] = &affine.strides[..] else { return None };
+        let is_flat = (2..kernel.parallel.len())
+            .all(|axis| affine.strides[axis - 2] == affine.strides[axis - 1] * kernel.parallel[axis - 1]);
+        (kernel.is_epilogue() && is_flat).then(|| Target {
+            buffer: buffers[*buffer],
+            dtype: kernel.buffers[*buffer],
+            layout: [affine.offset, row_stride, col_stride].map(|dim| sizes.id(dim)),
+        })
+    }
+
+    fn matrix(&self, frame: Frame<'_>) -> Matrix {
+        let [offset, row_stride, col_stride] = self.layout.map(|size| frame.stride(size));
+        let start = frame.buffers[self.buffer.0].host_pointer();
+        let data = start.wrapping_offset(offset * self.dtype.size_bytes() as isize);
+        Matrix { data, dtype: self.dtype, row_stride, col_stride }
+    }
 }
 
 /// Room for the arguments of one call, kept from one launch to the next.
@@ -37,6 +68,7 @@ impl KernelCall {
     pub fn new(position: usize, kernel: &Kernel, buffers: Vec<BufferId>, sizes: &mut Sizes) -> KernelCall {
         KernelCall {
             kernel: position,
+            target: Target::of(kernel, &buffers, sizes),
             buffers,
             sizes: sizes.ids(&kernel.size_arguments()),
             parallel: sizes.ids(&kernel.parallel),
@@ -130,6 +162,7 @@ impl KernelCall {
         };
         library(Destination::Epilogue {
             scratch_bytes: code.scratch_bytes(&bound.arguments.sizes),
+            target: self.target.as_ref().map(|target| target.matrix(frame)),
             run: &run,
         });
         bound.result()

@@ -185,7 +185,13 @@ impl Task<'_> {
         let panels = queries.len().div_ceil(machine.panel_cols());
         let product = |[rows, depth]: [usize; 2], a, a_stride: usize, b: *mut f32, c, start| {
             let (step_bytes, panel_bytes) = (4 * width as isize, 4 * machine.panel_cols() as isize);
-            let b = Panels { data: b.cast(), format: Format::F32, count: panels, step_bytes, panel_bytes };
+            let b = Panels {
+                data: b.cast(),
+                format: Format::F32,
+                cols: panels * machine.panel_cols(),
+                step_bytes,
+                panel_bytes,
+            };
             Product { rows, depth, a, a_stride: a_stride as isize, b, c, c_stride: width as isize, start }
         };
         let start = if keys.start == 0 { Start::Zero } else { Start::Sums };

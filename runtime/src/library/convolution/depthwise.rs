@@ -1,17 +1,22 @@
 //! Convolution in which each channel has a filter of its own, with a channel in each lane.
 
 use super::FilterSource;
+use super::depthwise_line::{Line, TILE_PIXELS};
 use super::window::{Patch, Window};
 use crate::library::convert::Convert;
 use crate::library::denormals::Flush;
 use crate::library::gemm::Place;
-use crate::library::operands::{Block, Buffers, Destination, Matrix, piece};
-use crate::library::simd::{Element, Machine, Routine, Simd, with_element};
+use crate::library::operands::{Block, Buffers, CACHED_ELEMENTS, Destination, Matrix, piece};
+use crate::library::simd::Machine;
 use crate::library::{Library, LibraryError};
 use crate::pool::Pages;
 
-/// The sums in a block, unless it is under 32 pixels, so that they are still in cache for the epilogue.
+/// The sums in a block, unless it is one tile, so that they are still in cache for the epilogue.
 const BLOCK_SUMS: usize = 4096;
+/// Blocks get channels in multiples of this, and the last also gets those left over.
+const CHANNEL_GROUP: usize = 16;
+/// The most channels in a block of a small image.
+const BLOCK_CHANNELS: usize = 256;
 
 /// This method skips the padding, which is the same as multiplying by it only if the weights are finite.
 ///
@@ -69,19 +74,36 @@ pub(super) unsafe fn run(
     out: Destination<'_>,
 ) {
     let (machine, channels, rows) = (library.machine, window.channels, window.rows());
-    let block_rows = (BLOCK_SUMS / channels).max(32);
-    let blocks = rows.div_ceil(block_rows);
-    // Each multiply-add needs a load of its own.
-    let tasks = match library.threads_for(4 * rows * channels * window.taps()) {
-        1 => 1,
-        threads => blocks.min(8 * threads),
+    let [planes, height, width] = window.axes;
+    let line_tiles = width.output.div_ceil(TILE_PIXELS);
+    let tiles = rows / width.output * line_tiles;
+    // A small image is shared out by channels, as it is in the products before and after.
+    let threads = library.threads_for(2 * rows * channels * window.taps());
+    let groups = (channels / CHANNEL_GROUP).max(1);
+    let col_blocks = if rows * 4 < channels {
+        channels.div_ceil(BLOCK_CHANNELS).next_multiple_of(threads).min(groups)
+    } else {
+        1
     };
+    let stride = channels.min((groups.div_ceil(col_blocks) + 1) * CHANNEL_GROUP);
+    let block_tiles = (BLOCK_SUMS / (TILE_PIXELS * stride)).max(1);
+    let row_blocks = tiles.div_ceil(block_tiles);
+    let blocks = col_blocks * row_blocks;
+    let tasks = if threads == 1 { 1 } else { blocks.min(8 * threads) };
     let filter_len = if let Taps::Strided(_) = taps { window.taps() * channels } else { 0 };
-    let buffers = Buffers([filter_len, block_rows * channels, window.taps() * size_of::<[isize; 2]>() / 4]);
+    let inputs = window.axes.iter().fold(window.images * channels, |inputs, axis| inputs * axis.input);
+    let fresh_lines = if col_blocks == 1 && inputs > CACHED_ELEMENTS { height.stride } else { 0 };
+    let filter_lines = planes.taps * height.taps;
+    let buffers = Buffers([
+        filter_len,
+        block_tiles * TILE_PIXELS * stride,
+        filter_lines * size_of::<[isize; 2]>() / 4,
+        width.taps,
+    ]);
     library.pool.run(tasks, buffers.bytes() + out.scratch_bytes(), &|mine, scratch| {
         let flush = Flush::begin();
-        let ([copy, tile, list], scratch) = buffers.cut(scratch);
-        // SAFETY: the buffers have the sizes used here, and a block's rows are its task's own.
+        let ([copy, sums, list, masks], scratch) = buffers.cut(scratch);
+        // SAFETY: the buffers have the sizes used here, and a block's outputs are its task's own.
         unsafe {
             let filter = match taps {
                 Taps::Packed(pages) => pages.as_ptr().cast(),
@@ -90,110 +112,58 @@ pub(super) unsafe fn run(
                     copy.cast_const()
                 }
             };
-            let list = std::slice::from_raw_parts_mut(list.cast(), window.taps());
-            let row_stride = x.row_stride * window.axes[2].stride as isize;
+            let list = std::slice::from_raw_parts_mut(list.cast(), filter_lines);
+            let first_pixel =
+                |tile: usize| tile / line_tiles * width.output + tile % line_tiles * TILE_PIXELS;
             for block in mine.flat_map(|task| piece(blocks, tasks, task)) {
-                let (rows, mut to) = (piece(rows, blocks, block), tile);
-                for (pixels, patch) in window.runs(rows.clone()) {
-                    let x = Matrix { row_stride, ..x.offset(patch.origin * x.row_stride) };
-                    machine.run(&Run {
-                        x,
-                        filter,
-                        taps: list_taps(window, &patch, list),
-                        pixels,
-                        channels,
-                        to,
-                    });
-                    to = to.add(pixels * channels);
+                let (tiles, own) = (
+                    piece(tiles, row_blocks, block % row_blocks),
+                    piece(groups, col_blocks, block / row_blocks),
+                );
+                let rows = first_pixel(tiles.start)..first_pixel(tiles.end);
+                let cols = own.start * CHANNEL_GROUP..if own.end == groups {
+                    channels
+                } else {
+                    own.end * CHANNEL_GROUP
+                };
+                let mut row = rows.start;
+                while row < rows.end {
+                    let (col, patch) = window.patch(row);
+                    let pixels = col..width.output.min(col + rows.end - row);
+                    let line = Line {
+                        x: x.offset((patch.origin - width.start(col)) * x.row_stride + cols.start as isize),
+                        filter: filter.add(cols.start),
+                        filter_lines: list_lines(window, &patch, list),
+                        fresh_lines,
+                        masks: masks.cast(),
+                        axis: width,
+                        pixels: pixels.clone(),
+                        channels: cols.len(),
+                        to: sums.add((row - rows.start) * stride),
+                        to_stride: stride,
+                    };
+                    machine.run(&line);
+                    row += pixels.len();
                 }
-                let block = Block { rows, cols: 0..channels, tile: tile.cast(), tile_row_stride: channels };
+                let block = Block { rows, cols, tile: sums.cast(), tile_row_stride: stride };
                 out.deliver(&Place::default(), block, scratch, &flush);
             }
         }
     });
 }
 
-/// Lists the taps of `patch` that fall on the input: the offset of each in the input, from the
+/// Lists the lines of the filter that fall on the input: the offset of each in the input, from the
 /// patch's origin, and in the filter.
-fn list_taps<'a>(window: &Window, patch: &Patch, list: &'a mut [[isize; 2]]) -> &'a [[isize; 2]] {
+fn list_lines<'a>(window: &Window, patch: &Patch, list: &'a mut [[isize; 2]]) -> &'a [[isize; 2]] {
     let ([_, height, width], steps) = (window.axes, window.tap_steps());
-    let ([planes, lines, cols], mut count) = (&patch.inside, 0);
+    let ([planes, lines, _], mut count) = (&patch.inside, 0);
     for plane in planes.clone() {
         for line in lines.clone() {
-            for col in cols.clone() {
-                let pixel = plane as isize * steps[0] + line as isize * steps[1] + col as isize * steps[2];
-                let tap = (plane * height.taps + line) * width.taps + col;
-                list[count] = [pixel, tap as isize].map(|index| index * window.channels as isize);
-                count += 1;
-            }
+            let pixel = plane as isize * steps[0] + line as isize * steps[1];
+            let tap = (plane * height.taps + line) * width.taps;
+            list[count] = [pixel, tap as isize].map(|index| index * window.channels as isize);
+            count += 1;
         }
     }
     &list[..count]
-}
-
-/// One of [`Window::runs`], written to `to` as `[pixels, channels]`.
-#[derive(Clone, Copy)]
-struct Run<'a> {
-    /// From the first patch's origin on, with a row for each pixel of the run.
-    x: Matrix,
-    filter: *const f32,
-    taps: &'a [[isize; 2]],
-    pixels: usize,
-    channels: usize,
-    to: *mut f32,
-}
-
-impl Routine for Run<'_> {
-    #[inline(always)]
-    unsafe fn run<S: Simd>(&self) {
-        // SAFETY: `dtype` says what `x` holds, and each tile fits in the run.
-        unsafe {
-            with_element!(self.x.dtype, E => match (self.pixels, self.channels / S::LANES) {
-                (4.., 2..) => self.tiles::<S, E, 4, 2>(),
-                (_, 4..) => self.tiles::<S, E, 1, 4>(),
-                _ => self.tiles::<S, E, 1, 1>(),
-            });
-        }
-    }
-}
-
-impl Run<'_> {
-    /// Covers the run with tiles of `PIXELS` pixels by `VECTORS` vectors of channels. A tile that would
-    /// stick out is moved back, and repeats some sums.
-    #[inline(always)]
-    #[allow(clippy::needless_range_loop, reason = "the indices also form addresses")]
-    unsafe fn tiles<S: Simd, E: Element, const PIXELS: usize, const VECTORS: usize>(&self) {
-        let Run { x, filter, taps, pixels, channels, to } = *self;
-        for block in 0..pixels.div_ceil(PIXELS) {
-            let first = (block * PIXELS).min(pixels - PIXELS);
-            for group in 0..channels.div_ceil(VECTORS * S::LANES) {
-                let channel = (group * VECTORS * S::LANES).min(channels - VECTORS * S::LANES);
-                let origin =
-                    x.data.cast::<E>().wrapping_offset(first as isize * x.row_stride).wrapping_add(channel);
-                // SAFETY: only taps inside the input are read, at channels that exist.
-                unsafe {
-                    let mut sums = [[S::splat(0.0); VECTORS]; PIXELS];
-                    for &[in_x, in_filter] in taps {
-                        for v in 0..VECTORS {
-                            let weight = S::load(filter.offset(in_filter).add(channel + v * S::LANES));
-                            for pixel in 0..PIXELS {
-                                let from = origin
-                                    .wrapping_offset(in_x + pixel as isize * x.row_stride)
-                                    .add(v * S::LANES);
-                                sums[pixel][v] = S::mul_add(E::load::<S>(from), weight, sums[pixel][v]);
-                            }
-                        }
-                    }
-                    for pixel in 0..PIXELS {
-                        for v in 0..VECTORS {
-                            S::store(
-                                to.add((first + pixel) * channels + channel + v * S::LANES),
-                                sums[pixel][v],
-                            );
-                        }
-                    }
-                }
-            }
-        }
-    }
 }

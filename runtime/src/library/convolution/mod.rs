@@ -4,6 +4,7 @@
 //! channel. One of three methods is chosen when the filter is packed.
 
 mod depthwise;
+mod depthwise_line;
 mod direct;
 mod window;
 mod winograd;

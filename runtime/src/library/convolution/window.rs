@@ -65,6 +65,19 @@ impl Window {
         source.first_tap.offset(offset).transposed()
     }
 
+    /// An output pixel's position along the last axis, and its patch.
+    pub(super) fn patch(&self, row: usize) -> (usize, Patch) {
+        let [z, y, x] = self.axes;
+        let (line, col) = (row / x.output, row % x.output);
+        let (plane, image) = (line / y.output, line / y.output / z.output);
+        let mut origin = image as isize;
+        let inside = [(z, plane % z.output), (y, line % y.output), (x, col)].map(|(axis, at)| {
+            origin = origin * axis.input as isize + axis.start(at);
+            axis.inside(at)
+        });
+        (col, Patch { origin, inside })
+    }
+
     /// Cuts `rows` into runs of pixels along the last axis whose windows meet the padding in the same
     /// way. Gives each run's length and its first patch; each next one is a stride further on.
     pub(super) fn runs(&self, rows: Range<usize>) -> impl Iterator<Item = (usize, Patch)> {
@@ -73,27 +86,21 @@ impl Window {
             if row == rows.end {
                 return None;
             }
-            let [z, y, x] = self.axes;
-            let (line, col) = (row / x.output, row % x.output);
-            let (plane, image) = (line / y.output, line / y.output / z.output);
-            let mut origin = image as isize;
-            let inside = [(z, plane % z.output), (y, line % y.output), (x, col)].map(|(axis, at)| {
-                origin = origin * axis.input as isize + axis.start(at);
-                axis.inside(at)
-            });
+            let (x, (col, patch)) = (self.axes[2], self.patch(row));
             let slack =
                 x.input as isize - 1 - x.start(col) - (x.taps.saturating_sub(1) * x.dilation) as isize;
             let alike = if x.start(col) >= 0 && slack >= 0 { slack as usize / x.stride + 1 } else { 1 };
             let len = alike.min(x.output - col).min(rows.end - row);
             row += len;
-            Some((len, Patch { origin, inside }))
+            Some((len, patch))
         })
     }
 }
 
 impl ConvAxis {
     /// The input under the first tap of an output.
-    fn start(&self, output: usize) -> isize {
+    #[inline(always)]
+    pub(super) fn start(&self, output: usize) -> isize {
         (output * self.stride) as isize - self.pad_before as isize
     }
 

@@ -2,7 +2,7 @@
 //!
 //! A task is some rows by some panels, over the whole depth. It takes the depth in blocks: a block
 //! of B stays in the second-level cache while the strips of A pass over it, and meanwhile the next
-//! block is prefetched. Each strip of the last block goes to the destination at once.
+//! block is prefetched. Each band of strips of the last block goes to the destination at once.
 
 mod plan;
 
@@ -14,9 +14,9 @@ use super::Library;
 use super::convert::Convert;
 use super::denormals::Flush;
 use super::integer::{SHIFTED_ZEROS, Shifts, Unshift};
-use super::operands::{Block, Destination, Matrix, piece};
+use super::operands::{Block, CACHED_ELEMENTS, Destination, Matrix, Onward, piece};
 use super::product::Product;
-use super::strip::{Format, Panels, STRIP_ROWS, Start, Strip};
+use super::strip::{Format, Panels, STRIP_ROWS, Start, Strips};
 use super::weights::{FillPanel, PackedWeights, pack_panel};
 
 /// `batches` products `[m, k] * [k, n]`, where `k` counts the steps of B's format.
@@ -129,15 +129,16 @@ struct Worker<'a> {
 
 impl Worker<'_> {
     unsafe fn run(&mut self, index: usize) {
-        let Plan { gemm, machine, depth_blocks, granule, tile_stride, .. } = *self.plan;
+        let Plan { gemm, machine, depth_blocks, granule, tile_stride, band_strips, written_cols, .. } =
+            *self.plan;
         let shifted = gemm.shifts != Shifts::default();
         let task = self.plan.task(index);
         let width = machine.panel_cols();
         let cols = task.panels.start * width..gemm.n.min(task.panels.end * width);
-        // Strips write whole panels of adjacent columns, so only those can go straight to memory.
+        // Strips write whole vectors or panels of adjacent columns, so only those can go straight to memory.
         let direct = match gemm.out {
             Destination::Memory { data, row_stride, col_stride: 1 }
-                if !shifted && cols.len().is_multiple_of(width) =>
+                if !shifted && cols.len().is_multiple_of(written_cols) =>
             {
                 let offset = task.place.out + task.rows.start as isize * row_stride + cols.start as isize;
                 Some((data.cast::<f32>().wrapping_offset(offset), row_stride))
@@ -164,18 +165,24 @@ impl Worker<'_> {
                 let last = block + 1 == depth_blocks;
                 if gemm.shifts.a {
                     let extra_row = Product { rows: 1, a: self.shifted_zeros, c: self.col_terms, ..product };
-                    self.run_strip(&task, &Strip::new(extra_row), last, self.shifted_zeros);
+                    self.run_strips(&task, &Strips::single(extra_row), last, self.shifted_zeros);
                 }
-                for (rows, mut strip) in product.strips(machine, self.plan.next_block(index, &task, &depth)) {
+                let next = self.plan.next_block(index, &task, &depth);
+                let most_strips = if last && direct.is_none() { band_strips } else { usize::MAX };
+                for (rows, mut strips) in product.bands(machine, next, most_strips) {
                     if depth_blocks == 1 && direct.is_none() {
-                        // No sums are carried over, so every strip can use the same few cache lines.
-                        strip.product.c = self.tile;
+                        // No sums are carried over, so every band can use the same few cache lines.
+                        strips.first.c = self.tile;
+                    }
+                    if last && gemm.batches * gemm.m * gemm.n > CACHED_ELEMENTS {
+                        strips.onward =
+                            gemm.out.onward(&task.place, task.rows.start + rows.start, cols.start);
                     }
                     let first_step = a.wrapping_offset(rows.start as isize * a_stride);
-                    self.run_strip(&task, &strip, last, first_step);
+                    self.run_strips(&task, &strips, last, first_step);
                     if last && shifted {
                         machine.run(&Unshift {
-                            sums: strip.product.c.cast(),
+                            sums: strips.first.c.cast(),
                             sums_stride: tile_stride,
                             rows: rows.len(),
                             cols: cols.len(),
@@ -186,7 +193,7 @@ impl Worker<'_> {
                     }
                     if last && direct.is_none() {
                         let rows = task.rows.start + rows.start..task.rows.start + rows.end;
-                        let tile = strip.product.c.cast_const().cast();
+                        let tile = strips.first.c.cast_const().cast();
                         let block = Block { rows, cols: cols.clone(), tile, tile_row_stride: tile_stride };
                         gemm.out.deliver(&task.place, block, self.scratch, &self.flush);
                     }
@@ -195,16 +202,17 @@ impl Worker<'_> {
         }
     }
 
-    /// Runs a strip and, after the last block, any extra steps. Its rows of A start at `first_step`.
+    /// Runs strips and, after the last block, any extra steps. Their rows of A start at `first_step`.
     #[inline]
-    unsafe fn run_strip(&self, task: &Task, strip: &Strip, last: bool, first_step: *const f32) {
+    unsafe fn run_strips(&self, task: &Task, strips: &Strips, last: bool, first_step: *const f32) {
         let Plan { gemm, machine, panels, .. } = *self.plan;
         // SAFETY: the caller's promise is passed on.
         unsafe {
-            machine.run(strip);
+            machine.run(strips);
             if last && let Weights::Packed(PackedWeights { remainders: Some(remainders), .. }) = gemm.b {
                 let first_panel = task.place.b as usize * panels + task.panels.start;
-                remainders.add_to(machine, &Product { a: first_step, ..strip.product }, first_panel);
+                let whole = Strips { first: Product { a: first_step, ..strips.first }, ..*strips };
+                (0..whole.count).for_each(|index| remainders.add_to(machine, &whole.nth(index), first_panel));
             }
         }
     }
@@ -232,7 +240,7 @@ impl Worker<'_> {
     }
 
     unsafe fn block_of_b(&mut self, task: &Task, depth: &Range<usize>, cols: &Range<usize>) -> Panels {
-        let (machine, count) = (self.plan.machine, task.panels.len());
+        let machine = self.plan.machine;
         let width = machine.panel_cols();
         // A row-major source is read a few rows at a time, right across the block.
         let slice_steps = if self.plan.gemm.b.is_row_major() { 8 } else { depth.len().max(1) };
@@ -250,7 +258,13 @@ impl Worker<'_> {
                     );
                 }
             }
-            Panels { data, format, count, step_bytes: step_bytes as isize, panel_bytes: panel_bytes as isize }
+            Panels {
+                data,
+                format,
+                cols: cols.len(),
+                step_bytes: step_bytes as isize,
+                panel_bytes: panel_bytes as isize,
+            }
         };
         match self.plan.gemm.b {
             Weights::Packed(weights) => {
@@ -267,7 +281,7 @@ impl Worker<'_> {
                     let data = b.offset(task.place.b).at(depth.start, cols.start).data;
                     let size = format.lane_bytes() as isize;
                     let (step_bytes, panel_bytes) = (b.row_stride * size, width as isize * size);
-                    return Panels { data, format, count, step_bytes, panel_bytes };
+                    return Panels { data, format, cols: cols.len(), step_bytes, panel_bytes };
                 }
                 lay_out(Format::F32, &|offset, depth, cols, to| {
                     let from = b.offset(offset as isize).at(depth.start, cols.start);
@@ -280,6 +294,22 @@ impl Worker<'_> {
 }
 
 impl Destination<'_> {
+    /// Where the sums go from this row and column on, which count from `place`, if they stay adjacent.
+    fn onward(&self, place: &Place, row: usize, col: usize) -> Option<Onward> {
+        let (first, row_stride) = match *self {
+            Destination::Memory { data, row_stride, col_stride: 1 } => {
+                (data.cast_const().wrapping_offset(4 * place.out), row_stride)
+            }
+            Destination::Epilogue { target: Some(target @ Matrix { col_stride: 1, .. }), .. }
+                if target.dtype.size_bytes() == 4 =>
+            {
+                (target.at(place.first_row, place.first_col).data, target.row_stride)
+            }
+            _ => return None,
+        };
+        Some(Onward { first, row_bytes: 4 * row_stride }.at(row, col))
+    }
+
     /// Hands over a finished block, whose rows and columns count from `place`.
     ///
     /// # Safety

@@ -20,6 +20,11 @@ const MAX_DEPTH: usize = 768;
 /// The most elements in a block of B. Two blocks, and what passes by, fit a cache of 512 KiB.
 /// Processors with wider vectors than AVX2 have larger caches, and get larger blocks.
 const BLOCK_ELEMENTS: usize = 48 * 768;
+/// The most sums that go to the destination together, unless one strip has more. They stay in the first cache.
+const BAND_SUMS: usize = 2048;
+/// With this many, a thread that has been slowed down holds up the others only briefly.
+const TASKS_PER_THREAD: usize = 16;
+const FEW_ROWS: usize = 4 * STRIP_ROWS;
 
 pub(super) struct Plan<'a> {
     pub gemm: &'a Gemm<'a>,
@@ -35,6 +40,10 @@ pub(super) struct Plan<'a> {
     /// The stride of the copy of A, if it cannot be read where it lies.
     pub copy_stride: Option<usize>,
     pub tile_stride: usize,
+    /// How many strips go to the destination together.
+    pub band_strips: usize,
+    /// Sums are written in multiples of this many columns.
+    pub written_cols: usize,
     /// The sizes of the buffers that each thread needs.
     pub buffers: Buffers<5>,
 }
@@ -77,8 +86,19 @@ impl<'a> Plan<'a> {
         let threads = library.threads_for(
             [m.max(8), k * format.words_per_step(), n].into_iter().fold(batches, usize::saturating_mul),
         );
+        // Small tasks cost little once there are strips enough to hide the prefetching of weights.
+        if threads > 1 && m > FEW_ROWS && matches!(gemm.b, Weights::Packed(_)) {
+            let wanted = (TASKS_PER_THREAD * threads).div_ceil(batches);
+            // Where the weights are the smallest operand, each thread keeps its rows from step to step.
+            if m >= k.min(n) && m >= FEW_ROWS * threads {
+                let more = wanted.div_ceil(2 * col_blocks).min(m / (2 * FEW_ROWS));
+                row_blocks = row_blocks.max(more).next_multiple_of(threads.div_ceil(batches));
+            } else if 2 * row_blocks * col_blocks < wanted {
+                col_blocks = col_blocks.max(wanted.div_ceil(row_blocks).min(groups));
+            }
+        }
         // Cut further until the threads get equal shares, or so many tasks that it matters little.
-        let uneven = |tasks: usize| !tasks.is_multiple_of(threads) && tasks < 16 * threads;
+        let uneven = |tasks: usize| !tasks.is_multiple_of(threads) && tasks < TASKS_PER_THREAD * threads;
         while uneven(batches * row_blocks * col_blocks) {
             let (rows, cols) = (m / (row_blocks + 1), groups / (col_blocks + 1) * group_cols);
             if cols > 0 && (2 * cols >= rows || m <= n) {
@@ -90,8 +110,9 @@ impl<'a> Plan<'a> {
             }
         }
         // A few panels may not share out evenly, where rows always do.
-        let is_lopsided = 8 * groups.div_ceil(col_blocks) * group * col_blocks > 9 * panels;
-        if is_lopsided && col_blocks > 1 && batches * row_blocks < threads && m >= 4 * STRIP_ROWS * threads {
+        let sharers = col_blocks.min(threads);
+        let is_lopsided = 8 * groups.next_multiple_of(sharers) * group > 9 * panels;
+        if is_lopsided && col_blocks > 1 && batches * row_blocks < threads && m >= FEW_ROWS * threads {
             (row_blocks, col_blocks) = (threads, fewest_col_blocks);
         }
 
@@ -119,6 +140,8 @@ impl<'a> Plan<'a> {
             granule,
             copy_stride,
             tile_stride,
+            band_strips: (BAND_SUMS / (STRIP_ROWS * cols)).max(1),
+            written_cols: format.written_cols(machine.lanes()),
             buffers,
         }
     }

@@ -135,6 +135,35 @@ macro_rules! with_element {
 }
 pub(super) use with_element;
 
+/// A loop of constant length, written out. Left to itself, the compiler may keep a loop with a large
+/// body, and then holds the sums in memory so as to index them.
+macro_rules! unrolled {
+    ($counter:ident < $end:expr => $body:block) => {
+        unrolled!($counter < $end => $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18)
+    };
+    ($counter:ident < $end:expr => $body:block, $($index:literal)*) => {
+        const { assert!($end <= [$($index),*].len()) };
+        $(if const { $index < $end } {
+            let $counter: usize = const { if $index < $end { $index } else { 0 } };
+            $body
+        })*
+    };
+}
+pub(super) use unrolled;
+
+/// `value`, which the compiler must take as new. It then neither works ahead on it, nor runs out of
+/// registers for having done so.
+#[inline(always)]
+#[allow(unused_mut, reason = "on other processors")]
+pub(super) fn opaque(mut value: usize) -> usize {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(reg) value, options(nomem, nostack, preserves_flags));
+    }
+    value
+}
+
 /// An instruction set that this processor has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Machine(Kind);

@@ -136,3 +136,19 @@ fn each_method_is_chosen_where_it_wins() {
         assert_eq!(check_case(&case, &mut random), [method], "{case:?}");
     }
 }
+
+#[test]
+fn depthwise_lines_of_every_kind() {
+    let mut random = Random(9);
+    for (taps, stride, dilation) in
+        [(3, 1, 1), (3, 2, 1), (5, 1, 1), (5, 2, 1), (7, 1, 1), (7, 2, 1), (3, 1, 3)]
+    {
+        // Tiles that meet both borders, one, and none; and an image that is shared out by channels.
+        for (size, groups, pad) in [([3, 4], 16, 9), ([5, 45], 21, taps / 2), ([7, 7], 530, taps / 2)] {
+            let axes = size.map(|size| axis(size, taps, stride, dilation, [pad; 2])).to_vec();
+            let (dtypes, rounding) = ([DType::F32; 2], Some(Rounding::SumOfProducts));
+            let case = Case { images: 2, axes, channels: [1, 1], groups, dtypes, rounding };
+            assert_eq!(check_case(&case, &mut random), ["depthwise"], "{case:?}");
+        }
+    }
+}

@@ -103,9 +103,19 @@ fn every_tile_shape_in_every_format() {
 }
 
 #[test]
+fn last_panels_of_every_width() {
+    let mut random = Random(10);
+    for (m, n) in [1, 2, 5, 131].into_iter().flat_map(|m| (4..=144).step_by(4).map(move |n| (m, n))) {
+        for out in [None, Some(Layout::Rows)] {
+            check_case(Case { mkn: [m, 3, n], out, ..PLAIN }, &mut random);
+        }
+    }
+}
+
+#[test]
 fn sizes_that_span_several_blocks() {
     let mut random = Random(2);
-    for mkn in [[600, 20, 40], [14, 1700, 130], [1, 900, 700], [30, 9, 1100]] {
+    for mkn in [[600, 20, 40], [14, 1700, 130], [1, 900, 700], [30, 9, 1100], [700, 4, 400]] {
         for (packed, out) in [(true, None), (true, Some(Layout::Rows)), (false, Some(Layout::Rows))] {
             let b = (random.pick(&FLOATS), random.pick(&[Layout::Rows, Layout::Columns]));
             check_case(Case { mkn, packed, out, b, ..PLAIN }, &mut random);
@@ -164,7 +174,11 @@ fn the_callers_code_keeps_its_subnormals() {
     let halve = || std::hint::black_box(f32::MIN_POSITIVE) / 2.0;
     let one = Data::new(DType::F32, &[1.0]);
     let (a, b) = (one.matrix([1, 1]), Rhs::Strided(one.matrix([1, 1])));
-    let out = Destination::Epilogue { scratch_bytes: 0, run: &|_, _| assert_ne!(halve().to_bits(), 0) };
+    let out = Destination::Epilogue {
+        scratch_bytes: 0,
+        target: None,
+        run: &|_, _| assert_ne!(halve().to_bits(), 0),
+    };
     // SAFETY: both operands have their one element.
     unsafe { LIBRARIES[0][0].matmul(&Matmul { batch: &[], m: 1, k: 1, n: 1, a, b, out }) };
     assert_ne!(halve().to_bits(), 0);

@@ -127,7 +127,7 @@ fn through_epilogue(rows: usize, cols: usize, call: impl FnOnce(Destination<'_>)
             }
         }
     };
-    call(Destination::Epilogue { scratch_bytes: 100, run: &run });
+    call(Destination::Epilogue { scratch_bytes: 100, target: None, run: &run });
     out.into_inner().unwrap().into_iter().map(|value| value.expect("an element never came")).collect()
 }
 
