@@ -184,8 +184,8 @@ impl<'g> Network<'g> {
             g.update_state(state, next);
             self.cache.expand(next.slice(1, 0, Dim::named(PAST) + tokens))
         });
-        let scale = (head_size as f64).sqrt().recip().into();
-        let spec = AttentionSpec { scale, causal: true, zero_nan_rows: false };
+        let scale = (head_size as f64).sqrt().recip();
+        let spec = AttentionSpec::new(scale).causal(true);
         let mixed = self.cache.pad(q).transpose(0, 1).attention(keys, values, None, spec);
         mixed.slice(2, 0, head_size).transpose(0, 1).reshape(dims![tokens, heads * head_size])
     }

@@ -202,13 +202,39 @@ pub struct ConvSpec {
 
 /// The attributes of [`Op::Attention`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
 pub struct AttentionSpec {
     /// The factor on the scores, before the mask is added.
     pub scale: Real,
-    /// Whether query `i` sees only the keys up to `i + lk - lq`. Other keys and values are not read.
+    /// Whether query `i` sees only the keys up to `i + lk - lq`. Compiled code may still weight a
+    /// hidden value by 0, which gives NaN if that value is not finite.
     pub causal: bool,
     /// Whether a row whose softmax is NaN, such as a fully masked one, gets weights of 0.
     pub zero_nan_rows: bool,
+    /// Whether a mask that is not 0 takes the place of the score, instead of being added to it.
+    pub mask_fills: bool,
+}
+
+impl AttentionSpec {
+    /// Attention with this factor on the scores, and every other attribute off.
+    pub fn new(scale: f64) -> AttentionSpec {
+        AttentionSpec { scale: scale.into(), causal: false, zero_nan_rows: false, mask_fills: false }
+    }
+
+    /// Sets [`causal`](field@Self::causal).
+    pub fn causal(self, causal: bool) -> AttentionSpec {
+        AttentionSpec { causal, ..self }
+    }
+
+    /// Sets [`zero_nan_rows`](field@Self::zero_nan_rows).
+    pub fn zero_nan_rows(self, zero_nan_rows: bool) -> AttentionSpec {
+        AttentionSpec { zero_nan_rows, ..self }
+    }
+
+    /// Sets [`mask_fills`](field@Self::mask_fills).
+    pub fn mask_fills(self, mask_fills: bool) -> AttentionSpec {
+        AttentionSpec { mask_fills, ..self }
+    }
 }
 
 /// The attributes of [`Op::If`]. Both regions take every captured value, and see the outer dims.

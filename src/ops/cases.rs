@@ -74,7 +74,7 @@ const OTHERS: &[(&str, Domain, &[&str])] = &[
     ("addmm", Domain::Float, &["addmm(bias, x, w)", "addmm(column, x, w, 0.8, 0.2)", "addmm(bias, x, w, beta = 0)"]),
     ("baddbmm", Domain::Float, &["baddbmm(column, batch, other_batch, 0.8, 0.2)", "baddbmm(column, batch, other_batch, beta = 0)"]),
     ("conv", Domain::Number, &["conv(image, filters, before = [1, 1], after = [1, 1])", "conv(image, depthwise, [1, 2], [2, 1], [1, 0], [0, 1], groups = 4)"]),
-    ("attention", Domain::Float, &["attention(q, k, v)", "attention(q, k, v, x, zero_nan_rows = true)", "attention(q, k, v, causal = true)"]),
+    ("attention", Domain::Float, &["attention(q, k, v)", "attention(q, k, v, x, zero_nan_rows = true)", "attention(q, k, v, causal = true)", "attention(q, k, v, x, causal = true)", "attention(q, k, v, minimum(x, 0), mask_fills = true)"]),
 ];
 
 /// Further cases, each on one dtype.

@@ -73,7 +73,7 @@ fn attention_on_narrow_keys_needs_no_workspace_for_them() {
             let q = g.input("q", DType::F32, dims![4, "queries", 64]);
             let [k, v] = [("k", &k), ("v", &v)]
                 .map(|(name, rows)| expand(g.input(name, rows.dtype(), dims![2, "keys", rows.shape()[2]])));
-            let spec = AttentionSpec { scale: 0.125.into(), causal: true, zero_nan_rows: false };
+            let spec = AttentionSpec::new(0.125).causal(true);
             g.output("y", q.attention(k, v, None, spec));
         })
         .unwrap();

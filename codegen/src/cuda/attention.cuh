@@ -23,7 +23,7 @@ struct Softmax {
   }
 };
 
-template <class T, class Key, class Value, int DEPTH, int WIDTH, bool MASKED, bool CAUSAL, bool ZERO_NAN_ROWS> struct Head {
+template <class T, class Key, class Value, int DEPTH, int WIDTH, bool MASKED, bool CAUSAL, bool ZERO_NAN_ROWS, bool FILLS> struct Head {
   i64 queries, keys;
   f32 scale;
   Matrix<T> out;
@@ -46,7 +46,7 @@ template <class T, class Key, class Value, int DEPTH, int WIDTH, bool MASKED, bo
 
   // A NaN or an infinite score spoils the sums by itself. Where that must give zeros, it is kept out of them.
   INLINE f32 score(f32 product, f32 added, bool is_visible, Softmax& row) const {
-    const f32 sum = !is_visible ? -INFINITE : MASKED ? fmaf(product, scale, added) : product * scale;
+    const f32 sum = !is_visible ? -INFINITE : FILLS && added != 0 ? added : MASKED ? fmaf(product, scale, added) : product * scale;
     if (!ZERO_NAN_ROWS) return sum;
     row.is_nan |= !(sum < INFINITE);
     return sum < INFINITE ? sum : -INFINITE;

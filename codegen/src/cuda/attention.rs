@@ -69,12 +69,13 @@ pub(super) fn call(call: &AttentionCall, schedule: &Schedule) -> Option<Call> {
     };
     let scale = scalar::constant(Scalar::from_f64(DType::F32, spec.scale.get()));
     text += &format!(
-        "  const Head<{dtype}, {}, {}, {depth}, {width}, {}, {}, {}> head{{\n",
+        "  const Head<{dtype}, {}, {}, {depth}, {width}, {}, {}, {}, {}> head{{\n",
         element(k),
         element(v),
         mask.is_some(),
         spec.causal,
-        spec.zero_nan_rows
+        spec.zero_nan_rows,
+        spec.mask_fills
     );
     text += &format!("      {}, {}, {scale},\n", sizes.of(queries), sizes.of(keys));
     text += &operands.iter().enumerate().map(rows).collect::<String>();

@@ -61,6 +61,6 @@ fn attention<'g>(c: &Call<'g>) -> Expr<'g> {
     let [sequences, queries, heads, _] = c.shape;
     let [keys, values] = [1, 2].map(|position| spread(c.x(position), 0, sequences));
     let mask = c.optional(3).map(|mask| fit_mask(mask, [sequences, heads, queries, keys.dim(2)]));
-    let spec = AttentionSpec { scale: c.params.float(0).into(), causal: false, zero_nan_rows: true };
+    let spec = AttentionSpec::new(c.params.float(0)).zero_nan_rows(true);
     c.x(0).attention(keys, values, mask, spec).transpose(1, 2)
 }

@@ -157,7 +157,8 @@ pub(super) fn attention(operands: &[&Tensor], spec: AttentionSpec, shape: &[usiz
         let score = |key: usize| {
             let product = dot(&q[row * depth..][..depth], &k[(first_key + key) * depth..][..depth]);
             let bias = mask.map_or(0.0, |mask| mask.at(row * keys + key).to_f64());
-            (spec.scale.get() * product + bias).narrow(dtype.widened()).to_f64()
+            let scaled = if spec.mask_fills && bias != 0.0 { 0.0 } else { spec.scale.get() * product };
+            (scaled + bias).narrow(dtype.widened()).to_f64()
         };
         let mut weights: Vec<f64> = (0..seen).map(score).collect();
         rows::softmax(&mut weights);

@@ -85,6 +85,10 @@ fn ops_give_the_values_that_their_definitions_state() {
         ("rms_norm(f32([1, 7]), epsilon = 0)", "f32([0.2, 1.4])"),
         ("attention(f32([[[0], [0]]]), [[[1], [2]]], [[[2], [4]]], causal = true)", "f32([[[2], [3]]])"),
         ("attention(f32([[[1]], [[1]]]), [[[1], [2]]], [[[2], [4]]], -1e30)", "f32([[[3]], [[3]]])"),
+        (
+            "attention(f32([[[1]]]), [[[nan], [2]]], [[[2], [4]]], [2, 0], scale = 1, mask_fills = true)",
+            "f32([[[3]]])",
+        ),
         ("attention(f32([[[1]]]), [[[1], [2]]], [[[2], [4]]], -inf, zero_nan_rows = true)", "f32([[[0]]])"),
     ];
     for (expression, value) in cases {

@@ -66,6 +66,7 @@ pub(super) const STEPS: Steps = &[
         "attention(x, keys, values, scale = alpha, causal = keep)",
         "attention(x, keys, values, mask, scale = 0.5, zero_nan_rows = keep)",
         "softmax(x @ transpose(keys) * 0.25 + mask) @ values",
+        "softmax(select(mask < 0, -10000, x @ transpose(keys))) @ values",
     ]),
     (2, &[
         "exp(x - max(x, [axis])) / sum(exp(x - max(x, [axis])), [axis])",

@@ -84,7 +84,11 @@ impl Schedule {
             }
             Action::Attention(call) => {
                 let operands = list([&call.q, &call.k, &call.v].into_iter().chain(&call.mask));
-                let flags = [(call.spec.causal, ", causal"), (call.spec.zero_nan_rows, ", zero_nan_rows")];
+                let flags = [
+                    (call.spec.causal, ", causal"),
+                    (call.spec.zero_nan_rows, ", zero_nan_rows"),
+                    (call.spec.mask_fills, ", mask_fills"),
+                ];
                 let flags: String =
                     flags.iter().filter(|(is_set, _)| *is_set).map(|(_, flag)| *flag).collect();
                 format!("attention({operands}, scale = {}{flags})", call.spec.scale)

@@ -56,7 +56,8 @@ pub fn describe(op: &Op, source: Option<&Type>) -> Option<Described> {
             vec![Datum::Float(*alpha), Datum::Float(*beta)]
         }
         Op::Attention(spec) => {
-            vec![Datum::Float(spec.scale), Datum::Bool(spec.causal), Datum::Bool(spec.zero_nan_rows)]
+            let flags = [spec.causal, spec.zero_nan_rows, spec.mask_fills].map(Datum::Bool);
+            [Datum::Float(spec.scale)].into_iter().chain(flags).collect()
         }
         Op::Conv(spec) => {
             let fields: [fn(&Slide) -> Datum; 4] =

@@ -210,7 +210,7 @@ fn products() -> Vec<Function> {
     let (steps, widths) = (|name| may(name, Kind::Counts), |name| may(name, Kind::Sizes));
     let slides =
         [steps("strides"), steps("dilations"), widths("before"), widths("after"), count("groups"), out()];
-    let spec = [may("scale", Kind::Real), flag("causal"), flag("zero_nan_rows")];
+    let spec = [may("scale", Kind::Real), flag("causal"), flag("zero_nan_rows"), flag("mask_fills")];
     vec![
         row("matmul", &["a", "b"], &[out()], |c| c.x[0].matmul_to(c.x[1], c.dtype(0))),
         row("bmm", &["a", "b"], &[out()], |c| c.x[0].matmul_to(c.x[1], c.dtype(0))),
@@ -253,7 +253,7 @@ fn attention<'g>(c: &Call<'_, 'g>) -> Expr<'g> {
         Some(depth) => 1.0 / (depth as f64).sqrt(),
         None => return c.g.fail("`attention` needs `scale` when the number of features is symbolic"),
     };
-    let spec = AttentionSpec { scale: scale.into(), causal: c.flag(1), zero_nan_rows: c.flag(2) };
+    let spec = AttentionSpec::new(scale).causal(c.flag(1)).zero_nan_rows(c.flag(2)).mask_fills(c.flag(3));
     c.x[0].attention(c.x[1], c.x[2], c.x.get(3).copied(), spec)
 }
 

@@ -54,7 +54,7 @@ impl<'g> Attend<'g> {
             self.k,
             self.v,
             mask,
-            AttentionSpec { scale: self.scale.into(), causal, zero_nan_rows: mask.is_some() },
+            AttentionSpec::new(self.scale).causal(causal).zero_nan_rows(mask.is_some()),
         )
     }
 

@@ -53,7 +53,7 @@ impl<'g> Decomposer<'g, '_> {
         let mut scores =
             self.apply(matmul.clone(), &[q, for_each_head(k).transpose(-1, -2)]) * spec.scale.get();
         if let Some(mask) = mask {
-            scores = scores + mask;
+            scores = if spec.mask_fills { mask.eq(0.0).select(scores, mask) } else { scores + mask };
         }
         if spec.causal {
             let visible = self.g.iota(keys).le(self.g.iota(queries).unsqueeze(1) + (keys - queries));

@@ -89,7 +89,7 @@ fn attention_reads_and_writes_heads_in_place() {
         let packed = input(g, &dims!["b", "n", 32]).matmul(weight(g, &[32, 96]));
         let [q, k, v] = [0, 32, 64]
             .map(|start| packed.slice(-1, start, 32).reshape(dims!["b", "n", 4, 8]).transpose(1, 2));
-        let spec = tensmith_ir::AttentionSpec { scale: 0.5.into(), causal: false, zero_nan_rows: false };
+        let spec = tensmith_ir::AttentionSpec::new(0.5);
         vec![
             q.attention(k, v, None, spec)
                 .transpose(1, 2)

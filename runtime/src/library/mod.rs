@@ -30,7 +30,7 @@ use std::sync::Arc;
 
 use tensmith_ir::{DType, Isa};
 
-pub use attention::{Attention, Heads, NanRows, Visibility};
+pub use attention::{Attention, Heads, Masking, NanRows, Visibility};
 pub use ceilings::Ceilings;
 pub use convolution::{ConvAxis, ConvShape, Convolution, Filter, FilterSource, PackedFilter, Rounding};
 pub use isa::{host_isa, host_supports};

@@ -33,7 +33,7 @@ pub(super) fn layer() -> Graph {
     graph(|g| {
         let x = g.input("x", F32, dims![1, "n", 32]);
         let q = (x.matmul(weight(g, F32, &[32, 32]) * 0.1) + weight(g, F32, &[32])).gelu();
-        let spec = AttentionSpec { scale: 0.1.into(), causal: true, zero_nan_rows: false };
+        let spec = AttentionSpec::new(0.1).causal(true);
         vec![(q.attention(x, x, None, spec) + x).layer_norm(-1, 1e-5).matmul(weight(g, F32, &[32, 8]))]
     })
 }

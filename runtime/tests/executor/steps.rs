@@ -48,7 +48,7 @@ fn attention_agrees_in_each_float_type() {
         check(|g| {
             let [q, k, v] = [("q", 4), ("k", 2), ("v", 2)]
                 .map(|(name, heads)| g.input(name, dtype, dims![2, "n", heads, 16]).transpose(1, 2));
-            let spec = AttentionSpec { scale: 0.25.into(), causal, zero_nan_rows: false };
+            let spec = AttentionSpec::new(0.25).causal(causal);
             vec![q.attention(k, v, Some(g.input("mask", dtype, dims![2, 1, 1, "n"])), spec).transpose(1, 2)]
         });
     }

@@ -69,6 +69,27 @@ pub(super) const PROGRAMS: &[(&str, &str, &str)] = &[
         "attention",
     ),
     (
+        "attention whose scores are overwritten",
+        "fn main(q: f32[b, 2, n, 8], k: f32[b, 2, n, 8], v: f32[b, 2, n, 8], keep: bool[b, 1, n, n]) {
+           return softmax(select(keep, q @ transpose(k) * 0.35, -inf)) @ v
+         }",
+        "select attention",
+    ),
+    (
+        "the same, where the mask marks what is dropped",
+        "fn main(q: f32[b, 2, n, 8], k: f32[b, 2, n, 8], v: f32[b, 2, n, 8], drop: bool[b, 1, 1, n]) {
+           return softmax(select(drop, -1e9, q @ transpose(k) / sqrt(8.0))) @ v
+         }",
+        "select attention",
+    ),
+    (
+        "attention in shifted windows",
+        "fn main(q: f32[4, 2, 9, 8], k: f32[4, 2, 9, 8], v: f32[4, 2, 9, 8]) {
+           return softmax(q @ transpose(k) + weight(f32[2, 9, 9], 1) + weight(f32[4, 1, 9, 9], 2)) @ v
+         }",
+        "attention",
+    ),
+    (
         "rotary embedding",
         "fn main(x: f32[n, 8], c: f32[n, 8], s: f32[n, 8]) {
            return x * c + concat(-slice(x, 1, 4, 4), slice(x, 1, 0, 4), axis = 1) * s

@@ -8,7 +8,7 @@ use tensmith_ir::{AttentionSpec, DType, Schedule, View};
 use super::matrix;
 use crate::device::frame::Strided;
 use crate::device::{Frame, Sizes};
-use crate::library::{Attention, BatchAxis, Heads, Library, NanRows, Visibility};
+use crate::library::{Attention, BatchAxis, Heads, Library, Masking, NanRows, Visibility};
 
 pub(super) struct AttentionStep {
     q: Strided,
@@ -84,6 +84,7 @@ impl AttentionStep {
             k,
             v,
             mask,
+            masking: if spec.mask_fills { Masking::Fill } else { Masking::Add },
             out,
             scale,
             visibility,

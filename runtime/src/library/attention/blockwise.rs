@@ -6,23 +6,23 @@
 //!
 //! Invariant: the borders of key blocks and query groups depend on the shape alone.
 
+use std::cell::LazyCell;
 use std::ops::Range;
 
 use tensmith_ir::DType;
 
-use super::exp::exp;
+use super::masks::{self, Fill, SumOfSquares};
 use super::rows::widen;
-use super::{Attention, Head, LOWEST};
+use super::softmax::{Ahead, GROUP_PANELS, Normalize, Softmax};
+use super::{Attention, Head, LOWEST, Masking};
 use crate::library::Library;
 use crate::library::convert::Convert;
 use crate::library::denormals::Flush;
 use crate::library::operands::{Buffers, Matrix, padded_stride, piece};
 use crate::library::product::Product;
-use crate::library::simd::{Machine, Routine, Simd};
+use crate::library::simd::Machine;
 use crate::library::strip::{Format, Panels, Start};
 
-/// The panels in a group of queries.
-const GROUP_PANELS: usize = 2;
 /// The most scores in a block, so that they stay in the first-level cache.
 const BLOCK_SCORES: usize = 4096;
 /// The most queries in a task. They share the work of copying each block of keys and values.
@@ -157,10 +157,13 @@ impl Task<'_> {
                 widen(self.machine, self.head.k.at(keys.start, 0), [count, d], self.k);
                 let (head, key) = if keys.end < lk { (&self.head, keys.end) } else { (next, 0) };
                 let ahead = [(head.k, d), (head.v, dv)].map(|(rows, cols)| Ahead::new(rows.at(key, 0), cols));
+                let key_norm = LazyCell::new(|| {
+                    self.norm(self.k, [count, d], d) + 0.0 * self.norm(self.v, [dv, count], self.v_stride)
+                });
                 for (first, queries) in self.groups() {
                     let keys = seen_by(queries.end - 1);
                     if !keys.is_empty() {
-                        self.fold_in(first, queries, keys, ahead);
+                        self.fold_in(first, queries, keys, &key_norm, ahead);
                     }
                 }
             }
@@ -179,43 +182,82 @@ impl Task<'_> {
         unsafe { self.machine.run(&Convert { from, rows, cols, to, to_stride: to_stride as isize }) }
     }
 
-    /// Adds the block's first `keys` to one group's running result.
-    unsafe fn fold_in(&self, first: usize, queries: Range<usize>, keys: Range<usize>, ahead: [Ahead; 2]) {
-        let (Attention { d, dv, .. }, &Task { machine, width, scores, .. }) = (*self.call, self);
+    /// Sets to `-inf` the elements of a block `[keys][width]` whose key the query does not see.
+    unsafe fn hide(&self, block: *mut f32, queries: &Range<usize>, keys: &Range<usize>) {
+        for key in self.call.keys_seen(queries.start).max(keys.start)..keys.end {
+            let hidden_from = key + self.call.lq - self.call.lk - queries.start;
+            // SAFETY: the group's last query sees every key of the block, so these lanes are the group's.
+            unsafe {
+                std::slice::from_raw_parts_mut(block.add((key - keys.start) * self.width), hidden_from)
+            }
+            .fill(f32::NEG_INFINITY);
+        }
+    }
+
+    /// The block's mask for one group, as `[keys][width]`.
+    unsafe fn mask(&self, first: usize, queries: &Range<usize>, keys: &Range<usize>) -> Option<*const f32> {
+        let from = self.head.mask?.at(queries.start, keys.start).transposed();
+        // SAFETY: the buffer has the size that `mask_copy` says.
+        unsafe {
+            let to = match self.mask_copy {
+                MaskCopy::OneBlock => self.mask,
+                _ => self.mask.add(first * self.call.lk + keys.start * self.width),
+            };
+            if self.mask_copy != MaskCopy::Kept {
+                self.convert(from, [keys.len(), queries.len()], to, self.width);
+                self.hide(to, queries, keys);
+            }
+            Some(to)
+        }
+    }
+
+    /// The length of a matrix in a buffer, taken as one vector.
+    unsafe fn norm(&self, first: *const f32, shape: [usize; 2], stride: usize) -> f64 {
+        let mut sum = 0.0;
+        // SAFETY: the caller names a part of a buffer that has been written.
+        unsafe { self.machine.run(&SumOfSquares { first, shape, stride, result: &raw mut sum }) };
+        // Squares that underflow are lost, and come to less than this.
+        (f64::from(sum) + 1e-20).sqrt()
+    }
+
+    /// Adds the block's first `keys` to one group's running result. `key_norm` is that of the whole
+    /// block, or NaN if a value in it is not finite.
+    unsafe fn fold_in(
+        &self,
+        first: usize,
+        queries: Range<usize>,
+        mut keys: Range<usize>,
+        key_norm: &LazyCell<f64, impl FnOnce() -> f64>,
+        ahead: [Ahead; 2],
+    ) {
+        let (Attention { d, dv, masking, .. }, &Task { machine, width, scores, .. }) = (*self.call, self);
         let panels = queries.len().div_ceil(machine.panel_cols());
         let product = |[rows, depth]: [usize; 2], a, a_stride: usize, b: *mut f32, c, start| {
             let (step_bytes, panel_bytes) = (4 * width as isize, 4 * machine.panel_cols() as isize);
-            let b = Panels {
-                data: b.cast(),
-                format: Format::F32,
-                cols: panels * machine.panel_cols(),
-                step_bytes,
-                panel_bytes,
-            };
+            let b =
+                Panels { data: b.cast(), format: Format::F32, cols: queries.len(), step_bytes, panel_bytes };
             Product { rows, depth, a, a_stride: a_stride as isize, b, c, c_stride: width as isize, start }
         };
         let start = if keys.start == 0 { Start::Zero } else { Start::Sums };
         // SAFETY: every size here is one that the fields describe.
         unsafe {
-            product([keys.len(), d], self.k, d, self.q.add(first * d), scores, Start::Zero)
-                .run(machine, None);
-            let seen_by_all = self.call.keys_seen(queries.start);
-            for key in seen_by_all.max(keys.start)..keys.end {
-                let hidden_from = key + self.call.lq - self.call.lk - queries.start;
-                std::slice::from_raw_parts_mut(scores.add((key - keys.start) * width), hidden_from)
-                    .fill(f32::NEG_INFINITY);
-            }
-            let mask = self.head.mask.map(|mask| {
-                let from = mask.at(queries.start, keys.start).transposed();
-                let to = match self.mask_copy {
-                    MaskCopy::OneBlock => self.mask,
-                    _ => self.mask.add(first * self.call.lk + keys.start * width),
-                };
-                if self.mask_copy != MaskCopy::Kept {
-                    self.convert(from, [keys.len(), queries.len()], to, width);
+            let (q, mut mask) = (self.q.add(first * d), self.mask(first, &queries, &keys));
+            if let Some(mask) = mask {
+                let block = masks::Block { mask, keys: keys.len(), queries: queries.len(), width };
+                let greatest = std::slice::from_raw_parts(self.max.add(first), queries.len());
+                let count =
+                    block.keys_that_count(greatest, || self.norm(q, [d, queries.len()], width) * **key_norm);
+                // The first block also starts the sums.
+                keys.end = (keys.start + count).max(1);
+                if keys.is_empty() {
+                    return;
                 }
-                to.cast_const()
-            });
+            }
+            product([keys.len(), d], self.k, d, q, scores, Start::Zero).run(machine, None);
+            self.hide(scores, &queries, &keys);
+            if let Some(mask) = mask.take_if(|_| masking == Masking::Fill) {
+                machine.run(&Fill { mask, scores, len: keys.len() * width });
+            }
             let (max, sum, out) = (self.max.add(first), self.sum.add(first), self.out.add(first * dv));
             let first_panel = first / machine.panel_cols();
             let out_rows = if start == Start::Zero { 0 } else { dv };
@@ -257,114 +299,6 @@ impl Task<'_> {
                             first_nan_row = Some(query);
                         }
                     }
-                }
-            }
-        }
-    }
-}
-
-/// Turns a block of scores into weights, and rescales the running result to the new maximum.
-struct Softmax {
-    keys: usize,
-    panels: usize,
-    scores: *mut f32,
-    mask: Option<*const f32>,
-    max: *mut f32,
-    sum: *mut f32,
-    out: *mut f32,
-    out_rows: usize,
-    /// The next block's keys and values. The task's `n`th panel fetches the `n`th line of each row.
-    ahead: [Ahead; 2],
-    first_panel: usize,
-}
-
-/// Rows to prefetch. They lie too far apart for the processor to foresee.
-#[derive(Clone, Copy)]
-struct Ahead {
-    first: *const u8,
-    row_bytes: usize,
-    stride_bytes: isize,
-}
-
-impl Ahead {
-    fn new(rows: Matrix, cols: usize) -> Ahead {
-        let size = rows.dtype.size_bytes();
-        Ahead { first: rows.data, row_bytes: cols * size, stride_bytes: rows.row_stride * size as isize }
-    }
-
-    #[inline(always)]
-    fn line(&self, row: usize, line: usize) -> *const u8 {
-        let byte = (64 * line).min(self.row_bytes.saturating_sub(1));
-        self.first.wrapping_add(byte).wrapping_offset(row as isize * self.stride_bytes)
-    }
-}
-
-#[allow(clippy::needless_range_loop, reason = "the indices also form addresses")]
-impl Routine for Softmax {
-    #[inline(always)]
-    unsafe fn run<S: Simd>(&self) {
-        let Softmax { keys, panels, scores, mask, out, out_rows, ahead, first_panel, .. } = *self;
-        let width = GROUP_PANELS * 2 * S::LANES;
-        for panel in 0..panels {
-            let lanes = [2 * panel * S::LANES, (2 * panel + 1) * S::LANES];
-            // SAFETY: each buffer has `width` lanes a row, and as many rows as are visited.
-            unsafe {
-                let old_max = [S::load(self.max.add(lanes[0])), S::load(self.max.add(lanes[1]))];
-                let mut max = old_max;
-                for key in 0..keys {
-                    for v in 0..2 {
-                        let at = key * width + lanes[v];
-                        let mut score = S::load(scores.add(at));
-                        if let Some(mask) = mask {
-                            score = S::add(score, S::load(mask.add(at)));
-                            S::store(scores.add(at), score);
-                        }
-                        max[v] = S::max(max[v], score);
-                    }
-                }
-                let mut sum = [S::splat(0.0); 2];
-                for key in 0..keys {
-                    S::prefetch(ahead[0].line(key, first_panel + panel));
-                    S::prefetch(ahead[1].line(key, first_panel + panel));
-                    for v in 0..2 {
-                        let score = scores.add(key * width + lanes[v]);
-                        let weight = exp::<S>(S::sub(S::load(score), max[v]));
-                        S::store(score, weight);
-                        sum[v] = S::add(sum[v], weight);
-                    }
-                }
-                for v in 0..2 {
-                    let (shrink, old_sum) = (exp::<S>(S::sub(old_max[v], max[v])), self.sum.add(lanes[v]));
-                    S::store(self.max.add(lanes[v]), max[v]);
-                    S::store(old_sum, S::mul_add(S::load(old_sum), shrink, sum[v]));
-                    for row in 0..out_rows {
-                        let out = out.add(row * width + lanes[v]);
-                        S::store(out, S::mul(S::load(out), shrink));
-                    }
-                }
-            }
-        }
-    }
-}
-
-/// Divides each lane of a group's `rows` rows by its sum.
-struct Normalize {
-    out: *mut f32,
-    rows: usize,
-    sums: *const f32,
-}
-
-impl Routine for Normalize {
-    #[inline(always)]
-    unsafe fn run<S: Simd>(&self) {
-        let Normalize { out, rows, sums } = *self;
-        for vector in 0..2 * GROUP_PANELS {
-            // SAFETY: a group has that many vectors in each row, and in its sums.
-            unsafe {
-                let factor = S::div(S::splat(1.0), S::load(sums.add(vector * S::LANES)));
-                for row in 0..rows {
-                    let out = out.add((row * 2 * GROUP_PANELS + vector) * S::LANES);
-                    S::store(out, S::mul(S::load(out), factor));
                 }
             }
         }

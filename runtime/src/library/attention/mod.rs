@@ -2,8 +2,10 @@
 
 mod blockwise;
 mod exp;
+mod masks;
 mod one_query;
 mod rows;
+mod softmax;
 
 use tensmith_ir::DType;
 
@@ -34,8 +36,10 @@ pub struct Attention<'a> {
     pub k: Heads,
     /// `[lk, dv]` a head, in any of the forms of `k`.
     pub v: Heads,
-    /// `[lq, lk]` a head, added to the scaled scores: f32, f16 or bf16.
+    /// `[lq, lk]` a head: f32, f16 or bf16.
     pub mask: Option<Heads>,
+    /// What the mask does to the scaled scores.
+    pub masking: Masking,
     /// `[lq, dv]` a head, which the call writes: f32, with a column stride of 1.
     pub out: Heads,
     /// The factor on each score.
@@ -55,12 +59,28 @@ pub struct Heads {
     pub head_stride: isize,
 }
 
+/// What a mask does to a score.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Masking {
+    /// It is added.
+    Add,
+    /// It takes the score's place, unless it is 0.
+    Fill,
+}
+
+impl Masking {
+    #[inline(always)]
+    fn apply(self, mask: f32, score: f32) -> f32 {
+        if self == Masking::Fill && mask != 0.0 { mask } else { score + mask }
+    }
+}
+
 /// Which keys a query sees.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Visibility {
     /// All of them.
     Full,
-    /// Query `i` sees the keys `j <= i + lk - lq`. Blocks of hidden keys and values are not read.
+    /// Query `i` sees the keys `j <= i + lk - lq`. Whole blocks of hidden keys and values are not read.
     Causal,
 }
 

@@ -187,7 +187,7 @@ impl<const N: usize> Block<'_, N> {
     /// Adds the scaled products to the scores, and returns each head's largest so far.
     #[inline(always)]
     unsafe fn score<S: Simd, E: Row>(&self) -> [f32; N] {
-        let (&Block { q, k, v, keys, scores, .. }, Attention { d, scale, .. }) = (self, *self.call);
+        let (&Block { q, k, v, keys, scores, .. }, Attention { d, scale, masking, .. }) = (self, *self.call);
         let mut greatest = [LOWEST; N];
         // SAFETY: keys stay within the block, and columns below `d`.
         unsafe {
@@ -210,7 +210,7 @@ impl<const N: usize> Block<'_, N> {
                         product += *q.add(head * d + col) * E::get(row, col);
                     }
                     let score = scores.add(head * KEYS + key);
-                    *score += product * scale;
+                    *score = masking.apply(*score, product * scale);
                     greatest[head] = if *score > greatest[head] { *score } else { greatest[head] };
                 }
             }

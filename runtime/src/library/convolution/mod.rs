@@ -134,7 +134,7 @@ impl Library {
                 _ if depthwise::applies(self.machine, &window, source) => {
                     Method::Depthwise(depthwise::pack(self, &window, source)?)
                 }
-                Some(tile) => Method::Winograd(winograd::pack(self, &window, source, tile)?),
+                Some(tile) => winograd::pack(self, &window, source, tile)?,
                 None => Method::Direct(direct::pack(self, &window, source, format)?),
             }
         };

@@ -6,12 +6,13 @@
 //! A task transforms a block of tiles, multiplies at every point, and transforms back, all in cache.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use tensmith_ir::DType;
 
 use super::window::Window;
 use super::winograd_transforms::{FromPoints, MAX_POINTS, ToPoints, WeightedSum, filter_factors};
-use super::{FilterSource, direct};
+use super::{FilterSource, Method, direct};
 use crate::library::denormals::Flush;
 use crate::library::gemm::Place;
 use crate::library::operands::{Block, Buffers, Destination, Matrix, padded_stride, piece};
@@ -54,16 +55,18 @@ pub(super) fn best_tile(machine: Machine, window: &Window) -> Option<usize> {
     (cost(tile) < 9.0 * product(window.rows())).then_some(tile)
 }
 
+/// Falls back on the direct method if a weight is not finite: here it would turn its whole channel to NaN.
 pub(super) unsafe fn pack(
     library: &Library,
     window: &Window,
     source: FilterSource,
     tile: usize,
-) -> Result<Filter, LibraryError> {
+) -> Result<Method, LibraryError> {
     // SAFETY: the caller vouches for the source.
     let taps = unsafe { direct::pack(library, window, source, Format::F32) }?;
     let (side, width) = (tile + 2, library.machine.panel_cols());
     let shape = [side * side, window.channels, window.out_channels];
+    let is_finite = AtomicBool::new(true);
     let weights = library.pack_with(Format::F32, DType::F32, shape, &|point, depth, cols, to| {
         let (panel, len) = (cols.start / width, depth.len() * width);
         let (vertical, horizontal) = (filter_factors(tile, point / side), filter_factors(tile, point % side));
@@ -74,8 +77,14 @@ pub(super) unsafe fn pack(
         let terms: Vec<_> = (0..9).map(term).filter(|&(factor, _)| factor != 0.0).collect();
         // SAFETY: all these panels have the steps.
         unsafe { library.machine.run(&WeightedSum { terms: &terms, len, to: to.cast() }) };
+        // Every tap has a part in this point.
+        if point == side + 1 {
+            // SAFETY: these were just written.
+            let sums = unsafe { std::slice::from_raw_parts(to.cast::<f32>(), len) };
+            is_finite.fetch_and(sums.iter().fold(true, |all, sum| all & sum.is_finite()), Ordering::Relaxed);
+        }
     })?;
-    Ok(Filter { tile, weights })
+    Ok(if is_finite.into_inner() { Method::Winograd(Filter { tile, weights }) } else { Method::Direct(taps) })
 }
 
 pub(super) unsafe fn run(

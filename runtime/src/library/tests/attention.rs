@@ -11,6 +11,8 @@ enum Mask {
     Shared,
     /// A matrix for each head, in which every third row and some other scores get this value.
     Full(f32),
+    /// One matrix for all heads, with this value for the keys after a query, and for the last fifth.
+    Future(f32),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -23,10 +25,13 @@ struct Case {
     dv: usize,
     kv_dtype: DType,
     mask: Mask,
+    masking: Masking,
     visibility: Visibility,
     nan_rows: NanRows,
     /// Replaces the first element of the first value.
     first_value: f32,
+    /// Replace the first elements of the last key and of the last value.
+    last: [f32; 2],
 }
 
 const PLAIN: Case = Case {
@@ -38,9 +43,11 @@ const PLAIN: Case = Case {
     dv: 16,
     kv_dtype: DType::F32,
     mask: Mask::None,
+    masking: Masking::Add,
     visibility: Visibility::Full,
     nan_rows: NanRows::Propagate,
     first_value: 0.5,
+    last: [0.5; 2],
 };
 
 const SCALE: f32 = 0.7;
@@ -60,21 +67,23 @@ fn weights(scores: Vec<f64>, nan_rows: NanRows) -> Vec<f64> {
 /// The operands are `[batch, length, heads, size]`, as they come from a projection.
 fn check_case(case: Case, random: &mut Random) {
     let Case { batch, heads: [heads, kv_heads], lq, lk, d, dv, visibility, nan_rows, .. } = case;
-    let (q, k) = (
-        random.data(DType::F32, batch * lq * heads * d),
-        random.data(case.kv_dtype, batch * lk * kv_heads * d),
-    );
-    let mut v: Vec<f32> =
-        random.data(DType::F32, batch * lk * kv_heads * dv).values.iter().map(|&v| v as f32).collect();
-    v.iter_mut().take(1).for_each(|v| *v = case.first_value);
-    let v = Data::new(case.kv_dtype, &v);
+    let q = random.data(DType::F32, batch * lq * heads * d);
+    let [k, v] = [(d, 0.5, case.last[0]), (dv, case.first_value, case.last[1])].map(|(size, first, last)| {
+        let values = random.data(DType::F32, batch * lk * kv_heads * size).values;
+        let mut values: Vec<f32> = values.iter().map(|&value| value as f32).collect();
+        values.iter_mut().rev().skip(size.saturating_sub(1)).take(1).for_each(|value| *value = last);
+        values.iter_mut().take(1).for_each(|value| *value = first);
+        Data::new(case.kv_dtype, &values)
+    });
     let [mask_head, mask_row] = match case.mask {
         Mask::None | Mask::Keys => [0, 0],
-        Mask::Shared => [0, lk],
+        Mask::Shared | Mask::Future(_) => [0, lk],
         Mask::Full(_) => [lq * lk, lk],
     };
     let mask_value = |i: usize| match case.mask {
         Mask::None => 0.0,
+        Mask::Future(value) if i % lk > i / lk || i % lk >= lk - lk / 5 => value,
+        Mask::Future(_) => 0.0,
         Mask::Full(value) if (i / lk).is_multiple_of(3) || random.below(2 * lk) < 2 => value,
         _ => random.pick(&[0.0, 1.5, -3.0, -1e4]) * (i % lk).min(1) as f32,
     };
@@ -86,8 +95,9 @@ fn check_case(case: Case, random: &mut Random) {
         let kv_row = |key: usize| (image * lk + key) * kv_heads + head / (heads / kv_heads);
         let score = |key: usize| {
             let product: f64 = (0..d).map(|i| q.values[index * d + i] * k.values[kv_row(key) * d + i]).sum();
-            let masked =
-                product as f32 * SCALE + mask.values[head * mask_head + query * mask_row + key] as f32;
+            let mask = mask.values[head * mask_head + query * mask_row + key] as f32;
+            let is_filled = case.masking == Masking::Fill && mask != 0.0;
+            let masked = if is_filled { mask } else { product as f32 * SCALE + mask };
             if visibility == Visibility::Causal && key + lq > query + lk {
                 f64::NEG_INFINITY
             } else {
@@ -123,6 +133,7 @@ fn check_case(case: Case, random: &mut Random) {
                 v: split(v.matrix([0, 1]), kv_heads, dv),
                 mask: (case.mask != Mask::None).then_some(mask),
                 out: split(Matrix::row_major(data, DType::F32, 0), heads, dv),
+                masking: case.masking,
                 scale: SCALE,
                 visibility,
                 nan_rows,
@@ -152,6 +163,7 @@ fn random_sizes_and_masks() {
                 Mask::Full(f32::MIN),
                 Mask::Full(f32::NEG_INFINITY),
             ]),
+            masking: random.pick(&[Masking::Add, Masking::Fill]),
             visibility: random.pick(&[Visibility::Full, Visibility::Causal]),
             nan_rows: random.pick(&[NanRows::Propagate, NanRows::ZeroWeights]),
             ..PLAIN
@@ -182,5 +194,28 @@ fn rows_whose_softmax_is_nan() {
                 );
             }
         }
+    }
+}
+
+#[test]
+fn masked_keys_are_left_out_only_if_they_cannot_count() {
+    let mut random = Random(11);
+    // A key so long that it outweighs a mild mask, and keys and values that spoil a row from behind any.
+    for last in [[0.5, 0.5], [3e7, 0.5], [f32::NAN, 0.5], [0.5, f32::INFINITY]] {
+        for fill in [-2000.0, f32::MIN, f32::NEG_INFINITY] {
+            for masking in [Masking::Add, Masking::Fill] {
+                let mask = Mask::Future(fill);
+                check_case(Case { lq: 70, lk: 140, d: 4, dv: 4, mask, masking, last, ..PLAIN }, &mut random);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_mask_does_not_reach_behind_the_causal_one() {
+    let mut random = Random(12);
+    for (length, value) in [(3, f32::NAN), (50, f32::NAN), (50, f32::INFINITY)] {
+        let (mask, visibility) = (Mask::Future(value), Visibility::Causal);
+        check_case(Case { lq: length, lk: length, mask, visibility, ..PLAIN }, &mut random);
     }
 }

@@ -152,3 +152,21 @@ fn depthwise_lines_of_every_kind() {
         }
     }
 }
+
+#[test]
+fn winograd_is_not_used_on_a_weight_that_is_not_finite() {
+    for (side, tap) in [6, 24].into_iter().flat_map(|side| (0..9).map(move |tap| (side, tap))) {
+        let axes = [axis(side, 3, 1, 1, [1, 1]); 2];
+        let shape = ConvShape { images: 1, axes: &axes, channels: 128, out_channels: 128, groups: 1 };
+        let method = |weight: f32| {
+            let mut weights = vec![0.5; 128 * 128 * 9];
+            weights[9 * 1000 + tap] = weight;
+            let weights = Data::new(DType::F32, &weights);
+            let source = FilterSource { first_tap: weights.matrix([128 * 9, 9]), tap_strides: [3, 1, 0] };
+            // SAFETY: the weights were made with these sizes and strides.
+            unsafe { LIBRARIES[0][0].pack_filter(&shape, source, Rounding::Reassociate) }.unwrap().method()
+        };
+        assert!(method(0.5).starts_with("winograd"));
+        assert_eq!(method(f32::INFINITY), "direct");
+    }
+}
