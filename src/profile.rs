@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tensmith_ir::schedule::{DeviceId, Step};
+use tensmith_ir::schedule::{Action, DeviceId, Step};
 use tensmith_runtime::library::{Ceilings, Library, host_isa};
 
 use crate::explain::{grouped, label, origins};
@@ -28,7 +28,7 @@ struct Work {
 
 impl Program {
     /// Times each step as the median of `runs` runs after one to warm up. It then measures the peak
-    /// arithmetic and memory speed of the host, which takes about 0.2 s and 256 MiB.
+    /// arithmetic and memory speed of the host, which takes about 0.5 s and 256 MiB.
     pub fn profile(&self, inputs: Inputs<'_>, runs: usize) -> Result<Profile> {
         let (version, _) = self.run_version(inputs, |version, inputs| {
             version.executable.instance()?.run(inputs, &mut [], &Default::default())
@@ -70,14 +70,24 @@ impl Profile {
                 "share_of_ceiling": self.share(step, *work),
             })
         });
-        let Ceilings { flops_per_second, bytes_per_second } = self.ceilings;
-        let ceilings = json!({ "flops_per_second": flops_per_second, "bytes_per_second": bytes_per_second });
+        let Ceilings { flops_per_second, byte_operations_per_second, bytes_per_second } = self.ceilings;
+        let ceilings = json!({
+            "flops_per_second": flops_per_second,
+            "int8_operations_per_second": byte_operations_per_second,
+            "bytes_per_second": bytes_per_second,
+        });
         json!({ "ceilings": ceilings, "steps": Value::from_iter(steps) }).to_string()
     }
 
     /// The time that the tighter ceiling allows, over the time taken. Only the host's are measured.
     fn share(&self, step: &Step, work: Work) -> Option<f64> {
-        let arithmetic = work.flops as f64 / self.ceilings.flops_per_second;
+        let peak = match &step.action {
+            Action::MatMul(call) if !self.plan.schedule.buffers[call.a.buffer.0].dtype.is_float() => {
+                self.ceilings.byte_operations_per_second
+            }
+            _ => self.ceilings.flops_per_second,
+        };
+        let arithmetic = work.flops as f64 / peak;
         let traffic = work.bytes as f64 / self.ceilings.bytes_per_second;
         (step.device == DeviceId::HOST).then(|| arithmetic.max(traffic) / work.seconds())
     }
@@ -120,9 +130,10 @@ impl fmt::Display for Profile {
         }
         writeln!(f, "{}", row(total, self.steps.len(), None, "in all"))?;
         let (flops, bytes) = (self.ceilings.flops_per_second / 1e9, self.ceilings.bytes_per_second / 1e9);
+        let integer = self.ceilings.byte_operations_per_second / 1e9;
         writeln!(
             f,
-            "The host's ceilings are {flops:.0} GFLOP/s and {bytes:.1} GB/s; data in cache can exceed the latter."
+            "The host's ceilings are {flops:.0} GFLOP/s ({integer:.0} in int8) and {bytes:.1} GB/s; data in cache can exceed the latter."
         )
     }
 }

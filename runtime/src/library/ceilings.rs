@@ -3,7 +3,8 @@
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-use super::simd::{Routine, Simd};
+use super::simd::{Routine, Simd, unrolled};
+use super::strip::{Format, Weight};
 use super::{Library, LibraryError};
 use crate::pool::Pages;
 
@@ -12,6 +13,8 @@ use crate::pool::Pages;
 pub struct Ceilings {
     /// f32 operations a second, a multiply-add counting as two.
     pub flops_per_second: f64,
+    /// The same for 8-bit integers, with the fastest instructions that a matmul may use.
+    pub byte_operations_per_second: f64,
     /// Bytes read from main memory a second.
     pub bytes_per_second: f64,
 }
@@ -22,14 +25,19 @@ const TRIAL: Duration = Duration::from_millis(150);
 const CHAINS: usize = 12;
 
 impl Library {
-    /// Measures the ceilings. It takes about 0.4 s and, for that time, 256 MiB.
+    /// Measures the ceilings. It takes about 0.5 s and, for that time, 256 MiB.
     pub fn ceilings(&self) -> Result<Ceilings, LibraryError> {
         const TURNS: usize = 10_000;
         const CHUNK_BYTES: usize = 1 << 20;
         const CHUNKS: usize = 256;
         let tasks = 4 * self.pool.threads();
-        // SAFETY: the routine has no pointers.
-        let arithmetic = self.best_seconds(tasks, &|_| unsafe { self.machine.run(&Spin(TURNS)) });
+        let rate = |format: Format| {
+            // SAFETY: the routine has no pointers, and the format is one that this machine multiplies.
+            let seconds = self.best_seconds(tasks, &|_| unsafe { self.machine.run(&Spin(TURNS, format)) });
+            (2 * tasks * TURNS * CHAINS * self.machine.lanes() * format.depth_per_step()) as f64 / seconds
+        };
+        let [flops_per_second, byte_operations_per_second] =
+            [Format::F32, self.machine.fastest_byte_format()].map(rate);
 
         let bytes = CHUNKS * CHUNK_BYTES;
         let mut pages = Pages::zeroed(bytes).map_err(|source| LibraryError::Memory { bytes, source })?;
@@ -40,8 +48,11 @@ impl Library {
             // SAFETY: the chunk is within the pages.
             unsafe { self.machine.run(&Read { data, len: CHUNK_BYTES / 4 }) }
         });
-        let flops = 2 * tasks * TURNS * CHAINS * self.machine.lanes();
-        Ok(Ceilings { flops_per_second: flops as f64 / arithmetic, bytes_per_second: bytes as f64 / reading })
+        Ok(Ceilings {
+            flops_per_second,
+            byte_operations_per_second,
+            bytes_per_second: bytes as f64 / reading,
+        })
     }
 
     fn best_seconds(&self, tasks: usize, task: &(dyn Fn(usize) + Sync)) -> f64 {
@@ -58,19 +69,33 @@ impl Library {
     }
 }
 
-/// So many turns of multiply-adds on registers.
-struct Spin(usize);
+/// So many turns of multiply-adds on registers, as for weights of this format.
+struct Spin(usize, Format);
 
 impl Routine for Spin {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self) {
+        // SAFETY: the caller names a format that the machine multiplies.
+        unsafe {
+            match self.1 {
+                Format::Pairs => self.turns::<S, [i8; 2]>(),
+                Format::Quads => self.turns::<S, [i8; 4]>(),
+                Format::NarrowQuads => self.turns::<S, [[i8; 2]; 2]>(),
+                _ => self.turns::<S, f32>(),
+            }
+        }
+    }
+}
+
+impl Spin {
+    #[inline(always)]
+    unsafe fn turns<S: Simd, W: Weight>(&self) {
         // SAFETY: only registers are used.
         unsafe {
-            let (half, mut chains) = (S::splat(black_box(0.5)), black_box([S::splat(1.0); CHAINS]));
+            let (small, mut chains) = (S::splat(black_box(1e-6)), black_box([S::splat(1.0); CHAINS]));
             for _ in 0..self.0 {
-                for chain in &mut chains {
-                    *chain = S::mul_add(*chain, half, half);
-                }
+                // Each chain has the next as a factor, so that no product can be hoisted.
+                unrolled!(chain < CHAINS => { chains[chain] = W::mul_add::<S>(chains[(chain + 1) % CHAINS], small, chains[chain]) });
             }
             black_box(chains);
         }

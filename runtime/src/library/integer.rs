@@ -204,6 +204,15 @@ impl Routine for Unshift {
 }
 
 impl Machine {
+    /// How weights are laid out if their values allow.
+    pub(super) fn fastest_byte_format(self) -> Format {
+        if self.has_dot_narrow_quads() && !self.has_dot_quads() {
+            Format::NarrowQuads
+        } else {
+            self.byte_format()
+        }
+    }
+
     /// How any bytes can be laid out for this machine.
     pub(super) fn byte_format(self) -> Format {
         if self.has_dot_quads() { Format::Quads } else { Format::Pairs }

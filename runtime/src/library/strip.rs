@@ -68,7 +68,7 @@ impl Format {
 }
 
 /// One column of one step of a panel.
-trait Weight: Sized {
+pub(super) trait Weight: Sized {
     const FORMAT: Format;
     /// Whether the sums are floats.
     const ROUNDS: bool = matches!(Self::FORMAT, Format::F32 | Format::F16 | Format::BF16);

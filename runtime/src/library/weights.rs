@@ -63,7 +63,7 @@ impl Library {
         if !is_byte(b.dtype) {
             return pack_as(Format::of(b.dtype)?);
         }
-        if machine.has_dot_narrow_quads() && !machine.has_dot_quads() {
+        if machine.fastest_byte_format() == Format::NarrowQuads {
             let mut weights = pack_as(Format::NarrowQuads)?;
             let panels = weights.matrices * n.div_ceil(machine.panel_cols());
             weights.remainders =

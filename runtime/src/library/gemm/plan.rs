@@ -89,8 +89,8 @@ impl<'a> Plan<'a> {
         // Small tasks cost little once there are strips enough to hide the prefetching of weights.
         if threads > 1 && m > FEW_ROWS && matches!(gemm.b, Weights::Packed(_)) {
             let wanted = (TASKS_PER_THREAD * threads).div_ceil(batches);
-            // Where the weights are the smallest operand, each thread keeps its rows from step to step.
-            if m >= k.min(n) && m >= FEW_ROWS * threads {
+            // Unless the weights dwarf the other operands, each thread keeps its rows from step to step.
+            if 2 * m >= k.min(n) && m >= FEW_ROWS * threads {
                 let more = wanted.div_ceil(2 * col_blocks).min(m / (2 * FEW_ROWS));
                 row_blocks = row_blocks.max(more).next_multiple_of(threads.div_ceil(batches));
             } else if 2 * row_blocks * col_blocks < wanted {
