@@ -6,6 +6,7 @@
 //!
 //! Invariant: the borders of key blocks and query groups depend on the shape alone.
 
+use std::array::from_fn;
 use std::cell::LazyCell;
 use std::ops::Range;
 
@@ -13,7 +14,7 @@ use tensmith_ir::DType;
 
 use super::masks::{self, Fill, SumOfSquares};
 use super::rows::widen;
-use super::softmax::{Ahead, GROUP_PANELS, Normalize, Softmax};
+use super::softmax::{GROUP_PANELS, Lines, Normalize, Softmax};
 use super::{Attention, Head, LOWEST, Masking};
 use crate::library::Library;
 use crate::library::convert::Convert;
@@ -156,11 +157,19 @@ impl Task<'_> {
                 self.convert(values.transposed(), [dv, count], self.v, self.v_stride);
                 widen(self.machine, self.head.k.at(keys.start, 0), [count, d], self.k);
                 let (head, key) = if keys.end < lk { (&self.head, keys.end) } else { (next, 0) };
-                let ahead = [(head.k, d), (head.v, dv)].map(|(rows, cols)| Ahead::new(rows.at(key, 0), cols));
+                let last_cols = |cols: usize| if keys.end < lk { 0 } else { cols };
+                let mut wanted = Lines::of(head.k.at(key, 0), d)
+                    .chain(Lines::of(head.v.at(key, 0), dv))
+                    .chain(Lines::of(next.q, last_cols(d)))
+                    .chain(Lines::of(self.head.out.at(self.queries.start, 0), last_cols(dv)));
+                // Too many at once would only wait for each other.
+                let each = wanted.clone().count().div_ceil(padded / self.machine.panel_cols());
                 let key_norm = LazyCell::new(|| {
                     self.norm(self.k, [count, d], d) + 0.0 * self.norm(self.v, [dv, count], self.v_stride)
                 });
                 for (first, queries) in self.groups() {
+                    let mut take = |slot: usize| (slot < each).then(|| wanted.next()).flatten();
+                    let ahead = from_fn(|_| from_fn(|slot| take(slot).unwrap_or(Lines::none(self.max))));
                     let keys = seen_by(queries.end - 1);
                     if !keys.is_empty() {
                         self.fold_in(first, queries, keys, &key_norm, ahead);
@@ -228,7 +237,7 @@ impl Task<'_> {
         queries: Range<usize>,
         mut keys: Range<usize>,
         key_norm: &LazyCell<f64, impl FnOnce() -> f64>,
-        ahead: [Ahead; 2],
+        ahead: [[Lines; 2]; GROUP_PANELS],
     ) {
         let (Attention { d, dv, masking, .. }, &Task { machine, width, scores, .. }) = (*self.call, self);
         let panels = queries.len().div_ceil(machine.panel_cols());
@@ -259,20 +268,8 @@ impl Task<'_> {
                 machine.run(&Fill { mask, scores, len: keys.len() * width });
             }
             let (max, sum, out) = (self.max.add(first), self.sum.add(first), self.out.add(first * dv));
-            let first_panel = first / machine.panel_cols();
             let out_rows = if start == Start::Zero { 0 } else { dv };
-            machine.run(&Softmax {
-                keys: keys.len(),
-                panels,
-                scores,
-                mask,
-                max,
-                sum,
-                out,
-                out_rows,
-                ahead,
-                first_panel,
-            });
+            machine.run(&Softmax { keys: keys.len(), panels, scores, mask, max, sum, out, out_rows, ahead });
             product([dv, keys.len()], self.v, self.v_stride, scores, out, start).run(machine, None);
         }
     }

@@ -17,29 +17,30 @@ pub(super) struct Softmax {
     pub sum: *mut f32,
     pub out: *mut f32,
     pub out_rows: usize,
-    /// The next block's keys and values. The task's `n`th panel fetches the `n`th line of each row.
-    pub ahead: [Ahead; 2],
-    pub first_panel: usize,
+    /// What each panel prefetches: a line of each of these for every key.
+    pub ahead: [[Lines; 2]; GROUP_PANELS],
 }
 
-/// Rows to prefetch. They lie too far apart for the processor to foresee.
+/// One cache line from each row of a matrix. They lie too far apart for the processor to foresee.
 #[derive(Clone, Copy)]
-pub(super) struct Ahead {
+pub(super) struct Lines {
     first: *const u8,
-    row_bytes: usize,
     stride_bytes: isize,
 }
 
-impl Ahead {
-    pub(super) fn new(rows: Matrix, cols: usize) -> Ahead {
+impl Lines {
+    /// All that make up the first `cols` columns.
+    pub(super) fn of(rows: Matrix, cols: usize) -> impl Iterator<Item = Lines> + Clone {
         let size = rows.dtype.size_bytes();
-        Ahead { first: rows.data, row_bytes: cols * size, stride_bytes: rows.row_stride * size as isize }
+        let stride_bytes = rows.row_stride * size as isize;
+        (0..cols * size)
+            .step_by(64)
+            .map(move |byte| Lines { first: rows.data.wrapping_add(byte), stride_bytes })
     }
 
-    #[inline(always)]
-    fn line(&self, row: usize, line: usize) -> *const u8 {
-        let byte = (64 * line).min(self.row_bytes.saturating_sub(1));
-        self.first.wrapping_add(byte).wrapping_offset(row as isize * self.stride_bytes)
+    /// A line that is in cache already, over and over.
+    pub(super) fn none(cached: *const f32) -> Lines {
+        Lines { first: cached.cast(), stride_bytes: 0 }
     }
 }
 
@@ -47,7 +48,7 @@ impl Ahead {
 impl Routine for Softmax {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self) {
-        let Softmax { keys, panels, scores, mask, out, out_rows, ahead, first_panel, .. } = *self;
+        let Softmax { keys, panels, scores, mask, out, out_rows, ahead, .. } = *self;
         let width = GROUP_PANELS * 2 * S::LANES;
         for panel in 0..panels {
             let lanes = [2 * panel * S::LANES, (2 * panel + 1) * S::LANES];
@@ -68,8 +69,9 @@ impl Routine for Softmax {
                 }
                 let mut sum = [S::splat(0.0); 2];
                 for key in 0..keys {
-                    S::prefetch(ahead[0].line(key, first_panel + panel));
-                    S::prefetch(ahead[1].line(key, first_panel + panel));
+                    for lines in ahead[panel] {
+                        S::prefetch(lines.first.wrapping_offset(key as isize * lines.stride_bytes));
+                    }
                     for v in 0..2 {
                         let score = scores.add(key * width + lanes[v]);
                         let weight = exp::<S>(S::sub(S::load(score), max[v]));
