@@ -136,6 +136,7 @@ pub enum Op {
     /// `(q[.., h, lq, d], k[.., g, lk, d], v[.., g, lk, e])` and optionally `mask[.., h, lq, lk]`:
     /// `softmax(scale · q @ kᵀ + mask) @ v`. Each of the `g` heads serves `h / g` consecutive ones of `q`.
     /// The scores are rounded to the widened dtype, so a huge finite mask swallows them as it does unfused.
+    /// [`AttentionSpec`] has the variants.
     Attention(AttentionSpec),
 }
 

@@ -146,7 +146,7 @@ fn with_epilogue(rows: usize, cols: usize, call: impl FnOnce(Destination<'_>)) {
             to.iter_mut().zip(from).for_each(|(to, from)| *to += from);
         }
     };
-    call(Destination::Epilogue { scratch_bytes: 0, run: &run });
+    call(Destination::Epilogue { scratch_bytes: 0, target: None, run: &run });
 }
 
 impl Bench {
@@ -201,6 +201,7 @@ impl Bench {
             v,
             mask,
             out,
+            masking: Masking::Add,
             scale: 0.125,
             visibility,
             nan_rows,

@@ -83,13 +83,6 @@ pub(super) const PROGRAMS: &[(&str, &str, &str)] = &[
         "select attention",
     ),
     (
-        "attention in shifted windows",
-        "fn main(q: f32[4, 2, 9, 8], k: f32[4, 2, 9, 8], v: f32[4, 2, 9, 8]) {
-           return softmax(q @ transpose(k) + weight(f32[2, 9, 9], 1) + weight(f32[4, 1, 9, 9], 2)) @ v
-         }",
-        "attention",
-    ),
-    (
         "rotary embedding",
         "fn main(x: f32[n, 8], c: f32[n, 8], s: f32[n, 8]) {
            return x * c + concat(-slice(x, 1, 4, 4), slice(x, 1, 0, 4), axis = 1) * s

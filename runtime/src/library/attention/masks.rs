@@ -1,6 +1,6 @@
 //! Work on a block of a mask, which is held as `[keys][width]`, with a query in each lane.
 //!
-//! Invariant: leaving out the keys that [`Block::keys_that_count`] drops changes no bit of a result.
+//! Invariant: leaving out the keys that [`Block::keys_that_count`] drops changes at most the sign of a zero.
 
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 

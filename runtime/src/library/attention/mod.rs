@@ -1,4 +1,4 @@
-//! Attention, `softmax(scale * q * k' + mask) * v`, without ever holding the matrix of scores.
+//! Attention, `softmax(masked(scale * q * k')) * v`, without ever holding the matrix of scores.
 
 mod blockwise;
 mod exp;
