@@ -22,6 +22,8 @@ Row = dict[str, Figures]
 ERROR_LIMIT = 1e-4
 # A quantized model is held to the result of the model that it was made from.
 QUANTIZED_ERROR_LIMIT = 0.3
+# The engines that are tensmith, with their flags.
+OWN_FLAGS = {"tensmith": [], "approximate": ["--numerics", "approximate"]}
 
 
 def output_of(*command: object) -> str:
@@ -36,10 +38,11 @@ def last_json(*command: object) -> Any:
 
 
 def measure(engine: str, folder: Path, options: argparse.Namespace) -> Figures:
-    if engine != "tensmith":
+    if engine not in OWN_FLAGS:
         script = Path(__file__).with_name("engines.py")
         return dict(last_json(sys.executable, script, engine, folder, options.threads, options.runs))
     model = [folder / "model.onnx", "--inputs", folder / "inputs.npz", "--threads", options.threads]
+    model += OWN_FLAGS[engine]
     figures = last_json(options.tensmith, "bench", *model, "--runs", options.runs, "--json")
     with tempfile.NamedTemporaryFile(suffix=".npz") as outputs:
         output_of(options.tensmith, "run", *model, "--outputs", outputs.name)

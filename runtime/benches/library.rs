@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use memmap2::MmapMut;
-use tensmith_ir::DType;
+use tensmith_ir::{DType, Numerics};
 use tensmith_runtime::library::*;
 use tensmith_runtime::pool::Pool;
 
@@ -158,7 +158,9 @@ impl Bench {
             Stored::Plain(dtype) => {
                 let b = Matrix::row_major(b.as_ptr(), dtype, k).transposed();
                 // SAFETY: `b` has `k * n` elements.
-                cold(PackedWeights::size_bytes, || unsafe { self.library.pack(b, &[], k, n) })?
+                cold(PackedWeights::size_bytes, || unsafe {
+                    self.library.pack(b, &[], k, n, Numerics::default())
+                })?
             }
             Stored::Blocks(format) => {
                 let blocks = &b[..k * n / 32 * format.block_bytes()];
@@ -222,7 +224,7 @@ impl Bench {
         let source = FilterSource { first_tap, tap_strides: [taps as isize, 1, 0] };
         // SAFETY: `w` has these sizes and strides.
         let copies = cold(PackedFilter::size_bytes, || unsafe {
-            self.library.pack_filter(&shape, source, Rounding::Reassociate)
+            self.library.pack_filter(&shape, source, Numerics::default())
         })?;
         let (rows, name) = (output * output, format!("{name} {}", copies[0].method()));
         with_epilogue(rows, out_channels, |out| {

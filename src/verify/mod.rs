@@ -152,7 +152,7 @@ fn interpreter_inputs(graph: &Graph, inputs: Inputs<'_>) -> Result<Vec<Tensor>> 
 /// A result is only as precise as the coarsest float that it went through.
 fn tolerance(graph: &Graph, numerics: Numerics) -> Tolerance {
     let floats = graph.nodes().map(|(_, node)| node.ty.dtype).filter(|dtype| dtype.is_float());
-    let approximation = (numerics == Numerics::Approximate).then_some(DType::F16);
+    let approximation = (numerics == Numerics::Approximate).then_some(DType::BF16);
     let coarsest = floats.chain(approximation).min_by_key(|dtype| dtype.significand_bits());
     Tolerance::of(coarsest.unwrap_or(DType::F32))
 }

@@ -1,6 +1,8 @@
 //! Half floats and quantized blocks reach matmul and attention as they are stored.
 
-use tensmith::{AttentionSpec, BlockFormat, DType, Device, Expr, Model, Options, Scalar, Tensor, dims};
+use tensmith::{
+    AttentionSpec, BlockFormat, DType, Device, Expr, Model, Numerics, Options, Scalar, Tensor, dims,
+};
 
 type Conversion = fn(Expr<'_>) -> Expr<'_>;
 
@@ -44,6 +46,21 @@ fn weights_stay_narrow_even_when_products_are_merged() {
             let expected = 128.0 * 64.0 * if stays_narrow { bits } else { 32.0 } / 8.0;
             assert!((expected..expected + 1024.0).contains(&held), "{device}, {bits} bits: {held} bytes");
         }
+    }
+}
+
+#[test]
+fn weights_rounded_for_one_program_do_not_reach_another() {
+    let model = Model::build(|g| {
+        g.output("y", g.input("x", DType::F32, [9, 65]).matmul(g.weight("w", waves(&[65, 40], 0.3))));
+    });
+    let (model, x) = (model.unwrap(), waves(&[9, 65], 0.13));
+    let sharing = Options::new().share_packed_weights();
+    let programs = [Numerics::Approximate, Numerics::Finite]
+        .map(|numerics| tensmith::compile(&model, &sharing.clone().numerics(numerics)).unwrap());
+    for program in &programs {
+        let verification = program.verify(&[("x", x.as_ref())]).unwrap();
+        assert!(verification.matches(), "{verification}");
     }
 }
 

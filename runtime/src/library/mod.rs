@@ -8,6 +8,7 @@
 //! subnormal f32 values as zero; epilogues run in the caller's floating-point mode.
 
 mod attention;
+mod bf16_pairs;
 mod ceilings;
 mod convert;
 mod convolution;
@@ -32,7 +33,7 @@ use tensmith_ir::{DType, Isa};
 
 pub use attention::{Attention, Heads, Masking, NanRows, Visibility};
 pub use ceilings::Ceilings;
-pub use convolution::{ConvAxis, ConvShape, Convolution, Filter, FilterSource, PackedFilter, Rounding};
+pub use convolution::{ConvAxis, ConvShape, Convolution, Filter, FilterSource, PackedFilter};
 pub use isa::{host_isa, host_supports};
 pub use matmul::{Matmul, Rhs};
 pub use operands::{BatchAxis, Block, Destination, Matrix};

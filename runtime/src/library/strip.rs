@@ -24,6 +24,8 @@ pub(super) enum Format {
     F32,
     F16,
     BF16,
+    /// Two bf16 a column, for a word of A that is two bf16.
+    BF16Pairs,
     /// Two i8 a column, for a word of A that is two i16. Sums are i32.
     Pairs,
     /// Four i8 a column, for a word of A that is four bytes. Sums are i32.
@@ -38,7 +40,7 @@ impl Format {
     /// The bytes of one column in one step.
     pub(super) fn lane_bytes(self) -> usize {
         match self {
-            Format::F32 | Format::Quads | Format::NarrowQuads => 4,
+            Format::F32 | Format::BF16Pairs | Format::Quads | Format::NarrowQuads => 4,
             Format::F16 | Format::BF16 | Format::Pairs => 2,
             Format::Blocks(format) => format.block_bytes(),
         }
@@ -48,7 +50,7 @@ impl Format {
     pub(super) fn depth_per_step(self) -> usize {
         match self {
             Format::F32 | Format::F16 | Format::BF16 => 1,
-            Format::Pairs => 2,
+            Format::BF16Pairs | Format::Pairs => 2,
             Format::Quads | Format::NarrowQuads => 4,
             Format::Blocks(_) => quantized::BLOCK,
         }
@@ -61,9 +63,14 @@ impl Format {
         if let Format::F32 = self { lanes } else { 2 * lanes }
     }
 
-    /// How many words of a row of A meet one step.
+    /// How many words a copied row of A needs for each step.
     pub(super) fn words_per_step(self) -> usize {
-        if let Format::Blocks(_) = self { quantized::PREPARED_WORDS } else { 1 }
+        match self {
+            Format::Blocks(_) => quantized::PREPARED_WORDS,
+            // A row may be copied as f32, and then rounded in place.
+            Format::BF16Pairs => 2,
+            _ => 1,
+        }
     }
 }
 
@@ -71,7 +78,7 @@ impl Format {
 pub(super) trait Weight: Sized {
     const FORMAT: Format;
     /// Whether the sums are floats.
-    const ROUNDS: bool = matches!(Self::FORMAT, Format::F32 | Format::F16 | Format::BF16);
+    const ROUNDS: bool = matches!(Self::FORMAT, Format::F32 | Format::F16 | Format::BF16 | Format::BF16Pairs);
     /// Whether a tile may end in the middle of a panel.
     const TRIMS: bool = Self::FORMAT.written_cols(1) == 1;
     unsafe fn load<S: Simd>(from: *const Self) -> S::Vector;
@@ -102,6 +109,7 @@ weights! {
     f32: F32, load, mul_add;
     f16: F16, load_f16, mul_add;
     bf16: BF16, load_bf16, mul_add;
+    [bf16; 2]: BF16Pairs, load, dot_bf16;
     [i8; 2]: Pairs, load_pairs, dot_pairs;
     [i8; 4]: Quads, load, dot_quads;
     [[i8; 2]; 2]: NarrowQuads, load, dot_narrow_quads;
@@ -213,6 +221,7 @@ impl Routine for Strips {
                 Format::F32 => self.with_format::<S, f32>(),
                 Format::F16 => self.with_format::<S, f16>(),
                 Format::BF16 => self.with_format::<S, bf16>(),
+                Format::BF16Pairs => self.with_format::<S, [bf16; 2]>(),
                 Format::Pairs => self.with_format::<S, [i8; 2]>(),
                 Format::Quads => self.with_format::<S, [i8; 4]>(),
                 Format::NarrowQuads => self.with_format::<S, [[i8; 2]; 2]>(),

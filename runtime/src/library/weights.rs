@@ -5,7 +5,7 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use tensmith_ir::DType;
+use tensmith_ir::{DType, Numerics};
 
 use super::convert::Convert;
 use super::integer::{self, is_byte};
@@ -34,8 +34,8 @@ pub struct PackedWeights {
 pub(super) type FillPanel<'a> = dyn Fn(usize, Range<usize>, Range<usize>, *mut u8) + Sync + 'a;
 
 impl Library {
-    /// Packs the `[k, n]` matrices that `batch` steps through, in parallel. Half floats stay half.
-    /// An empty `batch` means one matrix.
+    /// Packs the `[k, n]` matrices that `batch` steps through, in parallel. An empty `batch` means one
+    /// matrix. Floats keep their dtype, unless [`Numerics::Approximate`] lets products round to bf16.
     ///
     /// # Safety
     /// Every element that `b` and `batch` describe is readable. It need not be aligned.
@@ -45,10 +45,11 @@ impl Library {
         batch: &[BatchAxis<1>],
         k: usize,
         n: usize,
+        numerics: Numerics,
     ) -> Result<PackedWeights, LibraryError> {
         let (machine, shape) = (self.machine, [BatchAxis::count(batch), k, n]);
-        let pack_as = |format: Format| {
-            self.pack_with(format, b.dtype, shape, &|matrix, steps, cols, to| {
+        let filler = |format: Format| {
+            move |matrix: usize, steps: Range<usize>, cols: Range<usize>, to: *mut u8| {
                 let from = b.offset(BatchAxis::offsets(batch, matrix)[0]).at(0, cols.start);
                 // SAFETY: the caller vouches for the source, and `pack_with` for the panel.
                 unsafe {
@@ -58,11 +59,12 @@ impl Library {
                         pack_panel(machine, format, from.at(steps.start, 0), steps.len(), cols.len(), to);
                     }
                 }
-            })
+            }
         };
         if !is_byte(b.dtype) {
-            return pack_as(Format::of(b.dtype)?);
+            return self.pack_floats(b.dtype, shape, numerics, filler);
         }
+        let pack_as = |format: Format| self.pack_with(format, b.dtype, shape, &filler(format));
         if machine.fastest_byte_format() == Format::NarrowQuads {
             let mut weights = pack_as(Format::NarrowQuads)?;
             let panels = weights.matrices * n.div_ceil(machine.panel_cols());
@@ -73,6 +75,22 @@ impl Library {
             }
         }
         pack_as(machine.byte_format())
+    }
+
+    /// Packs floats of shape `[matrices, k, n]`. `filler` gives a [`FillPanel`] for f32 or their own format.
+    pub(super) fn pack_floats<F: Fn(usize, Range<usize>, Range<usize>, *mut u8) + Sync>(
+        &self,
+        dtype: DType,
+        shape: [usize; 3],
+        numerics: Numerics,
+        filler: impl FnOnce(Format) -> F,
+    ) -> Result<PackedWeights, LibraryError> {
+        let format = Format::of(dtype)?;
+        if self.machine.rounds_to_bf16(numerics, shape[1]) {
+            self.pack_bf16_pairs(dtype, shape, &filler(Format::F32))
+        } else {
+            self.pack_with(format, dtype, shape, &filler(format))
+        }
     }
 
     /// Packs weights of shape `[matrices, k, n]`.

@@ -3,14 +3,13 @@
 use std::sync::Arc;
 
 use tensmith_ir::schedule::{BufferId, ConvCall};
-use tensmith_ir::{Dim, Numerics, Schedule};
+use tensmith_ir::{Dim, Schedule};
 
 use super::packing::{Form, Packed, Packer};
 use crate::device::frame::Strided;
 use crate::device::{Frame, SizeId, Sizes, Use};
 use crate::library::{
     ConvAxis, ConvShape, Convolution, Destination, Filter, FilterSource, Library, LibraryError, Matrix,
-    Rounding,
 };
 
 /// The side of an image whose size is symbolic, as far as the choice of a method goes.
@@ -106,18 +105,14 @@ impl ConvStep {
                 (axis.input, axis.output) = (typical(input, TYPICAL_SIDE), typical(output, TYPICAL_SIDE));
             }
             let shape = self.shape(&axes, typical(rows[0], 1), frame);
-            let rounding = if packer.schedule.numerics == Numerics::Exact {
-                Rounding::SumOfProducts
-            } else {
-                Rounding::Reassociate
-            };
             let sizes =
                 shape.axes.iter().flat_map(|axis| [axis.input, axis.output, axis.stride, axis.dilation]);
-            let details = sizes.chain([shape.images, shape.groups, rounding as usize]).collect();
+            let details = sizes.chain([shape.images, shape.groups]).collect();
             let pack = || {
                 // SAFETY: this runs only if the layout is constant, so the frame has its sizes; the caller
                 // vouches for the buffer.
-                unsafe { packer.library.pack_filter(&shape, self.source(frame), rounding) }.map(Form::Filter)
+                unsafe { packer.library.pack_filter(&shape, self.source(frame), packer.schedule.numerics) }
+                    .map(Form::Filter)
             };
             self.packed = packer.pack(call.weights.clone(), details, pack)?;
         }

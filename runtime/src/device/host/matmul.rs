@@ -68,7 +68,13 @@ impl MatMulStep {
             // SAFETY: this runs only if the layout is constant, so the frame has its sizes; the caller vouches for the buffer.
             let pack = || unsafe {
                 let Some(format) = self.blocks else {
-                    return packer.library.pack(matrix(&self.b, frame), &batch, k, n);
+                    return packer.library.pack(
+                        matrix(&self.b, frame),
+                        &batch,
+                        k,
+                        n,
+                        packer.schedule.numerics,
+                    );
                 };
                 let values = k / format.block_bytes() * BlockFormat::VALUES;
                 packer.library.pack_quantized(self.block_bytes(frame), format, values, n)

@@ -4,6 +4,8 @@
 
 use std::ops::Range;
 
+use tensmith_ir::Numerics;
+
 use super::FilterSource;
 use super::window::Window;
 use crate::library::convert::Convert;
@@ -19,14 +21,28 @@ pub(super) unsafe fn pack(
     library: &Library,
     window: &Window,
     source: FilterSource,
-    format: Format,
+    numerics: Numerics,
 ) -> Result<PackedWeights, LibraryError> {
-    let Window { groups, channels, out_channels, .. } = *window;
-    let shape = [groups, window.taps() * channels / groups, out_channels / groups];
     // SAFETY: the caller vouches for the source.
-    library.pack_with(format, source.first_tap.dtype, shape, &unsafe {
+    library.pack_floats(source.first_tap.dtype, packed_shape(window), numerics, |format| unsafe {
         panel_filler(library.machine, window, source, format)
     })
+}
+
+/// The same layout, widened to f32.
+pub(super) unsafe fn pack_wide(
+    library: &Library,
+    window: &Window,
+    source: FilterSource,
+) -> Result<PackedWeights, LibraryError> {
+    // SAFETY: the caller vouches for the source.
+    let fill = unsafe { panel_filler(library.machine, window, source, Format::F32) };
+    library.pack_with(Format::F32, source.first_tap.dtype, packed_shape(window), &fill)
+}
+
+fn packed_shape(window: &Window) -> [usize; 3] {
+    let Window { groups, channels, out_channels, .. } = *window;
+    [groups, window.taps() * channels / groups, out_channels / groups]
 }
 
 pub(super) unsafe fn run_packed(
@@ -98,7 +114,9 @@ unsafe fn run(library: &Library, window: &Window, x: Matrix, b: Weights<'_>, out
     let a = if pointwise { Lhs::Strided(x) } else { Lhs::Gathered(&gather) };
     let (batches, m, k) = (window.groups, window.rows(), window.taps() * channels);
     // SAFETY: these are the elements that the caller vouches for.
-    unsafe { library.gemm(&Gemm { batches, m, k, n, a, b, out, place: &place, shifts: Shifts::default() }) }
+    unsafe {
+        library.float_gemm(&Gemm { batches, m, k, n, a, b, out, place: &place, shifts: Shifts::default() })
+    }
 }
 
 /// Writes the windows of the pixels `rows`, for the group whose first channel is column 0 of `x`.

@@ -10,7 +10,7 @@ mod window;
 mod winograd;
 mod winograd_transforms;
 
-use tensmith_ir::DType;
+use tensmith_ir::{DType, Numerics};
 
 use super::operands::{Destination, Matrix};
 use super::strip::Format;
@@ -88,16 +88,6 @@ pub struct FilterSource {
     pub tap_strides: [isize; 3],
 }
 
-/// What a convolution may do to rounding.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rounding {
-    /// Each output is a sum of its own products.
-    SumOfProducts,
-    /// Winograd's method may be used. Its error is a few times larger, and a NaN or an infinity in
-    /// the input turns the outputs near it (a square of up to 4 by 4) to NaN.
-    Reassociate,
-}
-
 /// A filter, laid out for the instruction set of the [`Library`] that packed it.
 pub struct PackedFilter {
     method: Method,
@@ -118,16 +108,21 @@ impl Library {
     /// Packs a filter, in parallel. The images, inputs and outputs in `shape` only guide the choice
     /// of method, and may be typical sizes: the result serves any.
     ///
+    /// [`Numerics::Reassociate`] allows Winograd's method. Its error is a few times larger, and a NaN or
+    /// an infinity in the input turns the outputs near it (a square of up to 4 by 4) to NaN.
+    /// [`Numerics::Approximate`] also lets the direct method round its operands to bf16.
+    ///
     /// # Safety
     /// Every element of `source` is readable. It need not be aligned.
     pub unsafe fn pack_filter(
         &self,
         shape: &ConvShape<'_>,
         source: FilterSource,
-        rounding: Rounding,
+        numerics: Numerics,
     ) -> Result<PackedFilter, LibraryError> {
-        let (window, format) = (Window::new(shape), Format::of(source.first_tap.dtype)?);
-        let tile = winograd::best_tile(self.machine, &window).filter(|_| rounding == Rounding::Reassociate);
+        Format::of(source.first_tap.dtype)?;
+        let window = Window::new(shape);
+        let tile = winograd::best_tile(self.machine, &window).filter(|_| numerics >= Numerics::Reassociate);
         // SAFETY: the caller's promise is passed on.
         let method = unsafe {
             match tile {
@@ -135,7 +130,7 @@ impl Library {
                     Method::Depthwise(depthwise::pack(self, &window, source)?)
                 }
                 Some(tile) => winograd::pack(self, &window, source, tile)?,
-                None => Method::Direct(direct::pack(self, &window, source, format)?),
+                None => Method::Direct(direct::pack(self, &window, source, numerics)?),
             }
         };
         Ok(PackedFilter { method, key: window.filter_key() })

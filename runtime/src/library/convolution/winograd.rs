@@ -63,7 +63,7 @@ pub(super) unsafe fn pack(
     tile: usize,
 ) -> Result<Method, LibraryError> {
     // SAFETY: the caller vouches for the source.
-    let taps = unsafe { direct::pack(library, window, source, Format::F32) }?;
+    let taps = unsafe { direct::pack_wide(library, window, source) }?;
     let (side, width) = (tile + 2, library.machine.panel_cols());
     let shape = [side * side, window.channels, window.out_channels];
     let is_finite = AtomicBool::new(true);

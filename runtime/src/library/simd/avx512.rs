@@ -45,6 +45,7 @@ impl Simd for Avx512 {
             _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(a)));
         fn sum(a: __m512) -> f32 = _mm512_reduce_add_ps(a);
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
+        fn dot_bf16(a: __m512, b: __m512, c: __m512) -> __m512 = vdpbf16ps(a, b, c);
         fn and(a: __m512, b: __m512) -> __m512 = _mm512_and_ps(a, b);
         fn shift_right(a: __m512, bits: u32) -> __m512 =
             _mm512_castsi512_ps(_mm512_srl_epi32(_mm512_castps_si512(a), _mm_cvtsi32_si128(bits as i32)));
@@ -63,16 +64,21 @@ impl Simd for Avx512 {
     }
 }
 
-/// In assembly, since the intrinsic would need a second copy of the library, compiled for VNNI.
-#[inline]
-#[target_feature(enable = "avx512f")]
-unsafe fn vpdpbusd(a: __m512, b: __m512, mut c: __m512) -> __m512 {
-    std::arch::asm!(
-        "vpdpbusd {}, {}, {}", inout(zmm_reg) c, in(zmm_reg) a, in(zmm_reg) b,
-        options(pure, nomem, nostack, preserves_flags)
-    );
-    c
+/// In assembly, since each intrinsic would need another copy of the library, compiled for its extension.
+macro_rules! dot_products {
+    ($($name:ident),*) => {$(
+        #[inline]
+        #[target_feature(enable = "avx512f")]
+        unsafe fn $name(a: __m512, b: __m512, mut c: __m512) -> __m512 {
+            std::arch::asm!(
+                concat!(stringify!($name), " {}, {}, {}"), inout(zmm_reg) c, in(zmm_reg) a, in(zmm_reg) b,
+                options(pure, nomem, nostack, preserves_flags)
+            );
+            c
+        }
+    )*};
 }
+dot_products!(vpdpbusd, vdpbf16ps);
 
 /// In assembly, since the compiler would reorder the integer sums and run out of registers.
 /// Marked `pure`, it would still have its loads moved too far up.

@@ -57,6 +57,11 @@ pub(super) trait Simd: Sized {
     unsafe fn sum(a: Self::Vector) -> f32;
     /// `a * b + c`, fused where the instruction set can.
     unsafe fn mul_add(a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// Adds to `c` the products of each lane's two bf16. Needs [`Machine::has_fast_dot_bf16`].
+    #[inline(always)]
+    unsafe fn dot_bf16(_: Self::Vector, _: Self::Vector, _: Self::Vector) -> Self::Vector {
+        unreachable!("weights are packed as pairs of bf16 only for AVX-512")
+    }
 
     // These take lanes as integers.
     unsafe fn and(a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -234,6 +239,17 @@ impl Machine {
             return true;
         }
         false
+    }
+
+    pub(super) fn has_fast_dot_bf16(self) -> bool {
+        match self.0 {
+            // Only AMD's processors have SSE4a. On Intel's, the instruction is not known to beat f32.
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512 => is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("sse4a"),
+            #[cfg(test)]
+            Kind::LikeAvx512 => true,
+            _ => false,
+        }
     }
 
     pub(super) fn has_dot_quads(self) -> bool {

@@ -34,6 +34,10 @@ impl<const N: usize, const REGISTERS: usize> Simd for Portable<N, REGISTERS> {
         fn low_bits_as_exponent(a: [f32; N]) -> [f32; N] = a.map(|lane| f32::from_bits(lane.to_bits() << 23));
         fn sum(a: [f32; N]) -> f32 = a.iter().sum();
         fn mul_add(a: [f32; N], b: [f32; N], c: [f32; N]) -> [f32; N] = from_fn(|i| a[i] * b[i] + c[i]);
+        fn dot_bf16(a: [f32; N], b: [f32; N], c: [f32; N]) -> [f32; N] = from_fn(|i| {
+            let [a, b] = [a[i], b[i]].map(|lane| cast::<_, [u16; 2]>(lane).map(|bits| bf16::from_bits(bits).to_f32()));
+            c[i] + a[1] * b[1] + a[0] * b[0]
+        });
         fn and(a: [f32; N], b: [f32; N]) -> [f32; N] = from_fn(|i| cast(a[i].to_bits() & b[i].to_bits()));
         fn shift_right(a: [f32; N], bits: u32) -> [f32; N] = a.map(|lane| cast(lane.to_bits() >> bits));
         fn int_to_float(a: [f32; N]) -> [f32; N] = a.map(|lane| lane.to_bits() as i32 as f32);

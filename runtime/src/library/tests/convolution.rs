@@ -11,7 +11,7 @@ struct Case {
     groups: usize,
     dtypes: [DType; 2],
     /// `None` leaves the filter unpacked.
-    rounding: Option<Rounding>,
+    numerics: Option<Numerics>,
 }
 
 fn axis(input: usize, taps: usize, stride: usize, dilation: usize, pads: [usize; 2]) -> ConvAxis {
@@ -37,8 +37,9 @@ fn check_case(case: &Case, random: &mut Random) -> Vec<&'static str> {
     let &Case { images, ref axes, channels: [c, o], groups, .. } = case;
     let product = |size: fn(&ConvAxis) -> usize| axes.iter().map(size).product::<usize>();
     let (taps, rows, cols) = (product(|axis| axis.taps), images * product(|axis| axis.output), groups * o);
-    let x = random.data(case.dtypes[0], images * product(|axis| axis.input) * groups * c);
-    let w = random.data(case.dtypes[1], cols * c * taps);
+    let numerics = case.numerics.unwrap_or_default();
+    let x = random.data_for(numerics, case.dtypes[0], images * product(|axis| axis.input) * groups * c);
+    let w = random.data_for(numerics, case.dtypes[1], cols * c * taps);
     let mut expected = vec![0.0; rows * cols];
     for (row, tap) in (0..rows * taps).map(|index| (index / taps, index % taps)) {
         let Some(pixel) = input_pixel(axes, row, tap) else { continue };
@@ -57,7 +58,7 @@ fn check_case(case: &Case, random: &mut Random) -> Vec<&'static str> {
     check(case, &expected, 4e-6 * ((taps * c) as f64).sqrt(), |library| {
         // SAFETY: the operands were made with these sizes and strides.
         let packed =
-            case.rounding.map(|rounding| unsafe { library.pack_filter(&shape, source, rounding) }.unwrap());
+            case.numerics.map(|numerics| unsafe { library.pack_filter(&shape, source, numerics) }.unwrap());
         methods.lock().unwrap().extend(packed.as_ref().map(PackedFilter::method));
         let filter = packed.as_ref().map_or(Filter::Strided(source), Filter::Packed);
         let (x, x_dtype) = (x.words.as_ptr().cast(), x.dtype);
@@ -97,14 +98,14 @@ fn random_windows_and_groups() {
             (5, [1, 2]),
         ]);
         let (images, dtypes) = (random.pick(&[0, 1, 1, 1, 2]), [(); 2].map(|()| random.pick(&FLOATS)));
-        let rounding = random.pick(&[None, Some(Rounding::SumOfProducts)]);
-        check_case(&Case { images, axes, channels, groups, dtypes, rounding }, &mut random);
+        let numerics = random.pick(&[None, Some(Numerics::Exact)]);
+        check_case(&Case { images, axes, channels, groups, dtypes, numerics }, &mut random);
     }
 }
 
 #[test]
 fn each_method_is_chosen_where_it_wins() {
-    use {DType::*, Rounding::*};
+    use {DType::*, Numerics::*};
     let same = |size| axis(size, 3, 1, 1, [1, 1]);
     let cases = [
         (1, [same(23), same(26)], [35, 70], 1, F32, Reassociate, "winograd 4x4"),
@@ -118,20 +119,24 @@ fn each_method_is_chosen_where_it_wins() {
             "winograd 4x4",
         ),
         (1, [same(6), same(7)], [100, 130], 1, F32, Reassociate, "winograd 2x2"),
-        (1, [same(12), same(12)], [48, 48], 1, F32, SumOfProducts, "direct"),
+        (1, [same(12), same(12)], [48, 48], 1, F32, Exact, "direct"),
         (1, [axis(40, 7, 2, 1, [3, 3]); 2], [3, 64], 1, F32, Reassociate, "direct"),
+        (1, [axis(40, 7, 2, 1, [3, 3]); 2], [3, 64], 1, F32, Approximate, "direct"),
+        (2, [axis(15, 1, 1, 1, [0, 0]); 2], [33, 20], 2, F32, Approximate, "direct"),
+        (1, [axis(9, 3, 2, 1, [1, 0]); 2], [5, 20], 3, F16, Approximate, "direct"),
+        (1, [same(23), same(26)], [35, 70], 1, F32, Approximate, "winograd 4x4"),
         (2, [axis(15, 1, 1, 1, [0, 0]); 2], [24, 20], 2, F32, Reassociate, "direct"),
         (1, [same(30), same(30)], [1, 1], 72, F32, Reassociate, "depthwise"),
     ];
     let mut random = Random(8);
-    for (images, axes, channels, groups, dtype, rounding, method) in cases {
+    for (images, axes, channels, groups, dtype, numerics, method) in cases {
         let case = Case {
             images,
             axes: axes.to_vec(),
             channels,
             groups,
             dtypes: [dtype; 2],
-            rounding: Some(rounding),
+            numerics: Some(numerics),
         };
         assert_eq!(check_case(&case, &mut random), [method], "{case:?}");
     }
@@ -146,8 +151,8 @@ fn depthwise_lines_of_every_kind() {
         // Tiles that meet both borders, one, and none; and an image that is shared out by channels.
         for (size, groups, pad) in [([3, 4], 16, 9), ([5, 45], 21, taps / 2), ([7, 7], 530, taps / 2)] {
             let axes = size.map(|size| axis(size, taps, stride, dilation, [pad; 2])).to_vec();
-            let (dtypes, rounding) = ([DType::F32; 2], Some(Rounding::SumOfProducts));
-            let case = Case { images: 2, axes, channels: [1, 1], groups, dtypes, rounding };
+            let (dtypes, numerics) = ([DType::F32; 2], Some(Numerics::Exact));
+            let case = Case { images: 2, axes, channels: [1, 1], groups, dtypes, numerics };
             assert_eq!(check_case(&case, &mut random), ["depthwise"], "{case:?}");
         }
     }
@@ -164,7 +169,7 @@ fn winograd_is_not_used_on_a_weight_that_is_not_finite() {
             let weights = Data::new(DType::F32, &weights);
             let source = FilterSource { first_tap: weights.matrix([128 * 9, 9]), tap_strides: [3, 1, 0] };
             // SAFETY: the weights were made with these sizes and strides.
-            unsafe { LIBRARIES[0][0].pack_filter(&shape, source, Rounding::Reassociate) }.unwrap().method()
+            unsafe { LIBRARIES[0][0].pack_filter(&shape, source, Numerics::Reassociate) }.unwrap().method()
         };
         assert!(method(0.5).starts_with("winograd"));
         assert_eq!(method(f32::INFINITY), "direct");

@@ -31,6 +31,7 @@ struct Case {
     a: (DType, Layout),
     b: (DType, Layout),
     packed: bool,
+    numerics: Numerics,
     /// `None` for an epilogue.
     out: Option<Layout>,
 }
@@ -43,6 +44,7 @@ const PLAIN: Case = Case {
     a: (DType::F32, Layout::Rows),
     b: (DType::F32, Layout::Rows),
     packed: true,
+    numerics: Numerics::Finite,
     out: None,
 };
 
@@ -51,7 +53,7 @@ fn check_case(case: Case, random: &mut Random) {
     let mut operand = |(dtype, layout): (DType, Layout), count: usize, rows: usize, cols: usize| {
         let strides = layout.strides(rows, cols);
         let step = (rows * strides[0]).max(cols * strides[1]);
-        (random.data(dtype, count * step), strides, step)
+        (random.data_for(case.numerics, dtype, count * step), strides, step)
     };
     let (a, a_strides, a_step) = operand(case.a, inner, m, k);
     let (b, b_strides, b_step) = operand(case.b, outer, k, n);
@@ -70,7 +72,7 @@ fn check_case(case: Case, random: &mut Random) {
         let (a, b) = (a.matrix(signed(a_strides)), b.matrix(signed(b_strides)));
         let b_batch = [BatchAxis { size: outer, strides: [b_step as isize] }];
         // SAFETY: the operands were made with these sizes and strides.
-        let packed = case.packed.then(|| unsafe { library.pack(b, &b_batch, k, n) }.unwrap());
+        let packed = case.packed.then(|| unsafe { library.pack(b, &b_batch, k, n, case.numerics) }.unwrap());
         let (b, b_step) =
             packed.as_ref().map_or((Rhs::Strided(b), b_step), |packed| (Rhs::Packed(packed), 1));
         let out_step = m * out_strides.map_or(0, |strides| strides[0]);
@@ -137,9 +139,46 @@ fn random_layouts_and_sizes() {
             a: (random.pick(dtypes), random.pick(&[Rows, Rows, Columns, Spaced, Broadcast])),
             b: (random.pick(dtypes), random.pick(&[Rows, Rows, Columns, Spaced, Broadcast])),
             packed: random.pick(&[true, false]),
+            numerics: random.pick(&[Numerics::Finite, Numerics::Approximate]),
             out: random.pick(&[None, None, Some(Rows), Some(Columns), Some(Spaced)]),
         };
         check_case(case, &mut random);
+    }
+}
+
+#[test]
+fn approximate_products_of_every_shape() {
+    let (mut random, numerics) = (Random(11), Numerics::Approximate);
+    let small = (1..=7).map(|m| [m, 31 + m, 150]);
+    for mkn in small.chain([[300, 65, 40], [14, 3301, 130], [1, 900, 700]]) {
+        for (dtype, layout) in FLOATS.into_iter().zip([Layout::Rows, Layout::Columns, Layout::Rows]) {
+            let b = (random.pick(&FLOATS), random.pick(&[Layout::Rows, Layout::Columns]));
+            let out = random.pick(&[None, Some(Layout::Rows)]);
+            check_case(Case { mkn, a: (dtype, layout), b, numerics, out, ..PLAIN }, &mut random);
+        }
+    }
+}
+
+#[test]
+fn only_deep_approximate_products_round_their_operands() {
+    // In bf16, the first rounds up and the second down.
+    let [a, b] = [1.0 + 3.0 / 512.0, 1.0 + 1.0 / 512.0].map(|value| Data::new(DType::F32, &[value]));
+    let (precise, rounded) = (a.values[0] * b.values[0], 1.0 + 1.0 / 128.0);
+    for [library, _] in LIBRARIES.iter() {
+        for (k, numerics, may_round) in [
+            (32, Numerics::Finite, false),
+            (31, Numerics::Approximate, false),
+            (32, Numerics::Approximate, true),
+        ] {
+            // SAFETY: both operands repeat their one element.
+            let sums = through_epilogue(1, 1, |out| unsafe {
+                let packed = library.pack(b.matrix([0, 0]), &[], k, 1, numerics).unwrap();
+                let (a, b) = (a.matrix([0, 0]), Rhs::Packed(&packed));
+                library.matmul(&Matmul { batch: &[], m: 1, k, n: 1, a, b, out })
+            });
+            let each = if may_round && library.machine.has_fast_dot_bf16() { rounded } else { precise };
+            assert_eq!(f64::from(sums[0]), k as f64 * each, "{k}, {numerics:?}, {:?}", library.machine);
+        }
     }
 }
 
@@ -249,7 +288,8 @@ fn small_weights_with_a_few_large_ones() {
         let element = |at: usize| (0..k).map(|i| a.values[at / n * k + i] * b.values[at % n * k + i]).sum();
         check(&(m, a_dtype, b_dtype), &(0..m * n).map(element).collect::<Vec<_>>(), 0.0, |library| {
             // SAFETY: `b` has `k * n` elements.
-            let packed = unsafe { library.pack(b.matrix([1, k as isize]), &[], k, n) }.unwrap();
+            let packed =
+                unsafe { library.pack(b.matrix([1, k as isize]), &[], k, n, Numerics::Exact) }.unwrap();
             let narrow = library.machine.has_dot_narrow_quads() && !library.machine.has_dot_quads();
             assert_eq!(packed.remainders.is_some(), narrow);
             let (a, b) = (a.matrix([k as isize, 1]), Rhs::Packed(&packed));

@@ -8,7 +8,7 @@ mod matmul;
 use std::sync::{Arc, LazyLock, Mutex};
 
 use half::{bf16, f16};
-use tensmith_ir::{DType, Isa};
+use tensmith_ir::{DType, Isa, Numerics};
 
 use super::simd::Machine;
 use super::*;
@@ -76,6 +76,12 @@ impl Random {
             _ => self.below(1 << 20) as f32 / (1 << 19) as f32 - 1.0,
         };
         Data::new(dtype, &(0..len).map(&mut value).collect::<Vec<_>>())
+    }
+
+    /// Values that `numerics` leaves as they are, so that a test can keep its tight tolerance.
+    fn data_for(&mut self, numerics: Numerics, dtype: DType, len: usize) -> Data {
+        let drawn = if numerics == Numerics::Approximate && dtype.is_float() { DType::BF16 } else { dtype };
+        Data::new(dtype, &self.data(drawn, len).values.iter().map(|&value| value as f32).collect::<Vec<_>>())
     }
 }
 
