@@ -54,6 +54,27 @@ fn digits(position: Dim, shape: &[Dim], holds: &dyn Fn(Dim) -> bool) -> Vec<Dim>
 }
 
 impl View {
+    /// A view of two layers as a sum of two maps: one that some axes do not move, and an affine one. Those
+    /// axes stay within a run of the lower layer, so a loop over them needs no division.
+    pub fn split_off_runs(&self) -> Option<(View, Layer)> {
+        let [below, above] = &self.layers[..] else { return None };
+        let ((&run, outer), &step) = (below.shape.split_last()?, below.strides.last()?);
+        let runs = Layer {
+            shape: vec![Dim::product(outer), run],
+            strides: vec![Dim::ZERO, step],
+            offset: Dim::ZERO,
+        };
+        let within = merge(&runs, above)?;
+        let (mut below, mut above) = (below.clone(), above.clone());
+        below.strides[outer.len()] = Dim::ZERO;
+        above
+            .strides
+            .iter_mut()
+            .filter(|stride| stride.exact_div(run).is_none())
+            .for_each(|stride| *stride = Dim::ZERO);
+        Some((View { layers: vec![below, above] }, within))
+    }
+
     /// An axis of the result that spans several axes of the layer below, and the size of the inner
     /// part to split off it. Splitting every such axis often leaves a single layer.
     pub fn axis_to_split(&self) -> Option<(usize, Dim)> {

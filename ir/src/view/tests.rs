@@ -45,7 +45,7 @@ fn random_step(rng: &mut ChaCha8Rng, shape: &[Dim]) -> View {
 
 #[test]
 fn composed_and_inverted_views_pick_the_same_elements_as_their_steps() {
-    let mut rng = ChaCha8Rng::seed_from_u64(2);
+    let (mut rng, mut splits) = (ChaCha8Rng::seed_from_u64(2), 0);
     for _ in 0..1500 {
         let mut sizes = Bindings::new();
         sizes.bind(Symbol::new("n"), rng.random_range(0..5)).unwrap();
@@ -63,8 +63,15 @@ fn composed_and_inverted_views_pick_the_same_elements_as_their_steps() {
             if let Some(inverse) = view.inverse(&source) {
                 assert_eq!(positions(&view.then(&inverse)), positions(&View::contiguous(&source)), "{view}");
             }
+            if let Some((start, within)) = view.split_off_runs() {
+                let steps = positions(&View::strided(within.shape, within.strides, within.offset));
+                let sums: Vec<i64> = positions(&start).iter().zip(&steps).map(|(a, b)| a + b).collect();
+                assert_eq!(sums, expected, "{view} at {sizes}");
+                splits += usize::from(steps.iter().any(|&step| step != steps[0]));
+            }
         }
     }
+    assert!(splits >= 10, "only {splits} views had runs to split off");
 }
 
 #[test]

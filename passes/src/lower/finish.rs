@@ -3,7 +3,7 @@
 use indexmap::IndexSet;
 use tensmith_ir::kernel::{Address, Affine, Instr, InstrKind, Reg, Store};
 use tensmith_ir::schedule::BufferId;
-use tensmith_ir::{BinaryOp, DType, Dim, Kernel, Scalar, Target, View};
+use tensmith_ir::{BinaryOp, DType, Dim, Kernel, Layer, Scalar, Target, View};
 
 use super::draft::{Access, Draft, Drafted, Loops};
 
@@ -76,11 +76,15 @@ impl Draft {
     /// Drops loops of extent 1, and merges neighbours that every access runs through as one.
     fn merged_loops(&self) -> Vec<MergedLoop> {
         let mut loops: Vec<MergedLoop> = Vec::new();
+        let moves = self.views().flat_map(|view| match view.split_off_runs() {
+            Some((start, within)) => vec![start.top().strides.clone(), within.strides],
+            None => vec![view.top().strides.clone()],
+        });
+        let moves: Vec<Vec<Dim>> = moves.collect();
         for (axis, (&extent, &serial)) in self.frame.shape().iter().zip(&self.serial).enumerate() {
             let is_columns = self.loops == Loops::Epilogue && axis + 1 == self.serial.len();
-            let continues = |outer: usize| {
-                self.views().all(|view| view.top().strides[outer] == view.top().strides[axis] * extent)
-            };
+            let continues =
+                |outer: usize| moves.iter().all(|strides| strides[outer] == strides[axis] * extent);
             match loops.last_mut() {
                 _ if extent == Dim::ONE && !is_columns => {}
                 Some(outer) if !is_columns && outer.serial == serial && outer.axis.is_some_and(continues) => {
@@ -117,17 +121,20 @@ impl Writer<'_> {
     fn address(&mut self, access: &Access, dtype: DType, renamed: &[Reg]) -> Address {
         let buffer = self.buffers.insert_full((access.buffer, dtype)).0;
         let indirect = access.indirect.map(|reg| renamed[reg.0]);
-        if access.view.as_strided().is_some() {
-            return Address { buffer, affine: self.affine(&access.view), indirect };
+        if let Some(layer) = access.view.as_strided() {
+            return Address { buffer, affine: self.affine(layer), indirect };
         }
-        let position = self.position(&access.view);
+        let (position, affine) = match access.view.split_off_runs() {
+            Some((start, within)) => (self.position(&start), self.affine(&within)),
+            None => (self.position(&access.view), self.invariant(Dim::ZERO)),
+        };
         let position = indirect.map_or(position, |indirect| self.binary(BinaryOp::Add, position, indirect));
-        Address { buffer, affine: self.invariant(Dim::ZERO), indirect: Some(position) }
+        Address { buffer, affine, indirect: Some(position) }
     }
 
-    fn affine(&self, view: &View) -> Affine {
-        let stride = |merged: &MergedLoop| merged.axis.map_or(Dim::ZERO, |axis| view.top().strides[axis]);
-        Affine { strides: self.loops.iter().map(stride).collect(), offset: view.top().offset }
+    fn affine(&self, layer: &Layer) -> Affine {
+        let stride = |merged: &MergedLoop| merged.axis.map_or(Dim::ZERO, |axis| layer.strides[axis]);
+        Affine { strides: self.loops.iter().map(stride).collect(), offset: layer.offset }
     }
 
     fn invariant(&self, offset: Dim) -> Affine {
@@ -136,7 +143,7 @@ impl Writer<'_> {
 
     /// The position that a view gives. Each layer under the top takes the position apart into digits.
     fn position(&mut self, view: &View) -> Reg {
-        let mut position = self.index(self.affine(view));
+        let mut position = self.index(self.affine(view.top()));
         for layer in view.layers().iter().rev().skip(1) {
             let mut rest = std::mem::replace(&mut position, self.size(layer.offset));
             for (axis, (&size, &stride)) in layer.shape.iter().zip(&layer.strides).enumerate().rev() {

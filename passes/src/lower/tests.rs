@@ -52,6 +52,21 @@ fn rows_and_their_neighbours_make_one_kernel() {
 }
 
 #[test]
+fn division_for_an_address_stays_out_of_a_contiguous_loop() {
+    let program: Program = |g| {
+        let image = input(g, &dims![8, 8, 7, 7, 96]).permute(&[0, 2, 1, 3, 4]).reshape([56, 56, 96]);
+        vec![image.slice(0, 3, 53).exp()]
+    };
+    let kernel = &schedule(program, Target::cpu(), Fusion::On).kernels[0];
+    let load = kernel.body.iter().find_map(|instr| match &instr.kind {
+        tensmith_ir::kernel::InstrKind::Load(address) => Some(address),
+        _ => None,
+    });
+    assert_eq!(kernel.parallel, dims![53 * 8, 7 * 96]);
+    assert_eq!(load.unwrap().affine.strides, dims![0, 1]);
+}
+
+#[test]
 fn siblings_share_one_pass_over_their_input() {
     check(&["exp tanh max"], |g| {
         let x = input(g, &dims![8, 64]);
