@@ -51,31 +51,3 @@ fn scales_and_brackets_that_keep_f16_in_range_stay() {
         assert!(numbers(&outputs["y"]).iter().all(|&y| y == expected), "{body}: {:?}", outputs["y"].at(0));
     }
 }
-
-#[test]
-fn slices_that_cut_across_reordered_windows() {
-    // The rows of `image` lie in windows of 3 by 3, so these slices are not affine.
-    let bodies = [
-        "concat(slice(image, 0, 1, 5), slice(image, 0, 0, 1), axis = 0)",
-        "exp(slice(image, 0, 1, 4))",
-        "sum(slice(slice(image, 0, 2, 3), 2, 3, 17))",
-        "softmax(flip(slice(slice(image, 0, 1, 5), 1, 1, 4), 2))",
-        "slice(reshape(image, [-1]), 0, 7, 500) * 2.0",
-        "slice(image, 0, 1, 4) + reshape(slice(reshape(image, [-1]), 0, 0, 888), [4, 6, 37])",
-    ];
-    let gpu = crate::cuda::has_gpu().then(|| Device::cuda(0));
-    for (body, device) in [Device::cpu(), Device::soft()]
-        .into_iter()
-        .chain(gpu)
-        .flat_map(|device| bodies.map(|body| (body, device.clone())))
-    {
-        let text = format!(
-            "fn main(windows: f32[2, 2, 3, 3, 37]) {{
-                image = reshape(permute(windows, [0, 2, 1, 3, 4]), [6, 6, 37])
-                return {body} }}"
-        );
-        let program = compile(&text, &Options::new().device(device.clone()));
-        let verification = program.verify(&program.sample_inputs(1).unwrap().as_inputs()).unwrap();
-        assert!(verification.matches(), "{body} on {device}: {verification}");
-    }
-}

@@ -17,4 +17,5 @@ mod random_programs;
 mod reports;
 mod service;
 mod specialization;
+mod stacked_views;
 mod text_form;

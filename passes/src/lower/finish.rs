@@ -76,15 +76,13 @@ impl Draft {
     /// Drops loops of extent 1, and merges neighbours that every access runs through as one.
     fn merged_loops(&self) -> Vec<MergedLoop> {
         let mut loops: Vec<MergedLoop> = Vec::new();
-        let moves = self.views().flat_map(|view| match view.split_off_runs() {
-            Some((start, within)) => vec![start.top().strides.clone(), within.strides],
-            None => vec![view.top().strides.clone()],
-        });
-        let moves: Vec<Vec<Dim>> = moves.collect();
+        let parts: Vec<Parts> = self.views().map(Parts::of).collect();
+        let layers =
+            || parts.iter().flat_map(|parts| parts.stacked.iter().map(View::top).chain(&parts.affine));
         for (axis, (&extent, &serial)) in self.frame.shape().iter().zip(&self.serial).enumerate() {
             let is_columns = self.loops == Loops::Epilogue && axis + 1 == self.serial.len();
             let continues =
-                |outer: usize| moves.iter().all(|strides| strides[outer] == strides[axis] * extent);
+                |outer: usize| layers().all(|layer| layer.strides[outer] == layer.strides[axis] * extent);
             match loops.last_mut() {
                 _ if extent == Dim::ONE && !is_columns => {}
                 Some(outer) if !is_columns && outer.serial == serial && outer.axis.is_some_and(continues) => {
@@ -97,6 +95,23 @@ impl Draft {
             loops.insert(0, MergedLoop { extent: Dim::ONE, serial: false, axis: None });
         }
         loops
+    }
+}
+
+/// A view as a sum. Loops are merged, and positions written, from these parts alone.
+struct Parts {
+    /// The part that needs division.
+    stacked: Option<View>,
+    affine: Option<Layer>,
+}
+
+impl Parts {
+    fn of(view: &View) -> Parts {
+        match view.split_off_runs() {
+            Some((start, within)) => Parts { stacked: Some(start), affine: Some(within) },
+            None if view.as_strided().is_some() => Parts { stacked: None, affine: Some(view.top().clone()) },
+            None => Parts { stacked: Some(view.clone()), affine: None },
+        }
     }
 }
 
@@ -121,15 +136,21 @@ impl Writer<'_> {
     fn address(&mut self, access: &Access, dtype: DType, renamed: &[Reg]) -> Address {
         let buffer = self.buffers.insert_full((access.buffer, dtype)).0;
         let indirect = access.indirect.map(|reg| renamed[reg.0]);
-        if let Some(layer) = access.view.as_strided() {
-            return Address { buffer, affine: self.affine(layer), indirect };
-        }
-        let (position, affine) = match access.view.split_off_runs() {
-            Some((start, within)) => (self.position(&start), self.affine(&within)),
-            None => (self.position(&access.view), self.invariant(Dim::ZERO)),
-        };
-        let position = indirect.map_or(position, |indirect| self.binary(BinaryOp::Add, position, indirect));
-        Address { buffer, affine, indirect: Some(position) }
+        let Parts { stacked, affine } = Parts::of(&access.view);
+        let position = stacked.map(|view| self.stacked_position(&view));
+        let affine = affine.map_or_else(|| self.invariant(Dim::ZERO), |layer| self.affine(&layer));
+        Address { buffer, affine, indirect: self.sum(position, indirect) }
+    }
+
+    fn position(&mut self, view: &View) -> Reg {
+        let Parts { stacked, affine } = Parts::of(view);
+        let start = stacked.map(|view| self.stacked_position(&view));
+        let within = affine.map(|layer| self.index(self.affine(&layer)));
+        self.sum(start, within).expect("a view has a part")
+    }
+
+    fn sum(&mut self, a: Option<Reg>, b: Option<Reg>) -> Option<Reg> {
+        a.zip(b).map(|(a, b)| self.binary(BinaryOp::Add, a, b)).or(a).or(b)
     }
 
     fn affine(&self, layer: &Layer) -> Affine {
@@ -141,8 +162,8 @@ impl Writer<'_> {
         Affine { strides: vec![Dim::ZERO; self.loops.len()], offset }
     }
 
-    /// The position that a view gives. Each layer under the top takes the position apart into digits.
-    fn position(&mut self, view: &View) -> Reg {
+    /// Each layer under the top takes the position apart into digits.
+    fn stacked_position(&mut self, view: &View) -> Reg {
         let mut position = self.index(self.affine(view.top()));
         for layer in view.layers().iter().rev().skip(1) {
             let mut rest = std::mem::replace(&mut position, self.size(layer.offset));

@@ -86,21 +86,16 @@ impl Library {
     }
 }
 
-/// The nearest bf16, with ties to even, in the high half of a word. A finite value stays finite, since
-/// models use the lowest f32 as a mask.
+/// The nearest bf16, with ties to even. A finite value stays finite, since models use the lowest f32
+/// as a mask.
 #[inline(always)]
-fn rounded(value: f32) -> u32 {
+fn rounded(value: f32) -> u16 {
     const ROUNDS_TO_INFINITY: u32 = 0x7f7f_8000;
     const QUIET: u32 = 0x0040_0000;
     let bits = value.to_bits();
     let nearest = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
     let truncated = if value.is_nan() { bits | QUIET } else { bits };
-    (if value.abs().to_bits() < ROUNDS_TO_INFINITY { nearest } else { truncated }) & 0xffff_0000
-}
-
-#[inline(always)]
-fn pair(first: f32, second: f32) -> u32 {
-    rounded(first) >> 16 | rounded(second)
+    ((if value.abs().to_bits() < ROUNDS_TO_INFINITY { nearest } else { truncated }) >> 16) as u16
 }
 
 /// Makes one step of a panel from each two rows of f32.
@@ -117,7 +112,7 @@ impl Routine for PairRows<'_> {
         let to = unsafe { std::slice::from_raw_parts_mut(self.to, self.from.len() / 2) };
         for (step, rows) in to.chunks_exact_mut(width).zip(self.from.chunks_exact(2 * width)) {
             for col in 0..width {
-                step[col] = pair(rows[col], rows[width + col]);
+                step[col] = u32::from(rounded(rows[col])) | u32::from(rounded(rows[width + col])) << 16;
             }
         }
     }
@@ -143,14 +138,15 @@ impl Routine for PairColumns {
             unsafe {
                 let (from, to) = (from.offset(row * from_stride), to.offset(row * to_stride).cast::<u16>());
                 for piece in 0..cols / PIECE {
-                    let (values, mut halves) = (from.cast::<[f32; PIECE]>().add(piece).read(), [0; PIECE]);
+                    let (values, mut halves) =
+                        (from.cast::<[f32; PIECE]>().add(piece).read_unaligned(), [0; PIECE]);
                     for (half, value) in halves.iter_mut().zip(values) {
-                        *half = (rounded(value) >> 16) as u16;
+                        *half = rounded(value);
                     }
                     to.cast::<[u16; PIECE]>().add(piece).write(halves);
                 }
                 for col in cols - cols % PIECE..cols {
-                    *to.add(col) = (rounded(*from.add(col)) >> 16) as u16;
+                    *to.add(col) = rounded(from.add(col).read_unaligned());
                 }
                 if cols % 2 == 1 {
                     *to.add(cols) = 0;
@@ -165,7 +161,8 @@ fn rounding_is_to_the_nearest_and_keeps_the_kind_of_value() {
     let highs = (0..=0xffff_u32).map(|high| high << 16);
     for bits in highs.flat_map(|high| [0, 1, 0x7fff, 0x8000, 0x8001, 0xffff].map(|low| high | low)) {
         let value = f32::from_bits(bits);
-        let (actual, nearest) = (f32::from_bits(rounded(value)), half::bf16::from_f32(value).to_f32());
+        let (actual, nearest) =
+            (half::bf16::from_bits(rounded(value)).to_f32(), half::bf16::from_f32(value).to_f32());
         let largest = half::bf16::MAX.to_f32();
         let expected = if value.is_finite() { nearest.clamp(-largest, largest) } else { value };
         assert!(actual.to_bits() == expected.to_bits() || actual.is_nan() && value.is_nan(), "{bits:#x}");

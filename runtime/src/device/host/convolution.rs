@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tensmith_ir::schedule::{BufferId, ConvCall};
-use tensmith_ir::{Dim, Schedule};
+use tensmith_ir::{Dim, Numerics, Schedule};
 
 use super::packing::{Form, Packed, Packer};
 use crate::device::frame::Strided;
@@ -107,12 +107,14 @@ impl ConvStep {
             let shape = self.shape(&axes, typical(rows[0], 1), frame);
             let sizes =
                 shape.axes.iter().flat_map(|axis| [axis.input, axis.output, axis.stride, axis.dilation]);
-            let details = sizes.chain([shape.images, shape.groups]).collect();
+            let numerics = packer.schedule.numerics;
+            let allowed =
+                [Numerics::Reassociate, Numerics::Approximate].map(|class| usize::from(numerics >= class));
+            let details = sizes.chain([shape.images, shape.groups]).chain(allowed).collect();
             let pack = || {
                 // SAFETY: this runs only if the layout is constant, so the frame has its sizes; the caller
                 // vouches for the buffer.
-                unsafe { packer.library.pack_filter(&shape, self.source(frame), packer.schedule.numerics) }
-                    .map(Form::Filter)
+                unsafe { packer.library.pack_filter(&shape, self.source(frame), numerics) }.map(Form::Filter)
             };
             self.packed = packer.pack(call.weights.clone(), details, pack)?;
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tensmith_ir::schedule::{BufferId, MatMulCall};
-use tensmith_ir::{BlockFormat, DType, Dim, Schedule};
+use tensmith_ir::{BlockFormat, DType, Dim, Numerics, Schedule};
 
 use super::matrix;
 use super::packing::{Form, Packed, Packer};
@@ -79,7 +79,8 @@ impl MatMulStep {
                 let values = k / format.block_bytes() * BlockFormat::VALUES;
                 packer.library.pack_quantized(self.block_bytes(frame), format, values, n)
             };
-            let details = Vec::from_iter(self.blocks.map(BlockFormat::bits));
+            let may_round = self.b.dtype.is_float() && packer.schedule.numerics >= Numerics::Approximate;
+            let details = vec![self.blocks.map_or(0, BlockFormat::bits), may_round.into()];
             let packed = packer.pack(distinct, details, || pack().map(Form::Matrices))?;
             self.packed = packed.map(|packed| (packed, strides));
         }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use rustc_hash::FxHashMap;
 use tensmith_ir::schedule::Operand;
-use tensmith_ir::{Constant, DType, Dim, Layer, Numerics, Schedule};
+use tensmith_ir::{Constant, DType, Dim, Layer, Schedule};
 
 use crate::device::Frame;
 use crate::library::{Library, LibraryError, PackedFilter, PackedWeights};
@@ -24,7 +24,7 @@ pub(super) enum Form {
 }
 
 /// The source, and whatever else the packed form depends on.
-type Key = (u64, DType, Layer, Numerics, Vec<usize>);
+type Key = (u64, DType, Layer, Vec<usize>);
 
 #[derive(Debug, Default)]
 pub(super) struct PackCache(Mutex<FxHashMap<Key, Weak<Packed>>>);
@@ -57,13 +57,7 @@ impl Packer<'_> {
         if !is_constant || count == Dim::ZERO || !count.at_most(buffer.len).is_yes() {
             return Ok(None);
         }
-        let key = (
-            self.frame.buffers[operand.buffer.0].address,
-            buffer.dtype,
-            layout,
-            self.schedule.numerics,
-            details,
-        );
+        let key = (self.frame.buffers[operand.buffer.0].address, buffer.dtype, layout, details);
         let entries = || self.cache.0.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(packed) = entries().get(&key).and_then(Weak::upgrade) {
             return Ok(Some(packed));

@@ -120,6 +120,7 @@ impl Library {
         source: FilterSource,
         numerics: Numerics,
     ) -> Result<PackedFilter, LibraryError> {
+        // Every method takes the same dtypes.
         Format::of(source.first_tap.dtype)?;
         let window = Window::new(shape);
         let tile = winograd::best_tile(self.machine, &window).filter(|_| numerics >= Numerics::Reassociate);
