@@ -11,7 +11,7 @@ use tensmith_ir::{Builder, DType, Dim, Graph, Symbol, Tensor};
 use tensmith_onnx::{ImportError, ImportOptions, Loading};
 
 #[cfg(feature = "download")]
-use crate::hub::model as download;
+use crate::hub::download_model as download;
 use crate::{Error, ErrorKind, Result};
 
 /// A tensor program, ready for [`compile`](crate::compile). Cloning is cheap.
@@ -56,7 +56,7 @@ impl Model {
 
     fn load_file(path: &Path, loading: Loading) -> Result<Model> {
         if is_text(path) {
-            let text = std::fs::read_to_string(path).map_err(|cause| Error::io("read", path, cause))?;
+            let text = crate::read_text(path)?;
             return Model::parse_named(&path.display().to_string(), &text);
         }
         if std::fs::metadata(path).map_err(|cause| Error::io("read", path, cause))?.is_dir() {

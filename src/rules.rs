@@ -6,7 +6,7 @@ use tensmith_ir::Refusal;
 use tensmith_patterns::guards::{Arguments, Parameter};
 use tensmith_patterns::{RuleSet, check};
 
-use crate::{Error, Result, RuleCheck};
+use crate::{Error, ErrorKind, Result, RuleCheck, read_text};
 
 /// A set of rewrite rules, for [`Options::rules`](crate::Options::rules). Cloning is cheap.
 ///
@@ -41,11 +41,13 @@ impl Rules {
         Rules(RuleSet::empty())
     }
 
-    /// Adds the rules in a file.
+    /// Adds the rules in a file, which must have at least one.
     pub fn with_file(mut self, path: impl AsRef<Path>) -> Result<Rules> {
-        let path = path.as_ref();
-        let text = std::fs::read_to_string(path).map_err(|cause| Error::io("read", path, cause))?;
-        self.0.add_text(&path.display().to_string(), &text)?;
+        let name = path.as_ref().display().to_string();
+        if self.0.add_text(&name, &read_text(path)?)?.is_empty() {
+            let help = "help: a rule starts with `rule NAME: CLASS {`";
+            return Err(Error::new(ErrorKind::Rule, format!("{name} holds no rule\n{help}")));
+        }
         Ok(self)
     }
 

@@ -6,6 +6,8 @@ use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser
 use tensmith::{Bytes, Device, Model, Numerics, Options, Rules, ThreadPool};
 
 use crate::Failure;
+use crate::inputs::named_file;
+use crate::output::Output;
 
 /// The model, and its inputs.
 #[derive(clap::Args)]
@@ -24,7 +26,35 @@ pub(crate) struct Subject {
 
 impl Subject {
     pub(crate) fn open(&self) -> tensmith::Result<Model> {
-        let model = Model::open(&self.model)?;
+        self.selected(Model::open(&self.model)?)
+    }
+
+    /// As [`Subject::open`], for a command that may write `output`, which must be none of the files that it reads.
+    pub(crate) fn open_sparing(
+        &self,
+        output: Option<Output>,
+        flags: &CompileFlags,
+    ) -> Result<Model, Failure> {
+        let Some(output) = output else { return Ok(self.open()?) };
+        let path = match self.model.to_str().and_then(|text| text.strip_prefix("hf:")) {
+            Some(address) => tensmith::hub::download_model(address)?,
+            None => self.model.clone(),
+        };
+        output.must_spare(&path, "the model")?;
+        for argument in &self.inputs {
+            output.must_spare(named_file(argument).1, "a file of --inputs")?;
+        }
+        for file in &flags.rules {
+            output.must_spare(file, "a file of --rules")?;
+        }
+        let model = Model::open(&path)?;
+        for location in model.external_files() {
+            output.must_spare(&path.with_file_name(location), "the model's external data")?;
+        }
+        Ok(self.selected(model)?)
+    }
+
+    fn selected(&self, model: Model) -> tensmith::Result<Model> {
         let names: Vec<&str> = self.select.iter().map(String::as_str).collect();
         if names.is_empty() { Ok(model) } else { model.select_outputs(&names) }
     }

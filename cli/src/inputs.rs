@@ -14,11 +14,9 @@ impl InputFiles {
     pub(crate) fn read(arguments: &[PathBuf]) -> Result<InputFiles, Failure> {
         let mut tensors = Vec::new();
         for argument in arguments {
-            let named =
-                argument.to_str().filter(|_| !argument.exists()).and_then(|text| text.split_once('='));
-            let path = named.map_or(argument.as_path(), |(_, path)| Path::new(path));
+            let (name, path) = named_file(argument);
             let file = Tensors::open(path)?;
-            if let Some((name, _)) = named.filter(|_| file.len() != 1) {
+            if let Some(name) = name.filter(|_| file.len() != 1) {
                 return Err(format!(
                     "`{name}=` names one tensor, but {} holds {}",
                     path.display(),
@@ -28,8 +26,8 @@ impl InputFiles {
             }
             // A lone .npy file has no name inside it.
             let is_anonymous = arguments.len() == 1 && path.extension().is_some_and(|ending| ending == "npy");
-            tensors.extend(file.into_iter().map(|(stored, tensor)| match named {
-                Some((name, _)) => (Some(name.to_owned()), stored, tensor),
+            tensors.extend(file.into_iter().map(|(stored, tensor)| match name {
+                Some(name) => (Some(name.to_owned()), stored, tensor),
                 None => ((!is_anonymous).then(|| stored.clone()), stored, tensor),
             }));
         }
@@ -58,6 +56,14 @@ impl InputFiles {
             }
         }
         Ok(Some(fitted))
+    }
+}
+
+/// The parts of `NAME=FILE`, or of `FILE`.
+pub(crate) fn named_file(argument: &Path) -> (Option<&str>, &Path) {
+    match argument.to_str().filter(|_| !argument.exists()).and_then(|text| text.split_once('=')) {
+        Some((name, path)) => (Some(name), Path::new(path)),
+        None => (None, argument),
     }
 }
 

@@ -8,6 +8,7 @@
 mod commands;
 mod flags;
 mod inputs;
+mod output;
 
 use std::ffi::OsString;
 use std::fmt::Display;

@@ -17,6 +17,7 @@ fn folder() -> TempDir {
     write("lookup.tir", "fn main(table: f32[3], ids: i64[n]) { return y = take(table, ids), z = -table }");
     write("double.tir", "fn main(x: u8[n]) { return y = x + x }");
     write("wrong.rules", "rule skip_gelu: exact { match gelu(x) rewrite x }");
+    write("empty.rules", "# Nothing yet.\n");
     let (table, ids) =
         (Tensor::new(&[3], &[0.5f64, 1.5, 2.5]).unwrap(), Tensor::new(&[2], &[2i32, 0]).unwrap());
     let save = |name: &str, tensors: &[(&str, &Tensor)]| {
@@ -51,6 +52,8 @@ fn each_line_says_what_it_should() {
         ("check wrong.rules", 1, "FAILED  skip_gelu: it is not `exact`"),
         ("check --rule merge_cats", 1, "the nearest name is `merge_casts`"),
         ("check gelu.tir", 1, "gelu.tir:1:1: expected `rule`"),
+        ("check empty.rules wrong.rules", 1, "empty.rules holds no rule"),
+        ("run gelu.tir --rules empty.rules", 1, "empty.rules holds no rule"),
         ("run gelu.tir --no-rewrite", 0, "seeded random values: c f32[8], a f32[2, 64, 4]"),
         (every_flag, 0, "matches the interpreter"),
         ("run gelu.tir --rules wrong.rules --verify", 1, "the rule `skip_gelu` changes the answer"),
@@ -98,6 +101,68 @@ fn outputs_are_written_under_their_names() {
     let outputs = Tensors::open(folder.path().join("out.npz")).unwrap();
     assert_eq!((outputs.len(), outputs["y"].dtype()), (1, DType::F32));
     assert_eq!(outputs["y"].as_slice::<f32>().unwrap(), [2.5, 0.5]);
+}
+
+#[test]
+fn no_file_that_is_read_is_written_over() {
+    let folder = folder();
+    let field = |number: u8, bytes: &[u8]| [&[number << 3 | 2, bytes.len() as u8], bytes].concat();
+    let location = field(13, &[field(1, b"location"), field(2, b"w.bin")].concat());
+    // An f32[1] named `w`, stored externally, is the graph's output.
+    let weight = [&[0x08, 1, 0x10, 1, 0x70, 1][..], &field(8, b"w"), &location].concat();
+    let graph = [field(5, &weight), field(12, &field(1, b"w"))].concat();
+    let onnx = [&[0x08, 8][..], &field(7, &graph), &field(8, &[0x10, 17])].concat();
+    std::fs::create_dir(folder.path().join("sub")).unwrap();
+    std::fs::write(folder.path().join("sub/m.onnx"), onnx).unwrap();
+    std::fs::write(folder.path().join("sub/w.bin"), 2.5f32.to_le_bytes()).unwrap();
+    for (arguments, file, role) in [
+        ("gelu.tir", "sub/../gelu.tir", "the model\n"),
+        ("sub/m.onnx", "sub/w.bin", "the model's external data"),
+        ("lookup.tir --inputs in.npz", "./in.npz", "a file of --inputs"),
+        ("double.tir --inputs x=some.npy", "some.npy", "a file of --inputs"),
+        ("gelu.tir --rules wrong.rules", "wrong.rules", "a file of --rules"),
+    ] {
+        let before = std::fs::read(folder.path().join(file)).unwrap();
+        for (command, flag) in [("run", "--outputs"), ("explain", "--html")] {
+            let (_, message) = tensmith(&folder, &format!("{command} {arguments} {flag} {file}"), 1);
+            assert!(message.contains(&format!("{flag} {file} would overwrite {role}")), "{message}");
+        }
+        assert_eq!(std::fs::read(folder.path().join(file)).unwrap(), before);
+    }
+    tensmith(&folder, "run sub/m.onnx --outputs in.npz", 0);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_write_that_is_cut_short_leaves_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("m.tir"), "fn main(x: f32[9999]) { return y = -x }").unwrap();
+    // Past the limit on a file's size, a signal ends the process, or if that is ignored the write fails.
+    for (start, status, lines) in [("", None, 0), ("trap '' XFSZ;", Some(1), 1)] {
+        let script = format!("{start} ulimit -c 0; ulimit -f 8; exec \"$0\" run m.tir --outputs out.npz");
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &script, env!("CARGO_BIN_EXE_tensmith")]).current_dir(&folder);
+        let done = shell.output().unwrap();
+        let err = String::from_utf8(done.stderr).unwrap();
+        let complaints: Vec<&str> = err.lines().filter(|line| !line.starts_with("note:")).collect();
+        assert_eq!((done.status.code(), complaints.len()), (status, lines), "{err}");
+        assert!(complaints.iter().all(|line| line.starts_with("error: cannot write out.npz")), "{err}");
+        assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 1);
+    }
+}
+
+#[test]
+fn programs_and_rules_may_be_saved_as_windows_saves_them() {
+    let folder = folder();
+    for (file, text) in [
+        ("m.tir", "\u{feff}fn main(x: f32[2]) {\r\n  return relu(exp(x))\r\n}\r\n"),
+        ("m.rules", "\u{feff}rule mine: exact {\r\n  match relu(exp(x))\r\n  rewrite exp(x)\r\n}\r\n"),
+    ] {
+        let bytes: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        std::fs::write(folder.path().join(file), bytes).unwrap();
+    }
+    let (report, _) = tensmith(&folder, "explain m.tir --rules m.rules --json", 0);
+    assert_eq!(serde_json::from_str::<Value>(&report).unwrap()["fired"]["mine"], 1);
 }
 
 #[test]

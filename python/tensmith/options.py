@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypedDict
 
-from .errors import OptionsError
+from .errors import OptionsError, RuleError
+from .text import decode
 
 RuleSource: TypeAlias = str | os.PathLike[str]
 
@@ -63,4 +64,8 @@ def _rule_text(source: RuleSource) -> tuple[str, str]:
     """The name that errors use, and the text. Every rule has a body in braces."""
     if isinstance(source, str) and "{" in source and not os.path.exists(source):
         return "<text>", source
-    return os.fspath(source), Path(source).read_text(encoding="utf-8")
+    name = os.fspath(source)
+    text = decode(Path(source).read_bytes())
+    if all(line.lstrip()[:1] in ("", "#") for line in text.splitlines()):
+        raise RuleError(f"{name} holds no rule\nhelp: a rule starts with `rule NAME: CLASS {{`")
+    return name, text

@@ -14,6 +14,7 @@ from typing import Any
 
 from . import _native
 from .errors import ModelError
+from .text import decode
 
 
 @dataclass(frozen=True)
@@ -59,11 +60,11 @@ def _unpack(files: dict[str, bytes]) -> Source:
 
 def _parse(contents: bytes) -> _native.Model:
     try:
-        return _native.Model.parse(contents.decode())
+        return _native.Model.parse(decode(contents))
     except UnicodeDecodeError as error:
         raise ModelError(f"byte {error.start} of the program is not UTF-8\nhelp: save it as UTF-8") from None
 
 
 def _is_text(contents: bytes) -> bool:
     """Whether this is the text form, which starts with a function or a comment. No ONNX field does."""
-    return contents[:4096].lstrip().startswith((b"fn ", b"#"))
+    return decode(contents[:4096], "replace").lstrip().startswith(("fn ", "#"))

@@ -151,6 +151,17 @@ def test_running_raises_a_fitting_error_and_goes_on() -> None:
         tensmith.compile(SHIFT, memory=1 << 10).run({"x": np.zeros((100, 100), np.float32)})
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_text_may_have_a_byte_order_mark(tmp_path: Path, encoding: str) -> None:
+    model = "fn main(x: f32[n]) {\r\n return relu(exp(x))\r\n}".encode(encoding)
+    rules = tmp_path / "my.rules"
+    rules.write_text("rule mine: exact {\r\n match relu(exp(x))\r\n rewrite exp(x)\r\n}", encoding)
+    assert tensmith.compile(model, rules=rules).explain().data["kept"] == {"mine": 1}
+    rules.write_text("# Nothing yet.\r\n", encoding)
+    with pytest.raises(tensmith.RuleError, match="holds no rule"):
+        tensmith.compile(model, rules=rules)
+
+
 def test_rules_come_from_a_file_and_are_explained(tmp_path: Path) -> None:
     (tmp_path / "my.rules").write_text("rule relu_of_exp: exact {\n match relu(exp(x))\n rewrite exp(x)\n}")
     program = tensmith.compile(b"fn main(x: f32[n]) { return relu(exp(x)) }", rules=tmp_path / "my.rules")

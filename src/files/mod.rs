@@ -1,20 +1,22 @@
-//! Tensor files: `.npz`, `.npy` and `.safetensors`.
+//! Files: tensors as `.npz`, `.npy` and `.safetensors`, and text.
 //!
 //! Invariant: nothing is allocated on a header's word alone. Every size is first held to the number
 //! of bytes that the file can really give.
 
 mod npy;
 mod npz;
+mod replace;
 mod safetensors;
+mod text;
 
-use std::fs::File;
-use std::io::{BufWriter, Seek, Write};
 use std::path::Path;
 use std::sync::Arc;
 
 use tensmith_ir::SharedBytes;
 
 use crate::{Error, ErrorKind, Result, Tensors};
+pub(crate) use replace::write_by_rename;
+pub use text::read_text;
 
 /// Why some bytes are not a tensor file.
 pub(crate) type Malformed = Box<dyn std::error::Error + Send + Sync>;
@@ -75,41 +77,6 @@ fn decode(lone_name: &str, file: Arc<dyn SharedBytes>) -> Result<Tensors, Malfor
     } else {
         Err("this is not a .npz, .npy or .safetensors file\nhelp: write it with `numpy.savez`".into())
     }
-}
-
-/// Writes beside `path` and renames, so that a reader never sees half a file. Only a regular file is ever
-/// replaced: a link is followed, and a device or a pipe is sent the finished contents.
-pub(crate) fn write_by_rename(
-    path: &Path,
-    write: impl FnOnce(&mut BufWriter<&File>) -> Result<(), Malformed>,
-) -> Result<()> {
-    let attempt = || -> Result<(), Malformed> {
-        let fill = |file: &File| -> Result<(), Malformed> {
-            let mut out = BufWriter::new(file);
-            write(&mut out)?;
-            Ok(out.flush()?)
-        };
-        let existing = std::fs::metadata(path).ok();
-        if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
-            // An archive is written with seeks, which a pipe does not take.
-            let mut contents = tempfile::tempfile()?;
-            fill(&contents)?;
-            contents.rewind()?;
-            std::io::copy(&mut contents, &mut File::options().write(true).open(path)?)?;
-            return Ok(());
-        }
-        let path = if existing.is_some() { path.canonicalize()? } else { path.to_owned() };
-        let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-        // `tempfile`'s own files are private to the user; this one gets the old file's permissions, or the usual.
-        let file = tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?;
-        if let Some(existing) = existing {
-            file.as_file().set_permissions(existing.permissions())?;
-        }
-        fill(file.as_file())?;
-        file.persist(path).map_err(|failure| failure.error)?;
-        Ok(())
-    };
-    attempt().map_err(|cause| Error::io("write", path, cause))
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! NumPy's `.npz` format: a zip archive of `.npy` files, stored or deflated.
 
-use std::io::{Cursor, Seek, Write};
+use std::io::{self, Cursor, Seek, SeekFrom, Write};
 
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
@@ -41,12 +41,57 @@ pub(super) fn read(bytes: &[u8]) -> Result<Tensors, Malformed> {
 }
 
 pub(super) fn write(tensors: &Tensors, out: impl Write + Seek) -> Result<(), Malformed> {
-    let mut archive = ZipWriter::new(out);
+    let mut out = Unfailing { out, failure: None, position: 0, len: 0 };
+    let mut archive = ZipWriter::new(&mut out);
     let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored).large_file(true);
     for (name, tensor) in tensors.iter() {
         archive.start_file(format!("{name}.npy"), options)?;
         npy::write(tensor, &mut archive)?;
     }
     archive.finish()?;
-    Ok(())
+    out.failure.map_or(Ok(()), |cause| Err(cause.into()))
+}
+
+/// Keeps the first error for later, and only counts bytes after it. A `ZipWriter` that has met an error
+/// prints a complaint when it is dropped.
+struct Unfailing<W> {
+    /// It starts empty.
+    out: W,
+    failure: Option<io::Error>,
+    position: u64,
+    len: u64,
+}
+
+impl<W> Unfailing<W> {
+    fn attempt<T>(&mut self, action: impl FnOnce(&mut W) -> io::Result<T>) {
+        if self.failure.is_none() {
+            self.failure = action(&mut self.out).err();
+        }
+    }
+}
+
+impl<W: Write> Write for Unfailing<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.attempt(|out| out.write_all(bytes));
+        self.position += bytes.len() as u64;
+        self.len = self.len.max(self.position);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.attempt(W::flush);
+        Ok(())
+    }
+}
+
+impl<W: Seek> Seek for Unfailing<W> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.attempt(|out| out.seek(to));
+        self.position = match to {
+            SeekFrom::Start(position) => position,
+            SeekFrom::Current(offset) => self.position.saturating_add_signed(offset),
+            SeekFrom::End(offset) => self.len.saturating_add_signed(offset),
+        };
+        Ok(self.position)
+    }
 }

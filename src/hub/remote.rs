@@ -1,43 +1,69 @@
-//! The two requests that a download takes: which version a file has, and its contents.
+//! Requests to the hub: what its answers mean, and which of them are worth another try.
 //!
 //! Invariant: the token goes only to the endpoint, never to where a redirect leads.
 
-use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 use ureq::http::{Method, Request, Response};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use super::File;
-use super::cache::is_commit;
-use crate::files::Malformed;
+use super::{File, is_commit};
 
 const MOST_REDIRECTS: usize = 10;
+/// Waits double from a second up to this, unless the hub names its own.
+const LONGEST_BACKOFF: Duration = Duration::from_secs(8);
+/// The hub counts requests over five minutes. A longer wait is left to the user.
+const LONGEST_WAIT: Duration = Duration::from_secs(301);
+const RETRIES_WHEN_BUSY: u32 = 5;
+/// Fewer, since a machine with no network should say so soon.
+const RETRIES_WHEN_UNREACHABLE: u32 = 2;
 
+#[derive(Clone)]
 pub(super) struct Remote {
-    pub(super) agent: Agent,
-    pub(super) endpoint: String,
-    pub(super) token: Option<String>,
-    pub(super) shows_progress: bool,
+    pub agent: Agent,
+    pub endpoint: String,
+    pub token: Option<String>,
+    pub shows_progress: bool,
+    pub sleep: fn(Duration),
 }
 
-/// One version of a file. Invariant: `commit` and `etag` are safe as file names.
-pub(super) struct Version {
-    pub(super) commit: String,
-    pub(super) etag: String,
-    size_bytes: Option<u64>,
+/// What the hub itself said about a file. Invariant: `commit` and the ETag are safe as file names.
+pub(super) struct Answer {
+    /// It is always given with contents.
+    pub commit: Option<String>,
+    /// `None` if there is no such file.
+    pub contents: Option<Contents>,
 }
 
+pub(super) struct Contents {
+    pub etag: String,
+    pub size_bytes: Option<u64>,
+}
+
+/// Why the hub said nothing about a file.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Failure {
-    /// The hub gave no answer about the file, so a cached one may stand.
     #[error("{0}")]
     Unreachable(String),
+    /// It is overloaded, or a transfer broke off.
+    #[error("{cause}\nhelp: try again later")]
+    Busy { cause: String, wait: Option<Duration> },
+    /// A 404 without the hub's reason, as a proxy or any other server would give.
+    #[error("{0}")]
+    UnexplainedNotFound(String),
+    #[error("{0}")]
+    NoSuchRevision(String),
     #[error("{0}")]
     Refused(String),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Retries {
+    Never,
+    Some,
 }
 
 pub(super) fn agent(patience: Duration, proxy: Option<ureq::Proxy>) -> Agent {
@@ -59,95 +85,158 @@ pub(super) fn agent(patience: Duration, proxy: Option<ureq::Proxy>) -> Agent {
 }
 
 impl Remote {
-    /// The file's current version, or `None` if the repository lacks it.
-    pub(super) fn describe(&self, file: &File) -> Result<Option<Version>, Failure> {
-        // The redirect to a large file's store is what carries its version.
-        let describes = |response: &Response<Body>| header(response, "x-linked-etag").is_some();
-        let response = self.request(Method::HEAD, file, describes)?;
-        if response.status() == 404 && header(&response, "x-error-code").is_none_or(|c| c == "EntryNotFound")
-        {
-            return Ok(None);
+    pub(super) fn describe(&self, file: &File, retries: Retries) -> Result<Answer, Failure> {
+        let mut failures = 0;
+        loop {
+            match self.describe_once(file) {
+                Err(failure) if retries == Retries::Some && self.waits_after(&failure, failures) => {
+                    failures += 1
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn describe_once(&self, file: &File) -> Result<Answer, Failure> {
+        let response = self.request(Method::HEAD, file, 0)?;
+        let commit = header(&response, "x-repo-commit").filter(|commit| is_commit(commit)).map(str::to_owned);
+        if is_commit(file.revision) && commit.as_ref().is_some_and(|commit| commit != file.revision) {
+            return Err(self.not_a_hub(&format!("with another commit than {}", file.revision)));
+        }
+        if response.status() == 404 && header(&response, "x-error-code") == Some("EntryNotFound") {
+            return Ok(Answer { commit, contents: None });
         }
         self.check(&response)?;
-        let commit = header(&response, "x-repo-commit").filter(|commit| is_commit(commit));
         let etag = header(&response, "x-linked-etag").or_else(|| header(&response, "etag"));
         let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
         let is_name = |etag: &&str| !etag.is_empty() && etag.chars().all(|c| c.is_alphanumeric() || c == '-');
-        let (Some(commit), Some(etag)) = (commit, etag.filter(is_name)) else {
-            let help = "help: check HF_ENDPOINT, and any proxy on the way";
-            return Err(Failure::Unreachable(format!(
-                "{} does not answer as a hub does\n{help}",
-                self.endpoint
-            )));
+        let Some(etag) = etag.filter(|etag| is_name(etag) && commit.is_some()) else {
+            return Err(self.not_a_hub("with no commit or no usable ETag"));
         };
-        let size = if response.status().is_success() { "content-length" } else { "x-linked-size" };
-        let size_bytes = header(&response, size).and_then(|size| size.parse().ok());
-        Ok(Some(Version { commit: commit.to_owned(), etag: etag.to_owned(), size_bytes }))
+        let length = header(&response, "content-length").filter(|_| response.status().is_success());
+        let size_bytes = header(&response, "x-linked-size").or(length).and_then(|size| size.parse().ok());
+        Ok(Answer { commit, contents: Some(Contents { etag: etag.to_owned(), size_bytes }) })
     }
 
-    pub(super) fn copy(&self, file: &File, version: &Version, out: &mut dyn Write) -> Result<(), Malformed> {
-        let response = self.request(Method::GET, &File { revision: &version.commit, ..*file }, |_| false)?;
-        self.check(&response)?;
-        let bar = match version.size_bytes.filter(|_| self.shows_progress) {
-            Some(size_bytes) => ProgressBar::new(size_bytes),
-            None => ProgressBar::hidden(),
-        };
-        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}")?;
-        let bar = bar.with_style(style).with_message(file.path.to_owned());
-        let copied = io::copy(&mut bar.wrap_read(response.into_body().into_reader()), out);
-        bar.finish_and_clear();
-        match (copied, version.size_bytes) {
-            (Ok(got), Some(due)) if got != due => {
-                Err(format!("{got} bytes of {due} arrived\nhelp: try again"))
-            }
-            (Err(cause), _) => Err(format!("the transfer broke off ({cause})\nhelp: try again")),
-            _ => Ok(()),
+    /// Asks for the contents from `first_byte` on. The server may send them all.
+    pub(super) fn get(&self, file: &File, first_byte: u64) -> Result<Response<Body>, Failure> {
+        let mut response = self.request(Method::GET, file, first_byte)?;
+        if response.status() == 416 {
+            response = self.request(Method::GET, file, 0)?;
         }
-        .map_err(Malformed::from)
+        self.check(&response)?;
+        let is_encoded = header(&response, "content-encoding").is_some_and(|encoding| encoding != "identity");
+        if is_encoded || !matches!(response.status().as_u16(), 200 | 206) {
+            return Err(self.not_a_hub("with something other than the file"));
+        }
+        Ok(response)
     }
 
-    /// Follows redirects until one `suffices`.
-    fn request(
-        &self,
-        method: Method,
-        file: &File,
-        suffices: impl Fn(&Response<Body>) -> bool,
-    ) -> Result<Response<Body>, Failure> {
-        let (repo, revision) = (escaped(file.repo), escaped(file.revision).replace('/', "%2F"));
-        let mut url = format!("{}/{repo}/resolve/{revision}/{}", self.endpoint, escaped(file.path));
+    /// If `failure`, after so many `earlier` ones, is worth another try, waits until it is time for that.
+    pub(super) fn waits_after(&self, failure: &Failure, earlier: u32) -> bool {
+        let backoff = LONGEST_BACKOFF.min(Duration::from_secs(1 << earlier));
+        let (wait, retries) = match failure {
+            Failure::Busy { wait, .. } => (wait.unwrap_or(backoff), RETRIES_WHEN_BUSY),
+            Failure::Unreachable(_) => (backoff, RETRIES_WHEN_UNREACHABLE),
+            _ => return false,
+        };
+        if earlier >= retries || wait > LONGEST_WAIT {
+            return false;
+        }
+        let notice = if self.shows_progress { ProgressBar::new_spinner() } else { ProgressBar::hidden() };
+        notice.set_message(format!("trying {} again in {} s", self.endpoint, wait.as_secs()));
+        (self.sleep)(wait);
+        notice.finish_and_clear();
+        true
+    }
+
+    fn request(&self, method: Method, file: &File, first_byte: u64) -> Result<Response<Body>, Failure> {
+        let revision = escaped(file.revision).replace('/', "%2F");
+        let mut url =
+            format!("{}/{}/resolve/{revision}/{}", self.endpoint, escaped(file.repo), escaped(file.path));
         for _ in 0..=MOST_REDIRECTS {
-            let unreachable = |cause| Failure::Unreachable(format!("cannot reach {}: {cause}", origin(&url)));
-            let mut request = Request::builder().method(method.clone()).uri(&url);
+            let mut request =
+                Request::builder().method(&method).uri(&url).header("accept-encoding", "identity");
             if let Some(token) = self.token.as_ref().filter(|_| origin(&url) == origin(&self.endpoint)) {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
-            let request = request.body(()).map_err(|cause| unreachable(cause.to_string()))?;
-            let response = self.agent.run(request).map_err(|cause| unreachable(cause.to_string()))?;
-            if !response.status().is_redirection() || suffices(&response) {
+            if first_byte > 0 {
+                request = request.header("range", format!("bytes={first_byte}-"));
+            }
+            let unreachable =
+                |cause: &dyn std::fmt::Display| format!("cannot reach {}: {cause}", origin(&url));
+            let request = request.body(()).map_err(|cause| Failure::Refused(unreachable(&cause)))?;
+            let response =
+                self.agent.run(request).map_err(|cause| Failure::Unreachable(unreachable(&cause)))?;
+            if !response.status().is_redirection() {
                 return Ok(response);
             }
-            url = match header(&response, "location") {
-                Some(path) if path.starts_with('/') => format!("{}{path}", origin(&url)),
-                Some(other) => other.to_owned(),
-                None => break,
+            let Some(next) = header(&response, "location").map(|location| resolved(&url, location)) else {
+                break;
             };
+            // The redirect to a large file's store is what describes the file. The store knows no commits.
+            let leaves_hub = origin(&next) != origin(&url) && header(&response, "x-repo-commit").is_some();
+            if method == Method::HEAD && (leaves_hub || header(&response, "x-linked-etag").is_some()) {
+                return Ok(response);
+            }
+            url = next;
         }
-        Err(Failure::Unreachable(format!("the redirects of {} lead nowhere", self.endpoint)))
+        Err(Failure::Refused(format!("the redirects of {} lead nowhere", self.endpoint)))
     }
 
     fn check(&self, response: &Response<Body>) -> Result<(), Failure> {
         let answer = format!("{} answers {}", self.endpoint, response.status());
-        match response.status().as_u16() {
-            200..400 => Ok(()),
-            408 | 429 | 500.. => Err(Failure::Unreachable(format!("{answer}\nhelp: try again later"))),
-            _ => Err(Failure::Refused(format!(
+        let refusal = || {
+            format!(
                 "{answer}\nhelp: check the repository and the revision; a private or gated one needs HF_TOKEN"
-            ))),
-        }
+            )
+        };
+        Err(match (response.status().as_u16(), header(response, "x-error-code")) {
+            (200..400, _) => return Ok(()),
+            (_, Some("RevisionNotFound")) => Failure::NoSuchRevision(refusal()),
+            (404, None) => {
+                Failure::UnexplainedNotFound(format!("{answer}, and not as a hub does\n{CHECK_ROUTE}"))
+            }
+            (408 | 429 | 500.., _) => Failure::Busy { cause: answer, wait: requested_wait(response) },
+            _ => Failure::Refused(refusal()),
+        })
+    }
+
+    pub(super) fn not_a_hub(&self, how: &str) -> Failure {
+        Failure::Refused(format!("{} does not answer as a hub does, but {how}\n{CHECK_ROUTE}", self.endpoint))
     }
 }
 
-fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+const CHECK_ROUTE: &str = "help: check HF_ENDPOINT, and any proxy on the way";
+
+/// From `RateLimit: "NAME";r=REMAINING;t=SECONDS` if no request remains, or else from `Retry-After`.
+fn requested_wait(response: &Response<Body>) -> Option<Duration> {
+    let limit = |key: &str| -> Option<u32> {
+        let mut fields = header(response, "ratelimit")?.split([';', ',']);
+        fields.find_map(|field| field.trim().strip_prefix(key))?.parse().ok()
+    };
+    let until_reset = limit("t=").filter(|_| limit("r=") == Some(0));
+    let seconds = until_reset.or_else(|| header(response, "retry-after")?.parse().ok())?;
+    // The server may have rounded down.
+    Some(Duration::from_secs(u64::from(seconds) + 1))
+}
+
+/// Where a redirect from `url` to `location` leads.
+fn resolved(url: &str, location: &str) -> String {
+    let base = if location.starts_with("http://") || location.starts_with("https://") {
+        ""
+    } else if location.starts_with("//") {
+        &url[..url.find("//").unwrap_or(0)]
+    } else if location.starts_with('/') {
+        origin(url)
+    } else {
+        let path = url.split('?').next().unwrap_or(url);
+        &path[..path.rfind('/').map_or(0, |slash| slash + 1)]
+    };
+    format!("{base}{location}")
+}
+
+pub(super) fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 

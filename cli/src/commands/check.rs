@@ -31,9 +31,6 @@ impl Check {
             rules = rules.only(self.rule.iter().map(String::as_str))?;
         }
         let checks = rules.check_on(self.programs);
-        if checks.is_empty() {
-            return Err("there is no rule to check\nhelp: a rule starts with `rule NAME: CLASS {`".into());
-        }
         checks.iter().try_for_each(say)?;
         let failed: Vec<&str> = checks.iter().filter(|check| !check.passed()).map(|x| x.rule()).collect();
         let total = counted(checks.len(), "rule");

@@ -7,6 +7,7 @@ use tensmith::{Device, Explanation, Listing};
 
 use crate::flags::{CompileFlags, Subject};
 use crate::inputs::InputFiles;
+use crate::output::Output;
 use crate::{Failure, note, say};
 
 #[derive(clap::Args)]
@@ -54,7 +55,9 @@ enum Stage {
 
 impl Explain {
     pub(crate) fn execute(self) -> Result<(), Failure> {
-        let (model, mut options) = (self.subject.open()?, self.flags.options()?);
+        let output = self.html.as_deref().map(|path| Output { flag: "--html", path });
+        let model = self.subject.open_sparing(output, &self.flags)?;
+        let mut options = self.flags.options()?;
         let mut processor =
             self.target.as_deref().or(matches!(self.emit, Some(Stage::Cuda)).then_some("cuda"));
         if let Some(device) = processor.and_then(|name| name.parse::<Device>().ok()) {

@@ -135,11 +135,10 @@ impl Generate {
         let SamplingFlags { temperature, top_k, top_p, seed } = self.sampling;
         let sampling = Sampling { temperature, top_k, top_p, seed };
         sampling.check()?;
-        let read = |path: &PathBuf| {
-            std::fs::read_to_string(path).map_err(|cause| format!("cannot read {}: {cause}", path.display()))
+        let text = match &self.prompt_file {
+            Some(path) => tensmith::read_text(path)?,
+            None => self.prompt.clone().unwrap_or_default(),
         };
-        let text =
-            self.prompt_file.as_ref().map(read).transpose()?.or(self.prompt.clone()).unwrap_or_default();
 
         let plan = Plan::new(&self.model, &self.settings()?)?;
         plan.notes().iter().for_each(note);

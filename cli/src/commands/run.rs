@@ -7,6 +7,7 @@ use tensmith::{Elapsed, Tensor};
 
 use crate::flags::{CompileFlags, Subject};
 use crate::inputs::{InputFiles, or_random};
+use crate::output::Output;
 use crate::{Failure, note, say};
 
 #[derive(clap::Args)]
@@ -35,7 +36,8 @@ impl Run {
     pub(crate) fn execute(self) -> Result<(), Failure> {
         let files = InputFiles::read(&self.subject.inputs)?;
         let start = Instant::now();
-        let model = self.subject.open()?;
+        let output = self.outputs.as_deref().map(|path| Output { flag: "--outputs", path });
+        let model = self.subject.open_sparing(output, &self.flags)?;
         let program = tensmith::compile(&model, &self.flags.options()?)?;
         let mut compiling = start.elapsed();
 
