@@ -3,6 +3,9 @@
 #[path = "../../generate/tests/generate/tiny.rs"]
 mod tiny;
 
+use std::fs;
+use std::path::Path;
+
 use serde_json::{Value, json};
 use tiny::Tiny;
 
@@ -44,4 +47,45 @@ fn it_streams_text_prints_json_and_explains_failures() {
         let (_, message) = generate(flags, status);
         assert!(message.contains(expected), "{message}");
     }
+}
+
+/// The JSON of a run on `model`, and its notes. The hub is never asked.
+fn report(model: &str, cache: &Path, prompt: [&str; 2]) -> (Value, String) {
+    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_tensmith"));
+    command.args(["generate", model, "--max-tokens", "3", "--threads", "1", "--json"]).args(prompt);
+    let done = command
+        .env("HF_HUB_OFFLINE", "1")
+        .env("HF_ENDPOINT", "/nowhere")
+        .env("HF_HUB_CACHE", cache)
+        .output()
+        .unwrap();
+    let notes = String::from_utf8(done.stderr).unwrap();
+    (serde_json::from_slice(&done.stdout).expect(&notes), notes)
+}
+
+#[test]
+fn files_with_byte_order_marks_in_a_bare_cache_give_the_same_text() {
+    let model = Tiny::new("llama", json!({ "num_hidden_layers": 1 }));
+    let template = "{{ 'w5' if messages[0].content == 'w1\\nw2' else 'w6 w7' }}";
+    model.write("tokenizer_config.json", &json!({ "chat_template": template }));
+    let cache = tempfile::tempdir().unwrap();
+    let (expected, _) = report(model.path(), cache.path(), ["--prompt", "w1\nw2"]);
+
+    let commit = "1".repeat(40);
+    let repository = cache.path().join("models--o--r");
+    let snapshot = repository.join("snapshots").join(&commit);
+    fs::create_dir_all(&snapshot).unwrap();
+    fs::create_dir_all(repository.join("refs/refs/pr")).unwrap();
+    fs::write(repository.join("refs/refs/pr/1"), commit).unwrap();
+    for entry in fs::read_dir(model.path()).unwrap().map(Result::unwrap) {
+        let is_text = entry.path().extension().unwrap() == "json";
+        let mark = if is_text { "\u{feff}" } else { "" };
+        let contents = [mark.into(), fs::read(entry.path()).unwrap()].concat();
+        fs::write(snapshot.join(entry.file_name()), contents).unwrap();
+    }
+    let prompt = cache.path().join("prompt.txt");
+    fs::write(&prompt, "\u{feff}w1\r\nw2").unwrap();
+    let (got, notes) = report("o/r@refs/pr/1", cache.path(), ["--prompt-file", prompt.to_str().unwrap()]);
+    assert_eq!((&got["tokens"], &got["prompt_tokens"]), (&expected["tokens"], &json!(1)));
+    assert!(notes.contains("chat_template.jinja"), "{notes}");
 }

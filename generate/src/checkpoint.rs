@@ -10,6 +10,7 @@ use crate::{Error, Result};
 
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
+const HEAD: &str = "lm_head.weight";
 
 #[derive(Clone)]
 pub(crate) struct Checkpoint {
@@ -21,7 +22,7 @@ pub(crate) struct Checkpoint {
 impl Checkpoint {
     /// The configuration alone, so that a model is refused before its weights are downloaded.
     pub fn read_config(source: &Source) -> Result<Config> {
-        let json = source.json("config.json")?.ok_or_else(|| source.lacks("config.json"))?;
+        let json = source.required_json("config.json")?;
         Config::parse(json).map_err(|cause| source.malformed("config.json", cause))
     }
 
@@ -36,10 +37,7 @@ impl Checkpoint {
 
     /// The tensor with this name, under any of the prefixes that checkpoints use.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let found = ["model.", "transformer.", ""]
-            .iter()
-            .find_map(|prefix| self.tensors.get(&format!("{prefix}{name}")));
-        let cause = match found {
+        let cause = match self.find(name) {
             None => "is missing".to_owned(),
             Some(tensor) if tensor.shape() != shape => {
                 format!("has the shape {:?}, where config.json implies {shape:?}", tensor.shape())
@@ -52,6 +50,10 @@ impl Checkpoint {
         Err(Error::Model(format!("the weight `{name}` of `{}` {cause}", self.name)))
     }
 
+    fn find(&self, name: &str) -> Option<&Tensor> {
+        ["model.", "transformer.", ""].iter().find_map(|prefix| self.tensors.get(&format!("{prefix}{name}")))
+    }
+
     /// Lets go of every page of the files, those that were mapped only for lying near a weight included.
     pub fn release(&self) {
         self.tensors.iter().for_each(|(_, tensor)| tensor.release());
@@ -59,13 +61,28 @@ impl Checkpoint {
 
     /// A row for each token.
     pub fn embeddings(&self) -> Result<Tensor> {
-        let name = if let Family::Gpt2 = self.config.family { "wte.weight" } else { "embed_tokens.weight" };
-        self.tensor(name, &[self.config.vocabulary, self.config.hidden])
+        self.token_matrix(self.embeddings_name(), HEAD)
+    }
+
+    /// The matrix that gives the logits, with a row for each token.
+    pub fn head(&self) -> Result<Tensor> {
+        self.token_matrix(HEAD, self.embeddings_name())
+    }
+
+    /// As in transformers, tying only fills in for a matrix that is not stored.
+    fn token_matrix(&self, own: &str, other: &str) -> Result<Tensor> {
+        let is_tied = self.config.ties_embeddings && self.find(own).is_none() && self.find(other).is_some();
+        self.tensor(if is_tied { other } else { own }, &[self.config.vocabulary, self.config.hidden])
+    }
+
+    fn embeddings_name(&self) -> &'static str {
+        if let Family::Gpt2 = self.config.family { "wte.weight" } else { "embed_tokens.weight" }
     }
 }
 
 fn shards(source: &Source) -> Result<BTreeSet<String>> {
-    let index = source.json(INDEX)?.ok_or_else(|| source.lacks(SINGLE))?;
+    // With neither file, requiring the usual one says why it is missing.
+    let Some(index) = source.json(INDEX)? else { return Ok([SINGLE.to_owned()].into()) };
     let files = index.get("weight_map").and_then(|map| map.as_object());
     let name = |file: &serde_json::Value| match file.as_str() {
         Some(name) if !name.contains(['/', '\\', ':']) => Ok(name.to_owned()),

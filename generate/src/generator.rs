@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use crate::decoder::Decoder;
 use crate::sampling::log_probability;
+use crate::tokenizer::TextStream;
 use crate::{Error, MemoryPlan, Result, Sampling, Tokenizer};
 
 /// A draft stops proposing after a token to which it gives less probability than this.
@@ -134,7 +135,9 @@ impl Generator {
         request.sampling.check()?;
         let Generator { tokenizer, target, draft, memory, .. } = self;
         let (start, mut first_token_at) = (Instant::now(), None);
-        let (mut history, mut stream, mut streamed) = (prompt.to_vec(), tokenizer.stream(), String::new());
+        let mut history = prompt.to_vec();
+        let mut stream = TextStream::new(tokenizer);
+        let mut streamed = String::new();
         let (mut proposed, mut accepted) = (0, 0);
         // How much of the history each model's cache holds.
         let (mut cached, mut draft_cached) = (0, 0);
@@ -175,7 +178,7 @@ impl Generator {
                 first_token_at.get_or_insert_with(Instant::now);
                 let was_proposed = proposals.get(row) == Some(&token);
                 accepted += usize::from(was_proposed);
-                if let Some(text) = stream(token)? {
+                if let Some(text) = stream.push(token)? {
                     streamed.push_str(&text);
                     if reader(&text).is_break() {
                         break 'text Stop::Reader;
@@ -194,7 +197,7 @@ impl Generator {
         let end = Instant::now();
         let (tokens, first_token_at) = (history.split_off(prompt.len()), first_token_at.unwrap_or(start));
         let text = tokenizer.decode(&tokens)?;
-        // The text may end within a character, which the stream is still waiting to complete.
+        // The text may end in bytes that the stream holds, since more might have followed.
         if let Some(rest) =
             text.strip_prefix(&streamed).filter(|rest| !rest.is_empty() && stop != Stop::Reader)
         {

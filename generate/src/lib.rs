@@ -21,6 +21,7 @@
 #![forbid(unsafe_code)]
 
 mod blueprint;
+mod chat;
 mod checkpoint;
 mod config;
 mod decoder;

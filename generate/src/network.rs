@@ -141,12 +141,9 @@ impl<'g> Network<'g> {
     }
 
     fn head(&self, x: Expr<'g>) -> Result<Expr<'g>> {
-        let Config { vocabulary, hidden, ties_embeddings, .. } = *self.config;
+        let Config { vocabulary, hidden, .. } = *self.config;
         let normed = self.norm(x, if let Family::Gpt2 = self.config.family { "ln_f" } else { "norm" })?;
-        let matrix = match ties_embeddings {
-            true => self.checkpoint.embeddings()?,
-            false => self.checkpoint.tensor("lm_head.weight", &[vocabulary, hidden])?,
-        };
+        let matrix = self.checkpoint.head()?;
         let (storage, rows) = match self.weights {
             Storage::AsGiven => (self.weights, vocabulary),
             Storage::Half => (self.weights, PIECE_WEIGHTS.div_ceil(hidden)),

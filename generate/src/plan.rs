@@ -26,10 +26,11 @@ impl Plan {
         let config = Checkpoint::read_config(&source)?;
         check(settings, &config)?;
         let tokenizer = Tokenizer::open(&source, &config)?;
+        let missing_files = source.note_on_missing_files();
         let open_draft = |name: &String| {
             let source = Source::new(name)?;
             let config = Checkpoint::read_config(&source)?;
-            tokenizer.check_draft(&source)?;
+            tokenizer.check_draft(&source, &config)?;
             Checkpoint::open(&source, config)
         };
         let draft = settings.draft.as_ref().map(open_draft).transpose()?;
@@ -51,6 +52,7 @@ impl Plan {
         let draft = draft.map(plan_draft).transpose()?;
         let mut notes: Vec<String> =
             [&target].into_iter().chain(&draft).flat_map(|model| model.notes.clone()).collect();
+        notes.extend(missing_files);
 
         let trained = checkpoint.config.positions;
         let whole_granules = if trained < GRANULE { trained } else { trained - trained % GRANULE };

@@ -1,47 +1,69 @@
 //! Finds a model's files, in a folder or on the Hugging Face Hub.
 
+use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
+use tensmith::hub::Repository;
 
 use crate::{Error, Result};
 
 /// A folder if one has this name, and otherwise a repository.
 pub(crate) struct Source {
     pub name: String,
-    folder: Option<PathBuf>,
+    place: Place,
+}
+
+enum Place {
+    Folder(PathBuf),
+    Hub(Box<RefCell<Repository>>),
 }
 
 impl Source {
     pub fn new(name: &str) -> Result<Source> {
         let path = Path::new(name);
         if path.is_dir() {
-            return Ok(Source { name: name.into(), folder: Some(path.into()) });
+            return Ok(Source { name: name.into(), place: Place::Folder(path.into()) });
         }
+        let without_revision = name.split('@').next().unwrap_or(name);
         if path.exists()
             || path.is_absolute()
             || name.starts_with(['.', '~'])
-            || name.matches('/').count() > 1
+            || without_revision.matches('/').count() > 1
         {
             return Err(Error::Model(format!(
                 "`{name}` is not a folder\nhelp: name the folder that holds config.json, or a model's OWNER/NAME"
             )));
         }
-        Ok(Source { name: name.strip_prefix("hf:").unwrap_or(name).into(), folder: None })
+        let name = name.strip_prefix("hf:").unwrap_or(name);
+        Ok(Source { name: name.into(), place: Place::Hub(Box::new(Repository::open(name)?.into())) })
     }
 
+    /// A file that a model can do without.
     pub fn find(&self, file: &str) -> Result<Option<PathBuf>> {
-        match &self.folder {
-            Some(folder) => Ok(Some(folder.join(file)).filter(|path| path.is_file())),
-            None => Ok(tensmith::hub::download(&self.name, file)?),
+        match &self.place {
+            Place::Folder(folder) => Ok(Some(folder.join(file)).filter(|path| path.is_file())),
+            Place::Hub(repository) => Ok(repository.borrow_mut().download_optional(file)?),
         }
     }
 
     pub fn require(&self, file: &str) -> Result<PathBuf> {
-        self.find(file)?.ok_or_else(|| self.lacks(file))
+        let found = match &self.place {
+            Place::Folder(_) => self.find(file)?,
+            Place::Hub(repository) => repository.borrow_mut().download(file)?,
+        };
+        found.ok_or_else(|| self.lacks(file))
     }
 
-    pub fn lacks(&self, file: &str) -> Error {
+    /// Names the files that have so far been done without although the model may have them.
+    pub fn note_on_missing_files(&self) -> Option<String> {
+        let Place::Hub(repository) = &self.place else { return None };
+        let files = repository.borrow().assumed_absent().join(", ");
+        let note = format!("the hub cannot be asked, so `{}` is taken to have no {files}", self.name);
+        (!files.is_empty()).then_some(note)
+    }
+
+    fn lacks(&self, file: &str) -> Error {
         Error::Model(format!(
             "`{}` has no {file}\nhelp: a model needs config.json, tokenizer.json and weights in safetensors, \
              as `save_pretrained` of transformers writes them",
@@ -55,12 +77,22 @@ impl Source {
     }
 
     pub fn text(&self, file: &str) -> Result<Option<String>> {
-        let read = |path| std::fs::read_to_string(path).map_err(|cause| self.malformed(file, cause));
-        self.find(file)?.map(read).transpose()
+        Ok(self.find(file)?.map(tensmith::read_text).transpose()?)
+    }
+
+    pub fn required_text(&self, file: &str) -> Result<String> {
+        Ok(tensmith::read_text(self.require(file)?)?)
     }
 
     pub fn json(&self, file: &str) -> Result<Option<Map<String, Value>>> {
-        let parse = |text: String| serde_json::from_str(&text).map_err(|cause| self.malformed(file, cause));
-        self.text(file)?.map(parse).transpose()
+        self.text(file)?.map(|text| self.parse(file, &text)).transpose()
+    }
+
+    pub fn required_json(&self, file: &str) -> Result<Map<String, Value>> {
+        self.parse(file, &self.required_text(file)?)
+    }
+
+    fn parse(&self, file: &str, text: &str) -> Result<Map<String, Value>> {
+        serde_json::from_str(text).map_err(|cause| self.malformed(file, cause))
     }
 }

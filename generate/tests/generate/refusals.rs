@@ -15,7 +15,7 @@ fn check(model: &str, settings: &Settings, expected: &str) {
 #[test]
 fn a_configuration_that_is_not_understood() {
     let model = Tiny::new("llama", json!({ "num_hidden_layers": 1 }));
-    let cases: [(&str, Value, &str); 10] = [
+    let cases: [(&str, Value, &str); 12] = [
         ("model_type", json!("mamba"), "the architecture `mamba` is not supported"),
         (
             "architectures",
@@ -28,6 +28,8 @@ fn a_configuration_that_is_not_understood() {
             json!({ "rope_type": "yarn" }),
             "`rope_scaling.rope_type` = \"yarn\" is not supported",
         ),
+        ("is_causal", json!(false), "`is_causal` = false is not supported"),
+        ("pruned_heads", json!({ "0": [1] }), "`pruned_heads` = {\"0\":[1]} is not supported"),
         ("hidden_act", json!("mish"), "`hidden_act` = \"mish\" is not supported"),
         ("hidden_size", json!(-1), "`hidden_size` is -1, not a whole number"),
         ("num_key_value_heads", json!(3), "4 heads cannot share 3"),

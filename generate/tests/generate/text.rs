@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
 use serde_json::json;
-use tensmith::Device;
+use tensmith::{Device, Tensors};
 use tensmith_generate::{CacheFormat, Generator, Request, Sampling, Settings, Stop, WeightFormat};
 
 use crate::{Tiny, greedy, load, prompt, reference, settings};
@@ -43,6 +43,29 @@ fn each_family_gives_the_tokens_and_the_perplexity_of_the_reference() {
         let ratio = generator.perplexity(&tokens).unwrap() / reference_perplexity(&model, &tokens);
         assert!((ratio - 1.0).abs() < 1e-5, "{kind}: {ratio}");
     }
+}
+
+#[test]
+fn tying_only_fills_in_for_a_matrix_that_is_not_stored() {
+    let tokens = prompt(12);
+    let check = |model: &Tiny| {
+        let ratio =
+            load(model, &settings()).perplexity(&tokens).unwrap() / reference_perplexity(model, &tokens);
+        assert!((ratio - 1.0).abs() < 1e-5, "{ratio}");
+    };
+    let with_both = Tiny::new("llama", json!({ "num_hidden_layers": 1 }));
+    let mut config = with_both.config.clone();
+    config["tie_word_embeddings"] = true.into();
+    with_both.write("config.json", &config);
+    check(&with_both);
+
+    let with_head = Tiny::new("llama", config);
+    let renamed = with_head
+        .weights
+        .iter()
+        .map(|(name, tensor)| (name.replace("model.embed_tokens", "lm_head"), tensor.clone()));
+    Tensors::from_iter(renamed).save(format!("{}/model.safetensors", with_head.path())).unwrap();
+    check(&with_head);
 }
 
 #[test]
@@ -92,11 +115,11 @@ fn text_is_streamed_from_a_chat_until_it_ends() {
         {{ m['content'].strip() }} {% endfor %}{% if add_generation_prompt %}w4{% endif %}";
     model.write(
         "tokenizer_config.json",
-        &json!({ "chat_template": template, "bos_token": { "content": "w1" } }),
+        &json!({ "chat_template": template, "bos_token": { "content": "w95" } }),
     );
     let mut generator = load(&model, &settings());
     let chat = generator.tokenizer().encode_chat(Some("w10"), "w11 {{w12}}").unwrap();
-    assert_eq!(chat, [1, 2, 10, 3, 11, 0, 4]);
+    assert_eq!(chat, [95, 2, 10, 3, 11, 0, 4]);
     let endless = greedy(&mut generator, &chat, 8).tokens;
     let stopped = generator.generate(&chat, &Request::default(), |_| ControlFlow::Break(())).unwrap();
     assert_eq!((&stopped.tokens[..], stopped.stop), (&endless[..1], Stop::Reader));

@@ -1,56 +1,27 @@
 //! Reads `config.json`.
 //!
 //! Invariant: every option is read, or is known not to change what the model computes. Any other is
-//! refused, since ignoring it could give wrong text.
+//! refused, since ignoring it could give wrong text. One that is absent has the default that transformers gives it.
+
+mod irrelevant;
+mod options;
 
 use serde_json::{Map, Value};
 use tensmith::Expr;
 
-/// Options about training, tokens and tools.
-const IRRELEVANT: &[&str] = &[
-    "attention_dropout",
-    "attn_pdrop",
-    "bos_token_id",
-    "do_sample",
-    "dtype",
-    "embd_pdrop",
-    "gradient_checkpointing",
-    "id2label",
-    "initializer_range",
-    "is_llama_config",
-    "label2id",
-    "max_length",
-    "max_sequence_length",
-    "max_window_layers",
-    "n_ctx",
-    "n_special",
-    "output_past",
-    "pad_token_id",
-    "predict_special_tokens",
-    "pretraining_tp",
-    "reorder_and_upcast_attn",
-    "resid_pdrop",
-    "summary_activation",
-    "summary_first_dropout",
-    "summary_proj_to_labels",
-    "summary_type",
-    "summary_use_proj",
-    "task_specific_params",
-    "torch_dtype",
-    "transformers.js_config",
-    "transformers_version",
-    "unsloth_fixed",
-    "unsloth_version",
-    "use_cache",
-];
+use options::Options;
+
 const LLAMA_TYPES: [&str; 4] = ["llama", "mistral", "qwen2", "qwen3"];
-const LARGEST_SIZE: u64 = 1 << 24;
+const DEFAULT_WINDOW: usize = 4096;
+/// In Qwen's models, so many layers come before the first that has a window.
+const DEFAULT_FULL_LAYERS: u64 = 28;
 const MOST_LAYERS: usize = 1024;
 
 pub(crate) type Activation = fn(Expr<'_>) -> Expr<'_>;
 
 #[derive(Clone)]
 pub(crate) struct Config {
+    pub model_type: String,
     pub family: Family,
     pub layers: usize,
     pub hidden: usize,
@@ -60,7 +31,7 @@ pub(crate) struct Config {
     pub kv_heads: usize,
     pub head_size: usize,
     pub vocabulary: usize,
-    /// The context that the model was trained for.
+    /// The context that the model was trained for, or its sliding window if that is shorter.
     pub positions: usize,
     pub epsilon: f64,
     pub activation: Activation,
@@ -107,6 +78,10 @@ impl Config {
                 "the architecture `{other}` is not supported\nhelp: use a causal language model"
             ));
         }
+        options.only("is_causal", true)?;
+        options.only("is_encoder_decoder", false)?;
+        options.only("add_cross_attention", false)?;
+        options.only("pruned_heads", Value::Object(Map::new()))?;
         options.finish()?;
         if config.layers > MOST_LAYERS {
             return Err(format!("it has {} layers, and the limit is {MOST_LAYERS}", config.layers));
@@ -125,14 +100,26 @@ impl Config {
 }
 
 fn gpt2(options: &mut Options) -> Parsed<Config> {
-    let (hidden, heads) = (options.size_or("n_embd", 768)?, options.size_or("n_head", 12)?);
+    // The names that other families use are accepted too, and win.
+    for (usual, own) in [
+        ("hidden_size", "n_embd"),
+        ("max_position_embeddings", "n_positions"),
+        ("num_attention_heads", "n_head"),
+        ("num_hidden_layers", "n_layer"),
+    ] {
+        if let Some(value) = options.take(usual) {
+            options.unread.insert(own.into(), value);
+        }
+    }
+    let hidden = options.size_or("n_embd", 768)?;
+    let heads = options.size_or("n_head", 12)?;
     if !hidden.is_multiple_of(heads) {
         return Err(format!("`n_embd` of {hidden} does not divide into {heads} heads"));
     }
     options.only("scale_attn_weights", true)?;
     options.only("scale_attn_by_inverse_layer_idx", false)?;
-    options.only("add_cross_attention", false)?;
     Ok(Config {
+        model_type: "gpt2".into(),
         family: Family::Gpt2,
         layers: options.size_or("n_layer", 12)?,
         hidden,
@@ -149,42 +136,65 @@ fn gpt2(options: &mut Options) -> Parsed<Config> {
     })
 }
 
+/// The defaults that differ among the families that are built like Llama.
+struct Defaults {
+    vocabulary: usize,
+    inner: usize,
+    positions: usize,
+    /// Without one, each head has keys of its own.
+    kv_heads: Option<usize>,
+    /// Without one, the heads share out the hidden size.
+    head_size: Option<usize>,
+}
+
+impl Defaults {
+    fn of(kind: &str) -> Defaults {
+        let llama =
+            Defaults { vocabulary: 32000, inner: 11008, positions: 2048, kv_heads: None, head_size: None };
+        let qwen =
+            Defaults { vocabulary: 151_936, inner: 22016, positions: 32768, kv_heads: Some(32), ..llama };
+        match kind {
+            "mistral" => Defaults { inner: 14336, positions: 131_072, kv_heads: Some(8), ..llama },
+            "qwen2" => qwen,
+            "qwen3" => Defaults { head_size: Some(128), ..qwen },
+            _ => llama,
+        }
+    }
+}
+
 fn llama(options: &mut Options, kind: &str) -> Parsed<Config> {
-    let (hidden, heads) = (options.size("hidden_size")?, options.size("num_attention_heads")?);
-    let head_size = options.size_or("head_dim", hidden / heads)?;
+    let defaults = Defaults::of(kind);
+    let hidden = options.size_or("hidden_size", 4096)?;
+    let heads = options.size_or("num_attention_heads", 32)?;
+    let head_size = options.size_or("head_dim", defaults.head_size.unwrap_or(hidden / heads))?;
     if head_size == 0 || !head_size.is_multiple_of(2) {
         return Err(format!("a head has {head_size} features, which cannot be turned in pairs"));
     }
-    let mut positions = options.size_or("max_position_embeddings", 2048)?;
-    options.only("use_sliding_window", false)?;
+    let usual_kv_heads = defaults.kv_heads.filter(|&count| heads.is_multiple_of(count)).unwrap_or(heads);
+    let layers = options.size_or("num_hidden_layers", 32)?;
+    let trained = options.size_or("max_position_embeddings", defaults.positions)?;
     // Within a context no longer than the window, a query sees every key.
-    let window = options.size_or("sliding_window", positions)?;
-    if kind == "mistral" {
-        positions = positions.min(window);
-    }
-    let layer_types = options.take("layer_types").unwrap_or_default();
-    if let Some(other) = layer_types.as_array().into_iter().flatten().find(|kind| *kind != "full_attention") {
-        return Err(options.unsupported("layer_types", other));
-    }
+    let positions = window(options, kind, layers)?.map_or(trained, |window| window.min(trained));
     options.only("rope_interleaved", false)?;
     options.only("use_mrope", false)?;
-    let bias = options.flag("attention_bias", false)?;
+    let attention_bias = options.flag("attention_bias", false)? && matches!(kind, "llama" | "qwen3");
     let llama = Llama {
-        frequencies: frequencies(options, head_size)?,
-        qkv_bias: bias || kind == "qwen2",
-        output_bias: bias && kind != "qwen2",
-        mlp_bias: options.flag("mlp_bias", false)?,
+        frequencies: frequencies(options, head_size, trained)?,
+        qkv_bias: attention_bias || kind == "qwen2",
+        output_bias: attention_bias,
+        mlp_bias: options.flag("mlp_bias", false)? && kind == "llama",
         normalizes_heads: kind == "qwen3",
     };
     Ok(Config {
+        model_type: kind.into(),
         family: Family::Llama(llama),
-        layers: options.size("num_hidden_layers")?,
+        layers,
         hidden,
-        inner: options.size("intermediate_size")?,
+        inner: options.size_or("intermediate_size", defaults.inner)?,
         heads,
-        kv_heads: options.size_or("num_key_value_heads", heads)?,
+        kv_heads: options.nullable_size("num_key_value_heads", usual_kv_heads)?.unwrap_or(heads),
         head_size,
-        vocabulary: options.size("vocab_size")?,
+        vocabulary: options.size_or("vocab_size", defaults.vocabulary)?,
         positions,
         epsilon: options.number("rms_norm_eps")?.unwrap_or(1e-6),
         activation: options.activation("hidden_act", "silu")?,
@@ -193,11 +203,36 @@ fn llama(options: &mut Options, kind: &str) -> Parsed<Config> {
     })
 }
 
+/// How far back a query sees, if that has a limit in any layer.
+fn window(options: &mut Options, kind: &str, layers: usize) -> Parsed<Option<usize>> {
+    let layer_types = options.take("layer_types");
+    let layer_types = layer_types.as_ref().and_then(Value::as_array);
+    let is_known = |kind: &&Value| *kind == "full_attention" || *kind == "sliding_attention";
+    if let Some(other) = layer_types.into_iter().flatten().find(|kind| !is_known(kind)) {
+        return Err(options.unsupported("layer_types", other));
+    }
+    let full_layers = options.take("max_window_layers").and_then(|count| count.as_u64());
+    let has_sliding_layer = match layer_types {
+        Some(kinds) => kinds.iter().any(|kind| kind == "sliding_attention"),
+        None => full_layers.unwrap_or(DEFAULT_FULL_LAYERS) < layers as u64,
+    };
+    let is_switched_on = options.flag("use_sliding_window", false)?;
+    let slides = match kind {
+        "mistral" => layer_types.is_none() || has_sliding_layer,
+        "llama" => layer_types.is_some() && has_sliding_layer,
+        _ => is_switched_on && has_sliding_layer,
+    };
+    let window = options.nullable_size("sliding_window", DEFAULT_WINDOW);
+    if slides { window } else { Ok(None) }
+}
+
 /// In `f32`, as the models were trained.
-fn frequencies(options: &mut Options, head_size: usize) -> Parsed<Vec<f32>> {
+fn frequencies(options: &mut Options, head_size: usize, positions: usize) -> Parsed<Vec<f32>> {
     let mut rope = match (options.object("rope_parameters")?, options.object("rope_scaling")?) {
-        (Some(_), Some(_)) => return Err("it has both `rope_parameters` and `rope_scaling`".into()),
-        (Some(unread), None) => Options { unread, prefix: "rope_parameters." },
+        (Some(new), Some(old)) if new != old => {
+            return Err("its `rope_parameters` and `rope_scaling` differ".into());
+        }
+        (Some(unread), _) => Options { unread, prefix: "rope_parameters." },
         (None, scaling) => Options { unread: scaling.unwrap_or_default(), prefix: "rope_scaling." },
     };
     options.only("partial_rotary_factor", 1.0)?;
@@ -205,12 +240,18 @@ fn frequencies(options: &mut Options, head_size: usize) -> Parsed<Vec<f32>> {
     let base = rope.number("rope_theta")?.or(options.number("rope_theta")?).unwrap_or(1e4) as f32;
     let plain = (0..head_size / 2).map(|pair| base.powf((2 * pair) as f32 / head_size as f32).recip());
     let kind = rope.text("rope_type")?.or(rope.text("type")?);
+    let original = "original_max_position_embeddings";
+    let original = options.number(original)?.or(rope.number(original)?).unwrap_or(positions as f64) as f32;
     let mut required = |name: &str| match rope.number(name)? {
         Some(number) => Ok(number as f32),
         None => Err(format!("it has no `{}{name}`", rope.prefix)),
     };
     let frequencies = match kind.as_deref() {
-        None | Some("default") => plain.collect(),
+        // Dynamic scaling starts beyond the trained context, which is never passed.
+        None | Some("default" | "dynamic") => {
+            rope.take("factor");
+            plain.collect()
+        }
         Some("linear") => {
             let factor = required("factor")?;
             plain.map(|frequency| frequency / factor).collect()
@@ -218,7 +259,7 @@ fn frequencies(options: &mut Options, head_size: usize) -> Parsed<Vec<f32>> {
         // Slow pairs are slowed by the factor, fast ones are kept, and those between are blended.
         Some("llama3") => {
             let (low, high) = (required("low_freq_factor")?, required("high_freq_factor")?);
-            let (factor, original) = (required("factor")?, required("original_max_position_embeddings")?);
+            let factor = required("factor")?;
             let blend = |frequency: f32| {
                 let kept =
                     ((original * frequency / std::f32::consts::TAU - low) / (high - low)).clamp(0.0, 1.0);
@@ -238,81 +279,5 @@ pub(crate) fn token_ids(value: Option<&Value>) -> Vec<u32> {
     ids.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
 }
 
-/// The options of one object that have not been read yet. A `null` counts as absent.
-struct Options {
-    unread: Map<String, Value>,
-    prefix: &'static str,
-}
-
-impl Options {
-    fn take(&mut self, name: &str) -> Option<Value> {
-        self.unread.shift_remove(name).filter(|value| !value.is_null())
-    }
-
-    fn read<T>(&mut self, name: &str, wanted: &str, convert: fn(&Value) -> Option<T>) -> Parsed<Option<T>> {
-        let Some(value) = self.take(name) else { return Ok(None) };
-        convert(&value).map(Some).ok_or_else(|| format!("`{}{name}` is {value}, not {wanted}", self.prefix))
-    }
-
-    fn size_or(&mut self, name: &str, default: usize) -> Parsed<usize> {
-        let convert = |value: &Value| value.as_u64().filter(|size| (1..=LARGEST_SIZE).contains(size));
-        let size = self.read(name, &format!("a whole number from 1 to {LARGEST_SIZE}"), convert)?;
-        Ok(size.map_or(default, |size| size as usize))
-    }
-
-    fn size(&mut self, name: &str) -> Parsed<usize> {
-        Some(self.size_or(name, 0)?).filter(|&size| size > 0).ok_or_else(|| format!("it has no `{name}`"))
-    }
-
-    fn number(&mut self, name: &str) -> Parsed<Option<f64>> {
-        self.read(name, "a positive number", |value| value.as_f64().filter(|&number| number > 0.0))
-    }
-
-    fn flag(&mut self, name: &str, default: bool) -> Parsed<bool> {
-        Ok(self.read(name, "true or false", Value::as_bool)?.unwrap_or(default))
-    }
-
-    fn text(&mut self, name: &str) -> Parsed<Option<String>> {
-        self.read(name, "a name", |value| value.as_str().map(str::to_owned))
-    }
-
-    fn object(&mut self, name: &str) -> Parsed<Option<Map<String, Value>>> {
-        self.read(name, "an object", |value| value.as_object().cloned())
-    }
-
-    fn activation(&mut self, name: &str, default: &str) -> Parsed<Activation> {
-        Ok(match self.text(name)?.as_deref().unwrap_or(default) {
-            "silu" | "swish" => |x| x.silu(),
-            "gelu" => |x| x.gelu(),
-            "gelu_new" | "gelu_pytorch_tanh" => |x| x.gelu_tanh(),
-            "relu" => |x| x.relu(),
-            other => return Err(self.unsupported(name, &other.into())),
-        })
-    }
-
-    /// An option of which one value is supported.
-    fn only<T>(&mut self, name: &str, supported: T) -> Parsed<()>
-    where
-        Value: PartialEq<T>,
-    {
-        self.take(name)
-            .filter(|value| *value != supported)
-            .map_or(Ok(()), |value| Err(self.unsupported(name, &value)))
-    }
-
-    fn unsupported(&self, name: &str, value: &Value) -> String {
-        format!("the option `{}{name}` = {value} is not supported", self.prefix)
-    }
-
-    fn finish(self) -> Parsed<()> {
-        let matters = |(name, value): &(&String, &Value)| {
-            !value.is_null() && !name.starts_with('_') && !IRRELEVANT.contains(&name.as_str())
-        };
-        let Some((name, _)) = self.unread.iter().find(matters) else { return Ok(()) };
-        Err(format!(
-            "the option `{}{name}` is not known\nhelp: if it does not change what the model computes, remove it \
-             from a copy of the folder",
-            self.prefix
-        ))
-    }
-}
+#[cfg(test)]
+mod tests;
