@@ -7,7 +7,7 @@ use tensmith::Options;
 use crate::graph::Graph;
 use crate::programs::Programs;
 use crate::report::Report;
-use crate::transfer::{self, CacheLine};
+use crate::transfer::CacheLine;
 use crate::weights::Stamper;
 use crate::{Error, segment};
 
@@ -41,9 +41,8 @@ impl<'a> Backend<'a> {
             }
             let (recipe, segment, end) = segment::cut(graph, start)?;
             if !segment.writes.is_empty() {
-                let program = self.programs.get(recipe, &segment, &stamper, self.report)?;
                 // SAFETY: `cut` saw that every tensor is allocated, and a `Graph` has them to itself.
-                unsafe { transfer::run(&program, &segment, &mut self.scratch) }?;
+                unsafe { self.programs.run(recipe, &segment, &stamper, &mut self.scratch, self.report) }?;
                 self.report.ran(&segment.nodes);
             }
             start = end;

@@ -15,6 +15,7 @@
 pub mod abi;
 mod backend;
 mod batch;
+mod borrowed;
 mod graph;
 mod host;
 mod ops;

@@ -1,6 +1,6 @@
 //! The programs of one back end, by recipe.
 //!
-//! Invariant: a program is returned only if each of its weights has the stamp that it had when the
+//! Invariant: a program runs only if each of its weights has the stamp that it had when the
 //! program was compiled. All programs that hold a changed weight go at once, since they share its
 //! packed form.
 
@@ -10,13 +10,15 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use tensmith::{Options, Program, Rules, SharedBytes, Tensor, ThreadPool};
+use tensmith::{Options, Program, Rules, Tensor, ThreadPool};
 
 use crate::Error;
+use crate::borrowed::{Borrowed, Loan};
 use crate::recipe::Recipe;
 use crate::report::Report;
 use crate::segment::Segment;
 use crate::tensor::Layout;
+use crate::transfer::{self, CacheLine};
 use crate::weights::{Stamp, Stamper};
 
 /// Enough for several forms of each layer of the deepest models.
@@ -41,8 +43,15 @@ pub struct Programs {
     pools: HashMap<usize, ThreadPool>,
     /// Each with the time of its last use.
     entries: HashMap<Key, (Program, u64)>,
-    stamps: HashMap<Range<usize>, Stamp>,
+    /// By their addresses.
+    weights: HashMap<Range<usize>, Weight>,
     clock: u64,
+}
+
+struct Weight {
+    stamp: Stamp,
+    /// All programs have the bytes of one stamp from one owner.
+    owner: Arc<Borrowed>,
 }
 
 impl Programs {
@@ -58,25 +67,48 @@ impl Programs {
             threads: None,
             pools: HashMap::new(),
             entries: HashMap::new(),
-            stamps: HashMap::new(),
+            weights: HashMap::new(),
             clock: 0,
         }
     }
 
-    /// The program for a segment, compiled now if need be. It may run only before the next call.
-    pub fn get(
+    /// Runs the program for a segment, which is compiled now if need be.
+    ///
+    /// # Safety
+    /// The segment's tensors are allocated, and nobody else uses them during the call.
+    pub unsafe fn run(
         &mut self,
         recipe: Recipe,
         segment: &Segment<'_>,
         stamper: &Stamper,
+        scratch: &mut Vec<CacheLine>,
         report: &Report,
-    ) -> Result<Program, Error> {
+    ) -> Result<(), Error> {
+        let mut loans: Vec<Loan> = Vec::new();
         for weight in &segment.weights {
-            let stamp = stamper.stamp(Borrowed::of(weight).bytes());
-            if self.stamps.insert(weight.span(), stamp.clone()).is_some_and(|old| old != stamp) {
-                self.entries.retain(|key, _| !key.weights.contains(&weight.span()));
-            }
+            // SAFETY: a weight is dense, so its span is the memory of one of the segment's tensors.
+            let bytes = unsafe { std::slice::from_raw_parts(weight.data, weight.span().len()) };
+            let owner = self.owner(weight.span(), stamper.stamp(bytes));
+            // SAFETY: the loan ends with this call, in which the program neither writes to a weight nor leaves
+            // work behind. A program keeps the owners of its weights between runs, and no slice of them.
+            loans.push(unsafe { owner.lend(bytes) });
         }
+        let program = self.get(recipe, segment, report)?;
+        // SAFETY: the caller vouches for the tensors.
+        unsafe { transfer::run(&program, segment, scratch) }
+    }
+
+    /// The owner of the bytes at `addresses`, which is a new one if they have changed.
+    fn owner(&mut self, addresses: Range<usize>, stamp: Stamp) -> &Arc<Borrowed> {
+        if self.weights.get(&addresses).is_some_and(|known| known.stamp != stamp) {
+            self.weights.remove(&addresses);
+            self.entries.retain(|key, _| !key.weights.contains(&addresses));
+        }
+        let len = addresses.len();
+        &self.weights.entry(addresses).or_insert_with(|| Weight { stamp, owner: Borrowed::new(len) }).owner
+    }
+
+    fn get(&mut self, recipe: Recipe, segment: &Segment<'_>, report: &Report) -> Result<Program, Error> {
         self.clock += 1;
         let key = Key {
             recipe,
@@ -100,7 +132,8 @@ impl Programs {
     fn compile(&mut self, recipe: &Recipe, segment: &Segment<'_>) -> Result<Program, Error> {
         let borrow = |weight: &Layout| {
             let bytes = 0..weight.span().len();
-            Tensor::shared(weight.format.dtype(), &weight.shape, Arc::new(Borrowed::of(weight)), bytes)
+            let owner = self.weights[&weight.span()].owner.clone();
+            Tensor::shared(weight.format.dtype(), &weight.shape, owner, bytes)
         };
         let weights = segment.weights.iter().map(borrow).collect::<Result<Vec<_>, _>>()?;
         let names: Vec<String> = segment.tensors.iter().map(|tensor| tensor.name()).collect();
@@ -119,28 +152,6 @@ impl Programs {
         let oldest = self.entries.values().map(|(_, last_use)| *last_use).min();
         self.entries.retain(|_, (_, last_use)| Some(*last_use) != oldest);
         let held: HashSet<&Range<usize>> = self.entries.keys().flat_map(|key| &key.weights).collect();
-        self.stamps.retain(|addresses, _| held.contains(addresses));
-    }
-}
-
-/// A weight in ggml's memory, which may be freed while a program still refers to it.
-struct Borrowed(*const [u8]);
-
-// SAFETY: the bytes are only read.
-unsafe impl Send for Borrowed {}
-// SAFETY: as above.
-unsafe impl Sync for Borrowed {}
-
-impl Borrowed {
-    fn of(weight: &Layout) -> Borrowed {
-        Borrowed(std::ptr::slice_from_raw_parts(weight.data, weight.span().len()))
-    }
-}
-
-impl SharedBytes for Borrowed {
-    fn bytes(&self) -> &[u8] {
-        // SAFETY: a program is compiled and run only for a segment of the graph at hand that has a weight
-        // at this address, of this size and with the same stamp.
-        unsafe { &*self.0 }
+        self.weights.retain(|addresses, _| held.contains(addresses));
     }
 }

@@ -7,6 +7,8 @@ use std::cell::OnceCell;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 
+use twox_hash::XxHash3_128;
+
 /// Fewer bytes than this are hashed sooner than the mappings are listed.
 const SMALL_BYTES: usize = 64 << 10;
 
@@ -14,7 +16,7 @@ const SMALL_BYTES: usize = 64 << 10;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Stamp {
     File { version: FileVersion, range: Range<u64> },
-    Hash([u64; 8]),
+    Hash(u128),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,7 +45,7 @@ impl Stamper {
                 let first = offset + (start - addresses.start) as u64;
                 Stamp::File { version: *version, range: first..first + len as u64 }
             }
-            None => Stamp::Hash(hash(bytes)),
+            None => Stamp::Hash(XxHash3_128::oneshot(bytes)),
         }
     }
 }
@@ -74,21 +76,4 @@ fn read_only_mappings() -> Vec<Mapping> {
         .filter(|line| line.contains(" r--s "))
         .filter_map(parse)
         .collect()
-}
-
-/// Eight lanes keep up with memory. Each step is a bijection, so a change of one word always shows,
-/// and folding the high half down lets no two changes cancel by their position alone.
-fn hash(bytes: &[u8]) -> [u64; 8] {
-    const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
-    let (lines, rest) = bytes.as_chunks::<64>();
-    let mut last = [0; 64];
-    last[..rest.len()].copy_from_slice(rest);
-    let mut lanes = [bytes.len() as u64; 8];
-    for line in lines.iter().chain([&last]) {
-        for (lane, word) in lanes.iter_mut().zip(line.as_chunks::<8>().0) {
-            let mixed = (*lane ^ u64::from_le_bytes(*word)).wrapping_mul(ODD);
-            *lane = mixed ^ (mixed >> 29);
-        }
-    }
-    lanes
 }
