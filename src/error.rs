@@ -6,6 +6,7 @@ use std::path::Path;
 use tensmith_ir::{BuildError, DimError, TensorError};
 use tensmith_onnx::ImportError;
 use tensmith_patterns::RuleError;
+use tensmith_runtime::pool::PoolError;
 use tensmith_runtime::{DeviceError, RunError};
 
 /// A result whose error is tensmith's.
@@ -40,7 +41,7 @@ pub enum ErrorKind {
     Index,
     /// A device is missing or failed.
     Device,
-    /// A run needs more memory than it may have.
+    /// More memory is needed than there is, or than a limit allows.
     OutOfMemory,
     /// The run was cancelled.
     Cancelled,
@@ -60,6 +61,12 @@ impl Error {
 
     pub(crate) fn io(verb: &str, path: &Path, cause: impl fmt::Display) -> Error {
         Error::new(ErrorKind::Io, format!("cannot {verb} {}: {cause}", path.display()))
+    }
+
+    pub(crate) fn reading(path: &Path, cause: std::io::Error) -> Error {
+        let is_memory = cause.kind() == std::io::ErrorKind::OutOfMemory;
+        let kind = if is_memory { ErrorKind::OutOfMemory } else { ErrorKind::Io };
+        Error { kind, ..Error::io("read", path, cause) }
     }
 
     /// For a `name` that is not among the `known` names of its sort.
@@ -91,13 +98,21 @@ macro_rules! conversions {
 
 conversions! {
     BuildError { _ => Model }
-    TensorError { TensorError::TooLarge { .. } => OutOfMemory, _ => Input }
+    TensorError { TensorError::TooLarge { .. } => OutOfMemory, TensorError::Unreadable { .. } => Io, _ => Input }
     #[doc(hidden)]
     DimError { _ => Input }
     #[doc(hidden)]
+    PoolError { PoolError::Size(_) => Options, PoolError::Spawn(_) => OutOfMemory }
+    #[doc(hidden)]
     RuleError { _ => Rule }
     #[doc(hidden)]
-    ImportError { ImportError::Unsupported(_) => Unsupported, ImportError::NeedsInputs { .. } => Input, _ => Model }
+    ImportError {
+        ImportError::Unsupported(_) => Unsupported,
+        ImportError::NeedsInputs { .. } => Input,
+        ImportError::OutOfMemory { .. } | ImportError::Data(TensorError::TooLarge { .. }) => OutOfMemory,
+        ImportError::Data(_) => Io,
+        _ => Model,
+    }
     #[doc(hidden)]
     DeviceError { DeviceError::OutOfMemory { .. } => OutOfMemory, _ => Device }
     #[doc(hidden)]
@@ -107,6 +122,8 @@ conversions! {
         RunError::DeadlinePassed => DeadlinePassed,
         RunError::OverLimit { .. } | RunError::Device(DeviceError::OutOfMemory { .. }) => OutOfMemory,
         RunError::Device(_) => Device,
+        RunError::Tensor(TensorError::TooLarge { .. }) => OutOfMemory,
+        RunError::Tensor(TensorError::Unreadable { .. }) => Io,
         _ => Input,
     }
 }

@@ -53,8 +53,8 @@ pub use program::{Inputs, Program, RunOptions, compile};
 pub use rules::Rules;
 pub use tensmith_ir::{
     AttentionSpec, BlockFormat, BuildError, Builder, DType, Dim, Element, Expr, IntoExpr, Numerics, ReduceOp,
-    ReducedDim, Scalar, SharedBytes, SortOrder, Symbol, Tensor, TensorError, TensorMut, TensorRef, Type,
-    dims,
+    ReducedDim, Scalar, SharedBytes, SortOrder, StoredBytes, Symbol, Tensor, TensorError, TensorMut,
+    TensorRef, Type, dims,
 };
 pub use tensmith_patterns::check::{GuardRole, RuleCheck};
 pub use tensmith_runtime::CancelToken;

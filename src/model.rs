@@ -8,11 +8,11 @@ use std::sync::Arc;
 
 use tensmith_ir::dim::Dims;
 use tensmith_ir::{Builder, DType, Dim, Graph, Symbol, Tensor};
-use tensmith_onnx::{ImportError, ImportOptions, Loading};
+use tensmith_onnx::{ImportError, ImportOptions, Loading, Unchanging};
 
 #[cfg(feature = "download")]
 use crate::hub::download_model as download;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, Tensors};
 
 /// A tensor program, ready for [`compile`](crate::compile). Cloning is cheap.
 #[derive(Clone)]
@@ -32,19 +32,36 @@ type Edit = Arc<dyn Fn(&Builder) + Send + Sync>;
 enum Source {
     Graph(Arc<Graph>),
     Onnx(Arc<tensmith_onnx::Model>),
+    /// A graph that the verifier refused.
+    Invalid(Error),
 }
 
 impl Model {
-    /// Opens a `.tir` or ONNX file. Weights are mapped, so the files must not change while in use.
+    /// Opens a `.tir` or ONNX file. A program that is compiled from it does not depend on the file.
+    ///
+    /// Large weights are read as they are compiled, which keeps the peak of memory low. If their file is
+    /// written to before that, compiling fails with [`ErrorKind::Io`].
     ///
     /// With the `download` feature, `hf:OWNER/REPO/FILE` is a file on the Hugging Face Hub.
     pub fn open(path: impl AsRef<Path>) -> Result<Model> {
-        Model::load(path.as_ref(), Loading::Map)
+        Model::load(path.as_ref(), Loading::OnDemand)
     }
 
-    /// As [`Model::open`], but reads the files into memory, so that they can be replaced afterwards.
+    /// As [`Model::open`], but reads the files into memory at once, where they stay beside the packed weights.
     pub fn read(path: impl AsRef<Path>) -> Result<Model> {
         Model::load(path.as_ref(), Loading::Read)
+    }
+
+    /// As [`Model::open`], but maps the files. That is the quickest, and processes share the pages of
+    /// weights that are not packed, such as embeddings.
+    ///
+    /// # Safety
+    /// Nothing writes to the files or truncates them while the model, or anything made from it, lives.
+    /// Otherwise results mix two models, or the process ends with `SIGBUS`.
+    #[allow(unsafe_code)]
+    pub unsafe fn map(path: impl AsRef<Path>) -> Result<Model> {
+        // SAFETY: this is the caller's promise.
+        Model::load(path.as_ref(), Loading::Map(unsafe { Unchanging::promise() }))
     }
 
     fn load(path: &Path, loading: Loading) -> Result<Model> {
@@ -76,9 +93,8 @@ impl Model {
     }
 
     fn parse_named(file: &str, text: &str) -> Result<Model> {
-        Ok(tensmith_ir::text::parse_file(file, text)
-            .map_err(|cause| Error::new(ErrorKind::Model, cause))?
-            .into())
+        let graph = tensmith_ir::text::parse_file(file, text);
+        graph.map(Model::verified).map_err(|cause| Error::new(ErrorKind::Model, cause))
     }
 
     /// The program that `build` writes.
@@ -98,7 +114,12 @@ impl Model {
     pub fn build(build: impl FnOnce(&Builder)) -> Result<Model> {
         let builder = Builder::new();
         build(&builder);
-        Ok(builder.finish()?.into())
+        Ok(Model::verified(builder.finish()?))
+    }
+
+    fn verified(graph: Graph) -> Model {
+        let (inputs, outputs) = signature(&graph);
+        Model { source: Source::Graph(Arc::new(graph)), edits: Vec::new(), selected: None, inputs, outputs }
     }
 
     fn onnx(model: tensmith_onnx::Model) -> Model {
@@ -130,7 +151,7 @@ impl Model {
     /// An ONNX file's `producer`, `ir_version`, `opset` and the like, then its own properties.
     pub fn metadata(&self) -> &[(String, String)] {
         match &self.source {
-            Source::Graph(_) => &[],
+            Source::Graph(_) | Source::Invalid(_) => &[],
             Source::Onnx(model) => model.metadata(),
         }
     }
@@ -138,9 +159,23 @@ impl Model {
     /// The other files that hold an ONNX model's weights, as paths from the model's folder.
     pub fn external_files(&self) -> Vec<&str> {
         match &self.source {
-            Source::Graph(_) => Vec::new(),
+            Source::Graph(_) | Source::Invalid(_) => Vec::new(),
             Source::Onnx(model) => model.external_files().collect(),
         }
+    }
+
+    /// The bytes that an ONNX model was opened from, as `u8`: its main file under the empty name, then
+    /// its [external files](Model::external_files). Large ones are [still in the file](Tensor::is_in_file).
+    pub fn files(&self) -> Result<Tensors> {
+        match &self.source {
+            Source::Graph(_) | Source::Invalid(_) => Ok(Tensors::new()),
+            Source::Onnx(model) => Ok(model.files()?.into_iter().collect()),
+        }
+    }
+
+    /// Makes later imports independent of the model's files.
+    pub(crate) fn keep_files(&self) -> Result<()> {
+        self.files()?.iter().try_for_each(|(_, contents)| Ok(contents.keep()?))
     }
 
     /// The model that computes only these outputs. Of an ONNX file, interior values can be named too.
@@ -185,7 +220,7 @@ impl Model {
         model.edits.push(Arc::new(edit));
         let graph = model.import(&ImportOptions::default())?.0;
         if let Source::Graph(_) = self.source {
-            return Ok(graph.into());
+            return Ok(Model::verified(graph));
         }
         let (inputs, outputs) = signature(&graph);
         let optional = self.inputs.iter().filter(|input| input.default.is_some());
@@ -196,6 +231,7 @@ impl Model {
     pub(crate) fn import(&self, options: &ImportOptions) -> Result<(Graph, Vec<String>), ImportFailure> {
         let (mut graph, warnings) = match &self.source {
             Source::Graph(graph) => (Graph::clone(graph), Vec::new()),
+            Source::Invalid(error) => return Err(error.clone().into()),
             Source::Onnx(model) => {
                 let imported =
                     model.import(&ImportOptions { outputs: self.selected.clone(), ..options.clone() })?;
@@ -282,11 +318,16 @@ impl From<ImportFailure> for Error {
     }
 }
 
-/// The model of what [`Builder::finish`] returns.
+/// The model of what [`Builder::finish`] returns. If the graph is not valid, compiling it says why.
 impl From<Graph> for Model {
     fn from(graph: Graph) -> Model {
-        let (inputs, outputs) = signature(&graph);
-        Model { source: Source::Graph(Arc::new(graph)), edits: Vec::new(), selected: None, inputs, outputs }
+        match graph.verify() {
+            Ok(()) => Model::verified(graph),
+            Err(cause) => Model {
+                source: Source::Invalid(Error::new(ErrorKind::Model, cause)),
+                ..Model::verified(Graph::default())
+            },
+        }
     }
 }
 

@@ -1,13 +1,12 @@
 //! Everything that a user can choose about a compilation.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use tensmith_ir::Numerics;
-use tensmith_runtime::CpuDevice;
 use tensmith_runtime::pool::Pool;
 
-use crate::{Device, Error, ErrorKind, Result, Rules};
+use crate::{Device, Result, Rules};
 
 /// How to compile a model. The defaults give the fastest right answer on the CPU.
 ///
@@ -27,8 +26,6 @@ pub struct Options {
     pub(crate) threads: Threads,
     pub(crate) memory_bytes: Option<u64>,
     pub(crate) idle_bytes: Option<u64>,
-    /// The host of the first program, if later ones are to find their weights packed there.
-    pub(crate) first_host: Option<Arc<OnceLock<CpuDevice>>>,
     pub(crate) fixed_dims: BTreeMap<String, i64>,
     pub(crate) dim_maxima: BTreeMap<String, i64>,
     pub(crate) typical_dims: BTreeMap<String, i64>,
@@ -61,7 +58,6 @@ impl Default for Options {
             threads: Threads::Common,
             memory_bytes: None,
             idle_bytes: None,
-            first_host: None,
             fixed_dims: BTreeMap::new(),
             dim_maxima: BTreeMap::new(),
             typical_dims: BTreeMap::new(),
@@ -138,10 +134,9 @@ impl Options {
         Options { idle_bytes: Some(bytes), ..self }
     }
 
-    /// Packs a weight once for all the programs that are compiled with the result or with clones of it.
-    /// A weight is known by its address and layout, for as long as one of those programs has it.
+    /// Changes nothing: live programs that hold the same tensor always share its packed form.
     pub fn share_packed_weights(self) -> Options {
-        Options { first_host: Some(Arc::default()), ..self }
+        self
     }
 
     /// Caps how many versions are kept of a model whose inputs set its shapes. The default is 16.
@@ -229,7 +224,7 @@ pub struct ThreadPool(Arc<Pool>);
 impl ThreadPool {
     /// A pool whose work runs on `threads` threads, the caller's being one of them.
     pub fn new(threads: usize) -> Result<ThreadPool> {
-        Ok(ThreadPool(Arc::new(Pool::new(threads).map_err(|cause| Error::new(ErrorKind::Options, cause))?)))
+        Ok(ThreadPool(Arc::new(Pool::new(threads)?)))
     }
 
     /// How many threads work can run on.
@@ -247,7 +242,7 @@ impl std::fmt::Debug for ThreadPool {
 impl Threads {
     pub(crate) fn start(&self) -> Result<Arc<Pool>> {
         match self {
-            Threads::Common => Pool::global().map_err(|cause| Error::new(ErrorKind::Device, cause)),
+            Threads::Common => Ok(Pool::global()?),
             Threads::Own(count) => Ok(ThreadPool::new(*count)?.0),
             Threads::Shared(pool) => Ok(pool.0.clone()),
         }

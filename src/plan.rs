@@ -53,14 +53,16 @@ impl Planner {
         let symbols = model.symbols();
         for (name, &size) in options.fixed_dims.iter().chain(&options.typical_dims).chain(&options.dim_maxima)
         {
-            let Some(&symbol) = symbols.iter().find(|symbol| symbol.name() == name) else {
+            // One name may be declared with several ranges, and all of them hold.
+            let ranges = symbols.iter().filter(|symbol| symbol.name() == name);
+            let Some(least) = ranges.clone().map(|symbol| symbol.least()).max() else {
                 return Err(Error::unknown("dim", name, symbols.iter().map(|symbol| symbol.name())));
             };
-            let most =
-                options.dim_maxima.get(name).map_or(symbol.greatest(), |&most| most.min(symbol.greatest()));
-            if size < symbol.least() || (size > most && options.dim_maxima.get(name) != Some(&size)) {
-                let limits =
-                    format!("`{name}` is {size}, outside its limits of {} to {most}", symbol.least());
+            let maximum = options.dim_maxima.get(name).copied();
+            let most = ranges.map(|symbol| symbol.greatest()).fold(maximum.unwrap_or(i64::MAX), i64::min);
+            let only_caps = maximum == Some(size) && options.fixed_dims.get(name) != Some(&size);
+            if size < least || (size > most && !only_caps) {
+                let limits = format!("`{name}` is {size}, outside its limits of {least} to {most}");
                 return Err(Error::new(ErrorKind::Options, limits));
             }
         }
@@ -137,6 +139,11 @@ impl Planner {
 
     /// The stages after rewriting. The last result describes the ops that left the requested device.
     pub(crate) fn schedule(&self, graph: &Graph) -> Result<(Schedule, MemoryPlan, Vec<String>)> {
+        // Generated code is only as safe as its graph, and a rule may come from anybody.
+        graph.verify().map_err(|cause| {
+            let help = "help: find the rule with `tensmith check`, and disable it";
+            Error::new(ErrorKind::Rule, format!("rewriting gave a graph that is not valid: {cause}\n{help}"))
+        })?;
         let (options, targets) = (&self.options, &self.machine.targets);
         let typical = graph.typical_sizes(&self.typical_dims());
         let pin =

@@ -65,7 +65,11 @@ impl Program {
             Ok((inputs, outputs)) => (inputs.iter().cloned().chain(optional().cloned()).collect(), outputs),
             Err(_) => (planner.model.inputs().to_vec(), planner.model.outputs().into()),
         };
-        let optional_inputs = optional().map(|input| input.name().to_owned()).collect();
+        let optional_inputs: HashSet<String> = optional().map(|input| input.name().to_owned()).collect();
+        // Runs will compile this model again, and must find its weights whatever has become of the files.
+        if general.is_err() || !optional_inputs.is_empty() {
+            planner.model.keep_files()?;
+        }
         let specialized = Versions::default();
         Ok(Program(Arc::new(Compiled {
             planner,
@@ -180,7 +184,10 @@ impl Program {
             Err(failure @ RunError::Dim(DimError::CheckFailed { .. }))
                 if self.0.planner.model.is_onnx() && version.plan.source.updates.is_empty() =>
             {
-                let exact = self.specialized(inputs, Shapes::Given).map_err(|_| failure)?;
+                let exact = self.specialized(inputs, Shapes::Given).map_err(|error| match error.kind() {
+                    ErrorKind::Io | ErrorKind::OutOfMemory => error,
+                    _ => failure.into(),
+                })?;
                 let result = attempt(&exact)?;
                 Ok((Cow::Owned(exact), result))
             }
@@ -204,9 +211,9 @@ impl Program {
         }
     }
 
-    /// Loads another schedule on the program's devices.
+    /// Loads another of the planner's schedules on the program's devices.
     pub(crate) fn load(&self, schedule: Schedule, memory: MemoryPlan) -> Result<Executable> {
-        Ok(Executable::load(Arc::new(schedule), memory, &self.0.devices, &limits(&self.0.planner))?)
+        load_planned(Arc::new(schedule), memory, &self.0.devices, &limits(&self.0.planner))
     }
 }
 
@@ -215,12 +222,7 @@ pub(crate) fn open_devices(
     pool: &Arc<Pool>,
 ) -> Result<Vec<Arc<dyn tensmith_runtime::Device>>> {
     let isa = host_isa().map_err(|cause| Error::new(ErrorKind::Options, cause))?;
-    let mut host = CpuDevice::new(isa, pool.clone())?;
-    if let Some(first) = &planner.options.first_host {
-        let first = first.get_or_init(|| host.clone());
-        host = host.sharing_weights_with(first);
-    }
-    planner.machine.open(&Arc::new(host))
+    planner.machine.open(&Arc::new(CpuDevice::new(isa, pool.clone())?))
 }
 
 fn load(
@@ -229,8 +231,20 @@ fn load(
     assumed: ImportOptions,
     plan: Arc<Plan>,
 ) -> Result<Arc<Version>> {
-    let executable = Executable::load(plan.schedule.clone(), plan.memory.clone(), devices, &limits(planner))?;
+    let executable = load_planned(plan.schedule.clone(), plan.memory.clone(), devices, &limits(planner))?;
     Ok(Arc::new(Version { assumed, plan, executable }))
+}
+
+/// Loads what [`Planner::schedule`] gave. Nothing else in this crate makes a schedule.
+#[allow(unsafe_code)]
+pub(crate) fn load_planned(
+    schedule: Arc<Schedule>,
+    memory: MemoryPlan,
+    devices: &[Arc<dyn tensmith_runtime::Device>],
+    limits: &Limits,
+) -> Result<Executable> {
+    // SAFETY: the planner verifies each graph before it lowers it, and lowering keeps the invariant.
+    Ok(unsafe { Executable::load(schedule, memory, devices, limits) }?)
 }
 
 fn limits(planner: &Planner) -> Limits {

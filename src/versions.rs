@@ -5,8 +5,9 @@
 //! the number of versions kept is bounded.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use tensmith_ir::fork::Lock;
 use tensmith_ir::{Tensor, TensorRef};
 use tensmith_onnx::ImportOptions;
 use tensmith_runtime::Executable;
@@ -61,7 +62,7 @@ impl Version {
 
 /// The versions compiled for past runs, the last used first.
 #[derive(Default)]
-pub(crate) struct Versions(Mutex<VecDeque<Arc<Version>>>);
+pub(crate) struct Versions(Lock<VecDeque<Arc<Version>>>);
 
 impl Versions {
     /// The version for `inputs`, which is planned and then made by `load` if there is none yet.
@@ -73,7 +74,7 @@ impl Versions {
         load: impl FnOnce(ImportOptions, Plan) -> Result<Arc<Version>>,
     ) -> Result<Arc<Version>> {
         let given = given_defaults(&planner.model, inputs);
-        let mut versions = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut versions = self.0.lock();
         let found = versions.iter().position(|version| {
             version.serves(inputs, &given) && (shapes == Shapes::Declared || version.has_fixed_shapes())
         });
@@ -84,7 +85,7 @@ impl Versions {
                 drop(versions);
                 let (assumed, plan) = specialize(planner, inputs, shapes)?;
                 let version = load(assumed, plan)?;
-                versions = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+                versions = self.0.lock();
                 versions.retain(|other| other.assumed != version.assumed);
                 version
             }
@@ -95,7 +96,7 @@ impl Versions {
     }
 
     pub(crate) fn all(&self) -> Vec<Arc<Version>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect()
+        self.0.lock().iter().cloned().collect()
     }
 }
 

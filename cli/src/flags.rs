@@ -22,11 +22,24 @@ pub(crate) struct Subject {
     /// Compute only this output
     #[arg(long, value_name = "NAME")]
     select: Vec<String>,
+
+    /// Map the weights: quicker, but a write to the model's files meanwhile gives wrong results or SIGBUS
+    #[arg(long)]
+    map_weights: bool,
 }
 
 impl Subject {
     pub(crate) fn open(&self) -> tensmith::Result<Model> {
-        self.selected(Model::open(&self.model)?)
+        self.selected(self.open_at(&self.model)?)
+    }
+
+    #[allow(unsafe_code)]
+    fn open_at(&self, path: &std::path::Path) -> tensmith::Result<Model> {
+        match self.map_weights {
+            // SAFETY: the user has taken on what the flag's help says.
+            true => unsafe { Model::map(path) },
+            false => Model::open(path),
+        }
     }
 
     /// As [`Subject::open`], for a command that may write `output`, which must be none of the files that it reads.
@@ -47,7 +60,7 @@ impl Subject {
         for file in &flags.rules {
             output.must_spare(file, "a file of --rules")?;
         }
-        let model = Model::open(&path)?;
+        let model = self.open_at(&path)?;
         for location in model.external_files() {
             output.must_spare(&path.with_file_name(location), "the model's external data")?;
         }

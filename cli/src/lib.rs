@@ -3,7 +3,7 @@
 //! Invariant: it uses only the public API of `tensmith`. Results go to standard output, and notes and
 //! errors to standard error.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod commands;
 mod flags;

@@ -41,6 +41,8 @@ pub enum CodegenError {
     TooManyLoops(usize),
     #[error("cannot write `{path}`: {source}\nhelp: unset TENSMITH_PERF_MAP")]
     PerfMap { path: String, source: std::io::Error },
+    #[error("there is no memory for {0} bytes of machine code")]
+    OutOfMemory(usize),
     #[error("cannot generate machine code: {0}")]
     Backend(String),
 }

@@ -167,7 +167,10 @@ fn link(
     };
     let mut define = |jit: &mut JITModule, name: String, bytes: &[u8], relocations: &[ModuleReloc]| {
         let id = declare(jit, &name, Linkage::Local)?;
-        jit.define_function_bytes(id, ALIGNMENT, bytes, relocations).map_err(CodegenError::backend)?;
+        jit.define_function_bytes(id, ALIGNMENT, bytes, relocations).map_err(|error| match error {
+            cranelift_module::ModuleError::Allocation { .. } => CodegenError::OutOfMemory(bytes.len()),
+            error => CodegenError::backend(error),
+        })?;
         placed.push((id, bytes.len(), name));
         Ok::<_, CodegenError>(id)
     };

@@ -43,7 +43,6 @@ pub(crate) struct Blueprint {
     /// The head, then the layers in order. They are loaded so, since the head's matrix is the largest
     /// and needs room to be converted in.
     pub stages: Vec<Stage>,
-    checkpoint: Checkpoint,
     pub embeddings: Tensor,
     pub hidden: usize,
     pub vocabulary: usize,
@@ -92,7 +91,6 @@ impl Blueprint {
             Ok(Stage { part, device, has_last_layer, explanation, matrix_weights })
         };
         let mut blueprint = Blueprint {
-            checkpoint: checkpoint.clone(),
             embeddings: checkpoint.embeddings()?,
             stages: parts.into_iter().map(stage).collect::<Result<_>>()?,
             hidden: config.hidden,
@@ -102,7 +100,6 @@ impl Blueprint {
             logit_rows,
             notes: Vec::new(),
         };
-        checkpoint.release();
         blueprint.notes = blueprint.general_paths(config, settings)?;
         blueprint.notes.iter_mut().for_each(|note| *note = format!("`{}`: {note}", checkpoint.name));
         Ok(blueprint)
@@ -134,9 +131,10 @@ impl Blueprint {
 
     /// Compiles each stage, and adds what the compiler has to say to `notes`.
     pub fn compile(&self, notes: &mut Vec<String>) -> Result<Vec<Instance>> {
+        // Runs look tokens up in it, whatever has become of its file.
+        self.embeddings.keep()?;
         let load = |stage: &Stage| {
             let program = stage.explanation.compile()?;
-            self.checkpoint.release();
             notes.extend(program.notes());
             Ok(program.instance()?)
         };

@@ -1,4 +1,4 @@
-//! A model's configuration and weights. The weights stay in their files, which are mapped.
+//! A model's configuration and weights. Each weight stays in its file until it is compiled.
 
 use std::collections::BTreeSet;
 
@@ -54,11 +54,6 @@ impl Checkpoint {
         ["model.", "transformer.", ""].iter().find_map(|prefix| self.tensors.get(&format!("{prefix}{name}")))
     }
 
-    /// Lets go of every page of the files, those that were mapped only for lying near a weight included.
-    pub fn release(&self) {
-        self.tensors.iter().for_each(|(_, tensor)| tensor.release());
-    }
-
     /// A row for each token.
     pub fn embeddings(&self) -> Result<Tensor> {
         self.token_matrix(self.embeddings_name(), HEAD)
@@ -91,7 +86,7 @@ fn shards(source: &Source) -> Result<BTreeSet<String>> {
     files.ok_or_else(|| source.malformed(INDEX, "it has no `weight_map`"))?.values().map(name).collect()
 }
 
-/// Reads the embedding table from its file. Only a few of its rows are resident at a time.
+/// Reads the embedding table from a private file. Only a few of its rows are resident at a time.
 pub(crate) struct Embeddings {
     table: Tensor,
     rows_read: usize,

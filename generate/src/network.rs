@@ -222,11 +222,7 @@ impl<'g> Network<'g> {
     }
 
     fn vector(&self, name: &str, length: usize) -> Result<Expr<'g>> {
-        // Runs read it as it is, and in its file it would keep far more than itself resident.
-        let mapped = self.checkpoint.tensor(name, &[length])?;
-        let copy = mapped.as_ref().to_tensor()?;
-        mapped.release();
-        Ok(self.g.weight(name, copy).cast(DType::F32))
+        Ok(self.weight(name, &[length])?.cast(DType::F32))
     }
 
     fn weight(&self, name: &str, shape: &[usize]) -> Result<Expr<'g>> {

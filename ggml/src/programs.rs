@@ -60,8 +60,7 @@ impl Programs {
         let rules = Rules::builtin();
         let merging =
             rules.names().filter(|name| name.starts_with("merge_") && name.ends_with("_projections"));
-        let options =
-            merging.fold(options, Options::disable_rule).share_packed_weights().idle_memory_limit(IDLE_BYTES);
+        let options = merging.fold(options, Options::disable_rule).idle_memory_limit(IDLE_BYTES);
         Programs {
             options,
             threads: None,

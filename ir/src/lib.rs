@@ -9,6 +9,7 @@ mod blocks;
 pub mod builder;
 pub mod dim;
 mod dtype;
+pub mod fork;
 mod graph;
 mod handles;
 mod infer;
@@ -40,6 +41,8 @@ pub use pointwise::{BinaryOp, CompareOp, Domain, ReduceOp, UnaryOp};
 pub use scalar::{Real, Scalar};
 pub use schedule::Schedule;
 pub use target::{Costs, DeviceKind, Epilogues, GpuKind, Isa, Numerics, Refusal, Target};
-pub use tensor::{Element, SharedBytes, Tensor, TensorError, TensorMut, TensorRef};
+pub use tensor::{
+    BytesIdentity, Element, SharedBytes, StoredBytes, Tensor, TensorError, TensorMut, TensorRef,
+};
 pub use verify::{MAX_NESTING, VerifyError};
 pub use view::{Layer, Span, View, contiguous_strides};

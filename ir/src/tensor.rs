@@ -1,12 +1,18 @@
-//! Tensors in host memory: owned, shared with a mapped file, or borrowed from the caller.
+//! Tensors in host memory: owned, shared, borrowed from the caller, or still in a file.
 //!
 //! Invariant: a tensor's bytes cover every element that its shape and strides reach.
+
+mod identity;
+mod stored;
 
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::{CheckedBitPattern, NoUninit};
+pub use identity::BytesIdentity;
+use stored::Stored;
+pub use stored::StoredBytes;
 
 use crate::{DType, Scalar};
 
@@ -28,6 +34,8 @@ pub enum TensorError {
     WrongDType { holds: DType, asked: DType },
     #[error("the tensor's bytes are not aligned or not valid as {0}\nhelp: copy the elements with `to_vec`")]
     NotASlice(DType),
+    #[error("cannot read {file}: {cause}")]
+    Unreadable { file: String, cause: String },
 }
 
 /// A Rust type that can be a tensor's element.
@@ -61,6 +69,7 @@ impl SharedBytes for Vec<u8> {
 enum Storage {
     Owned(Arc<Vec<u8>>),
     Shared(Arc<dyn SharedBytes>),
+    Stored(Arc<Stored>),
 }
 
 /// A row-major tensor. Cloning shares the elements, and writing to a shared tensor copies them first.
@@ -162,6 +171,11 @@ impl Tensor {
         self.range.len() / self.dtype.size_bytes()
     }
 
+    /// The number of bytes that the elements take.
+    pub fn size_bytes(&self) -> usize {
+        self.range.len()
+    }
+
     /// Whether some axis has size 0.
     pub fn is_empty(&self) -> bool {
         self.range.is_empty()
@@ -178,17 +192,27 @@ impl Tensor {
         let (&count, rest) = self.shape.split_first()?;
         let offset = |position: usize| self.range.start + position * (self.range.len() / count.max(1));
         (positions.start <= positions.end && positions.end <= count).then(|| Tensor {
+            dtype: self.dtype,
             shape: [&[positions.len()], rest].concat(),
             range: offset(positions.start)..offset(positions.end),
-            ..self.clone()
+            storage: match &self.storage {
+                Storage::Stored(stored) => Storage::stored(stored.file.clone()),
+                in_memory => in_memory.clone(),
+            },
         })
     }
 
     /// The elements as little-endian bytes. Those of a [shared](Tensor::shared) tensor may be unaligned.
+    ///
+    /// # Panics
+    /// If the tensor [is in a file](Tensor::is_in_file) that cannot be read. [`Tensor::keep`] returns that error.
     pub fn bytes(&self) -> &[u8] {
         match &self.storage {
             Storage::Owned(bytes) => &bytes[self.range.clone()],
             Storage::Shared(owner) => &owner.bytes()[self.range.clone()],
+            Storage::Stored(stored) => {
+                stored.keep(&self.range).unwrap_or_else(|error| panic!("{error}")).bytes()
+            }
         }
     }
 
@@ -199,8 +223,10 @@ impl Tensor {
 
     /// Tells a mapped file that these elements need not stay resident. They remain readable.
     pub fn release(&self) {
-        if let Storage::Shared(owner) = &self.storage {
-            owner.release(self.range.clone());
+        match &self.storage {
+            Storage::Owned(_) => {}
+            Storage::Shared(owner) => owner.release(self.range.clone()),
+            Storage::Stored(stored) => stored.file.kept(self.range.clone()).iter().for_each(Tensor::release),
         }
     }
 
@@ -210,6 +236,7 @@ impl Tensor {
         if self.is_empty() {
             return Ok(&[]);
         }
+        self.keep()?;
         bytemuck::checked::try_cast_slice(self.bytes()).map_err(|_| TensorError::NotASlice(self.dtype))
     }
 
@@ -217,9 +244,13 @@ impl Tensor {
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>, TensorError> {
         self.check_dtype(T::DTYPE)?;
         let read = |value: Scalar| {
-            bytemuck::checked::pod_read_unaligned(&value.bits().to_le_bytes()[..size_of::<T>()])
+            bytemuck::checked::pod_read_unaligned::<T>(&value.bits().to_le_bytes()[..size_of::<T>()])
         };
-        Ok(self.iter().map(read).collect())
+        let mut elements = Vec::<T>::new();
+        let too_large = |_| TensorError::TooLarge { dtype: self.dtype, shape: self.shape.clone() };
+        elements.try_reserve_exact(self.len()).map_err(too_large)?;
+        elements.extend(self.loaded()?.iter().map(read));
+        Ok(elements)
     }
 
     fn check_dtype(&self, asked: DType) -> Result<(), TensorError> {
@@ -244,7 +275,8 @@ impl Tensor {
 
     /// The elements converted as the `cast` op converts them.
     pub fn cast(&self, dtype: DType) -> Result<Tensor, TensorError> {
-        Tensor::from_fn(dtype, &self.shape, |position| self.at(position))
+        let source = self.loaded()?;
+        Tensor::from_fn(dtype, &self.shape, |position| source.at(position))
     }
 
     /// Borrows the tensor as an input.
@@ -282,6 +314,9 @@ impl PartialEq for Tensor {
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SHOWN: usize = 32;
+        if self.is_in_file() {
+            return write!(f, "{}{:?} in a file", self.dtype, self.shape);
+        }
         let shown: Vec<String> = self.iter().take(SHOWN).map(|value| value.to_string()).collect();
         write!(
             f,

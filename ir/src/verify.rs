@@ -23,6 +23,16 @@ impl Graph {
 
     fn verify_within(&self, outer: &[Symbol], nesting: usize) -> Result<(), VerifyError> {
         let error = |node: &str, cause: String| VerifyError { node: node.to_owned(), cause };
+        let mut listed = self.inputs.clone();
+        listed.sort();
+        if !self
+            .nodes()
+            .filter(|(_, node)| matches!(node.op, Op::Input(_)))
+            .map(|(value, _)| value)
+            .eq(listed)
+        {
+            return Err(error("signature", "it does not list each input of the graph once".into()));
+        }
         let mut bound = outer.to_vec();
         let declared = self.signature().flat_map(|x| x.ty.shape.iter().chain(x.strides.iter().flatten()));
         bound.extend(declared.filter_map(|dim| dim.as_symbol()));

@@ -2,14 +2,22 @@
 
 use std::fmt;
 
+use tensmith_ir::TensorError;
+
 /// Why a model could not be read or imported.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs)]
 pub enum ImportError {
-    /// A file cannot be read, or is not an ONNX model.
+    /// A file is not an ONNX model.
     #[error("{file}: {cause}")]
     File { file: String, cause: String },
+    /// A file does not fit in memory.
+    #[error("there is not enough memory to read {file}\nhelp: free some, or raise the limit")]
+    OutOfMemory { file: String },
+    /// Bytes of a file could not be read, or given memory.
+    #[error(transparent)]
+    Data(#[from] TensorError),
     /// A stored tensor is broken, or its external data is.
     #[error("tensor `{name}`: {cause}")]
     Tensor { name: String, cause: String },

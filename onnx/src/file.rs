@@ -1,71 +1,87 @@
-//! Gets a model and its external data into memory, and says what a file is when it is not a model.
+//! Opens a model and its external data, and says what a file is when it is not a model.
 //!
 //! Invariant: external data is sought only below the folder that the model's path names. Links are
 //! followed afterwards, since download caches store every file behind one.
 
+mod contents;
+mod outline;
+mod watched;
+
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::path::{Component, Path};
 use std::sync::Arc;
 
-use memmap2::Mmap;
+use contents::Opener;
+pub use contents::{FileContents, Loading, Unchanging};
 use prost::Message;
 use prost::bytes::Bytes;
-use tensmith_ir::SharedBytes;
+use tensmith_ir::{SharedBytes, Tensor, TensorError};
 
+use crate::ImportError;
 use crate::proto::{GraphProto, ModelProto, NodeProto, TensorProto};
-use crate::{ImportError, Loading};
 
 const LFS_POINTER: &[u8] = b"version https://git-lfs";
 const LFS_HELP: &str =
     "is a Git LFS pointer, not the data itself\nhelp: run `git lfs pull`, or download the file";
 
-/// The memory that a model's tensors lie in.
+/// What a model's tensors lie in.
 pub struct Files {
-    main: Arc<dyn SharedBytes>,
+    main: FileContents,
+    /// What the model was decoded from: the main file, or its outline.
+    decoded: Arc<dyn SharedBytes>,
     /// By location.
-    external: BTreeMap<String, Arc<dyn SharedBytes>>,
+    external: BTreeMap<String, FileContents>,
 }
 
 /// Some bytes of a file.
-type Extent = (Arc<dyn SharedBytes>, Range<usize>);
+type Extent = (FileContents, Range<usize>);
 
 /// The locations of a model's external data, as it writes them. The files need not be there yet.
 pub fn external_files(model: &Path) -> Result<BTreeSet<String>, ImportError> {
-    let (proto, _) = open_main(model, Loading::Map)?;
+    let (proto, _) = open_main(model, &mut Opener::new(Loading::OnDemand))?;
     let tensors = external_tensors(&proto).into_iter();
     Ok(tensors.filter_map(|tensor| external_entry(tensor, "location")).map(str::to_owned).collect())
 }
 
-fn open_main(path: &Path, loading: Loading) -> Result<(ModelProto, Arc<dyn SharedBytes>), ImportError> {
-    let error = |cause: String| ImportError::File { file: path.display().to_string(), cause };
-    let main = load(path, loading).map_err(|cause| error(format!("cannot read the file: {cause}")))?;
-    Ok((decode(&main).map_err(error)?, main))
+fn open_main(path: &Path, opener: &mut Opener) -> Result<(ModelProto, Files), ImportError> {
+    let main = opener.open(path).map_err(|cause| unreadable(path, cause))?;
+    decode_main(main, &path.display().to_string())
+}
+
+fn decode_main(main: FileContents, name: &str) -> Result<(ModelProto, Files), ImportError> {
+    let decoded = match main.memory() {
+        Some(memory) => memory.clone(),
+        None => Arc::new(outline::outline(&main.first_bytes(usize::MAX)?)?),
+    };
+    let proto = decode(&decoded).map_err(|cause| ImportError::File { file: name.into(), cause })?;
+    Ok((proto, Files { main, decoded, external: BTreeMap::new() }))
+}
+
+fn unreadable(path: &Path, cause: io::Error) -> ImportError {
+    let file = path.display().to_string();
+    match cause.kind() {
+        io::ErrorKind::OutOfMemory => ImportError::OutOfMemory { file },
+        _ => ImportError::Data(TensorError::Unreadable { file, cause: cause.to_string() }),
+    }
 }
 
 pub fn open(path: &Path, loading: Loading) -> Result<(ModelProto, Files), ImportError> {
-    let (proto, main) = open_main(path, loading)?;
-    let mut external = BTreeMap::new();
+    let mut opener = Opener::new(loading);
+    let (proto, mut files) = open_main(path, &mut opener)?;
     for tensor in external_tensors(&proto) {
         let location = external_entry(tensor, "location").unwrap_or_default();
-        if !external.contains_key(location) {
-            let data = load_external(path, location, loading).map_err(|cause| ImportError::Tensor {
-                name: tensor.name.clone(),
-                cause: format!("its external data `{location}` {cause}"),
-            })?;
-            external.insert(location.to_owned(), data);
+        if !files.external.contains_key(location) {
+            let data = open_external(path, &tensor.name, location, &mut opener)?;
+            files.external.insert(location.to_owned(), data);
         }
     }
-    Ok((proto, Files { main, external }))
+    Ok((proto, files))
 }
 
 pub fn parse(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<(ModelProto, Files), ImportError> {
-    let main: Arc<dyn SharedBytes> = Arc::new(InMemory(Bytes::from_owner(bytes)));
-    let proto =
-        decode(&main).map_err(|cause| ImportError::File { file: "the model's bytes".into(), cause })?;
-    Ok((proto, Files { main, external: BTreeMap::new() }))
+    decode_main(FileContents::in_memory(InMemory(Bytes::from_owner(bytes))), "the model's bytes")
 }
 
 impl Files {
@@ -73,12 +89,27 @@ impl Files {
         self.external.keys().map(String::as_str)
     }
 
+    /// The bytes of each file by location, after those of the main file, whose location is empty.
+    pub fn contents(&self) -> Result<Vec<(&str, Tensor)>, TensorError> {
+        let external = self.external.iter().map(|(location, file)| (location.as_str(), file));
+        let all = [("", &self.main)].into_iter().chain(external);
+        all.map(|(location, file)| Ok((location, file.first_bytes(usize::MAX)?))).collect()
+    }
+
+    fn locate_inline(&self, tensor: &TensorProto) -> Option<Extent> {
+        if !tensor.raw_data.is_empty() {
+            let start = tensor.raw_data.as_ptr().addr() - self.decoded.bytes().as_ptr().addr();
+            return Some((FileContents::sharing(self.decoded.clone()), start..start + tensor.raw_data.len()));
+        }
+        let &[start, end] = tensor.left_in_file.last_chunk()?;
+        let is_within = start <= end && end <= self.main.size_bytes() as u64;
+        is_within.then(|| (self.main.clone(), start as usize..end as usize))
+    }
+
     /// Where the raw bytes of a tensor lie, unless it keeps its elements in a typed list.
     pub fn locate(&self, tensor: &TensorProto, size_bytes: usize) -> Result<Option<Extent>, String> {
         if tensor.data_location != 1 {
-            let start = tensor.raw_data.as_ptr().addr().wrapping_sub(self.main.bytes().as_ptr().addr());
-            let inline = || (self.main.clone(), start..start + tensor.raw_data.len());
-            return Ok((!tensor.raw_data.is_empty()).then(inline));
+            return Ok(self.locate_inline(tensor));
         }
         let location = external_entry(tensor, "location").unwrap_or_default();
         let file = self.external.get(location).ok_or_else(|| {
@@ -88,8 +119,7 @@ impl Files {
             Some(text) => text.parse().map_err(|_| format!("its external data has the {key} `{text}`")),
             None => Ok(default),
         };
-        let (offset, length, held) =
-            (number("offset", 0)?, number("length", size_bytes)?, file.bytes().len());
+        let (offset, length, held) = (number("offset", 0)?, number("length", size_bytes)?, file.size_bytes());
         match offset.checked_add(length).filter(|&end| end <= held) {
             Some(end) => Ok(Some((file.clone(), offset..end))),
             None => Err(format!(
@@ -127,32 +157,34 @@ fn decode(file: &Arc<dyn SharedBytes>) -> Result<ModelProto, String> {
     })
 }
 
-fn load_external(model: &Path, location: &str, loading: Loading) -> Result<Arc<dyn SharedBytes>, String> {
+fn open_external(
+    model: &Path,
+    tensor: &str,
+    location: &str,
+    opener: &mut Opener,
+) -> Result<FileContents, ImportError> {
+    /// Only a file so small is looked into, so that no page of real weights is touched.
+    const LONGEST_POINTER_BYTES: usize = 1024;
+    let refusal = |cause: &str| ImportError::Tensor {
+        name: tensor.into(),
+        cause: format!("its external data `{location}` {cause}"),
+    };
     let relative = Path::new(location);
     if !relative.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
-        return Err("is refused: a location must be a relative path without `..`".into());
+        return Err(refusal("is refused: a location must be a relative path without `..`"));
     }
     let path = model.with_file_name(relative);
     let help = "help: keep that file beside the model, under that name";
     if !path.is_file() {
-        return Err(format!("is missing: there is no file {}\n{help}", path.display()));
+        return Err(refusal(&format!("is missing: there is no file {}\n{help}", path.display())));
     }
-    let data = load(&path, loading).map_err(|cause| format!("cannot be read: {cause}"))?;
-    // Only a small file is looked into, so that no page of real weights is touched.
-    if data.bytes().len() < 1024 && data.bytes().starts_with(LFS_POINTER) {
-        return Err(LFS_HELP.into());
+    let data = opener.open(&path).map_err(|cause| unreadable(&path, cause))?;
+    if data.size_bytes() < LONGEST_POINTER_BYTES
+        && data.first_bytes(LFS_POINTER.len())?.bytes() == LFS_POINTER
+    {
+        return Err(refusal(LFS_HELP));
     }
     Ok(data)
-}
-
-/// The bytes of a file.
-pub fn load(path: &Path, loading: Loading) -> io::Result<Arc<dyn SharedBytes>> {
-    // A pipe cannot be mapped.
-    if loading == Loading::Read || !path.is_file() {
-        return Ok(Arc::new(std::fs::read(path)?));
-    }
-    // SAFETY: `Loading::Map` requires of the caller that the file does not change while it is in use.
-    Ok(Arc::new(Mapped(unsafe { Mmap::map(&File::open(path)?) }?)))
 }
 
 fn external_entry<'a>(tensor: &'a TensorProto, key: &str) -> Option<&'a str> {
@@ -178,25 +210,6 @@ fn external_tensors(model: &ModelProto) -> Vec<&TensorProto> {
     dense.extend(sparse.into_iter().flat_map(|sparse| [&sparse.values, &sparse.indices]));
     dense.retain(|tensor| tensor.data_location == 1);
     dense
-}
-
-struct Mapped(Mmap);
-
-impl SharedBytes for Mapped {
-    fn bytes(&self) -> &[u8] {
-        &self.0
-    }
-
-    #[cfg(unix)]
-    fn release(&self, range: Range<usize>) {
-        if !range.is_empty() && range.end <= self.0.len() {
-            // SAFETY: the range is inside a read-only mapping of a file that does not change, so a
-            // dropped page reads back the same. This is only a hint, and its failure costs nothing.
-            let _ = unsafe {
-                self.0.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, range.start, range.len())
-            };
-        }
-    }
 }
 
 struct InMemory(Bytes);

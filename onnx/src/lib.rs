@@ -4,7 +4,7 @@
 //! the values of inputs that set shapes.
 //!
 //! Invariant: an import means what the model meant in its opset, or it fails. An attribute that no
-//! code read is an error, and the bytes of weights are shared with the file, never copied.
+//! code read is an error, and the bytes of large weights are neither read nor copied.
 
 mod error;
 mod file;
@@ -18,25 +18,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 pub use error::{ImportError, UnsupportedOp};
-pub use file::{external_files, load as load_file};
+pub use file::{FileContents, Loading, Unchanging, external_files};
 pub use ops::{SupportedOp, supported_ops};
-use tensmith_ir::{DType, Dim, Graph, Tensor};
+use tensmith_ir::{DType, Dim, Graph, Tensor, TensorError};
 
 /// The newest opset of the default domain whose ops are known.
 pub const NEWEST_OPSET: i64 = 29;
 /// The oldest opset of the default domain that is imported in full.
 pub const OLDEST_OPSET: i64 = 7;
-
-/// How the files of a model get into memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Loading {
-    /// They are mapped, so only the pages in use take memory. They must not change while in use.
-    #[default]
-    Map,
-    /// They are read, so they can be replaced or rewritten afterwards.
-    Read,
-}
 
 /// A parsed ONNX model.
 pub struct Model {
@@ -121,6 +110,11 @@ impl Model {
     /// The locations of the files of external data.
     pub fn external_files(&self) -> impl Iterator<Item = &str> {
         self.files.locations()
+    }
+
+    /// The bytes of each file by location, after those of the main file, whose location is empty.
+    pub fn files(&self) -> Result<Vec<(&str, Tensor)>, TensorError> {
+        self.files.contents()
     }
 
     /// Builds the model's graph.

@@ -169,7 +169,13 @@ pub struct TensorProto {
     /// 1 if the data is external.
     #[prost(int32, tag = 14)]
     pub data_location: i32,
+    /// No field of ONNX's: the start and the end in the main file of a `raw_data` that was not read.
+    #[prost(uint64, repeated, tag = 536870911)]
+    pub left_in_file: Vec<u64>,
 }
+
+/// That of [`TensorProto::left_in_file`]: the highest that there is.
+pub const LEFT_IN_FILE_TAG: u32 = 536_870_911;
 
 #[derive(Clone, PartialEq, Message)]
 pub struct SparseTensorProto {

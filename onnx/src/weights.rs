@@ -3,7 +3,7 @@
 //! Invariant: raw bytes are shared with the file. A type of fewer bits than the IR has is kept as
 //! stored, and ops in the graph widen it, so that even then the import reads nothing.
 
-use tensmith_ir::{Builder, DType, Dim, Expr, Scalar, Tensor};
+use tensmith_ir::{Builder, DType, Dim, Expr, Scalar, Tensor, TensorError};
 
 use crate::ImportError;
 use crate::file::Files;
@@ -192,12 +192,18 @@ pub fn stored(name: &str, proto: &TensorProto, files: &Files) -> Result<(Tensor,
             _ => (DType::U8, vec![size_bytes]),
         };
         let tensor = match files.locate(proto, size_bytes)? {
-            Some((owner, range)) => Tensor::shared(dtype, &shape, owner, range),
+            Some((file, range)) => file.tensor(dtype, &shape, range),
             None => Tensor::from_bytes(dtype, &shape, &listed_bytes(proto, dtype)),
         };
-        Ok((tensor.map_err(|error| format!("its data does not match its shape: {error}"))?, ty))
+        Ok((tensor, ty))
     };
-    read().map_err(|cause| ImportError::Tensor { name: name.into(), cause })
+    let broken = |cause: String| ImportError::Tensor { name: name.into(), cause };
+    match read().map_err(broken)? {
+        (Err(error @ TensorError::WrongLength { .. }), _) => {
+            Err(broken(format!("its data does not match its shape: {error}")))
+        }
+        (tensor, ty) => Ok((tensor?, ty)),
+    }
 }
 
 fn listed_bytes(proto: &TensorProto, dtype: DType) -> Vec<u8> {

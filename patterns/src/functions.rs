@@ -1,11 +1,10 @@
 //! The functions that rules have beyond those of programs.
 
-use std::sync::LazyLock;
-
+use tensmith_ir::fork::Lazy;
 use tensmith_ir::text::{Attribute, AttributeKind as Kind, Datum, Function, Scope};
 use tensmith_ir::{BinaryOp, Builder, Dim, Expr, Op, UnaryOp, View, contiguous_strides};
 
-pub(crate) static FUNCTIONS: LazyLock<Vec<Function>> = LazyLock::new(|| {
+pub(crate) static FUNCTIONS: Lazy<Vec<Function>> = Lazy::new(|| {
     let needs = |name, kind| Attribute { name, kind, default: None };
     let (axis, layout, op) =
         (needs("axis", Kind::Axis), [needs("layout", Kind::View)], [needs("op", Kind::Name)]);

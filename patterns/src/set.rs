@@ -2,9 +2,10 @@
 //!
 //! Invariant: names are unique, and every rule in a set has been resolved against the set's guards.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use tensmith_ir::Refusal;
+use tensmith_ir::fork::Lazy;
 
 use crate::guards::{self, Arguments, Guard, Parameter};
 use crate::{Rule, parse};
@@ -50,7 +51,7 @@ impl RuleSet {
 
     /// The built-in guards and rules.
     pub fn builtin() -> RuleSet {
-        static BUILTIN: LazyLock<RuleSet> = LazyLock::new(|| {
+        static BUILTIN: Lazy<RuleSet> = Lazy::new(|| {
             let mut set = RuleSet::empty();
             for (file, text) in LIBRARY {
                 set.add_text(file, text).unwrap_or_else(|error| panic!("a built-in rule is wrong: {error}"));

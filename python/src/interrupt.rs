@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 use pyo3::prelude::*;
 use tensmith::CancelToken;
 
+use crate::error::OutOfMemoryError;
+
 /// Taking the GIL can cost a switch interval of 5 ms, so it is done much less often than that.
 const INTERVAL: Duration = Duration::from_millis(100);
 /// As much as a main thread has.
@@ -44,8 +46,12 @@ pub fn abandoning<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> PyResult<T> {
     let (sender, receiver) = channel();
-    let worker =
-        std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || drop(sender.send(work())))?;
+    let worker = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || drop(sender.send(work())));
+    let worker = worker.map_err(|cause| {
+        OutOfMemoryError::new_err(format!(
+            "cannot start a thread: {cause}\nhelp: raise the limit on memory or threads"
+        ))
+    })?;
     py.detach(move || {
         loop {
             match receiver.recv_timeout(INTERVAL) {

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::PyBytes;
 
 use crate::error::raise;
 
@@ -17,6 +18,12 @@ impl Model {
         py.detach(|| tensmith::Model::open(path)).map(Model).map_err(raise)
     }
 
+    #[staticmethod]
+    fn map(py: Python<'_>, path: PathBuf) -> PyResult<Model> {
+        // SAFETY: only `map_weights` leads here, whose user undertakes to leave the files alone.
+        py.detach(|| unsafe { tensmith::Model::map(path) }).map(Model).map_err(raise)
+    }
+
     /// The weights stay in `contents`.
     #[staticmethod]
     fn from_bytes(py: Python<'_>, contents: PyBackedBytes) -> PyResult<Model> {
@@ -28,7 +35,12 @@ impl Model {
         py.detach(|| tensmith::Model::parse(text)).map(Model).map_err(raise)
     }
 
-    fn external_files(&self) -> Vec<&str> {
-        self.0.external_files()
+    /// The contents of each file by location, the main one first.
+    fn files<'py>(&self, py: Python<'py>) -> PyResult<Vec<(String, Bound<'py, PyBytes>)>> {
+        let read = |(location, file): (String, tensmith::Tensor)| {
+            let fill = |into: &mut [u8]| py.detach(|| file.read_bytes(0, into)).map_err(raise);
+            Ok((location, PyBytes::new_with(py, file.size_bytes(), fill)?))
+        };
+        self.0.files().map_err(raise)?.into_iter().map(read).collect()
     }
 }

@@ -19,13 +19,17 @@ if TYPE_CHECKING:
 
 
 def compile(
-    model: str | os.PathLike[str] | bytes | bytearray | memoryview, **options: Unpack[Options]
+    model: str | os.PathLike[str] | bytes | bytearray | memoryview,
+    *,
+    map_weights: bool = False,
+    **options: Unpack[Options],
 ) -> Program:
     """Compiles an ONNX model or a `.tir` program, given as a path or as the file's bytes.
 
-    Weights are mapped, so a model's files must not be written to while the program is in use.
+    The program does not depend on the model's files, unless `map_weights` maps them. That starts sooner,
+    but a write to them while the program lives then gives wrong results, or ends the process.
     """
-    return Program(load(model), portable(options))
+    return Program(load(model, map_weights=map_weights), portable(options))
 
 
 class ValueInfo(NamedTuple):

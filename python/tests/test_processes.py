@@ -31,6 +31,20 @@ def test_a_pickle_needs_none_of_the_files(tmp_path: Path) -> None:
     assert program.explain().data["kept"]["as_maximum"] == 1
 
 
+def test_a_program_and_its_pickle_outlast_a_write_to_the_files(tmp_path: Path) -> None:
+    program = tensmith.compile(models.save_with_external_data(models.dense(), tmp_path))
+    for file in tmp_path.rglob("*"):
+        if file.is_file():
+            file.write_bytes(b"")
+    for same in (program, pickle.loads(pickle.dumps(program))):
+        np.testing.assert_allclose(same.run({"x": X})["y"], EXPECTED, atol=1e-5)
+
+
+def test_a_program_whose_weights_are_mapped_runs_and_pickles(tmp_path: Path) -> None:
+    program = tensmith.compile(models.save_with_external_data(models.dense(), tmp_path), map_weights=True)
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(program)).run({"x": X})["y"], EXPECTED, atol=1e-5)
+
+
 def test_a_program_travels_to_a_new_process() -> None:
     program = tensmith.compile(models.dense().SerializeToString())
     with multiprocessing.get_context("spawn").Pool(1) as pool:

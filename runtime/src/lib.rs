@@ -6,6 +6,8 @@
 
 pub mod device;
 mod executor;
+#[cfg(unix)]
+mod fork;
 pub mod library;
 pub mod pool;
 

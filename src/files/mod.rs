@@ -10,9 +10,9 @@ mod safetensors;
 mod text;
 
 use std::path::Path;
-use std::sync::Arc;
 
-use tensmith_ir::SharedBytes;
+use tensmith_ir::TensorError;
+use tensmith_onnx::{FileContents, Loading};
 
 use crate::{Error, ErrorKind, Result, Tensors};
 pub(crate) use replace::write_by_rename;
@@ -27,22 +27,20 @@ impl Tensors {
     /// The one tensor of a `.npy` file is named after the file. Fortran order and big-endian numbers
     /// are converted.
     pub fn open(path: impl AsRef<Path>) -> Result<Tensors> {
-        let path = path.as_ref();
-        let bytes = std::fs::read(path).map_err(|cause| Error::io("read", path, cause))?;
-        decode_file(path, Arc::new(bytes))
+        decode_file(path.as_ref(), Loading::Read)
     }
 
-    /// As [`Tensors::open`], but the tensors of a `.safetensors` file stay in it, and only the pages in use
-    /// take memory. The file must not change while they live.
+    /// As [`Tensors::open`], but large tensors of a `.safetensors` file [stay in it](crate::Tensor::is_in_file)
+    /// until they are used. One that is only compiled into a program as a weight is never held twice.
+    ///
+    /// If the file is written to meanwhile, those that have not been used can no longer be read.
     pub fn map(path: impl AsRef<Path>) -> Result<Tensors> {
-        let path = path.as_ref();
-        let file = tensmith_onnx::load_file(path, tensmith_onnx::Loading::Map);
-        decode_file(path, file.map_err(|cause| Error::io("read", path, cause))?)
+        decode_file(path.as_ref(), Loading::OnDemand)
     }
 
     /// As [`Tensors::open`], from the contents of a file. A lone `.npy` tensor is named `arr_0`.
     pub fn from_bytes(bytes: Vec<u8>) -> Result<Tensors> {
-        decode("arr_0", Arc::new(bytes)).map_err(|cause| Error::new(ErrorKind::Input, cause))
+        decode("arr_0", &FileContents::in_memory(bytes)).map_err(|cause| Error::new(kind_of(&cause), cause))
     }
 
     /// Writes a `.safetensors` or `.npy` file if the path ends so, and otherwise a `.npz` file.
@@ -50,6 +48,7 @@ impl Tensors {
     /// The file appears whole or not at all. NumPy has no `bf16`, so its formats get those as `f32`.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
+        self.iter().try_for_each(|(_, tensor)| tensor.keep())?;
         write_by_rename(path, |out| match path.extension().and_then(|ending| ending.to_str()) {
             Some("safetensors") => safetensors::write(self, out),
             Some("npy") => match self.iter().next() {
@@ -61,19 +60,28 @@ impl Tensors {
     }
 }
 
-fn decode_file(path: &Path, file: Arc<dyn SharedBytes>) -> Result<Tensors> {
-    decode(&path.file_stem().unwrap_or_default().to_string_lossy(), file)
-        .map_err(|cause| Error::new(ErrorKind::Input, format!("{}: {cause}", path.display())))
+fn decode_file(path: &Path, loading: Loading) -> Result<Tensors> {
+    let file = FileContents::open(path, loading).map_err(|cause| Error::reading(path, cause))?;
+    decode(&path.file_stem().unwrap_or_default().to_string_lossy(), &file)
+        .map_err(|cause| Error::new(kind_of(&cause), format!("{}: {cause}", path.display())))
 }
 
-fn decode(lone_name: &str, file: Arc<dyn SharedBytes>) -> Result<Tensors, Malformed> {
-    let bytes = file.bytes();
-    if bytes.starts_with(npy::MAGIC) {
-        Ok([(lone_name, npy::read(&mut &*bytes, bytes.len() as u64)?)].into_iter().collect())
-    } else if bytes.get(8) == Some(&b'{') {
+fn kind_of(cause: &Malformed) -> ErrorKind {
+    cause.downcast_ref::<TensorError>().map_or(ErrorKind::Input, |cause| Error::from(cause.clone()).kind())
+}
+
+fn decode(lone_name: &str, file: &FileContents) -> Result<Tensors, Malformed> {
+    /// A `.safetensors` file starts with the length of its header, and then that header's brace.
+    const BRACE_POSITION: usize = size_of::<u64>();
+    let start = file.first_bytes(BRACE_POSITION + 1)?;
+    let whole = || file.first_bytes(usize::MAX)?.loaded();
+    if start.bytes().starts_with(npy::MAGIC) {
+        let tensor = npy::read(&mut whole()?.bytes(), file.size_bytes() as u64)?;
+        Ok([(lone_name, tensor)].into_iter().collect())
+    } else if start.bytes().get(BRACE_POSITION) == Some(&b'{') {
         safetensors::read(file)
-    } else if bytes.starts_with(b"PK") {
-        npz::read(bytes)
+    } else if start.bytes().starts_with(b"PK") {
+        npz::read(whole()?.bytes())
     } else {
         Err("this is not a .npz, .npy or .safetensors file\nhelp: write it with `numpy.savez`".into())
     }

@@ -2,6 +2,7 @@
 
 use std::io::{self, Cursor, Seek, SeekFrom, Write};
 
+use tensmith_ir::TensorError;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
@@ -29,7 +30,10 @@ pub(super) fn read(bytes: &[u8]) -> Result<Tensors, Malformed> {
         unread = unread.checked_sub(entry.compressed_size()).ok_or("the entries are larger than the file")?;
         let expansion = if entry.compression() == CompressionMethod::Stored { 1 } else { MAX_EXPANSION };
         let available = entry.size().min(entry.compressed_size().saturating_mul(expansion));
-        let tensor = npy::read(&mut entry, available).map_err(|cause| format!("`{name}`: {cause}"))?;
+        let tensor = npy::read(&mut entry, available).map_err(|cause| match cause.downcast_ref() {
+            Some(TensorError::TooLarge { .. }) => cause,
+            _ => format!("`{name}`: {cause}").into(),
+        })?;
         // The checksum is tested on reaching the end.
         match std::io::Read::read(&mut entry, &mut [0]) {
             Ok(0) => tensors.insert(name, tensor),

@@ -1,11 +1,11 @@
 //! The `.safetensors` format. Tensors that are read share the file's bytes.
 
 use std::io::Write;
-use std::sync::Arc;
 
-use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensors};
-use tensmith_ir::{DType, SharedBytes, Tensor};
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+use tensmith_ir::DType;
+use tensmith_onnx::FileContents;
 
 use super::Malformed;
 use crate::Tensors;
@@ -26,10 +26,13 @@ const DTYPES: &[(Dtype, DType)] = &[
     (Dtype::U64, DType::U64),
 ];
 
-pub(super) fn read(file: Arc<dyn SharedBytes>) -> Result<Tensors, Malformed> {
-    let (header_bytes, header) = SafeTensors::read_metadata(file.bytes())
-        .map_err(|cause| format!("the .safetensors file is cut short or damaged ({cause})"))?;
-    let data_start = size_of::<u64>() + header_bytes;
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// The file starts with the length of its header.
+const LENGTH_BYTES: usize = size_of::<u64>();
+
+pub(super) fn read(file: &FileContents) -> Result<Tensors, Malformed> {
+    let (header, data_start) = read_header(file)?;
     let mut entries: Vec<_> = header.tensors().into_iter().collect();
     entries.sort_by(|(a, x), (b, y)| (x.data_offsets, a).cmp(&(y.data_offsets, b)));
     let mut tensors = Tensors::new();
@@ -38,17 +41,46 @@ pub(super) fn read(file: Arc<dyn SharedBytes>) -> Result<Tensors, Malformed> {
             return Err(format!("`{name}` has the dtype {}, which is not supported", info.dtype).into());
         };
         let range = data_start + info.data_offsets.0..data_start + info.data_offsets.1;
-        tensors.insert(name, Tensor::shared(dtype, &info.shape, file.clone(), range)?);
+        tensors.insert(name, file.tensor(dtype, &info.shape, range)?);
     }
     Ok(tensors)
 }
 
-pub(super) fn write(tensors: &Tensors, out: &mut dyn Write) -> Result<(), Malformed> {
-    let mut views = Vec::new();
-    for (name, tensor) in tensors.iter() {
-        let found = DTYPES.iter().find(|(_, dtype)| *dtype == tensor.dtype());
-        let &(stored, _) = found.ok_or("safetensors lacks the dtype")?;
-        views.push((name, TensorView::new(stored, tensor.shape().to_vec(), tensor.bytes())?));
+/// The header, and where the data starts.
+fn read_header(file: &FileContents) -> Result<(Metadata, usize), Malformed> {
+    let damaged =
+        |cause: &dyn std::fmt::Display| format!("the .safetensors file is cut short or damaged ({cause})");
+    let header_bytes = u64::from_le_bytes(file.first_bytes(LENGTH_BYTES)?.bytes().try_into()?);
+    if header_bytes > MAX_HEADER_BYTES.min((file.size_bytes() - LENGTH_BYTES) as u64) {
+        return Err(damaged(&"its header is too long").into());
     }
-    Ok(out.write_all(&safetensors::serialize(views, None)?)?)
+    let data_start = LENGTH_BYTES + header_bytes as usize;
+    let start = file.first_bytes(data_start)?.loaded()?;
+    let header: Metadata =
+        serde_json::from_slice(&start.bytes()[LENGTH_BYTES..]).map_err(|cause| damaged(&cause))?;
+    if header.data_len() != file.size_bytes() - data_start {
+        return Err(damaged(&"its length is not what its header says").into());
+    }
+    Ok((header, data_start))
+}
+
+/// Writes one tensor after another, so that they are not held a second time.
+pub(super) fn write(tensors: &Tensors, out: &mut dyn Write) -> Result<(), Malformed> {
+    // With the widest elements first, every tensor is aligned.
+    let mut ordered: Vec<_> = tensors.iter().collect();
+    ordered.sort_by_key(|(name, tensor)| (std::cmp::Reverse(tensor.dtype().size_bytes()), *name));
+    let mut entries = Vec::new();
+    let mut offset = 0;
+    for &(name, tensor) in &ordered {
+        let found = DTYPES.iter().find(|(_, dtype)| *dtype == tensor.dtype());
+        let &(dtype, _) = found.ok_or("safetensors lacks the dtype")?;
+        let data_offsets = (offset, offset + tensor.size_bytes());
+        entries.push((name.to_owned(), TensorInfo { dtype, shape: tensor.shape().to_vec(), data_offsets }));
+        offset = data_offsets.1;
+    }
+    let mut header = serde_json::to_vec(&Metadata::new(None, entries)?)?;
+    header.resize(header.len().next_multiple_of(LENGTH_BYTES), b' ');
+    out.write_all(&(header.len() as u64).to_le_bytes())?;
+    out.write_all(&header)?;
+    Ok(ordered.iter().try_for_each(|(_, tensor)| out.write_all(tensor.bytes()))?)
 }

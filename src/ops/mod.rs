@@ -29,7 +29,7 @@ use tensmith_ir::{Bindings, Graph, Schedule, Symbol, Tensor, TensorMut, TensorRe
 use tensmith_runtime::{Executable, Limits};
 
 use crate::plan::Planner;
-use crate::program::open_devices;
+use crate::program::{load_planned, open_devices};
 use crate::{Device, Error, ErrorKind, Options, Result, compile, explain};
 
 /// How a device does on one case.
@@ -118,7 +118,7 @@ impl OpCase {
             let (mut schedule, mut memory, _) = planner.schedule(&graph)?;
             alter(&mut schedule);
             memory.add_guards(&schedule, GUARD_BYTES);
-            let executable = Executable::load(Arc::new(schedule), memory, &devices, &Limits::default())?;
+            let executable = load_planned(Arc::new(schedule), memory, &devices, &Limits::default())?;
             let sizes = self.sizes();
             let trials =
                 sizes.iter().map(|&sizes| (sizes, Values::Plain)).chain([(sizes[0], Values::Special)]);

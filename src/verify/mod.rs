@@ -158,5 +158,8 @@ fn tolerance(graph: &Graph, numerics: Numerics) -> Tolerance {
 }
 
 fn interpreter_failed(cause: interpret::InterpretError) -> Error {
+    if let interpret::InterpretError::Node { fault: interpret::Fault::Tensor(cause), .. } = cause {
+        return cause.into();
+    }
     Error::new(ErrorKind::Input, format!("the interpreter refuses these inputs: {cause}"))
 }

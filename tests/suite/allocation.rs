@@ -1,12 +1,11 @@
 //! A warm run into the caller's memory allocates nothing.
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use tensmith::{Device, Options};
 
-use crate::harness::compile;
+use crate::harness::{compile, is_alone};
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 
@@ -46,14 +45,8 @@ const LAYER: &str = "fn main(ids: i64[batch, length]) {
 
 #[test]
 fn a_warm_run_allocates_nothing() {
-    // The count is the whole process's, so the test runs again in a process of its own.
-    const ALONE: &str = "TENSMITH_TEST_ALONE";
-    if std::env::var_os(ALONE).is_none() {
-        let arguments = ["--exact", "allocation::a_warm_run_allocates_nothing", "--test-threads=1"];
-        let alone =
-            Command::new(std::env::current_exe().unwrap()).args(arguments).env(ALONE, "1").output().unwrap();
-        let printed = String::from_utf8_lossy(&alone.stdout);
-        return assert!(printed.contains("1 passed"), "{printed}");
+    if !is_alone() {
+        return;
     }
     let allocations_of = |run: &mut dyn FnMut()| {
         let before = ALLOCATIONS.load(Ordering::Relaxed);

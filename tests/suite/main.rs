@@ -7,6 +7,8 @@ mod devices;
 mod edges;
 mod errors;
 mod harness;
+#[cfg(target_os = "linux")]
+mod long_lived;
 #[cfg(unix)]
 mod mutation;
 mod narrow_storage;
@@ -14,8 +16,11 @@ mod onnx;
 mod onnx_files;
 mod ops;
 mod random_programs;
+mod replaced_files;
 mod reports;
 mod service;
+mod shared_weights;
+mod soundness;
 mod specialization;
 mod stacked_views;
 mod text_form;

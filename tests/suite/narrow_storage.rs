@@ -55,9 +55,8 @@ fn weights_rounded_for_one_program_do_not_reach_another() {
         g.output("y", g.input("x", DType::F32, [9, 65]).matmul(g.weight("w", waves(&[65, 40], 0.3))));
     });
     let (model, x) = (model.unwrap(), waves(&[9, 65], 0.13));
-    let sharing = Options::new().share_packed_weights();
     let programs = [Numerics::Approximate, Numerics::Finite]
-        .map(|numerics| tensmith::compile(&model, &sharing.clone().numerics(numerics)).unwrap());
+        .map(|numerics| tensmith::compile(&model, &Options::new().numerics(numerics)).unwrap());
     for program in &programs {
         let verification = program.verify(&[("x", x.as_ref())]).unwrap();
         assert!(verification.matches(), "{verification}");

@@ -126,6 +126,11 @@ impl Builder {
     /// A tensor that is part of the program. Its elements are shared, not copied.
     #[track_caller]
     pub fn weight(&self, name: &str, tensor: Tensor) -> Expr<'_> {
+        if tensor.len() <= Constant::LITERAL_LIMIT
+            && let Err(error) = tensor.keep()
+        {
+            return self.fail(error);
+        }
         if tensor.shape().is_empty() {
             return self.literal(tensor.at(0));
         }

@@ -20,7 +20,7 @@ pub enum DimError {
     CheckFailed { node: String, needs: String, given: String },
 }
 
-/// Values for symbols, by name.
+/// Values for symbols, by name. A value is held only to the range of the symbol that it was bound with.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Bindings(Vec<(Symbol, i64)>);
 
@@ -32,9 +32,7 @@ impl Bindings {
 
     /// Gives `symbol` a value in its range, replacing any that it had.
     pub fn bind(&mut self, symbol: Symbol, value: i64) -> Result<(), DimError> {
-        if !(symbol.least()..=symbol.greatest()).contains(&value) {
-            return Err(DimError::OutOfRange { symbol, value });
-        }
+        symbol.admit(value)?;
         match self.0.iter_mut().find(|(bound, _)| same_name(*bound, symbol)) {
             Some(entry) => *entry = (symbol, value),
             None => self.0.push((symbol, value)),

@@ -56,6 +56,16 @@ impl Symbol {
     pub fn greatest(self) -> i64 {
         self.max
     }
+
+    /// Fails unless `value` is in the range.
+    #[inline]
+    pub fn admit(self, value: i64) -> Result<(), DimError> {
+        if (self.min..=self.max).contains(&value) {
+            Ok(())
+        } else {
+            Err(DimError::OutOfRange { symbol: self, value })
+        }
+    }
 }
 
 /// An integer that may depend on named sizes.

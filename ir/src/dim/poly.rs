@@ -5,11 +5,11 @@
 use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::hash::{BuildHasher, Hash, Hasher};
-use std::sync::{LazyLock, Mutex, PoisonError};
 
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::{Dim, Repr, Symbol};
+use crate::fork::Lock;
 
 /// Bounds the time and the stack that any operation on a dim takes.
 const MAX_COMPLEXITY: usize = 1024;
@@ -110,8 +110,8 @@ pub(super) fn multiply(left: &[Term], right: &[Term]) -> Option<Vec<Term>> {
 }
 
 fn intern(terms: Vec<Term>) -> Dim {
-    static TABLE: LazyLock<Mutex<FxHashMap<&'static [Term], Poly>>> = LazyLock::new(Mutex::default);
-    let mut table = TABLE.lock().unwrap_or_else(PoisonError::into_inner);
+    static TABLE: Lock<FxHashMap<&'static [Term], Poly>> = Lock::new(FxHashMap::with_hasher(FxBuildHasher));
+    let mut table = TABLE.lock();
     if let Some(&poly) = table.get(&terms[..]) {
         return Dim(Repr::Poly(poly));
     }
@@ -138,8 +138,8 @@ fn intern(terms: Vec<Term>) -> Dim {
 }
 
 pub(super) fn intern_name(name: &str) -> &'static str {
-    static NAMES: LazyLock<Mutex<FxHashSet<&'static str>>> = LazyLock::new(Mutex::default);
-    let mut names = NAMES.lock().unwrap_or_else(PoisonError::into_inner);
+    static NAMES: Lock<FxHashSet<&'static str>> = Lock::new(FxHashSet::with_hasher(FxBuildHasher));
+    let mut names = NAMES.lock();
     names.get(name).copied().unwrap_or_else(|| {
         let name: &'static str = String::from(name).leak();
         names.insert(name);

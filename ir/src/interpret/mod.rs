@@ -185,8 +185,11 @@ fn bind_sizes(ty: &Type, tensor: &Tensor, sizes: &mut Bindings) -> Result<(), Fa
         return Err(wrong_type(ty.to_string(), tensor));
     }
     for (dim, &size) in ty.shape.iter().zip(tensor.shape()) {
-        if let Some(symbol) = dim.as_symbol().filter(|&symbol| sizes.get(symbol).is_none()) {
-            sizes.bind(symbol, size as i64)?;
+        let Some(symbol) = dim.as_symbol() else { continue };
+        match sizes.get(symbol) {
+            // The name may have been bound with a wider range.
+            Some(value) => symbol.admit(value)?,
+            None => sizes.bind(symbol, size as i64)?,
         }
     }
     Ok(())

@@ -21,7 +21,7 @@ pub fn evaluate(op: &Op, operands: &[&Tensor], sizes: &Bindings) -> Result<Tenso
         Op::Scatter { axis, combine } => movement::scatter(operands, *axis, *combine),
         _ if shape.contains(&0) => Ok(Tensor::zeros(dtype, shape)?),
         Op::Scalar(value) => Ok((*value).into()),
-        Op::Constant(constant) => Ok(constant.tensor().clone()),
+        Op::Constant(constant) => Ok(constant.tensor().loaded()?),
         Op::Iota(_) => each(&|position| Scalar::from_bits(DType::I64, position as u64)),
         Op::Size(dim) => Ok(Scalar::from_int(DType::I64, sizes.eval(*dim)?.into()).into()),
         Op::Unary(op) => each(&|i| unary(*op, at(0, i))),

@@ -2,12 +2,11 @@
 //!
 //! Invariant: a function's `build` sees the right number of operands, and attributes of their kinds.
 
-use std::sync::LazyLock;
-
 use indexmap::IndexMap;
 use rustc_hash::FxBuildHasher;
 
 use super::{Argument, Datum, Diagnostic, Item, Name, Syntax, table};
+use crate::fork::Lazy;
 use crate::{Builder, DType, Dim, Expr, MAX_RANK};
 
 /// A function that programs and rules can call.
@@ -121,8 +120,8 @@ pub struct Arguments<'a> {
     pub attributes: Vec<Option<&'a Syntax>>,
 }
 
-static FUNCTIONS: LazyLock<IndexMap<&'static str, Function, FxBuildHasher>> =
-    LazyLock::new(|| table::functions().into_iter().map(|function| (function.name, function)).collect());
+static FUNCTIONS: Lazy<IndexMap<&'static str, Function, FxBuildHasher>> =
+    Lazy::new(|| table::functions().into_iter().map(|function| (function.name, function)).collect());
 
 impl Function {
     /// A function beyond the table's, for [`Scope::functions`](super::Scope::functions).

@@ -69,7 +69,10 @@ impl<'g> Node<'_, 'g> {
     /// Whether every element is known to be zero.
     pub fn is_zero(&self, value: Expr<'g>) -> bool {
         if let Some((Op::Constant(constant), _)) = value.definition() {
-            return constant.tensor().bytes().iter().all(|&byte| byte == 0);
+            return constant
+                .tensor()
+                .loaded()
+                .is_ok_and(|tensor| tensor.bytes().iter().all(|&byte| byte == 0));
         }
         let is_zero = |element: &Known| element.size() == Some(Dim::ZERO);
         self.scope.facts.elements(value).is_some_and(|elements| elements.iter().all(is_zero))

@@ -33,10 +33,9 @@ mod sequences;
 mod shapes;
 mod signal;
 
-use std::sync::LazyLock;
-
 use rustc_hash::FxHashMap;
 use tensmith_ir::Expr;
+use tensmith_ir::fork::Lazy;
 
 use crate::import::{Item, Node, Result};
 use crate::proto::{NodeProto, canonical_domain};
@@ -136,7 +135,7 @@ fn rows() -> impl Iterator<Item = (Key<'static>, &'static Row)> {
 }
 
 pub fn find(node: &NodeProto) -> Option<&'static Row> {
-    static ROWS: LazyLock<FxHashMap<Key<'static>, &Row>> = LazyLock::new(|| rows().collect());
+    static ROWS: Lazy<FxHashMap<Key<'static>, &Row>> = Lazy::new(|| rows().collect());
     let rows: &FxHashMap<Key<'_>, &'static Row> = &ROWS;
     rows.get(&(canonical_domain(&node.domain), &node.op_type)).copied()
 }

@@ -89,6 +89,7 @@ pub fn lower(graph: &Graph, placement: &[DeviceId], options: &LowerOptions) -> R
 }
 
 /// The user's checks go first, because their messages name the limit in the user's terms.
+#[allow(clippy::mutable_key_type, reason = "a weight is hashed by its name, not by what it has kept")]
 fn checks(graph: &Graph, decomposed: &Graph) -> Vec<DimCheck> {
     let mut seen_ops = FxHashSet::default();
     let distinct = graph.nodes().filter(|(_, node)| {

@@ -3,21 +3,27 @@
 //! Invariant: the executor never reads through a [`DeviceSlice`] that is not the host's. It only
 //! offsets one within its allocation, and hands it back to the device that gave it.
 
+mod content;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod frame;
 mod host;
 mod soft;
+mod weak_map;
 
 use std::any::Any;
 use std::fmt::Debug;
 use std::ops::Range;
 
+pub use content::ContentId;
+pub(crate) use content::ContentIds;
 pub use frame::{DeviceSlice, Frame, Memory, SizeId, Sizes};
 pub use host::CpuDevice;
 pub use soft::SoftDevice;
 use tensmith_ir::schedule::{BufferId, DeviceId};
 use tensmith_ir::{Op, Refusal, Schedule, Target, Type};
+
+use crate::pool::Pool;
 
 /// Bytes of this value read as NaN in every float type, and as -1 or the greatest value in integers.
 pub(crate) const POISON: u8 = 0xff;
@@ -38,6 +44,11 @@ pub trait Device: Debug + Send + Sync {
     /// The part of it that could be allocated now.
     fn free_bytes(&self) -> u64 {
         self.capacity_bytes()
+    }
+
+    /// The host's threads that it works on, if it is the host.
+    fn thread_pool(&self) -> Option<&Pool> {
+        None
     }
 
     /// Takes now any pages of `slice` that the system would hand out only when they are first written.
@@ -72,12 +83,21 @@ pub enum Contents {
 
 /// One device's share of a schedule, ready to launch.
 pub trait Code: Send + Sync {
-    /// Tells the code that `buffer` now has its final contents, so that it can lay them out in a
-    /// form of its own. The answer says how the steps of a run will still use the buffer itself.
+    /// Offers the code a constant buffer, so that it can lay the contents out in a form of its own. The
+    /// answer says how the steps of a run will still use the buffer itself.
+    ///
+    /// The first offer comes while the buffer is empty, for the code to find forms that exist already.
+    /// If the answer to that is [`Use::Aligned`], a second comes once the buffer is filled.
     ///
     /// # Safety
-    /// `frame` has the buffer, filled, and the values of the constant sizes.
-    unsafe fn adopt(&mut self, _: &Schedule, _: BufferId, _: Frame<'_>) -> Result<Use, DeviceError> {
+    /// `frame` has the values of the constant sizes, and the buffer is either empty or filled.
+    unsafe fn adopt(
+        &mut self,
+        _: &Schedule,
+        _: BufferId,
+        _: &ContentId,
+        _: Frame<'_>,
+    ) -> Result<Use, DeviceError> {
         Ok(Use::Aligned)
     }
 

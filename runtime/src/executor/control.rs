@@ -11,7 +11,7 @@ use super::queues::HOST;
 use super::routine::{Instruction, Routine};
 use super::signature::{self, Described};
 use super::{RunError, RunOptions};
-use crate::device::{DeviceSlice, Memory};
+use crate::device::{DeviceError, DeviceSlice, Memory};
 
 /// A row-major tensor in host memory, which is its own if it has any.
 #[derive(Default)]
@@ -132,7 +132,14 @@ impl Nested {
             return Err(RunError::ControlFlow { node: node.into(), cause });
         }
         // The stack may double, and is copied to the result at the end.
-        routine.check_limit(HOST, (stack.len() as u64 + parcel.slice.bytes).saturating_mul(3))?;
+        let needed = stack.len() as u64 + parcel.slice.bytes;
+        routine.check_limit(HOST, needed.saturating_mul(3))?;
+        if stack.try_reserve(parcel.slice.bytes as usize).is_err() {
+            *stack = Vec::new();
+            let host = &routine.devices[HOST];
+            let device = host.target().name.clone();
+            return Err(DeviceError::OutOfMemory { device, needed, free: host.free_bytes() }.into());
+        }
         // SAFETY: the parcel owns this memory, and the run that filled it has finished.
         stack.extend_from_slice(unsafe { parcel.slice.host_bytes() });
         Ok(())

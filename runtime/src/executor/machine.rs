@@ -94,6 +94,10 @@ impl Machine {
             copy_bindings(given, &mut self.bindings)?;
         }
         if !is_placed {
+            // Bounds were proved from these ranges, and a state's sizes come from no tensor that was checked.
+            for &symbol in &routine.input_symbols {
+                given.get(symbol).map_or(Ok(()), |value| symbol.admit(value))?;
+            }
             let mut placed_for = self.placed_for.take().unwrap_or_default();
             self.place_stage(routine, 0)?;
             copy_bindings(given, &mut placed_for)?;
@@ -284,9 +288,12 @@ pub(super) fn grow(
         _ => {
             // Sizes that have grown tend to go on growing, and the host's untouched pages are free.
             let spare = if memory.take().is_some() && device == HOST { bytes / 4 } else { 0 };
-            memory
-                .insert(routine.devices[device].allocate(bytes.saturating_add(spare), Contents::Unspecified)?)
-                .slice()
+            let allocate = |bytes: u64| routine.devices[device].allocate(bytes, Contents::Unspecified);
+            let grown = match allocate(bytes.saturating_add(spare)) {
+                Err(_) if spare > 0 => allocate(bytes),
+                grown => grown,
+            };
+            memory.insert(grown?).slice()
         }
     };
     Ok(slice.part(0, bytes))

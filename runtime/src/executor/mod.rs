@@ -13,9 +13,10 @@ mod queues;
 mod routine;
 mod session;
 mod signature;
+mod staging;
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, MutexGuard};
 use std::time::Duration;
 
 pub use error::RunError;
@@ -23,8 +24,9 @@ pub use options::{CancelToken, Limits, RunOptions};
 use routine::Routine;
 pub use session::Resident;
 use session::{Names, Session};
+use tensmith_ir::fork::PerProcess;
 use tensmith_ir::schedule::MemoryPlan;
-use tensmith_ir::{Schedule, Tensor, TensorMut, TensorRef};
+use tensmith_ir::{Schedule, Tensor, TensorError, TensorMut, TensorRef};
 
 use crate::device::{Device, DeviceError};
 
@@ -34,7 +36,7 @@ pub struct Executable(Arc<Loaded>);
 
 struct Loaded {
     // Dropped first: its queues may refer to the routine's code.
-    idle: Mutex<Idle>,
+    idle: PerProcess<Idle>,
     idle_limit_bytes: u64,
     routine: Routine,
     names: Names,
@@ -49,8 +51,11 @@ struct Idle {
 
 impl Executable {
     /// Compiles the kernels of `schedule`, runs its `prepare` and packs its weights.
-    /// There is one device for each of its targets. Its steps must keep [`Schedule`]'s invariant.
-    pub fn load(
+    /// There is one device for each of its targets.
+    ///
+    /// # Safety
+    /// The steps keep [`Schedule`]'s invariant, as those that are lowered from a verified graph do.
+    pub unsafe fn load(
         schedule: Arc<Schedule>,
         plan: MemoryPlan,
         devices: &[Arc<dyn Device>],
@@ -66,7 +71,7 @@ impl Executable {
         Ok(Executable(Arc::new(Loaded {
             routine,
             names,
-            idle: Mutex::default(),
+            idle: PerProcess::default(),
             idle_limit_bytes: limits.idle_bytes,
         })))
     }
@@ -97,7 +102,11 @@ impl Executable {
         let mut session = borrowed.map_or_else(|| Session::new(routine).map(Box::new), Ok)?;
         let mut result = session.run((routine, names), inputs, places, options, None);
         // Workspace that was kept from earlier runs may be all that is in the way.
-        if let Err(RunError::Device(DeviceError::OutOfMemory { .. })) = result {
+        if let Err(
+            RunError::Device(DeviceError::OutOfMemory { .. })
+            | RunError::Tensor(TensorError::TooLarge { .. }),
+        ) = result
+        {
             self.release_idle();
             *session = Session::new(routine)?;
             result = session.run((routine, names), inputs, places, options, None);
@@ -131,7 +140,7 @@ impl Executable {
     }
 
     fn idle(&self) -> MutexGuard<'_, Idle> {
-        self.0.idle.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.idle.lock()
     }
 }
 

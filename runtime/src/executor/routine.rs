@@ -9,7 +9,7 @@ use tensmith_ir::schedule::{Action, BufferId, DeviceId, MemoryPlan, Port, Role};
 use tensmith_ir::{Dim, Schedule, Symbol};
 
 use super::RunError;
-use crate::device::{Code, Device, Memory, SizeId, Sizes};
+use crate::device::{Code, ContentId, ContentIds, Device, Memory, SizeId, Sizes};
 
 pub(super) struct Routine {
     pub schedule: Arc<Schedule>,
@@ -25,12 +25,22 @@ pub(super) struct Routine {
     pub sizes_bytes: Vec<SizeId>,
     /// By buffer: the constants that runs read.
     pub constants: Vec<Option<Arc<Memory>>>,
+    pub contents: ContentIds,
     /// By output.
     pub output_shapes: Vec<Vec<SizeId>>,
+    /// Those that inputs and states declare. One name may be here with several ranges, and all must hold.
+    pub input_symbols: Vec<Symbol>,
     pub stages: Vec<Stage>,
     pub instructions: Vec<Instruction>,
     /// One for each of [`Schedule::nested`].
     pub nested: Vec<Routine>,
+}
+
+/// An input of a nested schedule that is the same on every run.
+#[derive(Clone)]
+pub(super) struct Known {
+    pub memory: Arc<Memory>,
+    content: ContentId,
 }
 
 /// What becomes known at the start of a stage, by position.
@@ -61,7 +71,7 @@ impl Routine {
         plan: MemoryPlan,
         devices: &[Arc<dyn Device>],
         limits_bytes: &[u64],
-        known: &[Option<Arc<Memory>>],
+        known: &[Option<Known>],
     ) -> Result<Routine, RunError> {
         check_devices(&schedule, devices)?;
         let devices = devices[..schedule.targets.len()].to_vec();
@@ -81,6 +91,8 @@ impl Routine {
             instructions: instructions(&schedule, &code),
             dims: sizes.dims().to_vec(),
             constants: vec![None; schedule.buffers.len()],
+            contents: ContentIds::new(&schedule, |input| Some(known.get(input)?.as_ref()?.content.clone())),
+            input_symbols: input_symbols(&schedule),
             limits_bytes: limits_bytes.to_vec(),
             nested: Vec::new(),
             schedule: schedule.clone(),
@@ -101,7 +113,7 @@ impl Routine {
                 _ => continue,
             };
             let mut known = vec![None; varying];
-            known.extend(captured.iter().map(|port| routine.constants[port.buffer.0].clone()));
+            known.extend(captured.iter().map(|port| routine.known(port.buffer)));
             for nested in step.action.nested() {
                 let plan = routine.plan.nested[routine.nested.len()].clone();
                 routine.nested.push(Routine::load(
@@ -114,6 +126,10 @@ impl Routine {
             }
         }
         Ok(routine)
+    }
+
+    fn known(&self, buffer: BufferId) -> Option<Known> {
+        Some(Known { memory: self.constants[buffer.0].clone()?, content: self.contents.get(buffer)?.clone() })
     }
 
     pub fn check_limit(&self, device: usize, needed: u64) -> Result<(), RunError> {
@@ -158,6 +174,15 @@ impl Routine {
             .filter(|&symbol| stages.of(symbol.into()) == 0)
             .collect()
     }
+}
+
+fn input_symbols(schedule: &Schedule) -> Vec<Symbol> {
+    let inputs = schedule.inputs.iter().map(|(input, _)| input);
+    let dims = inputs.flat_map(|input| input.ty.shape.iter().chain(input.strides.iter().flatten()));
+    let mut symbols: Vec<Symbol> = dims.filter_map(|dim| dim.as_symbol()).collect();
+    symbols.sort();
+    symbols.dedup();
+    symbols
 }
 
 /// Checks that no step would be handed an address from another device's space.

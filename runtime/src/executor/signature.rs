@@ -62,11 +62,12 @@ fn bind_if_new(
 ) -> Result<Option<i64>, RunError> {
     let Some(symbol) = dim.as_symbol() else { return Ok(None) };
     let known = bindings.get(symbol);
-    if known.is_none() {
-        bindings
-            .bind(symbol, value as i64)
-            .map_err(|source| RunError::InputSize { name: input.name.clone(), source })?;
-    }
+    let admitted = match known {
+        // The name may have been bound with a wider range.
+        Some(known) => symbol.admit(known),
+        None => bindings.bind(symbol, value as i64),
+    };
+    admitted.map_err(|source| RunError::InputSize { name: input.name.clone(), source })?;
     Ok(known)
 }
 

@@ -12,12 +12,15 @@ mod team;
 mod tests;
 
 use std::num::NonZeroUsize;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 pub(crate) use pages::{Arena, Pages};
-use scratch::with_scratch;
+pub use scratch::take_shortfall;
+use scratch::{note_shortfall, with_scratch};
 pub use tasks::Tasks;
 use team::Team;
+use tensmith_ir::fork;
 
 /// The most threads that a pool may have.
 pub const MAX_THREADS: usize = 1024;
@@ -55,7 +58,7 @@ impl Pool {
             return Ok(pool.clone());
         }
         let pool = Arc::new(Pool::new(Pool::default_threads())?);
-        Ok(GLOBAL.get_or_init(|| pool).clone())
+        Ok(fork::get_or_init(&GLOBAL, || pool).clone())
     }
 
     /// How many threads the process may run at once, given its affinity and cgroup limits.
@@ -73,6 +76,7 @@ impl Pool {
     /// `scratch` belongs to the running thread, has `scratch_bytes` bytes of any value, and is
     /// aligned to 64 bytes. A single task runs on the caller, without touching the workers.
     /// If a task panics, the panic resumes on the caller once every thread has left the region.
+    /// If there is no memory for the scratch, tasks are left out, and [`take_shortfall`] tells the caller.
     pub fn for_each(&self, count: usize, scratch_bytes: usize, task: impl Fn(usize, &mut [u8]) + Sync) {
         self.run(count, scratch_bytes, &|tasks, scratch| tasks.for_each(|index| task(index, scratch)));
     }
@@ -84,7 +88,21 @@ impl Pool {
         match count {
             0 => {}
             _ if count == 1 || self.threads() == 1 => body(Tasks::alone(count)),
-            _ => self.team.run(count, &body),
+            _ => self.run_on_team(count, &body),
+        }
+    }
+
+    /// Passes any worker's shortfall of scratch on to the caller.
+    fn run_on_team(&self, count: usize, body: &(impl Fn(Tasks<'_>) + Sync)) {
+        let shortfall = AtomicUsize::new(0);
+        self.team.run(count, &|tasks| {
+            body(tasks);
+            if let Some(bytes) = take_shortfall() {
+                shortfall.store(bytes, Ordering::Relaxed);
+            }
+        });
+        if let bytes @ 1.. = shortfall.into_inner() {
+            note_shortfall(bytes);
         }
     }
 }

@@ -5,22 +5,25 @@
 //!
 //! Invariant: no two [`Pages`] have a small page in common, and none is ever handed out twice.
 
-use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
 use memmap2::{MmapOptions, MmapRaw};
+use tensmith_ir::fork::Lock;
 
 use super::Pool;
 
 /// No system has larger small pages.
 const PAGE_BYTES: usize = if cfg!(target_arch = "x86_64") { 4 << 10 } else { 64 << 10 };
 const HUGE_PAGE_BYTES: usize = 2 << 20;
-/// Address space only: a mapping's pages cost nothing until they are touched.
-const MAPPING_BYTES: usize = 128 << 20;
+/// Pages cost nothing until they are touched, but they count against limits on address space. So each
+/// mapping is this many times the last one, or the weight that it starts with, within the bounds below.
+const GROWTH: usize = 4;
+const LEAST_MAPPING_BYTES: usize = 128 << 10;
+const MOST_MAPPING_BYTES: usize = 128 << 20;
 
 /// Hands out [`Pages`], one after another, from the newest mapping.
 #[derive(Debug, Default)]
-pub(crate) struct Arena(Mutex<Newest>);
+pub(crate) struct Arena(Lock<Newest>);
 
 #[derive(Debug, Default)]
 struct Newest {
@@ -40,18 +43,18 @@ pub(crate) struct Pages {
 impl Arena {
     /// New pages, which the caller is about to write in full.
     pub(crate) fn zeroed(&self, len: usize, pool: &Pool) -> std::io::Result<Pages> {
-        let mut newest = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let mapping =
-            match newest.mapping.upgrade().filter(|mapping| len <= mapping.len() - newest.used_bytes) {
-                Some(mapping) => mapping,
-                None => {
-                    // The start stays on small pages, so that a small program takes little memory.
-                    let reserved = len.max(MAPPING_BYTES);
-                    let mapping = map(reserved, HUGE_PAGE_BYTES / 2..reserved)?;
-                    *newest = Newest { mapping: Arc::downgrade(&mapping), used_bytes: 0, filled: 1 };
-                    mapping
-                }
-            };
+        let mut newest = self.0.lock();
+        let mapping = match newest.mapping.upgrade() {
+            Some(mapping) if len <= mapping.len() - newest.used_bytes => mapping,
+            full => {
+                let wanted = full.map_or(0, |full| full.len()).max(len).saturating_mul(GROWTH);
+                let reserved = wanted.clamp(LEAST_MAPPING_BYTES, MOST_MAPPING_BYTES).max(len);
+                // Near a limit on address space, what is needed may fit where room to grow does not.
+                let mapping = map(reserved).or_else(|_| map(len))?;
+                *newest = Newest { mapping: Arc::downgrade(&mapping), used_bytes: 0, filled: 0 };
+                mapping
+            }
+        };
         let start = newest.used_bytes;
         newest.used_bytes += len.next_multiple_of(PAGE_BYTES);
 
@@ -74,15 +77,17 @@ fn fill(mapping: &MmapRaw, page: usize) {
     let _ = mapping.advise_range(memmap2::Advice::PopulateWrite, page * HUGE_PAGE_BYTES, HUGE_PAGE_BYTES);
 }
 
-/// Maps at least `len` bytes, and asks for huge pages in the range `huge` of them.
-fn map(len: usize, huge: Range<usize>) -> std::io::Result<Arc<MmapRaw>> {
+/// Maps at least `len` bytes, on huge pages as far as `len` fills them.
+fn map(len: usize) -> std::io::Result<Arc<MmapRaw>> {
+    let huge_bytes = len - len % HUGE_PAGE_BYTES;
     // Linux aligns a mapping to a huge page if its length is a multiple of one.
-    let len = len.max(1).checked_next_multiple_of(HUGE_PAGE_BYTES).unwrap_or(usize::MAX);
+    let unit = if huge_bytes > 0 { HUGE_PAGE_BYTES } else { PAGE_BYTES };
+    let len = len.max(1).checked_next_multiple_of(unit).unwrap_or(usize::MAX);
     let mapping = MmapRaw::from(MmapOptions::new().len(len).map_anon()?);
-    if !huge.is_empty() {
+    if huge_bytes > 0 {
         // Only a hint: a kernel without huge pages refuses it.
         #[cfg(target_os = "linux")]
-        let _ = mapping.advise_range(memmap2::Advice::HugePage, huge.start, huge.len());
+        let _ = mapping.advise_range(memmap2::Advice::HugePage, 0, huge_bytes);
     }
     Ok(Arc::new(mapping))
 }
@@ -90,7 +95,7 @@ fn map(len: usize, huge: Range<usize>) -> std::io::Result<Arc<MmapRaw>> {
 impl Pages {
     /// A mapping of its own, on huge pages as far as it fills them.
     pub(crate) fn zeroed(len: usize) -> std::io::Result<Pages> {
-        Ok(Pages { mapping: map(len, 0..len - len % HUGE_PAGE_BYTES)?, start: 0, len })
+        Ok(Pages { mapping: map(len)?, start: 0, len })
     }
 
     pub(crate) fn as_mut_ptr(&mut self) -> *mut u8 {
@@ -126,8 +131,8 @@ impl Drop for Pages {
 fn dropping_pages_leaves_their_neighbours_alone() {
     let (arena, pool) = (Arena::default(), Pool::new(3).unwrap());
     let mut all =
-        [100, 5000, 0, 3 << 20, MAPPING_BYTES + 1, 7].map(|len| Some(arena.zeroed(len, &pool).unwrap()));
-    for pages in all.iter_mut().flatten().filter(|pages| pages.len() < MAPPING_BYTES) {
+        [100, 5000, 0, 3 << 20, MOST_MAPPING_BYTES + 1, 7].map(|len| Some(arena.zeroed(len, &pool).unwrap()));
+    for pages in all.iter_mut().flatten().filter(|pages| pages.len() < MOST_MAPPING_BYTES) {
         assert!(
             pages.as_ptr().addr().is_multiple_of(4096) && pages.bytes_mut().iter().all(|&byte| byte == 0)
         );
@@ -136,4 +141,15 @@ fn dropping_pages_leaves_their_neighbours_alone() {
     (all[1], all[2], all[4]) = (None, None, None);
     assert!(all.iter_mut().flatten().all(|pages| pages.bytes_mut().iter().all(|&byte| byte == 1)));
     assert!(arena.zeroed(usize::MAX, &pool).is_err());
+}
+
+#[test]
+fn an_arena_reserves_in_proportion_to_what_it_holds() {
+    let arena = Arena::default();
+    let pool = Pool::new(1).unwrap();
+    let mut held = Vec::new();
+    for count in 1..100 {
+        held.push(arena.zeroed(PAGE_BYTES * 16, &pool).unwrap());
+        assert!(held[count - 1].mapping.len() <= GROWTH * count * PAGE_BYTES * 16, "{count} weights");
+    }
 }

@@ -57,7 +57,8 @@ fn schedule(graph: &Graph, devices: &[Arc<dyn Device>]) -> Schedule {
 fn load_within(graph: &Graph, devices: &[Arc<dyn Device>], limits: &Limits) -> Result<Executable, RunError> {
     let schedule = schedule(graph, devices);
     let plan = plan_memory(&schedule, &graph.typical_sizes(&[]));
-    Executable::load(Arc::new(schedule), plan, devices, limits)
+    // SAFETY: the schedule is lowered from a graph that a builder verified.
+    unsafe { Executable::load(Arc::new(schedule), plan, devices, limits) }
 }
 
 fn load(graph: &Graph, others: &[SoftDevice]) -> Executable {

@@ -82,11 +82,9 @@ fn a_planted_overrun_and_an_unwritten_output_both_show() {
         let mut schedule = schedule(&graph, &devices);
         damage(&mut schedule);
         let plan = plan_memory(&schedule, &graph.typical_sizes(&[]));
-        run(
-            &Executable::load(Arc::new(schedule), plan, &devices, &Limits::default())?,
-            &graph,
-            &inputs(&graph, 1),
-        )
+        // SAFETY: the damage is on a soft device, which checks each step's accesses before it runs the step.
+        let executable = unsafe { Executable::load(Arc::new(schedule), plan, &devices, &Limits::default()) }?;
+        run(&executable, &graph, &inputs(&graph, 1))
     };
     let overrun =
         run_damaged(|schedule| schedule.kernels[0].parallel[0] = 11.into()).unwrap_err().to_string();

@@ -18,28 +18,27 @@ use attention::AttentionStep;
 use convolution::ConvStep;
 use kernel::{Arguments, KernelCall};
 use matmul::MatMulStep;
-use packing::{PackCache, Packer};
+use packing::Packer;
 use rustc_hash::FxHashMap;
 use sort::SortCall;
 use tensmith_codegen::{BadIndex, Module};
-use tensmith_ir::schedule::{Action, BufferId, Destination, DeviceId, Launch, Role, Step};
+use tensmith_ir::schedule::{Action, BufferId, Destination, DeviceId, Launch, Step};
 use tensmith_ir::{DType, Isa, Kernel, Real, Schedule, Target};
 
 use super::frame::Strided;
 use super::{
-    Code, Contents, Device, DeviceError, DeviceSlice, Direction, Frame, Memory, Queue, Sizes, Use, own_queue,
+    Code, ContentId, Contents, Device, DeviceError, DeviceSlice, Direction, Frame, Memory, Queue, Sizes, Use,
+    own_queue,
 };
-use crate::library::{self, BatchAxis, Library, Matrix};
-use crate::pool::Pool;
+use crate::library::{self, BatchAxis, Library, LibraryError, Matrix};
+use crate::pool::{self, Pool};
 
-/// The host's processor. Programs on one device, or on clones of it, share its threads, and the
-/// packed form of any weight that they have in common.
+/// The host's processor. Programs on one device, or on clones of it, share its threads.
 #[derive(Clone, Debug)]
 pub struct CpuDevice {
     target: Target,
     isa: Isa,
     library: Library,
-    packed: Arc<PackCache>,
 }
 
 impl CpuDevice {
@@ -47,12 +46,7 @@ impl CpuDevice {
     pub fn new(isa: Isa, pool: Arc<Pool>) -> Result<CpuDevice, DeviceError> {
         let target = Target::cpu();
         let library = Library::new(isa, pool).map_err(|error| DeviceError::failed(&target, error))?;
-        Ok(CpuDevice { target, isa, library, packed: Arc::default() })
-    }
-
-    /// This device, with the packed weights of `other` if it has the same instruction set.
-    pub fn sharing_weights_with(self, other: &CpuDevice) -> CpuDevice {
-        if self.isa == other.isa { CpuDevice { packed: other.packed.clone(), ..self } } else { self }
+        Ok(CpuDevice { target, isa, library })
     }
 
     /// The instruction set that its code uses.
@@ -63,6 +57,11 @@ impl CpuDevice {
     /// The library that it calls, which has its pool.
     pub fn library(&self) -> &Library {
         &self.library
+    }
+
+    #[cold]
+    fn out_of_memory(&self, needed: u64) -> DeviceError {
+        DeviceError::OutOfMemory { device: self.target.name.clone(), needed, free: self.free_bytes() }
     }
 }
 
@@ -79,6 +78,10 @@ impl Device for CpuDevice {
         memory::available_bytes()
     }
 
+    fn thread_pool(&self) -> Option<&Pool> {
+        Some(self.library.pool())
+    }
+
     unsafe fn make_resident(&self, slice: DeviceSlice) {
         const SMALLEST_PAGE_BYTES: usize = 4096;
         for offset in (0..slice.bytes as usize).step_by(SMALLEST_PAGE_BYTES) {
@@ -90,11 +93,7 @@ impl Device for CpuDevice {
     }
 
     fn allocate(&self, bytes: u64, _: Contents) -> Result<Memory, DeviceError> {
-        memory::allocate(bytes).ok_or_else(|| DeviceError::OutOfMemory {
-            device: self.target.name.clone(),
-            needed: bytes,
-            free: self.free_bytes(),
-        })
+        memory::allocate(bytes).ok_or_else(|| self.out_of_memory(bytes))
     }
 
     fn compile(
@@ -228,7 +227,10 @@ impl HostCode {
         let module = Module::compile(&translator.kernels, device.isa, device.library.pool().threads());
         Ok(HostCode {
             device: device.clone(),
-            module: module.map_err(|error| failed(error.to_string()))?,
+            module: module.map_err(|error| match error {
+                tensmith_codegen::CodegenError::OutOfMemory(bytes) => device.out_of_memory(bytes as u64),
+                error => failed(error.to_string()),
+            })?,
             calls,
             readers,
         })
@@ -272,6 +274,10 @@ impl HostCode {
                 }
             }
         };
+        if let Some(bytes) = pool::take_shortfall() {
+            return Err(self.device.out_of_memory(bytes as u64));
+        }
+
         result.map_err(|BadIndex { index, size }| DeviceError::BadIndex { step, index, size })
     }
 
@@ -309,13 +315,10 @@ impl Code for HostCode {
         &mut self,
         schedule: &Schedule,
         buffer: BufferId,
+        content: &ContentId,
         frame: Frame<'_>,
     ) -> Result<Use, DeviceError> {
-        // Only a weight outlives the program, and so can be recognised by the next one.
-        let (own, role) = (PackCache::default(), &schedule.buffers[buffer.0].role);
-        let weight = if let Role::Weight(constant) = role { Some(constant) } else { None };
-        let cache = if weight.is_some() { &*self.device.packed } else { &own };
-        let packer = Packer { library: &self.device.library, cache, weight, schedule, frame };
+        let packer = Packer { library: &self.device.library, isa: self.device.isa, content, schedule, frame };
         let mut need = Use::None;
         for &position in self.readers.get(&buffer).into_iter().flatten() {
             let action = &schedule.steps[position - schedule.prepare.len()].action;
@@ -328,7 +331,10 @@ impl Code for HostCode {
                     _ => Ok(Use::Unaligned),
                 }
             };
-            need = need.max(operand_need.map_err(|error| DeviceError::failed(&self.device.target, error))?);
+            need = need.max(operand_need.map_err(|error| match error {
+                LibraryError::Memory { bytes, .. } => self.device.out_of_memory(bytes as u64),
+                error => DeviceError::failed(&self.device.target, error),
+            })?);
             if let Some(Call::MatMul(_, Output::Epilogue(call)) | Call::Conv(_, Output::Epilogue(call))) =
                 &self.calls[position]
                 && call.buffers.contains(&buffer)

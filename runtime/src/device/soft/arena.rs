@@ -4,8 +4,9 @@
 //! address lies in no block. As on a GPU with virtual memory, freed bytes never fragment.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
+use tensmith_ir::fork::{Guard, Lock};
 use tensmith_ir::schedule::ALIGNMENT_BYTES;
 
 use crate::device::{Contents, DeviceError, DeviceSlice, Memory, POISON, host};
@@ -16,7 +17,7 @@ const FIRST_ADDRESS: u64 = 1 << 62;
 pub(super) struct Arena {
     pub name: String,
     pub capacity_bytes: u64,
-    ledger: Mutex<Ledger>,
+    ledger: Lock<Ledger>,
 }
 
 #[derive(Default)]
@@ -30,11 +31,11 @@ pub(super) struct Ledger {
 
 impl Arena {
     pub fn new(name: String, capacity_bytes: u64) -> Arena {
-        Arena { name, capacity_bytes, ledger: Mutex::default() }
+        Arena { name, capacity_bytes, ledger: Lock::default() }
     }
 
-    pub fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn ledger(&self) -> Guard<'_, Ledger> {
+        self.ledger.lock()
     }
 
     pub fn allocate(self: &Arc<Arena>, bytes: u64, contents: Contents) -> Result<Memory, DeviceError> {
