@@ -39,6 +39,8 @@ pub enum ErrorKind {
     Input,
     /// The data held an index out of range.
     Index,
+    /// The data held an integer divisor of 0.
+    DivisionByZero,
     /// A device is missing or failed.
     Device,
     /// More memory is needed than there is, or than a limit allows.
@@ -118,6 +120,7 @@ conversions! {
     #[doc(hidden)]
     RunError {
         RunError::IndexOutOfRange { .. } => Index,
+        RunError::DivisionByZero { .. } => DivisionByZero,
         RunError::Cancelled => Cancelled,
         RunError::DeadlinePassed => DeadlinePassed,
         RunError::OverLimit { .. } | RunError::Device(DeviceError::OutOfMemory { .. }) => OutOfMemory,

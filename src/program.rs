@@ -305,7 +305,7 @@ impl<'a> RunOptions<'a> {
 
     /// Has [`Instance::run_on_device`] put its work on `stream`, and return without waiting for it.
     ///
-    /// A run still waits if it has indices to check or needs the host, unless the stream is being captured.
+    /// A run still waits if it has indices or divisors to check or needs the host, unless the stream is being captured.
     pub fn stream(self, stream: Stream) -> RunOptions<'a> {
         RunOptions { stream: Some(stream), ..self }
     }

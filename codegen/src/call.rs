@@ -30,12 +30,13 @@ pub struct KernelArgs {
     pub scratch: *mut u8,
 }
 
-/// A checked index that was outside `-size..size`.
+/// An index that was outside `-size..size`, or a divisor of 0, for which both of those are 0.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, thiserror::Error)]
-#[error("index {index} is out of range for an axis of size {size}")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[allow(missing_docs)]
-pub struct BadIndex {
+pub struct FailedCheck {
+    /// The check's position in [`Kernel::body`].
+    pub instr: usize,
     pub index: i64,
     pub size: i64,
 }
@@ -48,8 +49,8 @@ pub struct BoxShape {
     pub cols: usize,
 }
 
-/// Generated code gives 0, or fills in the [`BadIndex`] and gives 1.
-pub(crate) type Entry = unsafe extern "C" fn(*const KernelArgs, *mut BadIndex) -> u32;
+/// Generated code gives 0, or fills in the [`FailedCheck`] and gives 1.
+pub(crate) type Entry = unsafe extern "C" fn(*const KernelArgs, *mut FailedCheck) -> u32;
 
 /// The machine code of one kernel. It lives as long as its [`crate::Module`].
 #[derive(Debug)]
@@ -96,8 +97,8 @@ impl CompiledKernel {
     /// Every element that the kernel addresses for the box is valid, and no other thread touches
     /// one that it stores to. `sizes`, `tile` and `scratch` may dangle if the kernel needs none.
     #[inline]
-    pub unsafe fn call(&self, args: &KernelArgs) -> Result<(), BadIndex> {
-        let mut fault = BadIndex::default();
+    pub unsafe fn call(&self, args: &KernelArgs) -> Result<(), FailedCheck> {
+        let mut fault = FailedCheck::default();
         // SAFETY: `entry` was compiled with this signature, and the module that lends out `self` keeps
         // it mapped. It touches only the memory for which the caller vouches.
         let status = unsafe { (self.entry)(args, &raw mut fault) };

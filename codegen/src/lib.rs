@@ -21,7 +21,7 @@ mod wide;
 use tensmith_ir::Isa;
 use tensmith_ir::kernel::LoopSet;
 
-pub use call::{BadIndex, BoxShape, CompiledKernel, KernelArgs};
+pub use call::{BoxShape, CompiledKernel, FailedCheck, KernelArgs};
 pub use listing::{Listing, listing};
 pub use machine::{host_isa, host_isas};
 pub use module::Module;

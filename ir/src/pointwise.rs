@@ -1,7 +1,7 @@
 //! The operations on single elements, which graphs and kernels share.
 //!
-//! Every one is total. Integer arithmetic wraps, float arithmetic is IEEE 754, and two
-//! operations are never contracted into a fused multiply-add.
+//! Only an integer division or remainder can fail. Integer arithmetic wraps, float arithmetic is
+//! IEEE 754, and two operations are never contracted into a fused multiply-add.
 
 use crate::{DType, Scalar};
 
@@ -116,9 +116,9 @@ operations! {
         Add "add" Number,
         Sub "sub" Number,
         Mul "mul" Number,
-        /// Integers round toward zero. An integer divided by 0 gives 0, and `MIN / -1` wraps.
+        /// Integers round toward zero. An integer divisor of 0 fails the run, and `MIN / -1` wraps.
         Div "div" Number,
-        /// C's `fmod` and `%`: the sign is the dividend's. An integer modulo 0 gives 0.
+        /// C's `fmod` and `%`: the sign is the dividend's. An integer divisor of 0 fails the run.
         Rem "rem" Number,
         /// C's `pow`.
         Pow "pow" Float,
@@ -162,6 +162,11 @@ impl BinaryOp {
     /// Whether swapping the operands keeps the result.
     pub fn is_commutative(self) -> bool {
         matches!(self, Self::Add | Self::Mul | Self::Max | Self::Min | Self::And | Self::Or | Self::Xor)
+    }
+
+    /// Whether a second operand of 0 is an error, on operands of `dtype`.
+    pub fn refuses_zero(self, dtype: DType) -> bool {
+        matches!(self, Self::Div | Self::Rem) && dtype.is_integer()
     }
 }
 

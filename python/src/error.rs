@@ -27,6 +27,7 @@ exceptions! {
     Options => OptionsError,
     Input => InputError,
     Index => OutOfRangeError,
+    DivisionByZero => DivisionByZeroError,
     Device => DeviceError,
     OutOfMemory => OutOfMemoryError,
 }

@@ -12,6 +12,7 @@ from types import ModuleType
 from ._native import __version__
 from .errors import (
     DeviceError,
+    DivisionByZeroError,
     Error,
     FallbackWarning,
     FileError,
@@ -29,6 +30,7 @@ from .program import Program, ValueInfo, compile
 
 __all__ = [
     "DeviceError",
+    "DivisionByZeroError",
     "Error",
     "Explanation",
     "FallbackWarning",

@@ -33,6 +33,10 @@ class OutOfRangeError(Error, IndexError):
     """The data held an index out of range."""
 
 
+class DivisionByZeroError(Error, ZeroDivisionError, RuntimeError):
+    """The data held an integer divisor of 0. PyTorch's own error for this is a `RuntimeError`."""
+
+
 class DeviceError(Error, RuntimeError):
     """A device is missing or failed."""
 

@@ -94,11 +94,3 @@ fn a_run_beyond_the_memory_limit_is_refused_before_it_allocates() {
     }
     assert_eq!(run(100).unwrap()["y"].shape(), [100, 100]);
 }
-
-#[test]
-fn integer_division_never_traps() {
-    let program = compile("fn main(a: i32[3], b: i32[3]) { return q = a / b }", &Options::new());
-    let (a, b) =
-        (TensorRef::new(&[3], &[7, i32::MIN, 7]).unwrap(), TensorRef::new(&[3], &[0, -1, 2]).unwrap());
-    assert_eq!(program.run(&[("a", a), ("b", b)]).unwrap()["q"].as_slice::<i32>().unwrap(), [0, i32::MIN, 3]);
-}

@@ -7,6 +7,7 @@ mod devices;
 mod edges;
 mod errors;
 mod harness;
+mod integers;
 #[cfg(target_os = "linux")]
 mod long_lived;
 #[cfg(unix)]

@@ -19,7 +19,7 @@ use cranelift_codegen::isa::TargetIsa;
 use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext, Variable};
 use rustc_hash::FxHashMap;
 
-use crate::BadIndex;
+use crate::FailedCheck;
 use crate::lane::{Id, Op, cone};
 use crate::plan::{Plan, Range, Stmt, Width};
 use crate::wide::{Extension, WideLoop};
@@ -65,9 +65,9 @@ pub(crate) fn emit(
     emitter.finish_with(0);
     if let Some(fault) = emitter.fault {
         emitter.builder.switch_to_block(fault);
-        for (position, offset) in
-            [offset_of!(BadIndex, index), offset_of!(BadIndex, size)].into_iter().enumerate()
-        {
+        let fields =
+            [offset_of!(FailedCheck, instr), offset_of!(FailedCheck, index), offset_of!(FailedCheck, size)];
+        for (position, offset) in fields.into_iter().enumerate() {
             let value = emitter.builder.block_params(fault)[position];
             emitter.builder.ins().store(PLAIN, value, report, offset as i32);
         }
@@ -88,7 +88,7 @@ struct Emitter<'a> {
     bound: Vec<Id>,
     totals: FxHashMap<usize, Variable>,
     callees: FxHashMap<String, FuncRef>,
-    /// The block that reports the index and the size that it is passed.
+    /// The block that reports the fields of a failed check, which it is passed.
     fault: Option<Block>,
     wide: Vec<WideLoop>,
 }

@@ -40,7 +40,12 @@ impl Emitter<'_> {
             (Op::Store(storage) | Op::StoreAt(storage), &[address, value]) => {
                 self.store(storage, address, value)
             }
-            (Op::Check, &[index, size]) => self.check(index, size),
+            (Op::CheckIndex(instr), &[index, size]) => self.check_index(instr, index, size),
+            (Op::CheckDivisor(instr), &[divisor]) => {
+                let zero = self.builder.ins().iconst(I64, 0);
+                self.fail_unless(divisor, instr, zero, zero);
+                divisor
+            }
             (Op::Fold(total, op) | Op::Scan(total, op), &[value]) => self.fold(total, op, value),
             (Op::Un(op), &[x]) => self.unary(op, x, ty, width),
             (Op::Bin(op), &[a, b]) => self.binary(op, a, b),
@@ -163,22 +168,29 @@ impl Emitter<'_> {
         self.builder.ins().shuffle(a, b, mask)
     }
 
-    fn check(&mut self, index: Value, size: Value) -> Value {
-        let fault = *self.fault.get_or_insert_with(|| {
-            let block = self.builder.create_block();
-            self.builder.append_block_param(block, I64);
-            self.builder.append_block_param(block, I64);
-            self.builder.set_cold_block(block);
-            block
-        });
+    fn check_index(&mut self, instr: usize, index: Value, size: Value) -> Value {
         let negative = self.builder.ins().sshr_imm_u(index, 63);
         let shift = self.builder.ins().band(negative, size);
         let position = self.builder.ins().iadd(index, shift);
         let inside = self.builder.ins().icmp(IntCC::UnsignedLessThan, position, size);
-        let next = self.builder.create_block();
-        self.builder.ins().brif(inside, next, &[], fault, &[index.into(), size.into()]);
-        self.builder.switch_to_block(next);
+        self.fail_unless(inside, instr, index, size);
         position
+    }
+
+    /// Ends the call with a [`crate::FailedCheck`] of these fields if `holds` is 0.
+    fn fail_unless(&mut self, holds: Value, instr: usize, index: Value, size: Value) {
+        let fault = *self.fault.get_or_insert_with(|| {
+            let block = self.builder.create_block();
+            for _field in 0..3 {
+                self.builder.append_block_param(block, I64);
+            }
+            self.builder.set_cold_block(block);
+            block
+        });
+        let instr = self.builder.ins().iconst(I64, instr as i64);
+        let next = self.builder.create_block();
+        self.builder.ins().brif(holds, next, &[], fault, &[instr.into(), index.into(), size.into()]);
+        self.builder.switch_to_block(next);
     }
 
     /// Combines a scalar into a total, and gives the new total.

@@ -87,7 +87,7 @@ pub(super) fn call(call: &AttentionCall, schedule: &Schedule) -> Option<Call> {
             text,
             block_threads: 128,
             shared_bytes: shared_bytes as u32,
-            checks_indices: false,
+            has_checks: false,
         },
         buffers: operands.iter().map(|operand| operand.buffer).collect(),
         blocks: Dim::product(&q.layout.shape[..=heads]) * div_ceil(queries, block_queries),

@@ -123,13 +123,26 @@ INLINE f32 gelu(f32 x) {
   return x * (x < 0 ? tail : 1 - tail);
 }
 
-// The first bad index of a run.
-struct Fault { u64 is_set; i64 step, index, size; };
+// The first check of a run that failed: its step, and its position in that step's kernel.
+struct Fault { u64 is_set; i64 step, instr, index, size; };
 
-INLINE i64 checked(i64 index, i64 size, bool& ok, Fault* fault, i64 step) {
-  if (index >= -size && index < size) return index < 0 ? index + size : index;
-  if (ok && atomicExch(&fault->is_set, 1ull) == 0) fault->step = step, fault->index = index, fault->size = size;
+INLINE void report(bool& ok, Fault* fault, i64 step, i64 instr, i64 index, i64 size) {
+  if (ok && atomicExch(&fault->is_set, 1ull) == 0) {
+    fault->step = step;
+    fault->instr = instr;
+    fault->index = index;
+    fault->size = size;
+  }
   ok = false;
+}
+
+INLINE i64 checked(i64 index, i64 size, bool& ok, Fault* fault, i64 step, i64 instr) {
+  if (index >= -size && index < size) return index < 0 ? index + size : index;
+  report(ok, fault, step, instr, index, size);
   return 0;
 }
 
+template <class T> INLINE T checked_divisor(T divisor, bool& ok, Fault* fault, i64 step, i64 instr) {
+  if (divisor == 0) report(ok, fault, step, instr, 0, 0);
+  return divisor;
+}

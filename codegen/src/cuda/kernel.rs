@@ -17,16 +17,16 @@ const MAX_F32_TERMS: usize = 256;
 pub(super) fn function(kernel: &Kernel) -> (Function, Dim) {
     let facts = Analysis::new(kernel);
     let mapping = Mapping::of(kernel, &facts);
-    let checks_indices = kernel.body.iter().any(|instr| matches!(instr.kind, InstrKind::CheckedIndex { .. }));
+    let has_checks = kernel.body.iter().any(|instr| instr.kind.is_check());
     let sizes = SizeNames(kernel.size_arguments());
     let is_written = |position: usize| kernel.stores.iter().any(|store| store.address.buffer == position);
     let mut parameters = sizes.parameters(
         kernel.buffers.iter().enumerate().map(|(position, &dtype)| (dtype, is_written(position))),
     );
-    parameters.extend(checks_indices.then(|| "Fault* fault, i64 step".into()));
+    parameters.extend(has_checks.then(|| "Fault* fault, i64 step".into()));
 
     let text = format!("({}) {{\n  follow_last_launch();\n", parameters.join(", "));
-    let mut writer = Writer { kernel, facts, mapping, sizes, checks_indices, text, depth: 1 };
+    let mut writer = Writer { kernel, facts, mapping, sizes, has_checks, text, depth: 1 };
     let rows = writer.find_row();
     if mapping.is_resident {
         writer.single_pass();
@@ -39,7 +39,7 @@ pub(super) fn function(kernel: &Kernel) -> (Function, Dim) {
         text: writer.text + "}\n",
         block_threads: block_threads as u32,
         shared_bytes: 0,
-        checks_indices,
+        has_checks,
     };
     (function, div_ceil(rows, block_threads / mapping.team))
 }
@@ -49,7 +49,7 @@ struct Writer<'k> {
     facts: Analysis<'k>,
     mapping: Mapping,
     sizes: SizeNames,
-    checks_indices: bool,
+    has_checks: bool,
     text: String,
     depth: usize,
 }
@@ -109,7 +109,7 @@ impl Writer<'_> {
                 self.line(format!("const i64 c{axis} = {digit}{scale};"));
             }
         }
-        if self.checks_indices {
+        if self.has_checks {
             self.line("bool ok = true;");
         }
         rows
@@ -281,9 +281,9 @@ impl Writer<'_> {
         format!("b{}[{}{indirect}]", address.buffer, self.position(&address.affine))
     }
 
-    /// After a bad index, nothing is reached through an index.
+    /// After a failed check, nothing is reached through an index.
     fn is_guarded(&self, address: &Address) -> bool {
-        self.checks_indices && address.indirect.is_some()
+        self.has_checks && address.indirect.is_some()
     }
 
     /// If the lanes are adjacent at `address`, the arguments that follow `load` or `store`.
@@ -346,9 +346,14 @@ impl Writer<'_> {
             InstrKind::Cast(x) => scalar::cast(self.dtype(x), dtype, &self.lane(x)),
             InstrKind::Bitcast(x) => format!("bitcast<{name}>({})", self.lane(x)),
             InstrKind::CheckedIndex { index, size } => {
-                let checked =
-                    format!("checked({}, {}, ok, fault, step)", self.lane(index), self.sizes.of(size));
+                let size = self.sizes.of(size);
+                let checked = format!("checked({}, {size}, ok, fault, step, {})", self.lane(index), value.0);
                 if has_lanes { format!("{live} ? {checked} : 0") } else { checked }
+            }
+            InstrKind::CheckedDivisor(divisor) => {
+                let checked =
+                    format!("checked_divisor({}, ok, fault, step, {})", self.lane(divisor), value.0);
+                if has_lanes { format!("{live} ? {checked} : {name}(1)") } else { checked }
             }
             InstrKind::Scan(op, term) => return self.accumulate(value, op, term),
             InstrKind::Reduce(..) => unreachable!("the passes compute the totals"),

@@ -80,6 +80,6 @@ fn fused(call: &MatMulCall, dtype: DType, schedule: &Schedule) -> Option<Functio
         text,
         block_threads: 384,
         shared_bytes: 216 << 10,
-        checks_indices: false,
+        has_checks: false,
     })
 }

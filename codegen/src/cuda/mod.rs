@@ -1,7 +1,7 @@
 //! Writes the steps of a schedule as CUDA C, for NVRTC and GPUs from Ampere on. No GPU is needed.
 //!
 //! Every step but a matmul of one dtype becomes one function. Its parameters are all 8 bytes wide: the buffers,
-//! the sizes, and, if it checks indices, the place for a fault and the step's position.
+//! the sizes, and, if it has checks, the place for a fault and the step's position.
 //!
 //! Invariant: a function is right for every value of its sizes, so a new shape compiles nothing. It
 //! needs its buffers aligned to [`ALIGNMENT_BYTES`], and [`OPTIONS`]. It waits for the launch before it
@@ -47,7 +47,7 @@ pub struct Function {
     /// The dynamic shared memory of a block.
     pub shared_bytes: u32,
     /// Whether it takes a place for a fault, and a step's position.
-    pub checks_indices: bool,
+    pub has_checks: bool,
 }
 
 /// A function with its arguments.

@@ -45,7 +45,7 @@ pub(super) fn call(call: &MatMulCall, schedule: &Schedule) -> Option<Call> {
             text,
             block_threads: 128,
             shared_bytes: 0,
-            checks_indices: false,
+            has_checks: false,
         },
         buffers: vec![out.buffer, a.buffer, b.buffer],
         sizes: sizes.0,

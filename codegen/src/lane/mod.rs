@@ -193,8 +193,10 @@ pub(crate) enum Op {
     Reload(Storage),
     /// `[address, value]`.
     StoreAt(Storage),
-    /// `[index, size]`: the index counted from the start, or the call fails.
-    Check,
+    /// `[index, size]`: the index counted from the start, or the call fails at the numbered instruction.
+    CheckIndex(usize),
+    /// `[divisor]`: the divisor, or if it is 0 the call fails at the numbered instruction.
+    CheckDivisor(usize),
     /// `[value]`: combines the value into the numbered total.
     Fold(usize, Bin),
     /// `[value]`: as `Fold`, and gives the total so far.

@@ -97,7 +97,10 @@ impl<'p> Pass<'p> {
             InstrKind::Cast(x) => lane::cast(self.value(x), body[x.0].dtype, dtype),
             InstrKind::Bitcast(x) => lane::bitcast(self.value(x), body[x.0].dtype, dtype),
             InstrKind::CheckedIndex { index, size } => {
-                program.node(Op::Check, Ty::I64, &[self.value(index), frame.dim(size)])
+                program.node(Op::CheckIndex(value.0), Ty::I64, &[self.value(index), frame.dim(size)])
+            }
+            InstrKind::CheckedDivisor(divisor) => {
+                program.node(Op::CheckDivisor(value.0), Ty::of(dtype), &[self.value(divisor)])
             }
             // With serial loops a reduction is at hand. Without, it has one element, as a scan does.
             InstrKind::Reduce(op, x) | InstrKind::Scan(op, x) => scan(frame, op, self.value(x), dtype),

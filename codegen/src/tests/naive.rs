@@ -5,7 +5,7 @@ use tensmith_ir::kernel::{Address, Affine, InstrKind};
 use tensmith_ir::{DType, Dim, ReduceOp, Scalar};
 
 use super::{Case, Memory, size};
-use crate::BadIndex;
+use crate::FailedCheck;
 
 /// A value within one row: one element for the whole row, or one for each point of the serial loops.
 enum Row {
@@ -42,7 +42,7 @@ fn totals(op: ReduceOp, dtype: DType, elements: impl Iterator<Item = Scalar>) ->
     [op.identity(wide)].into_iter().chain(after_each).map(|total| total.cast(dtype)).collect()
 }
 
-pub(super) fn evaluate(case: &Case) -> Result<Memory, BadIndex> {
+pub(super) fn evaluate(case: &Case) -> Result<Memory, FailedCheck> {
     let kernel = &case.kernel;
     let mut memory = case.memory.clone();
     let steps = points(&kernel.serial);
@@ -60,7 +60,7 @@ pub(super) fn evaluate(case: &Case) -> Result<Memory, BadIndex> {
                 as usize
         };
         let mut values: Vec<Row> = Vec::new();
-        for instr in &kernel.body {
+        for (number, instr) in kernel.body.iter().enumerate() {
             let dtype = instr.dtype;
             let element = |step: usize| {
                 let of = |value: tensmith_ir::kernel::Reg| values[value.0].at(step);
@@ -82,9 +82,13 @@ pub(super) fn evaluate(case: &Case) -> Result<Memory, BadIndex> {
                             (index, size) if (-size..size).contains(&index) => {
                                 Scalar::from_int(dtype, index.rem_euclid(size).into())
                             }
-                            (index, size) => return Err(BadIndex { index, size }),
+                            (index, size) => return Err(FailedCheck { instr: number, index, size }),
                         }
                     }
+                    InstrKind::CheckedDivisor(divisor) if of(divisor).bits() == 0 => {
+                        return Err(FailedCheck { instr: number, index: 0, size: 0 });
+                    }
+                    InstrKind::CheckedDivisor(divisor) => of(divisor),
                     InstrKind::Reduce(..) | InstrKind::Scan(..) => unreachable!(),
                 })
             };

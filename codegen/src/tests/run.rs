@@ -5,7 +5,7 @@ use std::ops::Range;
 use tensmith_ir::{DType, Scalar};
 
 use super::{Case, Memory, size};
-use crate::{BadIndex, CompiledKernel, KernelArgs};
+use crate::{CompiledKernel, FailedCheck, KernelArgs};
 
 /// A multiple of the page size of every host.
 const GUARD_BYTES: usize = 1 << 16;
@@ -83,7 +83,7 @@ fn cut(length: usize, split: Split) -> Vec<Range<usize>> {
     ends.windows(2).rev().map(|pair| pair[0].min(length)..pair[1].min(length)).collect()
 }
 
-pub(super) fn run(code: &CompiledKernel, case: &Case, split: Split) -> Result<Memory, BadIndex> {
+pub(super) fn run(code: &CompiledKernel, case: &Case, split: Split) -> Result<Memory, FailedCheck> {
     let sizes: Vec<i64> = case.kernel.size_arguments().into_iter().map(size).collect();
     let memory: Vec<Guarded> = case.memory.iter().map(|elements| Guarded::of(elements, split)).collect();
     let buffers: Vec<*mut u8> = memory.iter().map(|buffer| buffer.first).collect();

@@ -5,7 +5,7 @@ use tensmith_ir::{BinaryOp, DType, Dim, Isa, ReduceOp, Scalar, UnaryOp, dims};
 
 use super::run::{Split, run};
 use super::{Case, affine, check, check_with, naive, same, unknown};
-use crate::{BadIndex, Module, host_isa};
+use crate::{FailedCheck, Module, host_isa};
 
 fn wave(at: usize) -> f64 {
     (at as f64 * 0.7).sin() * 6.0
@@ -91,7 +91,7 @@ pub(super) fn embedding(indices: &[i64], length: i64) -> Case {
 fn a_bad_index_is_reported_and_not_followed() {
     for (index, size) in [(9, 9), (-10, 9), (i64::MIN, 9), (i64::MAX, 9), (0, 0), (-1, 0)] {
         let case = embedding(&if size == 0 { vec![index] } else { vec![8, index, -9] }, size);
-        assert_eq!(naive::evaluate(&case), Err(BadIndex { index, size }));
+        assert_eq!(naive::evaluate(&case), Err(FailedCheck { instr: 1, index, size }));
         check(&case);
     }
     check(&embedding(&[8, 0, -9, -1].repeat(70), 9));

@@ -103,7 +103,6 @@ impl<'g> Expr<'g> {
     }
 
     binary_methods! {
-        pow Op::Binary(BinaryOp::Pow), "Raises floats to a power.",
         atan2 Op::Binary(BinaryOp::Atan2), "The angle of the point `(other, self)`.",
         maximum Op::Binary(BinaryOp::Max), "The greater of each pair, or NaN if either is.",
         minimum Op::Binary(BinaryOp::Min), "The lesser of each pair, or NaN if either is.",
@@ -111,6 +110,17 @@ impl<'g> Expr<'g> {
         ne Op::Compare(CompareOp::Ne), "`self != other`, as `bool`.",
         lt Op::Compare(CompareOp::Lt), "`self < other`, as `bool`.",
         le Op::Compare(CompareOp::Le), "`self <= other`, as `bool`.",
+    }
+
+    /// Raises to a power. A power of integers is exact, and wraps as their product does; with a negative
+    /// exponent it is 0, unless the base is 1 or -1.
+    #[track_caller]
+    pub fn pow(self, other: impl IntoExpr<'g>) -> Expr<'g> {
+        let exponent = other.into_expr(self);
+        if self.dtype().is_integer() && self.dtype() == exponent.dtype() {
+            return self.integer_power(exponent);
+        }
+        self.builder.pointwise(Op::Binary(BinaryOp::Pow), &[self, exponent])
     }
 
     /// `self > other`, as `bool`.

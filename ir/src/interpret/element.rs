@@ -19,7 +19,8 @@ pub fn unary(op: UnaryOp, x: Scalar) -> Scalar {
     Scalar::from_int(x.dtype(), result)
 }
 
-/// `op(a, b)`, rounded once to the dtype of both.
+/// `op(a, b)`, rounded once to the dtype of both. An integer divisor of 0 gives 0, as it does in a kernel;
+/// it is [`evaluate`](super::evaluate) that refuses it.
 pub fn binary(op: BinaryOp, a: Scalar, b: Scalar) -> Scalar {
     let dtype = a.dtype();
     let (Some(left), Some(right)) = (a.as_int(), b.as_int()) else {

@@ -28,6 +28,8 @@ use crate::{Bindings, DimError, Graph, Node, Op, Tensor, TensorError, Type, Type
 pub enum Fault {
     #[error("the index {index} is out of range for an axis of size {size}")]
     IndexOutOfRange { index: i128, size: usize },
+    #[error("an integer is divided by zero")]
+    DivisionByZero,
     #[error("it reaches outside its operand")]
     OutOfBounds,
     #[error("expected {expected}, but found {found}")]

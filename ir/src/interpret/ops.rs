@@ -25,6 +25,9 @@ pub fn evaluate(op: &Op, operands: &[&Tensor], sizes: &Bindings) -> Result<Tenso
         Op::Iota(_) => each(&|position| Scalar::from_bits(DType::I64, position as u64)),
         Op::Size(dim) => Ok(Scalar::from_int(DType::I64, sizes.eval(*dim)?.into()).into()),
         Op::Unary(op) => each(&|i| unary(*op, at(0, i))),
+        Op::Binary(op) if op.refuses_zero(dtype) && operands[1].iter().any(|divisor| divisor.bits() == 0) => {
+            Err(Fault::DivisionByZero)
+        }
         Op::Binary(op) => each(&|i| binary(*op, at(0, i), at(1, i))),
         Op::Compare(op) => each(&|i| compare(*op, at(0, i), at(1, i))),
         Op::Select => each(&|i| at(if at(0, i).bits() != 0 { 1 } else { 2 }, i)),

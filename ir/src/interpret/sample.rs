@@ -24,8 +24,9 @@ pub enum Values {
 
 /// One tensor for each input of `graph`, at the given sizes, as [`run`](super::run) takes them.
 ///
-/// Integers that reach a gather or a scatter are valid as indices. An integer or `bool` input with
-/// `mask` in its name has rows of ones, padded with zeros. An input with a stride of 0 repeats.
+/// Integers that reach a gather or a scatter are valid as indices, and those that divide are not 0. An
+/// integer or `bool` input with `mask` in its name has rows of ones, padded with zeros. An input with a
+/// stride of 0 repeats.
 pub fn sample_inputs(
     graph: &Graph,
     sizes: &Bindings,
@@ -33,11 +34,15 @@ pub fn sample_inputs(
     values: Values,
 ) -> Result<Vec<Tensor>, InterpretError> {
     let mut random = ChaCha8Rng::seed_from_u64(seed);
-    let sample = |(input, range): (&std::sync::Arc<Input>, Option<RangeInclusive<i64>>)| {
-        sample_input(input, range, sizes, values, &mut random)
-            .map_err(|fault| InterpretError::Input { name: input.name.clone(), fault })
-    };
-    graph.signature().zip(index_ranges(graph, sizes)).map(sample).collect()
+    let mut tensors = Vec::new();
+    for ((input, range), divides) in graph.signature().zip(index_ranges(graph, sizes)).zip(divisors(graph)) {
+        let mut tensor = sample_input(input, range, sizes, values, &mut random);
+        if divides {
+            tensor = tensor.and_then(|tensor| without_zeros(&tensor));
+        }
+        tensors.push(tensor.map_err(|fault| InterpretError::Input { name: input.name.clone(), fault })?);
+    }
+    Ok(tensors)
 }
 
 /// A tensor of seeded values.
@@ -156,6 +161,38 @@ fn index_ranges(graph: &Graph, sizes: &Bindings) -> Vec<Option<RangeInclusive<i6
         passed_on.iter().for_each(|&operand| narrow(operand, low, high));
     }
     graph.inputs.iter().map(|input| ranges[input.0].clone()).collect()
+}
+
+/// For each input, whether its elements end up as integer divisors, moved or converted at most.
+fn divisors(graph: &Graph) -> Vec<bool> {
+    let mut divides = vec![false; graph.len()];
+    for (value, node) in graph.nodes().rev() {
+        match node.op {
+            Op::Binary(op) if op.refuses_zero(node.ty.dtype) => divides[node.operands[1].0] = true,
+            Op::View(_) | Op::Cast(_) | Op::Gather { .. } if divides[value.0] => {
+                divides[node.operands[0].0] = true;
+            }
+            Op::Concat { .. } if divides[value.0] => {
+                node.operands.iter().for_each(|piece| divides[piece.0] = true);
+            }
+            _ => {}
+        }
+        for region in node.op.regions() {
+            for (operand, is_divisor) in node.operands.iter().rev().zip(divisors(region).into_iter().rev()) {
+                divides[operand.0] |= is_divisor;
+            }
+        }
+    }
+    graph.inputs.iter().map(|input| divides[input.0]).collect()
+}
+
+/// `tensor` with 1 in the place of each element that is 0 as an integer.
+fn without_zeros(tensor: &Tensor) -> Result<Tensor, Fault> {
+    let element = |position: usize| match tensor.at(position) {
+        drawn if drawn.cast(DType::I64).bits() == 0 => Scalar::from_int(tensor.dtype(), 1),
+        drawn => drawn,
+    };
+    Ok(Tensor::from_fn(tensor.dtype(), tensor.shape(), element)?)
 }
 
 fn literal(graph: &Graph, value: Value) -> Option<i64> {

@@ -3,9 +3,8 @@ use crate::text::parse;
 use crate::{BinaryOp, Builder, DType, Scalar, dims};
 
 #[test]
-fn integer_arithmetic_is_total() {
+fn integer_arithmetic_wraps() {
     let cases = [
-        (BinaryOp::Div, DType::I32, 7, 0, 0),
         (BinaryOp::Div, DType::I8, -128, -1, -128),
         (BinaryOp::Rem, DType::I32, -7, 2, -1),
         (BinaryOp::Mul, DType::U64, u64::MAX.into(), u64::MAX.into(), 1),
@@ -124,6 +123,7 @@ fn a_run_that_breaks_a_limit_is_refused_by_name() {
             "(x: f32[n]) { y = take(x, [0, 3]) return y }",
             "node `y`: the index 3 is out of range for an axis of size 3",
         ),
+        ("(x: f32[n]) { y = 7 % iota(n) return y }", "node `y`: an integer is divided by zero"),
         (
             "(x: f32[n]) where n in 4.. { return x }",
             "input `x`: `n` is 3, outside its limits of 4 to 281474976710656",

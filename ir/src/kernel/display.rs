@@ -43,6 +43,7 @@ impl Kernel {
             InstrKind::CheckedIndex { index, size } => {
                 return format!("checked_index({}, {size})", self.value(*index));
             }
+            InstrKind::CheckedDivisor(_) => "checked_divisor",
             InstrKind::Unary(op, _) => op.name(),
             InstrKind::Binary(op, ..) => op.name(),
             InstrKind::Compare(op, ..) => op.name(),

@@ -62,7 +62,8 @@ pub struct Instr {
     pub kind: InstrKind,
 }
 
-/// How a value is computed. The pointwise kinds mean what the ops of the same names do.
+/// How a value is computed. The pointwise kinds mean what the ops of the same names do, but they never
+/// fail: an integer division or remainder by 0 gives 0.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub enum InstrKind {
@@ -85,6 +86,8 @@ pub enum InstrKind {
         index: Reg,
         size: Dim,
     },
+    /// The integer as it is. If it is 0, the launch fails with an error.
+    CheckedDivisor(Reg),
     /// The combination over all the serial loops: one value for the row.
     Reduce(ReduceOp, Reg),
     /// The combination over the serial loops up to and including this point.
@@ -113,9 +116,15 @@ impl InstrKind {
                 vec![x]
             }
             Self::CheckedIndex { index, .. } => vec![index],
+            Self::CheckedDivisor(divisor) => vec![divisor],
             Self::Binary(_, a, b) | Self::Compare(_, a, b) => vec![a, b],
             Self::Select(condition, a, b) => vec![condition, a, b],
         }
+    }
+
+    /// Whether the instruction can fail the launch.
+    pub fn is_check(&self) -> bool {
+        matches!(self, Self::CheckedIndex { .. } | Self::CheckedDivisor(_))
     }
 
     /// The instruction's linear function of the loops, if it has one.

@@ -17,6 +17,7 @@ pub use matrices::Matrices;
 pub use plan::{ALIGNMENT_BYTES, Arena, Footprint, MemoryPlan, Residents, Slot, padded_bytes};
 pub use work::Work;
 
+use crate::kernel::Reg;
 use crate::{
     AttentionSpec, Constant, ConvSpec, DType, Dim, DimCheck, Input, Kernel, Layer, Numerics, Origins, Real,
     SortOrder, Symbol, Target, Type, UnaryOp,
@@ -146,6 +147,8 @@ pub enum Action {
 pub struct Launch {
     pub kernel: KernelId,
     pub buffers: Vec<BufferId>,
+    /// Each of the kernel's checks, with the user's node that is at fault if it fails.
+    pub checks: Vec<(Reg, Arc<str>)>,
 }
 
 /// A strided tensor in a buffer. An axis of size 1 has stride 0; a stride may be negative.

@@ -69,7 +69,10 @@ fn pointwise() -> Vec<Function> {
     let of = |op: Op, operands| row(op.name(), operands, &[], move |c| c.g.pointwise(op.clone(), c.x));
     let (dtype, format) = ([needs("dtype", Kind::DType)], [needs("format", Kind::Name)]);
     let mut rows: Vec<Function> = UnaryOp::ALL.iter().map(|&op| of(Op::Unary(op), &["x"])).collect();
-    rows.extend(BinaryOp::ALL.iter().map(|&op| of(Op::Binary(op), &["a", "b"])));
+    rows.extend(BinaryOp::ALL.iter().map(|&op| match op {
+        BinaryOp::Pow => row(op.name(), &["a", "b"], &[], |c| c.x[0].pow(c.x[1])),
+        _ => of(Op::Binary(op), &["a", "b"]),
+    }));
     rows.extend(CompareOp::ALL.iter().map(|&op| of(Op::Compare(op), &["a", "b"])));
     rows.extend([
         row("gt", &["a", "b"], &[], |c| c.x[0].gt(c.x[1])),

@@ -80,8 +80,8 @@ fn reshape<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
             (given, _) => given,
         };
         let given: Vec<Expr<'g>> = sizes.iter().enumerate().map(resolved).collect();
-        let rest =
-            n.g.size(x.ty().element_count()) / given.iter().fold(n.g.size(1), |all, size| all * size.abs());
+        let others = given.iter().fold(n.g.size(1), |all, size| all * size.abs());
+        let rest = n.g.size(x.ty().element_count()) / others.maximum(1);
         for (size, given) in sizes.iter_mut().zip(given).filter(|(size, _)| is_late(**size)) {
             *size = n.late_size(given.eq(-1).select(rest, given))?;
         }

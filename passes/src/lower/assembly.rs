@@ -43,7 +43,7 @@ impl Lowering<'_> {
     /// Updates that differ on another axis never meet, so only the scattered axis has to run in order.
     fn scatter(&mut self, value: Value, axis: usize, combine: Option<ReduceOp>) {
         let graph = &self.placed.graph;
-        let (indices, updates) = (graph[value].operands[1], graph[value].operands[2]);
+        let updates = graph[value].operands[2];
         let (ty, result): (_, Storage) = (&graph[updates].ty, self.memory.of(value));
         if ty.shape.contains(&Dim::ZERO) {
             return;
@@ -51,7 +51,7 @@ impl Lowering<'_> {
         let all = View::contiguous(&ty.shape);
         let mut emitter = self.emitter(Draft::new(&ty.shape, &[axis], Loops::Free));
         let update = emitter.read(updates, &all);
-        let (rest, offset) = emitter.indexed(&result, axis, indices, &all);
+        let (rest, offset) = emitter.indexed(value, &result, axis, &all);
         let (mut draft, mut values) = emitter.finish();
         let write = Write {
             access: draft.access(&rest, &all, Some(offset)),

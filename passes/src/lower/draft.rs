@@ -3,6 +3,8 @@
 //! Invariant: every access is a view from the current loops, and `frame` leads from those back to
 //! the domain that the draft was opened with.
 
+use std::sync::Arc;
+
 use indexmap::IndexSet;
 use tensmith_ir::kernel::{InstrKind, Reg};
 use tensmith_ir::schedule::BufferId;
@@ -39,6 +41,9 @@ pub(super) struct Write {
     pub combine: Option<ReduceOp>,
 }
 
+/// The checks in a body, each with the user's node that needs it.
+pub(super) type Checks = Vec<(Reg, Arc<str>)>;
+
 pub(super) struct Draft {
     pub loops: Loops,
     pub frame: View,
@@ -46,6 +51,7 @@ pub(super) struct Draft {
     pub serial: Vec<bool>,
     pub body: Vec<(DType, Drafted)>,
     pub writes: Vec<Write>,
+    pub checks: Checks,
     /// The body as first drafted, to find repeats.
     drafted: IndexSet<(DType, Drafted)>,
 }
@@ -59,12 +65,20 @@ impl Draft {
             serial,
             body: Vec::new(),
             writes: Vec::new(),
+            checks: Vec::new(),
             drafted: IndexSet::new(),
         }
     }
 
     pub fn push(&mut self, dtype: DType, kind: InstrKind) -> Reg {
         self.add(dtype, Drafted::Ready(kind))
+    }
+
+    /// Adds an instruction that can fail the launch, and then names `node`.
+    pub fn check(&mut self, dtype: DType, kind: InstrKind, node: &str) -> Reg {
+        let reg = self.push(dtype, kind);
+        self.checks.push((reg, node.into()));
+        reg
     }
 
     /// The position that `view` gives. Like every view that is passed in, it starts from the first domain.

@@ -5,7 +5,7 @@
 
 use rustc_hash::FxHashMap;
 use tensmith_ir::kernel::{InstrKind, Reg};
-use tensmith_ir::{BinaryOp, DType, Dim, Numerics, Op, Scalar, Value, View};
+use tensmith_ir::{BinaryOp, DType, Dim, Graph, Numerics, Op, Scalar, Value, View};
 
 use super::Lowering;
 use super::draft::Draft;
@@ -50,9 +50,11 @@ impl<'l, 'a> Emitter<'l, 'a> {
         self.draft.load(&self.lowering.memory.of(base), &view, None, placed.graph[base].ty.dtype)
     }
 
-    /// Where the element of `data` lies that `indices`, read through `view`, picks along `axis`: the part
-    /// that the loops give, and the part that the index does.
-    pub fn indexed(&mut self, data: &Storage, axis: usize, indices: Value, view: &View) -> (Storage, Reg) {
+    /// Where the element of `data` lies that the indices of a gather or a scatter, read through `view`, pick
+    /// along `axis`: the part that the loops give, and the part that the index does.
+    pub fn indexed(&mut self, value: Value, data: &Storage, axis: usize, view: &View) -> (Storage, Reg) {
+        let node = &self.lowering.placed.graph[value];
+        let indices = node.operands[1];
         let (layer, ty) = (data.layout.top(), &self.lowering.placed.graph[indices].ty);
         let mut index = self.read(indices, view);
         if ty.dtype == DType::U64 {
@@ -62,8 +64,8 @@ impl<'l, 'a> Emitter<'l, 'a> {
             index = self.draft.push(DType::U64, InstrKind::Binary(BinaryOp::Min, index, largest));
         }
         let index = self.draft.cast(index, DType::I64);
-        let mut offset =
-            self.draft.push(DType::I64, InstrKind::CheckedIndex { index, size: layer.shape[axis] });
+        let check = InstrKind::CheckedIndex { index, size: layer.shape[axis] };
+        let mut offset = self.draft.check(DType::I64, check, node.origins.first());
         let mut strides = layer.strides.clone();
         let stride = std::mem::replace(&mut strides[axis], Dim::ZERO);
         if stride != Dim::ONE {
@@ -88,6 +90,11 @@ impl<'l, 'a> Emitter<'l, 'a> {
         };
         let kind = match node.op {
             Op::Unary(op) => InstrKind::Unary(op, wide(0)),
+            Op::Binary(op) if op.refuses_zero(dtype) && may_hold_zero(graph, node.operands[1]) => {
+                let dividend = wide(0);
+                let check = InstrKind::CheckedDivisor(wide(1));
+                InstrKind::Binary(op, dividend, self.draft.check(dtype, check, node.origins.first()))
+            }
             Op::Binary(op) => InstrKind::Binary(op, wide(0), wide(1)),
             Op::Compare(op) => InstrKind::Compare(op, wide(0), wide(1)),
             Op::Select => InstrKind::Select(wide(0), wide(1), wide(2)),
@@ -107,7 +114,7 @@ impl<'l, 'a> Emitter<'l, 'a> {
             }
             Op::Gather { axis } => {
                 let data = self.lowering.in_memory(node.operands[0], Need::Strided);
-                let (rest, offset) = self.indexed(&data, axis, node.operands[1], view);
+                let (rest, offset) = self.indexed(value, &data, axis, view);
                 return self.draft.load(&rest, view, Some(offset), dtype);
             }
             ref op => {
@@ -121,5 +128,16 @@ impl<'l, 'a> Emitter<'l, 'a> {
         } else {
             result
         }
+    }
+}
+
+/// Whether an integer tensor could have an element that is 0.
+fn may_hold_zero(graph: &Graph, value: Value) -> bool {
+    match &graph[value].op {
+        Op::Scalar(number) => number.bits() == 0,
+        Op::Constant(constant) => constant.tensor().iter().any(|number| number.bits() == 0),
+        Op::Size(size) => !size.at_least(1).is_yes(),
+        Op::View(_) => may_hold_zero(graph, graph[value].operands[0]),
+        _ => true,
     }
 }

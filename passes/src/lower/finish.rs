@@ -5,15 +5,15 @@ use tensmith_ir::kernel::{Address, Affine, Instr, InstrKind, Reg, Store};
 use tensmith_ir::schedule::BufferId;
 use tensmith_ir::{BinaryOp, DType, Dim, Kernel, Layer, Scalar, Target, View};
 
-use super::draft::{Access, Draft, Drafted, Loops};
+use super::draft::{Access, Checks, Draft, Drafted, Loops};
 
 /// A last loop this short, such as one over an image's colours, leaves most lanes of a vector idle.
 const SHORT_LOOP: i64 = 4;
 const LONG_LOOP: i64 = 32;
 
 impl Draft {
-    /// The kernel, and the buffers to launch it with.
-    pub fn into_kernel(mut self, target: &Target) -> (Kernel, Vec<BufferId>) {
+    /// The kernel, the buffers to launch it with, and the node behind each of its checks.
+    pub fn into_kernel(mut self, target: &Target) -> (Kernel, Vec<BufferId>, Checks) {
         self.follow_stores();
         let mut loops = self.merged_loops();
         if let [.., outer, last] = &mut loops[..]
@@ -33,7 +33,7 @@ impl Draft {
 
         let live = self.live();
         let mut renamed: Vec<Reg> = Vec::with_capacity(self.body.len());
-        for ((dtype, drafted), live) in self.body.iter().zip(live) {
+        for ((dtype, drafted), &live) in self.body.iter().zip(&live) {
             renamed.push(match drafted {
                 _ if !live => Reg(usize::MAX),
                 Drafted::Ready(kind) => writer.push(*dtype, rename(kind, &renamed)),
@@ -52,7 +52,10 @@ impl Draft {
         let stores = stores.collect();
         let (buffers, dtypes) = writer.buffers.into_iter().unzip();
         let body = writer.body.into_iter().collect();
-        (Kernel { parallel: extents(false), serial: extents(true), buffers: dtypes, body, stores }, buffers)
+        let kernel =
+            Kernel { parallel: extents(false), serial: extents(true), buffers: dtypes, body, stores };
+        let checks = self.checks.into_iter().filter(|(reg, _)| live[reg.0]);
+        (kernel, buffers, checks.map(|(reg, node)| (renamed[reg.0], node)).collect())
     }
 
     fn live(&self) -> Vec<bool> {
@@ -211,6 +214,7 @@ fn rename(kind: &InstrKind, renamed: &[Reg]) -> InstrKind {
         InstrKind::Cast(x) => InstrKind::Cast(new(x)),
         InstrKind::Bitcast(x) => InstrKind::Bitcast(new(x)),
         InstrKind::CheckedIndex { index, size } => InstrKind::CheckedIndex { index: new(index), size },
+        InstrKind::CheckedDivisor(divisor) => InstrKind::CheckedDivisor(new(divisor)),
         InstrKind::Reduce(op, x) => InstrKind::Reduce(op, new(x)),
         InstrKind::Scan(op, x) => InstrKind::Scan(op, new(x)),
         InstrKind::Const(_) | InstrKind::Index(_) | InstrKind::Load(_) | InstrKind::Tile => kind.clone(),

@@ -143,8 +143,8 @@ impl<'a> Lowering<'a> {
     fn launch(&mut self, draft: Draft) -> Launch {
         let device =
             draft.writes.first().map_or(0, |write| self.memory.buffers[write.access.buffer.0].device.0);
-        let (kernel, buffers) = draft.into_kernel(&self.options.targets[device]);
-        Launch { kernel: KernelId(self.kernels.insert_full(kernel).0), buffers }
+        let (kernel, buffers, checks) = draft.into_kernel(&self.options.targets[device]);
+        Launch { kernel: KernelId(self.kernels.insert_full(kernel).0), buffers, checks }
     }
 
     /// Adds a step that runs where and when `leader` does, and does the work of `values`.

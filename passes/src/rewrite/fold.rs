@@ -58,7 +58,7 @@ fn value<'g>(g: &'g Builder, forms: &Forms<'_>, class: Id, form: &Form) -> Optio
     Some(g.weight("", run(op, &operands)?))
 }
 
-/// A fault, such as an index out of range, is left for the run to report.
+/// A fault, such as an index out of range or a division by zero, is left for the run to report.
 fn run(op: &Op, operands: &[Tensor]) -> Option<Tensor> {
     evaluate(op, &operands.iter().collect::<Vec<_>>(), &Bindings::new()).ok()
 }

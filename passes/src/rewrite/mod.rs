@@ -83,7 +83,7 @@ impl Rewriter<'_> {
         extractor.improve();
 
         let emit = |selection: &Selection<'_>| {
-            selection.graph(&|form| saturate::origins(graph, &log, form).clone()).compacted()
+            selection.graph(&|form| saturate::origins(&forms, &log, form).clone()).compacted()
         };
         let mut best = emit(&extractor.selection);
         if extractor.has_moved && requests.forced.is_empty() {

@@ -29,6 +29,8 @@ pub(super) struct Logged {
     pub rule: Arc<str>,
     pub is_forced: bool,
     pub nodes: Origins,
+    /// The name of each matched op that can fail a run, with the user's nodes for that op alone.
+    pub fallible: Vec<(&'static str, Origins)>,
     /// Each class that was replaced, with its form that matched.
     pub roots: Vec<(Id, Form)>,
     /// The form of each replacement, unless it is a value that was there.
@@ -90,11 +92,22 @@ pub(super) fn saturate(
     saturation.finish()
 }
 
-/// The user's nodes that a form stands for.
-pub(super) fn origins<'a>(graph: &'a Graph, log: &'a [Logged], form: &Form) -> &'a Origins {
+/// The user's nodes that a form stands for. An op that can fail a run keeps its own, for the error to name.
+pub(super) fn origins<'a>(forms: &'a Forms<'_>, log: &'a [Logged], form: &Form) -> &'a Origins {
     match form.source {
-        Source::Given(value) => &graph[value].origins,
-        Source::Application(number) => &log[number].nodes,
+        Source::Given(value) => &forms.graph()[value].origins,
+        Source::Application(number) => {
+            let own = log[number].fallible.iter().find(|(op, _)| *op == forms.op(form).name());
+            own.map_or(&log[number].nodes, |(_, nodes)| nodes)
+        }
+    }
+}
+
+fn can_fail(forms: &Forms<'_>, form: &Form) -> bool {
+    match forms.op(form) {
+        Op::Gather { .. } | Op::Scatter { .. } => true,
+        Op::Binary(op) => op.refuses_zero(forms.ty(form.operands()[0]).dtype),
+        _ => false,
     }
 }
 
@@ -191,7 +204,7 @@ impl<'a> Saturation<'a, '_> {
                                 admitted.push((number, found));
                             }
                             Err(refusal) => {
-                                let node = first_name(origins(forms.graph(), &self.log, form));
+                                let node = first_name(origins(forms, &self.log, form));
                                 self.refusals.entry((number, node)).or_insert(Some(refusal));
                             }
                         }
@@ -217,7 +230,7 @@ impl<'a> Saturation<'a, '_> {
             return false;
         }
         let rule = self.rules[number].rule;
-        let node = first_name(origins(self.forms.graph(), &self.log, &found.roots()[0].1));
+        let node = first_name(origins(self.forms, &self.log, &found.roots()[0].1));
         let patch = self.patches.entry((number, found.signature(self.forms)));
         match &*patch.or_insert_with(|| Rc::new(rule.replacement(self.forms, found))).clone() {
             Ok(patch) => {
@@ -250,10 +263,14 @@ impl<'a> Saturation<'a, '_> {
         // Without a union every form of the patch was there already, so none names this application.
         if is_new {
             let (mut nodes, mut builds_on) = (Origins::default(), Vec::new());
+            let mut fallible = Vec::new();
             for (position, form) in found.forms().iter().enumerate() {
+                if can_fail(self.forms, form) {
+                    fallible.push((self.forms.op(form).name(), origins(self.forms, &self.log, form).clone()));
+                }
                 // A view is often shared with other parts of the model, and named after them.
                 if position == 0 || !matches!(self.forms.op(form), Op::View(_)) {
-                    nodes.merge(origins(self.forms.graph(), &self.log, form));
+                    nodes.merge(origins(self.forms, &self.log, form));
                 }
                 if let Source::Application(earlier) = form.source {
                     builds_on.push(earlier);
@@ -264,6 +281,7 @@ impl<'a> Saturation<'a, '_> {
                 rule,
                 is_forced,
                 nodes,
+                fallible,
                 roots: found.roots().to_vec(),
                 results,
                 builds_on,
@@ -294,7 +312,7 @@ impl<'a> Saturation<'a, '_> {
             if let Some((miss, root)) = &progress.closest {
                 self.trace.near_misses.push(NearMiss {
                     rule: progress.rule.name.clone(),
-                    node: first_name(origins(self.forms.graph(), &self.log, root)),
+                    node: first_name(origins(self.forms, &self.log, root)),
                     matched: miss.matched,
                     reason: miss.describe(self.forms),
                 });

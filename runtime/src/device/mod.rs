@@ -187,9 +187,9 @@ pub enum DeviceError {
         "{device} is out of memory: {needed} bytes are needed, and {free} are free\nhelp: use smaller inputs, or drop other programs"
     )]
     OutOfMemory { device: String, needed: u64, free: u64 },
-    /// `step` is a position in [`Schedule::all_steps`].
-    #[error("index {index} is out of range for an axis of size {size}")]
-    BadIndex { step: usize, index: i64, size: i64 },
+    /// `step` is a position in [`Schedule::all_steps`], and `instr` one in the body of its kernel.
+    #[error("check {instr} of step {step} failed")]
+    FailedCheck { step: usize, instr: usize, index: i64, size: i64 },
     #[error("{device}: out of bounds: {access}")]
     OutOfBounds { device: String, access: String },
     #[error("{device} is not available: {reason}\nhelp: choose another device")]

@@ -1,5 +1,6 @@
 //! Why a program could not be loaded or run.
 
+use tensmith_ir::kernel::InstrKind;
 use tensmith_ir::{DimError, Schedule, TensorError};
 
 use crate::device::DeviceError;
@@ -23,9 +24,13 @@ pub enum RunError {
     #[error(transparent)]
     Dim(#[from] DimError),
     #[error(
-        "node `{node}`: index {index} is out of range for an axis of size {size}\nhelp: check the inputs that the index comes from"
+        "index {index} is out of range for an axis of size {size}, at node `{node}`\nhelp: check the inputs that the index comes from"
     )]
     IndexOutOfRange { node: String, index: i64, size: i64 },
+    #[error(
+        "an integer is divided by zero, at node `{node}`\nhelp: check the inputs that the divisor comes from"
+    )]
+    DivisionByZero { node: String },
     #[error("node `{node}`: {cause}")]
     ControlFlow { node: String, cause: String },
     #[error("the run was cancelled")]
@@ -60,13 +65,18 @@ impl RunError {
     /// The error, with a fault of a step put in the terms of the user's model.
     #[cold]
     pub(super) fn located_in(self, schedule: &Schedule) -> RunError {
-        let RunError::Device(DeviceError::BadIndex { step, index, size }) = self else { return self };
-        let node = schedule
-            .all_steps()
-            .nth(step)
-            .map(|step| step.origins.names().join("` or `"))
-            .unwrap_or_default();
-        RunError::IndexOutOfRange { node, index, size }
+        let RunError::Device(DeviceError::FailedCheck { step, instr, index, size }) = self else {
+            return self;
+        };
+        let Some(launch) = schedule.all_steps().nth(step).and_then(|step| step.action.launch()) else {
+            return self;
+        };
+        let Some((_, node)) = launch.checks.iter().find(|(check, _)| check.0 == instr) else { return self };
+        let node = node.to_string();
+        match schedule.kernels[launch.kernel.0].body[instr].kind {
+            InstrKind::CheckedDivisor(_) => RunError::DivisionByZero { node },
+            _ => RunError::IndexOutOfRange { node, index, size },
+        }
     }
 
     #[cold]

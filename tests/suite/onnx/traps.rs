@@ -172,6 +172,16 @@ fn integer_quotients_truncate_and_remainders_follow_their_mode() {
 }
 
 #[test]
+fn powers_keep_every_digit_of_an_integer() {
+    check(
+        "in x i32[3] 46341 -3 2; in e i64[3] 2 4294967297 4294967296; weight two f32[1] 2; weight half f32[] 0.5
+         in minus f32[] -1; in odd i32[] 16777217
+         a = Pow x two; b = Pow x e; c = Pow a half; d = Pow minus odd
+         out a i32[3] -2147479015 9 4; out b i32[3] -2147479015 -3 0; out c i32[3] 0 3 2; out d f32[] -1",
+    );
+}
+
+#[test]
 fn the_unused_lanes_of_a_vector_join_no_reduction() {
     for length in [1, 5, 17, 35] {
         let log = -f64::from(length).ln();

@@ -48,16 +48,6 @@ impl<'g> Expr<'g> {
         rest.eq(0).select(divisor.lt(0).select(self.scalar_like(-0.0), 0.0), rest)
     }
 
-    /// `self` to the power of `exponent`, for any two dtypes. Integers are exact up to 2⁵³.
-    pub fn power(self, exponent: Expr<'g>) -> Expr<'g> {
-        match (self.dtype().is_float(), exponent.dtype().is_float()) {
-            (true, _) if self.dtype() == exponent.dtype() => self.pow(exponent),
-            (true, _) => self.widely(|x| x.pow(exponent.cast(x.dtype()))),
-            (false, true) => self.cast(DType::F64).pow(exponent.cast(DType::F64)).cast(self.dtype()),
-            (false, false) => self.cast(DType::F64).pow(exponent.cast(DType::F64)).round().cast(self.dtype()),
-        }
-    }
-
     /// `slope · x` below 0, and `x` elsewhere.
     pub fn leaky_relu(self, slope: impl IntoExpr<'g>) -> Expr<'g> {
         self.lt(0).select(self * slope, self)

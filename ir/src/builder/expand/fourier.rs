@@ -9,7 +9,7 @@ impl<'g> Expr<'g> {
     /// `Σₙ x[n] · exp(direction · 2πi · k·n / period)` along the second last axis, for `k` in `0..bins`.
     pub fn fourier_sum(self, period: Dim, bins: Dim, direction: f64) -> Expr<'g> {
         let (g, len, parts) = (self.builder, self.dim(-2), self.dim(-1));
-        let turns = (g.iota(len).unsqueeze(1) * g.iota(bins) % period).cast(DType::F64) / period;
+        let turns = (g.iota(len).unsqueeze(1) * g.iota(bins) % period.maximum(1)).cast(DType::F64) / period;
         let angle = (turns * (direction * std::f64::consts::TAU)).reshape([len, Dim::ONE, bins, Dim::ONE]);
         let (cos, sin) = (angle.cos(), angle.sin());
         let rotations =

@@ -105,7 +105,7 @@ impl<'g> Expr<'g> {
         let rows = crate::contiguous_strides(&shape)
             .into_iter()
             .zip(&shape)
-            .map(|(stride, &size)| found / stride % size);
+            .map(|(stride, &size)| found / stride.maximum(1) % size.maximum(1));
         if shape.is_empty() {
             found.slice(0, 0, 0)
         } else {

@@ -12,6 +12,7 @@ mod heads;
 mod indexing;
 mod norms;
 mod pooling;
+mod powers;
 mod quantized;
 mod random;
 mod resize;

@@ -94,9 +94,9 @@ impl Code for CudaCode {
                 }
             })
         };
-        let checks_indices =
-            |step: &Step| matches!(step, Step::Function(launch) if launch.module.function.checks_indices);
-        queue.begin(series.iter().flatten().any(checks_indices))?;
+        let has_checks =
+            |step: &Step| matches!(step, Step::Function(launch) if launch.module.function.has_checks);
+        queue.begin(series.iter().flatten().any(has_checks))?;
         if series.len() == 1 {
             return launch_each(&mut queue.launcher);
         }
@@ -131,7 +131,7 @@ impl Launch {
         let addresses = self.buffers.iter().map(|buffer| frame.buffers[buffer.0].address);
         let mut values: Vec<u64> =
             addresses.chain(self.sizes.iter().map(|size| frame.sizes[size.0] as u64)).collect();
-        if self.module.function.checks_indices {
+        if self.module.function.has_checks {
             values.extend([launcher.fault_address(), position as u64]);
         }
         let mut arguments: Vec<_> = values.iter_mut().map(|value| std::ptr::from_mut(value).cast()).collect();

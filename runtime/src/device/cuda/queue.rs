@@ -11,8 +11,8 @@ use super::driver::{Gpu, Owned, Raw};
 use super::graphs::Graphs;
 use crate::device::{Contents, DeviceError, DeviceSlice, Direction, Memory, Queue};
 
-/// The `Fault` of the generated code: whether it is set, the step, the index and the size.
-type Fault = [i64; 4];
+/// The `Fault` of the generated code: whether it is set, the step, the check, the index and the size.
+type Fault = [i64; 5];
 
 pub(super) struct CudaQueue {
     pub launcher: Launcher,
@@ -71,12 +71,12 @@ impl CudaQueue {
     }
 
     /// Gets ready for more work. The context is entered.
-    pub fn begin(&mut self, checks_indices: bool) -> Result<(), DeviceError> {
+    pub fn begin(&mut self, has_checks: bool) -> Result<(), DeviceError> {
         let Launcher { gpu, stream, fault, .. } = &mut self.launcher;
-        if checks_indices && fault.is_none() {
+        if has_checks && fault.is_none() {
             *fault = Some(gpu.allocate(size_of::<Fault>() as u64, Contents::Zeros)?);
         }
-        self.may_have_faulted |= checks_indices;
+        self.may_have_faulted |= has_checks;
         if !self.is_captured && self.unfinished.take().is_some_and(|other| other != *stream) {
             // SAFETY: both handles are live.
             gpu.check("ordering streams", unsafe {
@@ -114,7 +114,7 @@ impl CudaQueue {
                 Direction::DeviceToHost,
             )
         }?;
-        let [is_set, step, index, size] = fault;
+        let [is_set, step, instr, index, size] = fault;
         if is_set == 0 {
             return Ok(());
         }
@@ -123,7 +123,7 @@ impl CudaQueue {
             sys::cuMemsetD8Async(address, 0, size_of::<Fault>(), self.launcher.stream.0)
         })?;
         self.wait()?;
-        Err(DeviceError::BadIndex { step: step as usize, index, size })
+        Err(DeviceError::FailedCheck { step: step as usize, instr: instr as usize, index, size })
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use tensmith_codegen::{BadIndex, CompiledKernel, KernelArgs};
+use tensmith_codegen::{CompiledKernel, FailedCheck, KernelArgs};
 use tensmith_ir::kernel::Address;
 use tensmith_ir::schedule::BufferId;
 use tensmith_ir::{DType, Kernel};
@@ -98,7 +98,7 @@ impl KernelCall {
         frame: Frame<'_>,
         arguments: &mut Arguments,
         pool: &Pool,
-    ) -> Result<(), BadIndex> {
+    ) -> Result<(), FailedCheck> {
         let (cols, outer) = self.parallel.split_last().expect("a kernel has a parallel loop");
         let (rows, cols) =
             (outer.iter().fold(1, |rows, &size| frame.count(size).saturating_mul(rows)), frame.count(*cols));
@@ -147,7 +147,7 @@ impl KernelCall {
         frame: Frame<'_>,
         arguments: &mut Arguments,
         library: impl FnOnce(Destination<'_>),
-    ) -> Result<(), BadIndex> {
+    ) -> Result<(), FailedCheck> {
         let bound = self.bind(code, frame, arguments);
         let run = |block: &Block, scratch: &mut [u8]| {
             // SAFETY: the library gives each point of its result once, with a tile that covers the block.
@@ -178,7 +178,7 @@ fn part(total: usize, grain: usize, parts: usize, index: usize) -> Range<usize> 
 struct Bound<'a> {
     code: &'a CompiledKernel,
     arguments: &'a Arguments,
-    fault: OnceLock<BadIndex>,
+    fault: OnceLock<FailedCheck>,
 }
 
 impl Bound<'_> {
@@ -208,7 +208,7 @@ impl Bound<'_> {
         }
     }
 
-    fn result(self) -> Result<(), BadIndex> {
+    fn result(self) -> Result<(), FailedCheck> {
         self.fault.into_inner().map_or(Ok(()), Err)
     }
 }

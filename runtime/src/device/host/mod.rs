@@ -21,7 +21,7 @@ use matmul::MatMulStep;
 use packing::Packer;
 use rustc_hash::FxHashMap;
 use sort::SortCall;
-use tensmith_codegen::{BadIndex, Module};
+use tensmith_codegen::{FailedCheck, Module};
 use tensmith_ir::schedule::{Action, BufferId, Destination, DeviceId, Launch, Step};
 use tensmith_ir::{DType, Isa, Kernel, Real, Schedule, Target};
 
@@ -278,7 +278,12 @@ impl HostCode {
             return Err(self.device.out_of_memory(bytes as u64));
         }
 
-        result.map_err(|BadIndex { index, size }| DeviceError::BadIndex { step, index, size })
+        result.map_err(|FailedCheck { instr, index, size }| DeviceError::FailedCheck {
+            step,
+            instr,
+            index,
+            size,
+        })
     }
 
     /// Calls `library` with the destination that `output` describes.
@@ -292,7 +297,7 @@ impl HostCode {
         frame: Frame<'_>,
         arguments: &mut Arguments,
         library: impl FnOnce(library::Destination<'_>),
-    ) -> Result<(), BadIndex> {
+    ) -> Result<(), FailedCheck> {
         match output {
             Output::Memory(out) => {
                 library(library::Destination::Memory {
