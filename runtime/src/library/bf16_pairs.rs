@@ -1,6 +1,7 @@
 //! Products of floats that are rounded to bf16, which some processors multiply two at a time.
 //!
 //! Weights are rounded as they are packed, and rows of A as a task copies them. Sums stay f32.
+//! The instruction takes subnormal numbers as zero, at full speed, so nothing is lifted.
 
 use std::ops::Range;
 
@@ -11,6 +12,7 @@ use super::gemm::{Gemm, Lhs, Weights};
 use super::operands::Matrix;
 use super::simd::{Machine, Routine, Simd};
 use super::strip::Format;
+use super::subnormals::Lifts;
 use super::weights::{FillPanel, PackedWeights};
 use super::{Library, LibraryError};
 
@@ -82,7 +84,9 @@ impl Library {
             }
         };
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.gemm(&Gemm { k: k.div_ceil(2), a: Lhs::Gathered(&gather), ..*gemm }) }
+        unsafe {
+            self.gemm(&Gemm { k: k.div_ceil(2), a: Lhs::Gathered(&gather), lifts: Lifts::default(), ..*gemm })
+        }
     }
 }
 

@@ -4,6 +4,7 @@ use super::gemm::{Gemm, Lhs, Place, Weights};
 use super::integer::{Shifts, is_byte};
 use super::operands::{BatchAxis, Destination, Matrix};
 use super::strip::Format;
+use super::subnormals::{Lifts, Sample, TINY};
 use super::weights::PackedWeights;
 use super::{BlockFormat, Library};
 
@@ -76,13 +77,39 @@ impl Library {
             Place { a, b, out, first_row: index * m, first_col: 0 }
         };
         let (batches, shifts) = (BatchAxis::count(batch), Shifts::default());
+        let multiply_adds = [m, k, n].into_iter().fold(batches, usize::saturating_mul);
+        let has_tiny = |operand: Matrix, position: usize, [rows, cols]: [usize; 2]| {
+            let matrix = |index: usize| operand.offset(BatchAxis::offsets(batch, index)[position]);
+            let sample = Sample { multiply_adds, matrices: batches, rows, cols };
+            // SAFETY: these are elements that the caller vouches for.
+            unsafe { sample.finds_under(self.machine, TINY, matrix) }
+        };
+        let lifts = Lifts {
+            a: has_tiny(a, 0, [m, k]),
+            b: match b {
+                Rhs::Packed(weights) => weights.is_lifted,
+                Rhs::Strided(b) => has_tiny(b, 1, [k, n]),
+                Rhs::Blocks(..) => false,
+            },
+        };
         let (format, b_dtype, b) = match b {
             Rhs::Blocks(blocks, format) => {
                 let fill = self.expander(blocks, format, k);
                 let b = Weights::Gathered { format: Format::F32, granule: BlockFormat::VALUES, fill: &fill };
                 // SAFETY: these are the same elements that the caller vouches for.
                 return unsafe {
-                    self.gemm(&Gemm { batches, m, k, n, a: Lhs::Strided(a), b, out, place: &place, shifts })
+                    self.gemm(&Gemm {
+                        batches,
+                        m,
+                        k,
+                        n,
+                        a: Lhs::Strided(a),
+                        b,
+                        out,
+                        place: &place,
+                        shifts,
+                        lifts,
+                    })
                 };
             }
             Rhs::Packed(weights) => {
@@ -92,7 +119,7 @@ impl Library {
             Rhs::Strided(matrix) => (None, matrix.dtype, Weights::Strided(matrix)),
         };
         assert_eq!(is_byte(a.dtype), is_byte(b_dtype), "a matmul of {} and {b_dtype}", a.dtype);
-        let gemm = Gemm { batches, m, k, n, a: Lhs::Strided(a), b, out, place: &place, shifts };
+        let gemm = Gemm { batches, m, k, n, a: Lhs::Strided(a), b, out, place: &place, shifts, lifts };
         // SAFETY: these are the same elements that the caller vouches for.
         unsafe {
             match (format, b) {

@@ -4,15 +4,14 @@
 //! microkernel (`strip`). Sizes and strides count elements unless their name says bytes.
 //!
 //! Invariant: the order in which an output's terms are summed does not depend on how the work is
-//! divided, so results do not depend on the thread count. On x86 the library's own arithmetic takes
-//! subnormal f32 values as zero; epilogues run in the caller's floating-point mode.
+//! divided, so results do not depend on the thread count. Subnormal values count, and the
+//! processor's floating-point mode is never changed.
 
 mod attention;
 mod bf16_pairs;
 mod ceilings;
 mod convert;
 mod convolution;
-mod denormals;
 mod gemm;
 mod integer;
 mod isa;
@@ -23,6 +22,7 @@ mod product;
 mod quantized;
 mod simd;
 mod strip;
+mod subnormals;
 #[cfg(test)]
 mod tests;
 mod weights;

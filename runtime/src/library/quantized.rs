@@ -16,6 +16,7 @@ use super::operands::Matrix;
 use super::product::Product;
 use super::simd::{Routine, Simd};
 use super::strip::{Format, Panels, STRIP_ROWS};
+use super::subnormals::{count, is_under, power_of_two};
 use super::weights::PackedWeights;
 use super::{Library, LibraryError};
 
@@ -25,6 +26,10 @@ pub(super) const BLOCK: usize = BlockFormat::VALUES;
 pub(super) const PREPARED_WORDS: usize = BLOCK + 1;
 /// Up to so many rows, expanding the weights again for each strip costs less than writing them out.
 const FEW_ROWS: usize = 2 * STRIP_ROWS;
+/// [`Prepare`] divides A by up to 2²⁴, and so would round a smaller element.
+const LEAST_PREPARED: f32 = power_of_two(-100);
+/// [`FewRows`] adds an offset to each weight and takes it out again, which a larger element could overflow.
+const GREATEST_PREPARED: f32 = power_of_two(100);
 
 impl Library {
     /// Packs quantized weights `[k, n]` for [`Rhs::Packed`](super::Rhs::Packed), in parallel.
@@ -116,9 +121,17 @@ impl Library {
             // SAFETY: `gemm` asks for whole blocks that exist, and has room for them.
             unsafe { machine.run(&Expand { format, from, depth, to: to.cast() }) }
         };
-        let gemm = match gemm.m {
-            ..=FEW_ROWS => Gemm { k: k / BLOCK, a: Lhs::Gathered(&prepare), ..gemm },
-            _ => Gemm { b: Weights::Gathered { format: Format::F32, granule: BLOCK, fill: &fill }, ..gemm },
+        let is_extreme = |value: f32| is_under(value, LEAST_PREPARED) | (value.abs() >= GREATEST_PREPARED);
+        let can_prepare = |row: usize| {
+            let row = a.offset((gemm.place)(row / gemm.m).a).at(row % gemm.m, 0);
+            // SAFETY: the row is one of A's.
+            unsafe { count(machine, row, k, is_extreme) == 0 }
+        };
+        let gemm = if gemm.m <= FEW_ROWS && (0..gemm.batches * gemm.m).all(can_prepare) {
+            debug_assert!(!gemm.lifts.any(), "a tiny element is extreme");
+            Gemm { k: k / BLOCK, a: Lhs::Gathered(&prepare), ..gemm }
+        } else {
+            Gemm { b: Weights::Gathered { format: Format::F32, granule: BLOCK, fill: &fill }, ..gemm }
         };
         // SAFETY: the caller's promise is passed on.
         unsafe { self.gemm(&gemm) }

@@ -4,15 +4,17 @@
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use tensmith_ir::{DType, Numerics};
 
 use super::convert::Convert;
 use super::integer::{self, is_byte};
 use super::narrow::Remainders;
-use super::operands::{BatchAxis, Matrix, Shared};
+use super::operands::{BatchAxis, Matrix, Shared, piece};
 use super::simd::Machine;
 use super::strip::{Format, Panels};
+use super::subnormals::{Floats, are_worth_lifting, count, is_tiny, lifted};
 use super::{Library, LibraryError};
 use crate::pool::Pages;
 
@@ -28,6 +30,8 @@ pub struct PackedWeights {
     pub(super) n: usize,
     /// What [`Format::NarrowQuads`] leaves over.
     pub(super) remainders: Option<Remainders>,
+    /// Whether the weights are [lifted](super::subnormals). They are then stored as `dtype`.
+    pub(super) is_lifted: bool,
 }
 
 /// `fill(matrix, depth, cols, to)` writes the steps `depth` of the panel that holds `cols`, from `to` on.
@@ -87,10 +91,51 @@ impl Library {
     ) -> Result<PackedWeights, LibraryError> {
         let format = Format::of(dtype)?;
         if self.machine.rounds_to_bf16(numerics, shape[1]) {
-            self.pack_bf16_pairs(dtype, shape, &filler(Format::F32))
-        } else {
-            self.pack_with(format, dtype, shape, &filler(format))
+            return self.pack_bf16_pairs(dtype, shape, &filler(Format::F32));
         }
+        let fill = filler(format);
+        let tiny = AtomicUsize::new(0);
+        let mut weights = self.pack_with(format, dtype, shape, &|matrix, steps, cols, to| {
+            let len = steps.len() * self.machine.panel_cols();
+            fill(matrix, steps, cols, to);
+            // SAFETY: these steps were just written.
+            let found = unsafe { count(self.machine, Matrix::row_major(to, dtype, len), len, is_tiny) };
+            if found > 0 {
+                tiny.fetch_add(found, Ordering::Relaxed);
+            }
+        })?;
+        if are_worth_lifting(tiny.into_inner(), shape.iter().product()) {
+            self.lift(&mut weights);
+        }
+        Ok(weights)
+    }
+
+    /// Lifts weights of f32 or bf16, unless one would overflow.
+    fn lift(&self, weights: &mut PackedWeights) {
+        let PackedWeights { machine, dtype, .. } = *weights;
+        let len = weights.pages.len() / dtype.size_bytes();
+        let all = Matrix::row_major(weights.pages.as_ptr(), dtype, len);
+        // SAFETY: the pages hold so many elements.
+        if unsafe { count(machine, all, len, |weight| weight.is_finite() & lifted(weight).is_infinite()) } > 0
+        {
+            return;
+        }
+        let first = Shared(weights.pages.as_mut_ptr());
+        let tasks = self.threads_for(len);
+        self.pool.for_each(tasks, 0, |task, _| {
+            let own = piece(len, tasks, task);
+            let start = first.at(own.start * dtype.size_bytes());
+            // SAFETY: these elements of the pages are the task's own.
+            unsafe {
+                if dtype == DType::F32 {
+                    return Floats::line(start.cast(), own.len()).map(machine, lifted);
+                }
+                for bits in std::slice::from_raw_parts_mut(start.cast::<u16>(), own.len()) {
+                    *bits = (lifted(f32::from_bits(u32::from(*bits) << 16)).to_bits() >> 16) as u16;
+                }
+            }
+        });
+        weights.is_lifted = true;
     }
 
     /// Packs weights of shape `[matrices, k, n]`.
@@ -122,7 +167,17 @@ impl Library {
                 }
             }
         });
-        Ok(PackedWeights { pages, machine: self.machine, format, dtype, matrices, k, n, remainders: None })
+        Ok(PackedWeights {
+            pages,
+            machine: self.machine,
+            format,
+            dtype,
+            matrices,
+            k,
+            n,
+            remainders: None,
+            is_lifted: false,
+        })
     }
 }
 
@@ -130,6 +185,13 @@ impl PackedWeights {
     /// The memory that the packed form takes.
     pub fn size_bytes(&self) -> usize {
         self.pages.len()
+    }
+
+    /// All the elements, of weights in [`Format::F32`].
+    pub(super) fn floats(&self) -> &[f32] {
+        assert_eq!(self.format, Format::F32);
+        // SAFETY: pages are aligned and initialised, and nothing writes to them after packing.
+        unsafe { std::slice::from_raw_parts(self.pages.as_ptr().cast(), self.pages.len() / size_of::<f32>()) }
     }
 
     /// Some panels of one matrix, from the depth `step` on.

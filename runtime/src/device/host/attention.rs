@@ -1,9 +1,7 @@
-//! Hands an attention step to the library, and rounds its `f32` result if the output is narrower.
+//! Hands an attention step to the library.
 
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
 use tensmith_ir::schedule::{AttentionCall, Operand};
-use tensmith_ir::{AttentionSpec, DType, Schedule, View};
+use tensmith_ir::{AttentionSpec, Schedule};
 
 use super::matrix;
 use crate::device::frame::Strided;
@@ -16,8 +14,6 @@ pub(super) struct AttentionStep {
     v: Strided,
     mask: Option<Strided>,
     out: Strided,
-    /// For an output of half floats, the row-major layout in which the library writes.
-    widened: Option<Strided>,
     spec: AttentionSpec,
 }
 
@@ -25,24 +21,14 @@ impl AttentionStep {
     pub fn new(call: &AttentionCall, schedule: &Schedule, sizes: &mut Sizes) -> AttentionStep {
         let mut strided = |operand: &Operand| Strided::new(operand, schedule, sizes);
         let [q, k, v, out] = [&call.q, &call.k, &call.v, &call.out].map(&mut strided);
-        let dense =
-            Operand { buffer: out.buffer, layout: View::contiguous(&call.out.layout.shape).top().clone() };
-        let widened = out.dtype.is_half().then(|| strided(&dense));
-        AttentionStep { q, k, v, mask: call.mask.as_ref().map(strided), out, widened, spec: call.spec }
+        AttentionStep { q, k, v, mask: call.mask.as_ref().map(strided), out, spec: call.spec }
     }
 
     /// # Safety
     /// As for [`crate::device::Code::launch`].
-    pub unsafe fn run(
-        &self,
-        library: &Library,
-        frame: Frame<'_>,
-        batch: &mut Vec<BatchAxis<5>>,
-        sums: &mut Vec<f32>,
-    ) {
-        let AttentionStep { q, k, v, mask, spec, .. } = self;
-        let (written, count) = (self.widened.as_ref().unwrap_or(&self.out), self.out.count(frame));
-        if count == 0 {
+    pub unsafe fn run(&self, library: &Library, frame: Frame<'_>, batch: &mut Vec<BatchAxis<5>>) {
+        let AttentionStep { q, k, v, mask, out, spec } = self;
+        if out.count(frame) == 0 {
             return;
         }
         batch.clear();
@@ -51,7 +37,7 @@ impl AttentionStep {
                 |operand: Option<&Strided>| operand.map_or(0, |operand| frame.stride(operand.strides[axis]));
             BatchAxis {
                 size: frame.count(q.shape[axis]),
-                strides: [Some(q), Some(k), Some(v), mask.as_ref(), Some(written)].map(stride),
+                strides: [Some(q), Some(k), Some(v), mask.as_ref(), Some(out)].map(stride),
             }
         }));
         let heads_of = |operand: &Strided| {
@@ -60,14 +46,9 @@ impl AttentionStep {
             first.col_stride = if operand.last_sizes(frame) == [1] { 1 } else { first.col_stride };
             Heads { first, head_stride }
         };
-        let mut out = heads_of(written);
-        if self.widened.is_some() {
-            sums.resize(count, 0.0);
-            (out.first.data, out.first.dtype) = (sums.as_mut_ptr().cast(), DType::F32);
-        }
         let ([heads, lq, d], [kv_heads, lk, _]) = (q.last_sizes(frame), v.last_sizes(frame));
         // A row of `v` may be blocks, whose size counts bytes.
-        let [dv] = written.last_sizes(frame);
+        let [dv] = out.last_sizes(frame);
         let (q, k, v, mask) = (heads_of(q), heads_of(k), heads_of(v), mask.as_ref().map(heads_of));
         let visibility = if spec.causal { Visibility::Causal } else { Visibility::Full };
         let nan_rows = if spec.zero_nan_rows { NanRows::ZeroWeights } else { NanRows::Propagate };
@@ -85,30 +66,12 @@ impl AttentionStep {
             v,
             mask,
             masking: if spec.mask_fills { Masking::Fill } else { Masking::Add },
-            out,
+            out: heads_of(out),
             scale,
             visibility,
             nan_rows,
         };
-        // SAFETY: these are the step's operands, and `sums` has room for the whole result.
+        // SAFETY: these are the step's operands, which the caller vouches for.
         unsafe { library.attention(&call) };
-
-        if self.widened.is_some() {
-            let (first, outer) =
-                (self.out.start(frame).host_pointer().cast::<u16>(), self.out.shape.len() - 1);
-            for (position, row) in sums.chunks_exact(dv).enumerate() {
-                // SAFETY: a row of the output is contiguous and aligned, and only this step has it.
-                let bits = unsafe {
-                    std::slice::from_raw_parts_mut(
-                        first.offset(self.out.offset_of(position, outer, frame)),
-                        dv,
-                    )
-                };
-                match self.out.dtype {
-                    DType::F16 => bytemuck::cast_slice_mut::<_, f16>(bits).convert_from_f32_slice(row),
-                    _ => bytemuck::cast_slice_mut::<_, bf16>(bits).convert_from_f32_slice(row),
-                }
-            }
-        }
     }
 }

@@ -245,8 +245,7 @@ impl HostCode {
         frame: Frame<'_>,
         queue: &mut HostQueue,
     ) -> Result<(), DeviceError> {
-        let (library, HostQueue { arguments, matmul_axes, attention_axes, widened }) =
-            (&self.device.library, queue);
+        let (library, HostQueue { arguments, matmul_axes, attention_axes }) = (&self.device.library, queue);
         // SAFETY: each call touches only the step's buffers, within the sizes that the schedule gives them.
         let result = unsafe {
             match self.calls[step].as_ref().expect("a device is given only its own steps") {
@@ -265,7 +264,7 @@ impl HostCode {
                     self.deliver(output, strides, frame, arguments, |out| call.run(library, frame, out))
                 }
                 Call::Attention(call) => {
-                    call.run(library, frame, attention_axes, widened);
+                    call.run(library, frame, attention_axes);
                     Ok(())
                 }
                 Call::Sort(call) => {
@@ -368,8 +367,6 @@ pub(super) struct HostQueue {
     arguments: Arguments,
     matmul_axes: Vec<BatchAxis<3>>,
     attention_axes: Vec<BatchAxis<5>>,
-    /// The result of attention on half floats, before it is rounded.
-    widened: Vec<f32>,
 }
 
 impl Queue for HostQueue {
@@ -378,10 +375,6 @@ impl Queue for HostQueue {
         // SAFETY: the caller vouches for both, and they have one size.
         unsafe { to.host_pointer().copy_from_nonoverlapping(from.host_pointer(), from.bytes as usize) };
         Ok(())
-    }
-
-    fn held_bytes(&self) -> u64 {
-        (self.widened.capacity() * size_of::<f32>()) as u64
     }
 }
 

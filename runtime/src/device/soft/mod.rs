@@ -171,8 +171,4 @@ impl Queue for SoftQueue {
         // SAFETY: the device's sides were just found in the arena, and the caller vouches for the host's.
         unsafe { self.host.copy(from, to, direction) }
     }
-
-    fn held_bytes(&self) -> u64 {
-        self.host.held_bytes()
-    }
 }

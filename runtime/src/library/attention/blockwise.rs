@@ -13,16 +13,18 @@ use std::ops::Range;
 use tensmith_ir::DType;
 
 use super::masks::{self, Fill, SumOfSquares};
-use super::rows::widen;
-use super::softmax::{GROUP_PANELS, Lines, Normalize, Softmax};
+use super::precise::PreciseRow;
+use super::rows::{store, widen};
+use super::softmax::{ClearIdleLanes, GROUP_PANELS, Lines, Normalize, Softmax};
+use super::tiny::Tiny;
 use super::{Attention, Head, LOWEST, Masking};
 use crate::library::Library;
 use crate::library::convert::Convert;
-use crate::library::denormals::Flush;
 use crate::library::operands::{Buffers, Matrix, padded_stride, piece};
 use crate::library::product::Product;
 use crate::library::simd::Machine;
 use crate::library::strip::{Format, Panels, Start};
+use crate::library::subnormals::Floats;
 
 /// The most scores in a block, so that they stay in the first-level cache.
 const BLOCK_SCORES: usize = 4096;
@@ -53,12 +55,14 @@ pub(super) unsafe fn run(library: &Library, call: &Attention<'_>) {
         call.dv * v_stride,
         keys * width,
         if keeps_mask { queries * call.lk } else { keys * width },
+        PreciseRow::scratch_words(call).max(width * call.dv),
     ]);
+    // SAFETY: the caller vouches for the operands.
+    let tiny = unsafe { Tiny::of(machine, call) };
     let count = heads * parts;
     let batches = if threads == 1 { 1 } else { count };
     library.pool.run(batches, buffers.bytes(), &|mine, scratch| {
-        let _flush = Flush::begin();
-        let ([q, out, max, sum, k, v, scores, mask], _) = buffers.cut(scratch);
+        let ([q, out, max, sum, k, v, scores, mask, spare], _) = buffers.cut(scratch);
         let mut kept = None;
         for index in mine.flat_map(|batch| piece(count, batches, batch)) {
             let groups = piece(groups, parts, index % parts);
@@ -86,6 +90,8 @@ pub(super) unsafe fn run(library: &Library, call: &Attention<'_>) {
                 scores,
                 mask,
                 mask_copy,
+                spare,
+                tiny,
             };
             // SAFETY: the buffers have the sizes that the task describes, and its queries are its own.
             unsafe { task.run(key_blocks, &call.head((index + 1).min(count - 1) / parts)) };
@@ -118,7 +124,7 @@ struct Task<'a> {
     out: *mut f32,
     /// Each query's largest score so far.
     max: *mut f32,
-    /// Each query's sum of `exp(score - max)` so far.
+    /// Each query's sum of weights so far, which are relative to `max`.
     sum: *mut f32,
     /// `[keys][d]`.
     k: *mut f32,
@@ -129,6 +135,9 @@ struct Task<'a> {
     scores: *mut f32,
     mask: *mut f32,
     mask_copy: MaskCopy,
+    /// Room for `[width][dv]`, or for a [`PreciseRow`].
+    spare: *mut f32,
+    tiny: Tiny,
 }
 
 impl Task<'_> {
@@ -139,10 +148,19 @@ impl Task<'_> {
         // SAFETY: every size here is one that the fields describe.
         unsafe {
             for (first, queries) in self.groups() {
+                self.clear_idle_lanes(self.q.add(first * d), d, &queries);
+                self.clear_idle_lanes(self.out.add(first * dv), dv, &queries);
+                self.clear_idle_lanes(self.scores, lk.div_ceil(key_blocks.max(1)), &queries);
+                if self.call.keys_seen(queries.end - 1) == 0 {
+                    // No block will start these sums.
+                    self.out.add(first * dv).write_bytes(0, dv * self.width);
+                }
                 let from = self.head.q.at(queries.start, 0).transposed();
                 self.convert(from, [d, queries.len()], self.q.add(first * d), self.width);
             }
-            std::slice::from_raw_parts_mut(self.q, padded * d).iter_mut().for_each(|q| *q *= scale);
+            let q = Floats::line(self.q, padded * d);
+            self.tiny.prepare_queries_or_keys(self.machine, q);
+            q.map(self.machine, |q| q * scale);
             std::slice::from_raw_parts_mut(self.max, padded).fill(LOWEST);
             self.sum.write_bytes(0, padded);
             for keys in (0..key_blocks).map(|block| piece(lk, key_blocks, block)) {
@@ -156,6 +174,9 @@ impl Task<'_> {
                 }
                 self.convert(values.transposed(), [dv, count], self.v, self.v_stride);
                 widen(self.machine, self.head.k.at(keys.start, 0), [count, d], self.k);
+                self.tiny.prepare_queries_or_keys(self.machine, Floats::line(self.k, count * d));
+                let values = Floats { first: self.v, rows: dv, cols: count, stride: self.v_stride };
+                self.tiny.prepare_values(self.machine, values);
                 let (head, key) = if keys.end < lk { (&self.head, keys.end) } else { (next, 0) };
                 let last_cols = |cols: usize| if keys.end < lk { 0 } else { cols };
                 let mut wanted = Lines::of(head.k.at(key, 0), d)
@@ -191,6 +212,13 @@ impl Task<'_> {
         unsafe { self.machine.run(&Convert { from, rows, cols, to, to_stride: to_stride as isize }) }
     }
 
+    unsafe fn clear_idle_lanes(&self, first: *mut f32, rows: usize, queries: &Range<usize>) {
+        if queries.len() < self.width {
+            // SAFETY: the caller names rows of a group in a buffer.
+            unsafe { self.machine.run(&ClearIdleLanes { first, rows, queries: queries.len() }) }
+        }
+    }
+
     /// Sets to `-inf` the elements of a block `[keys][width]` whose key the query does not see.
     unsafe fn hide(&self, block: *mut f32, queries: &Range<usize>, keys: &Range<usize>) {
         for key in self.call.keys_seen(queries.start).max(keys.start)..keys.end {
@@ -213,6 +241,7 @@ impl Task<'_> {
                 _ => self.mask.add(first * self.call.lk + keys.start * self.width),
             };
             if self.mask_copy != MaskCopy::Kept {
+                self.clear_idle_lanes(to, keys.len(), queries);
                 self.convert(from, [keys.len(), queries.len()], to, self.width);
                 self.hide(to, queries, keys);
             }
@@ -276,27 +305,43 @@ impl Task<'_> {
 
     /// Divides by the sums, and writes the result the right way round.
     unsafe fn finish(&self) {
-        let (dv, width) = (self.call.dv, self.width);
-        let row = |query: usize| self.head.out.at(query, 0).data.cast_mut().cast::<f32>();
-        let mut first_nan_row = None;
+        let Task { call, machine, ref head, width, spare, .. } = *self;
         for (first, queries) in self.groups() {
-            // SAFETY: every size here is one that the fields describe. `v` is no longer needed.
+            // SAFETY: every size here is one that the fields describe. `max` is no longer needed.
             unsafe {
-                let (out, sums) = (self.out.add(first * dv), self.sum.add(first));
-                self.machine.run(&Normalize { out, rows: dv, sums });
-                let from = Matrix::row_major(out.cast(), tensmith_ir::DType::F32, width).transposed();
-                let (to, to_stride) = (row(queries.start), self.head.out.row_stride);
-                self.machine.run(&Convert { from, rows: queries.len(), cols: dv, to, to_stride });
-                for (lane, query) in queries.enumerate() {
-                    match first_nan_row {
-                        _ if *sums.add(lane) > 0.0 => {}
-                        Some(done) => row(query).copy_from_nonoverlapping(row(done), dv),
-                        None => {
-                            self.call.nan_row(self.machine, &self.head, row(query), self.v);
-                            first_nan_row = Some(query);
-                        }
+                let out = self.out.add(first * call.dv);
+                let sums = std::slice::from_raw_parts(self.sum.add(first), width);
+                let factors = std::slice::from_raw_parts_mut(self.max.add(first), width);
+                for (factor, &sum) in factors.iter_mut().zip(sums) {
+                    *factor = call.normalizing_factor(sum);
+                }
+                machine.run(&Normalize { out, rows: call.dv, factors: factors.as_mut_ptr() });
+                self.tiny.finish(machine, Floats::line(out, call.dv * width));
+                self.write(out, &queries);
+                for ((query, probe), &sum) in queries.zip(factors).zip(sums) {
+                    if probe.is_nan() && call.is_in_doubt(sum) {
+                        machine.run(&PreciseRow { call, machine, head, query, scratch: spare });
                     }
                 }
+            }
+        }
+    }
+
+    /// Writes a group's result `[dv][width]` to the output.
+    unsafe fn write(&self, result: *const f32, queries: &Range<usize>) {
+        let dv = self.call.dv;
+        let from = Matrix::row_major(result.cast(), DType::F32, self.width).transposed();
+        let out = self.head.out.at(queries.start, 0);
+        // SAFETY: these rows of the output are the task's own, and `spare` has room for them.
+        unsafe {
+            if out.dtype == DType::F32 {
+                let to = out.data.cast_mut().cast();
+                let rows = queries.len();
+                return self.machine.run(&Convert { from, rows, cols: dv, to, to_stride: out.row_stride });
+            }
+            self.convert(from, [queries.len(), dv], self.spare, dv);
+            for row in 0..queries.len() {
+                store(std::slice::from_raw_parts(self.spare.add(row * dv), dv), out.at(row, 0));
             }
         }
     }

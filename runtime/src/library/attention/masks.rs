@@ -10,7 +10,7 @@ use crate::library::simd::{Routine, Simd};
 /// A mask above this is not taken to hide its key.
 const HIDING: f32 = -1000.0;
 /// A score this far under the greatest has a weight of exactly 0.
-const NO_WEIGHT: f64 = 100.0;
+const NO_WEIGHT: f64 = 110.0;
 /// More than all the roundings of a score together, as a share of its terms.
 const SLACK: f64 = 1.0 / 64.0;
 
@@ -65,7 +65,9 @@ impl Routine for SumOfSquares {
         unsafe {
             let (mut sums, mut rest) = (S::splat(0.0), 0.0);
             for row in 0..rows {
-                let (row, mut own) = (self.first.add(row * self.stride), S::splat(0.0));
+                let row = self.first.add(row * self.stride);
+                // From zero, the sum of small squares would be subnormal.
+                let mut own = S::splat(f32::MIN_POSITIVE);
                 for vector in 0..cols / S::LANES {
                     let values = S::load(row.add(vector * S::LANES));
                     own = S::mul_add(values, values, own);

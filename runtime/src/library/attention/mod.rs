@@ -1,17 +1,18 @@
 //! Attention, `softmax(masked(scale * q * k')) * v`, without ever holding the matrix of scores.
+//!
+//! Invariant: a row that a kernel leaves with a NaN or an infinity is done again, as it is defined.
 
 mod blockwise;
 mod exp;
 mod masks;
 mod one_query;
+mod precise;
 mod rows;
 mod softmax;
-
-use tensmith_ir::DType;
+mod tiny;
 
 use super::Library;
 use super::operands::{BatchAxis, Matrix};
-use super::simd::Machine;
 
 /// One attention call. Query head `h` uses key and value head `h / (heads / kv_heads)`.
 #[derive(Clone, Copy)]
@@ -40,7 +41,7 @@ pub struct Attention<'a> {
     pub mask: Option<Heads>,
     /// What the mask does to the scaled scores.
     pub masking: Masking,
-    /// `[lq, dv]` a head, which the call writes: f32, with a column stride of 1.
+    /// `[lq, dv]` a head, which the call writes: f32, f16 or bf16, with a column stride of 1.
     pub out: Heads,
     /// The factor on each score.
     pub scale: f32,
@@ -80,7 +81,7 @@ impl Masking {
 pub enum Visibility {
     /// All of them.
     Full,
-    /// Query `i` sees the keys `j <= i + lk - lq`. Whole blocks of hidden keys and values are not read.
+    /// Query `i` sees the keys `j <= i + lk - lq`. The others, and their values, do not reach it.
     Causal,
 }
 
@@ -89,7 +90,7 @@ pub enum Visibility {
 pub enum NanRows {
     /// NaN.
     Propagate,
-    /// The values, weighted by zeros.
+    /// The values that it sees, weighted by zeros.
     ZeroWeights,
 }
 
@@ -108,10 +109,7 @@ impl Library {
         }
         assert!(call.heads.is_multiple_of(call.kv_heads), "{} heads in {} groups", call.heads, call.kv_heads);
         let out = call.out.first;
-        assert!(
-            out.dtype == DType::F32 && (out.col_stride == 1 || call.dv == 1),
-            "attention's output is {out:?}"
-        );
+        assert!(out.col_stride == 1 || call.dv == 1, "attention's output is {out:?}");
         // The blockwise kernel has a query in each lane, so a few would leave most lanes idle.
         let few_queries = call.lq <= self.machine.lanes() / 2;
         // SAFETY: the caller's promise is passed on.
@@ -166,26 +164,19 @@ impl Attention<'_> {
         }
     }
 
-    /// Writes to `row` what a query gets if its softmax is NaN.
-    ///
-    /// # Safety
-    /// `row` and `spare` each have room for `dv` elements.
-    unsafe fn nan_row(&self, machine: Machine, head: &Head, row: *mut f32, spare: *mut f32) {
-        // SAFETY: the caller's promise.
-        let row = unsafe { std::slice::from_raw_parts_mut(row, self.dv) };
-        if self.nan_rows == NanRows::Propagate && self.lk > 0 {
-            return row.fill(f32::NAN);
-        }
-        row.fill(0.0);
-        // Zero times a value that is not finite is still NaN.
-        for key in 0..self.lk {
-            // SAFETY: the caller's promise, and `v` has `lk` rows.
-            let values = unsafe {
-                rows::widen(machine, head.v.at(key, 0), [1, self.dv], spare);
-                std::slice::from_raw_parts(spare, self.dv)
-            };
-            row.iter_mut().zip(values).for_each(|(sum, value)| *sum += 0.0 * value);
-        }
+    /// The factor on the weighted values of a query whose softmax is NaN.
+    fn weightless_factor(&self) -> f32 {
+        if self.nan_rows == NanRows::Propagate && self.lk > 0 { f32::NAN } else { 0.0 }
+    }
+
+    /// The factor that turns a query's weighted values into its result, given the sum of its weights.
+    fn normalizing_factor(&self, sum: f32) -> f32 {
+        if sum == 0.0 { self.weightless_factor() } else { sum.recip() }
+    }
+
+    /// Whether a query whose result is not finite has to be done again. One with no weights may be NaN by right.
+    fn is_in_doubt(&self, sum: f32) -> bool {
+        sum != 0.0 || !self.weightless_factor().is_nan()
     }
 }
 

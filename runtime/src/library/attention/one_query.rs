@@ -7,14 +7,18 @@
 
 use std::ops::Range;
 
-use super::exp::exp;
-use super::rows::{Row, with_row};
+use tensmith_ir::DType;
+
+use super::exp::weight;
+use super::precise::PreciseRow;
+use super::rows::{Row, store, widen, with_row};
+use super::tiny::Tiny;
 use super::{Attention, Head, LOWEST};
 use crate::library::Library;
 use crate::library::convert::Convert;
-use crate::library::denormals::Flush;
 use crate::library::operands::{Buffers, Matrix, piece};
 use crate::library::simd::{Machine, Routine, Simd, with_element};
+use crate::library::subnormals::Floats;
 
 /// The keys in a block: a whole number of any vector.
 const KEYS: usize = 64;
@@ -23,12 +27,18 @@ const HEADS: usize = 4;
 
 pub(super) unsafe fn run(library: &Library, call: &Attention<'_>) {
     let (count, sharing) = (call.all_heads() * call.lq, call.heads / call.kv_heads);
-    let buffers = Buffers([HEADS * call.d, HEADS * KEYS, call.dv]);
+    let buffers = Buffers([
+        HEADS * call.d,
+        HEADS * KEYS,
+        HEADS * call.dv,
+        PreciseRow::scratch_words(call).max(KEYS * (call.d + call.dv)),
+    ]);
+    // SAFETY: the caller vouches for the operands.
+    let tiny = unsafe { Tiny::of(library.machine, call) };
     // Each key is loaded for few multiply-adds, which makes those four times as slow.
     let threads = library.threads_for(call.multiply_adds().saturating_mul(4));
     let tasks = (threads * (count / threads / (2 * HEADS)).clamp(1, threads.min(4))).min(count);
     library.pool.for_each(tasks, buffers.bytes(), |task, scratch| {
-        let _flush = Flush::begin();
         let (buffers, mut rest) = (buffers.cut(scratch).0, piece(count, tasks, task));
         while !rest.is_empty() {
             let (member, query) = (rest.start % sharing, rest.start / sharing % call.lq);
@@ -38,10 +48,17 @@ pub(super) unsafe fn run(library: &Library, call: &Attention<'_>) {
             // SAFETY: these heads share their keys, and their rows of `out` are the task's own.
             unsafe {
                 match together {
-                    1 => attend::<1>(library.machine, call, std::array::from_fn(head), query, buffers),
-                    2 => attend::<2>(library.machine, call, std::array::from_fn(head), query, buffers),
-                    3 => attend::<3>(library.machine, call, std::array::from_fn(head), query, buffers),
-                    _ => attend::<HEADS>(library.machine, call, std::array::from_fn(head), query, buffers),
+                    1 => attend::<1>(library.machine, call, std::array::from_fn(head), query, tiny, buffers),
+                    2 => attend::<2>(library.machine, call, std::array::from_fn(head), query, tiny, buffers),
+                    3 => attend::<3>(library.machine, call, std::array::from_fn(head), query, tiny, buffers),
+                    _ => attend::<HEADS>(
+                        library.machine,
+                        call,
+                        std::array::from_fn(head),
+                        query,
+                        tiny,
+                        buffers,
+                    ),
                 }
             }
             rest.start += together;
@@ -56,9 +73,10 @@ unsafe fn attend<const N: usize>(
     call: &Attention<'_>,
     heads: [Head; N],
     query: usize,
-    [q, scores, spare]: [*mut f32; 3],
+    tiny: Tiny,
+    [q, scores, sums, spare]: [*mut f32; 4],
 ) {
-    let out = heads.each_ref().map(|head| head.out.at(query, 0).data.cast_mut().cast::<f32>());
+    let out: [*mut f32; N] = std::array::from_fn(|index| sums.wrapping_add(index * call.dv));
     let (k, v) = (Rows::new(heads[0].k, call.d), Rows::new(heads[0].v, call.dv));
     let (seen, mut softmax) = (call.keys_seen(query), [Softmax { max: LOWEST, sum: 0.0 }; N]);
     // SAFETY: columns stay within the operands' sizes, and keys below `seen`.
@@ -76,6 +94,7 @@ unsafe fn attend<const N: usize>(
             copy(head.q, 0..call.d, q.add(index * call.d));
             out[index].write_bytes(0, call.dv);
         }
+        tiny.prepare_queries_or_keys(machine, Floats::line(q, N * call.d));
         for first in (0..seen).step_by(KEYS) {
             let keys = first..seen.min(first + KEYS);
             for (index, head) in heads.iter().enumerate() {
@@ -86,16 +105,29 @@ unsafe fn attend<const N: usize>(
                     None => scores[..keys.len()].fill(0.0),
                 }
             }
-            let (k, v, softmax) = (k.starting_at(first), v.starting_at(first), &raw mut softmax);
-            machine.run(&Block { call, q, k, v, keys: keys.len(), scores, softmax, out });
+            let mut k = k.starting_at(first);
+            let mut v = v.starting_at(first);
+            if tiny.queries_or_keys {
+                k = k.copied(machine, [keys.len(), call.d], spare);
+                tiny.prepare_queries_or_keys(machine, Floats::line(spare, keys.len() * call.d));
+            }
+            if tiny.values {
+                let copy = spare.add(KEYS * call.d);
+                v = v.copied(machine, [keys.len(), call.dv], copy);
+                tiny.prepare_values(machine, Floats::line(copy, keys.len() * call.dv));
+            }
+            machine.run(&Block { call, q, k, v, keys: keys.len(), scores, softmax: &raw mut softmax, out });
         }
         for ((head, out), Softmax { sum, .. }) in heads.iter().zip(out).zip(softmax) {
-            if sum.is_nan() || sum == 0.0 {
-                call.nan_row(machine, head, out, spare);
+            let factor = call.normalizing_factor(sum);
+            Floats::line(out, call.dv).map(machine, |value| value * factor);
+            tiny.finish(machine, Floats::line(out, call.dv));
+            let result = std::slice::from_raw_parts(out, call.dv);
+            let is_finite = result.iter().fold(true, |all, value| all & value.is_finite());
+            if !is_finite && call.is_in_doubt(sum) {
+                machine.run(&PreciseRow { call, machine, head, query, scratch: spare });
             } else {
-                std::slice::from_raw_parts_mut(out, call.dv)
-                    .iter_mut()
-                    .for_each(|value| *value *= sum.recip());
+                store(result, head.out.at(query, 0));
             }
         }
     }
@@ -126,6 +158,14 @@ impl Rows {
 
     fn starting_at(self, key: usize) -> Rows {
         Rows { first: Matrix { data: self.row(key), ..self.first }, ..self }
+    }
+
+    /// # Safety
+    /// As for [`widen`].
+    unsafe fn copied(self, machine: Machine, [rows, cols]: [usize; 2], to: *mut f32) -> Rows {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { widen(machine, self.first, [rows, cols], to) };
+        Rows::new(Matrix::row_major(to.cast(), DType::F32, cols), cols)
     }
 
     /// The row need not exist.
@@ -171,7 +211,7 @@ impl<const N: usize> Routine for Block<'_, N> {
                 let (softmax, mut sum) = (&mut (*self.softmax)[head], S::splat(0.0));
                 for vector in 0..KEYS / S::LANES {
                     let score = self.scores.add(head * KEYS + vector * S::LANES);
-                    let weight = exp::<S>(S::sub(S::load(score), S::splat(greatest[head])));
+                    let weight = weight::<S>(S::sub(S::load(score), S::splat(greatest[head])));
                     S::store(score, weight);
                     sum = S::add(sum, weight);
                 }

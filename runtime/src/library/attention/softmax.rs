@@ -1,6 +1,6 @@
 //! The running softmax of blockwise attention, on a group of queries with one in each lane.
 
-use super::exp::exp;
+use super::exp::{UNIT_WEIGHT, weight};
 use crate::library::operands::Matrix;
 use crate::library::simd::{Routine, Simd};
 
@@ -74,18 +74,21 @@ impl Routine for Softmax {
                     }
                     for v in 0..2 {
                         let score = scores.add(key * width + lanes[v]);
-                        let weight = exp::<S>(S::sub(S::load(score), max[v]));
+                        let weight = weight::<S>(S::sub(S::load(score), max[v]));
                         S::store(score, weight);
                         sum[v] = S::add(sum[v], weight);
                     }
                 }
                 for v in 0..2 {
-                    let (shrink, old_sum) = (exp::<S>(S::sub(old_max[v], max[v])), self.sum.add(lanes[v]));
+                    // As one factor, these two could be subnormal.
+                    let per_unit = S::splat(UNIT_WEIGHT.recip());
+                    let shrink = weight::<S>(S::sub(old_max[v], max[v]));
+                    let old_sum = self.sum.add(lanes[v]);
                     S::store(self.max.add(lanes[v]), max[v]);
-                    S::store(old_sum, S::mul_add(S::load(old_sum), shrink, sum[v]));
+                    S::store(old_sum, S::mul_add(S::mul(S::load(old_sum), per_unit), shrink, sum[v]));
                     for row in 0..out_rows {
                         let out = out.add(row * width + lanes[v]);
-                        S::store(out, S::mul(S::load(out), shrink));
+                        S::store(out, S::mul(S::mul(S::load(out), per_unit), shrink));
                     }
                 }
             }
@@ -93,25 +96,53 @@ impl Routine for Softmax {
     }
 }
 
-/// Divides each lane of a group's `rows` rows by its sum.
+/// Multiplies each lane of a group's `rows` rows by its factor. In the factor's place it leaves 0 if
+/// the whole lane is then finite, and NaN if not.
 pub(super) struct Normalize {
     pub out: *mut f32,
     pub rows: usize,
-    pub sums: *const f32,
+    pub factors: *mut f32,
 }
 
 impl Routine for Normalize {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self) {
-        let Normalize { out, rows, sums } = *self;
-        for vector in 0..2 * GROUP_PANELS {
-            // SAFETY: a group has that many vectors in each row, and in its sums.
-            unsafe {
-                let factor = S::div(S::splat(1.0), S::load(sums.add(vector * S::LANES)));
-                for row in 0..rows {
-                    let out = out.add((row * 2 * GROUP_PANELS + vector) * S::LANES);
-                    S::store(out, S::mul(S::load(out), factor));
+        const VECTORS: usize = 2 * GROUP_PANELS;
+        let Normalize { out, rows, factors } = *self;
+        // SAFETY: a group has that many vectors in each row, and in its factors.
+        unsafe {
+            let mut probes = [S::splat(0.0); VECTORS];
+            for row in 0..rows {
+                for (vector, probe) in probes.iter_mut().enumerate() {
+                    let out = out.add((row * VECTORS + vector) * S::LANES);
+                    let result = S::mul(S::load(out), S::load(factors.add(vector * S::LANES)));
+                    S::store(out, result);
+                    *probe = S::mul_add(result, S::splat(0.0), *probe);
                 }
+            }
+            for (vector, probe) in probes.into_iter().enumerate() {
+                S::store(factors.add(vector * S::LANES), probe);
+            }
+        }
+    }
+}
+
+/// Zeroes the lanes after the first `queries` in a group's `rows` rows, and some before them. Idle lanes
+/// are computed too, and what earlier work left there may read as subnormal.
+pub(super) struct ClearIdleLanes {
+    pub first: *mut f32,
+    pub rows: usize,
+    pub queries: usize,
+}
+
+impl Routine for ClearIdleLanes {
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&self) {
+        const VECTORS: usize = 2 * GROUP_PANELS;
+        for vector in self.queries / S::LANES..VECTORS {
+            for row in 0..self.rows {
+                // SAFETY: a group has that many vectors in each row.
+                unsafe { S::store(self.first.add((row * VECTORS + vector) * S::LANES), S::splat(0.0)) }
             }
         }
     }

@@ -4,10 +4,10 @@ use super::FilterSource;
 use super::depthwise_line::{Line, TILE_PIXELS};
 use super::window::{Patch, Window};
 use crate::library::convert::Convert;
-use crate::library::denormals::Flush;
 use crate::library::gemm::Place;
 use crate::library::operands::{Block, Buffers, CACHED_ELEMENTS, Destination, Matrix, piece};
 use crate::library::simd::Machine;
+use crate::library::subnormals::{Floats, Lifts, are_worth_lifting, count, is_tiny, lifted};
 use crate::library::{Library, LibraryError};
 use crate::pool::Pages;
 
@@ -23,25 +23,44 @@ const BLOCK_CHANNELS: usize = 256;
 /// # Safety
 /// Every element of `source` is readable.
 pub(super) unsafe fn applies(machine: Machine, window: &Window, source: FilterSource) -> bool {
-    const CHUNK: usize = 256;
-    let mut weights = [0f32; CHUNK];
-    let mut are_finite = |tap: usize, first: usize| {
-        let (row, cols) = (window.tap_of(source, tap), CHUNK.min(window.channels - first));
-        let from = row.offset(first as isize * row.col_stride);
-        // SAFETY: these are channels of the source, and no more than `weights` has room for.
-        unsafe { machine.run(&Convert { from, rows: 1, cols, to: weights.as_mut_ptr(), to_stride: 0 }) };
-        weights[..cols].iter().fold(true, |all, weight| all & weight.is_finite())
-    };
     window.groups == window.channels
         && window.groups == window.out_channels
         && window.groups >= machine.lanes()
-        && (0..window.taps())
-            .all(|tap| (0..window.channels).step_by(CHUNK).all(|first| are_finite(tap, first)))
+        // SAFETY: the caller's promise is passed on.
+        && unsafe { count_weights(machine, window, source, |weight| !weight.is_finite()) } == 0
+}
+
+/// # Safety
+/// Every element of `source` is readable.
+unsafe fn count_weights(
+    machine: Machine,
+    window: &Window,
+    source: FilterSource,
+    test: impl Fn(f32) -> bool + Copy,
+) -> usize {
+    // SAFETY: each tap is one row, with a column for each channel.
+    let in_tap = |tap: usize| unsafe { count(machine, window.tap_of(source, tap), window.channels, test) };
+    (0..window.taps()).map(in_tap).sum()
+}
+
+/// # Safety
+/// Every element of `source` is readable.
+unsafe fn is_worth_lifting(machine: Machine, window: &Window, source: FilterSource) -> bool {
+    // SAFETY: the caller's promise is passed on.
+    let tiny = unsafe { count_weights(machine, window, source, is_tiny) };
+    are_worth_lifting(tiny, window.taps() * window.channels)
+}
+
+pub(super) struct Filter {
+    /// `[taps, channels]`, in f32.
+    pub pages: Pages,
+    /// Whether a call lifts its own copy of them.
+    is_tiny: bool,
 }
 
 #[derive(Clone, Copy)]
 pub(super) enum Taps<'a> {
-    Packed(&'a Pages),
+    Packed(&'a Filter),
     Strided(FilterSource),
 }
 
@@ -49,12 +68,14 @@ pub(super) unsafe fn pack(
     library: &Library,
     window: &Window,
     source: FilterSource,
-) -> Result<Pages, LibraryError> {
+) -> Result<Filter, LibraryError> {
     let bytes = 4 * window.taps() * window.channels;
     let mut pages = library.pages_for_weights(bytes)?;
     // SAFETY: the caller vouches for the source, and the pages have room for it.
-    unsafe { lay_out(library.machine, window, source, pages.as_mut_ptr().cast()) };
-    Ok(pages)
+    unsafe {
+        lay_out(library.machine, window, source, pages.as_mut_ptr().cast());
+        Ok(Filter { pages, is_tiny: is_worth_lifting(library.machine, window, source) })
+    }
 }
 
 /// Writes the filter as `[taps, channels]`.
@@ -90,28 +111,42 @@ pub(super) unsafe fn run(
     let row_blocks = tiles.div_ceil(block_tiles);
     let blocks = col_blocks * row_blocks;
     let tasks = if threads == 1 { 1 } else { blocks.min(8 * threads) };
-    let filter_len = if let Taps::Strided(_) = taps { window.taps() * channels } else { 0 };
+    // SAFETY: the caller vouches for both operands.
+    let lifts = unsafe {
+        let b = match taps {
+            Taps::Packed(filter) => filter.is_tiny,
+            Taps::Strided(source) => is_worth_lifting(machine, window, source),
+        };
+        Lifts { a: window.input_looks_tiny(machine, x), b }
+    };
+    let filter_len = window.taps() * channels;
+    let sums_len = block_tiles * TILE_PIXELS * stride;
     let inputs = window.axes.iter().fold(window.images * channels, |inputs, axis| inputs * axis.input);
     let fresh_lines = if col_blocks == 1 && inputs > CACHED_ELEMENTS { height.stride } else { 0 };
     let filter_lines = planes.taps * height.taps;
     let buffers = Buffers([
-        filter_len,
-        block_tiles * TILE_PIXELS * stride,
+        if let Taps::Strided(_) = taps { filter_len } else { 0 },
+        if lifts.b { filter_len } else { 0 },
+        sums_len,
+        if lifts.any() { sums_len } else { 0 },
         filter_lines * size_of::<[isize; 2]>() / 4,
         width.taps,
     ]);
     library.pool.run(tasks, buffers.bytes() + out.scratch_bytes(), &|mine, scratch| {
-        let flush = Flush::begin();
-        let ([copy, sums, list, masks], scratch) = buffers.cut(scratch);
+        let ([copy, lifted_filter, sums, plain_sums, list, masks], scratch) = buffers.cut(scratch);
         // SAFETY: the buffers have the sizes used here, and a block's outputs are its task's own.
         unsafe {
             let filter = match taps {
-                Taps::Packed(pages) => pages.as_ptr().cast(),
+                Taps::Packed(filter) => filter.pages.as_ptr().cast(),
                 Taps::Strided(source) => {
                     lay_out(machine, window, source, copy);
                     copy.cast_const()
                 }
             };
+            if lifts.b {
+                lifted_filter.copy_from_nonoverlapping(filter, filter_len);
+                Floats::line(lifted_filter, filter_len).map(machine, lifted);
+            }
             let list = std::slice::from_raw_parts_mut(list.cast(), filter_lines);
             let first_pixel =
                 |tile: usize| tile / line_tiles * width.output + tile % line_tiles * TILE_PIXELS;
@@ -126,27 +161,40 @@ pub(super) unsafe fn run(
                 } else {
                     own.end * CHANNEL_GROUP
                 };
-                let mut row = rows.start;
-                while row < rows.end {
-                    let (col, patch) = window.patch(row);
-                    let pixels = col..width.output.min(col + rows.end - row);
-                    let line = Line {
-                        x: x.offset((patch.origin - width.start(col)) * x.row_stride + cols.start as isize),
-                        filter: filter.add(cols.start),
-                        filter_lines: list_lines(window, &patch, list),
-                        fresh_lines,
-                        masks: masks.cast(),
-                        axis: width,
-                        pixels: pixels.clone(),
-                        channels: cols.len(),
-                        to: sums.add((row - rows.start) * stride),
-                        to_stride: stride,
-                    };
-                    machine.run(&line);
-                    row += pixels.len();
+                let mut convolve = |lifts: Lifts, sums: *mut f32| {
+                    let filter = if lifts.b { lifted_filter.cast_const() } else { filter };
+                    let mut row = rows.start;
+                    while row < rows.end {
+                        let (col, patch) = window.patch(row);
+                        let pixels = col..width.output.min(col + rows.end - row);
+                        let line = Line {
+                            x: x.offset(
+                                (patch.origin - width.start(col)) * x.row_stride + cols.start as isize,
+                            ),
+                            lifts_x: lifts.a,
+                            filter: filter.add(cols.start),
+                            filter_lines: list_lines(window, &patch, list),
+                            fresh_lines,
+                            masks: masks.cast(),
+                            axis: width,
+                            pixels: pixels.clone(),
+                            channels: cols.len(),
+                            to: sums.add((row - rows.start) * stride),
+                            to_stride: stride,
+                        };
+                        machine.run(&line);
+                        row += pixels.len();
+                    }
+                };
+                convolve(lifts, sums);
+                let written = Floats { first: sums, rows: rows.len(), cols: cols.len(), stride };
+                // Lifting may overflow a sum that is finite.
+                if lifts.any() && !written.lower(machine, lifts.exponent()) {
+                    convolve(Lifts::default(), plain_sums);
+                    written.mend(plain_sums);
                 }
                 let block = Block { rows, cols, tile: sums.cast(), tile_row_stride: stride };
-                out.deliver(&Place::default(), block, scratch, &flush);
+                out.deliver(&Place::default(), block, scratch);
             }
         }
     });

@@ -7,11 +7,13 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use half::bf16;
 use tensmith_ir::DType;
 
 use super::ConvAxis;
 use crate::library::operands::Matrix;
 use crate::library::simd::{Element, Routine, Simd, opaque, unrolled, with_element};
+use crate::library::subnormals::Lifted;
 
 /// The pixels in a tile: enough to hide the latency of a multiply-add, and with 7 taps to fill 16 registers.
 pub(super) const TILE_PIXELS: usize = 8;
@@ -20,6 +22,8 @@ pub(super) const TILE_PIXELS: usize = 8;
 pub(super) struct Line<'a> {
     /// The line of the input under the filter's first, with a row for each pixel. It may not exist.
     pub x: Matrix,
+    /// Whether to lift it, which is then f32 or bf16.
+    pub lifts_x: bool,
     /// `[taps, channels]`, with the row stride of `x`.
     pub filter: *const f32,
     /// The offsets, in `x` and in `filter`, of the filter's lines that fall on the input.
@@ -44,6 +48,10 @@ impl Routine for Line<'_> {
         // SAFETY: each arm passes on what it matched, and the last suits any line.
         unsafe {
             match (self.x.dtype, dilation, taps, stride) {
+                (DType::F32, ..) if self.lifts_x => S::enter(&Tiles::<Lifted<f32>, 1, 1>(self, PhantomData)),
+                (DType::BF16, ..) if self.lifts_x => {
+                    S::enter(&Tiles::<Lifted<bf16>, 1, 1>(self, PhantomData))
+                }
                 (DType::F32, 1, 3, 1) => S::enter(&Tiles::<f32, 3, 1>(self, PhantomData)),
                 (DType::F32, 1, 3, 2) => S::enter(&Tiles::<f32, 3, 2>(self, PhantomData)),
                 (DType::F32, 1, 5, 1) => S::enter(&Tiles::<f32, 5, 1>(self, PhantomData)),

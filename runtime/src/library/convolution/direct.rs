@@ -14,6 +14,7 @@ use crate::library::integer::Shifts;
 use crate::library::operands::{Destination, Matrix};
 use crate::library::simd::Machine;
 use crate::library::strip::Format;
+use crate::library::subnormals::Lifts;
 use crate::library::weights::{PackedWeights, pack_panel};
 use crate::library::{Library, LibraryError};
 
@@ -29,7 +30,7 @@ pub(super) unsafe fn pack(
     })
 }
 
-/// The same layout, widened to f32.
+/// The same layout, widened to f32 and never lifted.
 pub(super) unsafe fn pack_wide(
     library: &Library,
     window: &Window,
@@ -53,7 +54,7 @@ pub(super) unsafe fn run_packed(
     out: Destination<'_>,
 ) {
     // SAFETY: the caller's promise is passed on.
-    unsafe { run(library, window, x, Weights::Packed(weights), out) }
+    unsafe { run(library, window, x, Weights::Packed(weights), weights.is_lifted, out) }
 }
 
 pub(super) unsafe fn run_strided(
@@ -66,7 +67,8 @@ pub(super) unsafe fn run_strided(
     // SAFETY: the caller's promise is passed on.
     unsafe {
         let fill = panel_filler(library.machine, window, source, Format::F32);
-        run(library, window, x, Weights::Gathered { format: Format::F32, granule: 1, fill: &fill }, out);
+        let b = Weights::Gathered { format: Format::F32, granule: 1, fill: &fill };
+        run(library, window, x, b, window.filter_looks_tiny(library.machine, source), out);
     }
 }
 
@@ -93,7 +95,14 @@ unsafe fn panel_filler(
     }
 }
 
-unsafe fn run(library: &Library, window: &Window, x: Matrix, b: Weights<'_>, out: Destination<'_>) {
+unsafe fn run(
+    library: &Library,
+    window: &Window,
+    x: Matrix,
+    b: Weights<'_>,
+    lifts_b: bool,
+    out: Destination<'_>,
+) {
     let (channels, n) = (window.channels / window.groups, window.out_channels / window.groups);
     let pointwise = window
         .axes
@@ -115,12 +124,24 @@ unsafe fn run(library: &Library, window: &Window, x: Matrix, b: Weights<'_>, out
     let (batches, m, k) = (window.groups, window.rows(), window.taps() * channels);
     // SAFETY: these are the elements that the caller vouches for.
     unsafe {
-        library.float_gemm(&Gemm { batches, m, k, n, a, b, out, place: &place, shifts: Shifts::default() })
+        let lifts = Lifts { a: window.input_looks_tiny(library.machine, x), b: lifts_b };
+        library.float_gemm(&Gemm {
+            batches,
+            m,
+            k,
+            n,
+            a,
+            b,
+            out,
+            place: &place,
+            shifts: Shifts::default(),
+            lifts,
+        })
     }
 }
 
 /// Writes the windows of the pixels `rows`, for the group whose first channel is column 0 of `x`.
-unsafe fn gather(
+pub(super) unsafe fn gather(
     machine: Machine,
     window: &Window,
     x: Matrix,

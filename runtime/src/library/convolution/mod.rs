@@ -8,6 +8,7 @@ mod depthwise_line;
 mod direct;
 mod window;
 mod winograd;
+mod winograd_outliers;
 mod winograd_transforms;
 
 use tensmith_ir::{DType, Numerics};
@@ -16,7 +17,6 @@ use super::operands::{Destination, Matrix};
 use super::strip::Format;
 use super::weights::PackedWeights;
 use super::{Library, LibraryError};
-use crate::pool::Pages;
 use window::Window;
 
 /// One convolution call, on f32, f16 or bf16 operands, summed in f32.
@@ -99,17 +99,15 @@ type FilterKey = ([usize; 3], [[usize; 3]; 3]);
 
 enum Method {
     Direct(PackedWeights),
-    /// `[taps, channels]`, in f32.
-    Depthwise(Pages),
-    Winograd(winograd::Filter),
+    Depthwise(depthwise::Filter),
+    Winograd(Box<winograd::Filter>),
 }
 
 impl Library {
     /// Packs a filter, in parallel. The images, inputs and outputs in `shape` only guide the choice
     /// of method, and may be typical sizes: the result serves any.
     ///
-    /// [`Numerics::Reassociate`] allows Winograd's method. Its error is a few times larger, and a NaN or
-    /// an infinity in the input turns the outputs near it (a square of up to 4 by 4) to NaN.
+    /// [`Numerics::Reassociate`] allows Winograd's method. Its error is a few times larger.
     /// [`Numerics::Approximate`] also lets the direct method round its operands to bf16.
     ///
     /// # Safety
@@ -162,8 +160,8 @@ impl Library {
                     assert_eq!(*key, window.filter_key(), "the filter was packed for another convolution");
                     match method {
                         Method::Direct(weights) => direct::run_packed(self, &window, x, weights, call.out),
-                        Method::Depthwise(pages) => {
-                            depthwise::run(self, &window, x, depthwise::Taps::Packed(pages), call.out)
+                        Method::Depthwise(filter) => {
+                            depthwise::run(self, &window, x, depthwise::Taps::Packed(filter), call.out)
                         }
                         Method::Winograd(filter) => winograd::run(self, &window, x, filter, call.out),
                     }
@@ -178,8 +176,8 @@ impl PackedFilter {
     pub fn size_bytes(&self) -> usize {
         match &self.method {
             Method::Direct(weights) => weights.size_bytes(),
-            Method::Depthwise(pages) => pages.len(),
-            Method::Winograd(filter) => filter.weights.size_bytes(),
+            Method::Depthwise(filter) => filter.pages.len(),
+            Method::Winograd(filter) => filter.weights.size_bytes() + filter.taps.size_bytes(),
         }
     }
 

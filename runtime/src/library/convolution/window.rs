@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use super::{ConvAxis, ConvShape, FilterKey, FilterSource};
 use crate::library::operands::Matrix;
+use crate::library::simd::Machine;
+use crate::library::subnormals::{Sample, TINY};
 
 const UNIT: ConvAxis = ConvAxis { input: 1, output: 1, taps: 1, stride: 1, dilation: 1, pad_before: 0 };
 
@@ -47,6 +49,39 @@ impl Window {
 
     pub(super) fn taps(&self) -> usize {
         self.axes.iter().map(|axis| axis.taps).product()
+    }
+
+    /// Whether a sample of the input has a tiny element.
+    ///
+    /// # Safety
+    /// The input is readable.
+    pub(super) unsafe fn input_looks_tiny(&self, machine: Machine, x: Matrix) -> bool {
+        let len = self.axes.iter().fold(self.images * self.channels, |len, axis| len * axis.input);
+        // Pixels of few channels are taken several to a row.
+        let cols = self.channels.max(Sample::RUN).min(len).max(1);
+        let sample = Sample { multiply_adds: self.multiply_adds(), matrices: 1, rows: len / cols, cols };
+        // SAFETY: the input is contiguous, and has at least these elements.
+        unsafe { sample.finds_under(machine, TINY, |_| Matrix::row_major(x.data, x.dtype, cols)) }
+    }
+
+    /// Whether a sample of the filter has a tiny element.
+    ///
+    /// # Safety
+    /// The filter is readable.
+    pub(super) unsafe fn filter_looks_tiny(&self, machine: Machine, source: FilterSource) -> bool {
+        let sample = Sample {
+            multiply_adds: self.multiply_adds(),
+            matrices: self.taps(),
+            rows: self.channels / self.groups,
+            cols: self.out_channels,
+        };
+        // SAFETY: each tap has this shape.
+        unsafe { sample.finds_under(machine, TINY, |tap| self.tap_of(source, tap)) }
+    }
+
+    fn multiply_adds(&self) -> usize {
+        let depth = self.taps() * self.channels / self.groups;
+        self.rows().saturating_mul(depth).saturating_mul(self.out_channels)
     }
 
     /// Input pixels from one tap to the next, along each axis.

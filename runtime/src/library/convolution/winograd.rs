@@ -4,21 +4,24 @@
 //! transformed space, each of that square's 16 or 36 *points* is a product of its own, over the
 //! channels. So a tile of 16 outputs takes 36 multiply-adds a pair of channels, instead of 144.
 //! A task transforms a block of tiles, multiplies at every point, and transforms back, all in cache.
+//!
+//! Invariant: a tile that is [spoiled](super::winograd_outliers) gets the direct method's sums instead.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use tensmith_ir::DType;
 
 use super::window::Window;
+use super::winograd_outliers::{IsSpoiled, WeightSizes};
 use super::winograd_transforms::{FromPoints, MAX_POINTS, ToPoints, WeightedSum, filter_factors};
 use super::{FilterSource, Method, direct};
-use crate::library::denormals::Flush;
+use crate::library::convert::Convert;
 use crate::library::gemm::Place;
 use crate::library::operands::{Block, Buffers, Destination, Matrix, padded_stride, piece};
 use crate::library::product::Product;
 use crate::library::simd::Machine;
 use crate::library::strip::{Format, Start};
+use crate::library::subnormals::{Floats, Lifts, are_worth_lifting, count, is_tiny, lifted, power_of_two};
 use crate::library::weights::PackedWeights;
 use crate::library::{Library, LibraryError};
 
@@ -26,12 +29,23 @@ use crate::library::{Library, LibraryError};
 const TASK_TILES: usize = 30;
 /// The weights that a task takes at one point, unless that makes under 64 or over 128 columns.
 const POINT_WEIGHTS: usize = 128 * 128;
+/// Smaller weights stay finite when they are lifted and transformed.
+const WEIGHT_LIMIT: f32 = power_of_two(64);
+
+/// A bit for each of a task's tiles.
+type TileSet = u32;
+const _: () = assert!(TASK_TILES <= TileSet::BITS as usize);
 
 pub(super) struct Filter {
     /// The side of a tile: 2 or 4.
     pub tile: usize,
     /// `[points, channels, out_channels]`.
     pub weights: PackedWeights,
+    /// Whether `weights` are lifted.
+    is_lifted: bool,
+    /// The filter as it was given, for spoiled tiles. The transform rounds, so it cannot be undone.
+    pub taps: PackedWeights,
+    sizes: WeightSizes,
 }
 
 /// The side of the tile that is fastest, if any beats direct convolution.
@@ -55,7 +69,7 @@ pub(super) fn best_tile(machine: Machine, window: &Window) -> Option<usize> {
     (cost(tile) < 9.0 * product(window.rows())).then_some(tile)
 }
 
-/// Falls back on the direct method if a weight is not finite: here it would turn its whole channel to NaN.
+/// Falls back on the direct method if a weight is huge or not finite: here it would turn its whole channel to NaN.
 pub(super) unsafe fn pack(
     library: &Library,
     window: &Window,
@@ -66,25 +80,27 @@ pub(super) unsafe fn pack(
     let taps = unsafe { direct::pack_wide(library, window, source) }?;
     let (side, width) = (tile + 2, library.machine.panel_cols());
     let shape = [side * side, window.channels, window.out_channels];
-    let is_finite = AtomicBool::new(true);
+    let sizes = WeightSizes::of(window, &taps);
+    if sizes.largest.is_nan() || sizes.largest >= WEIGHT_LIMIT {
+        return Ok(Method::Direct(taps));
+    }
+    let len = taps.floats().len();
+    let all = Matrix::row_major(taps.floats().as_ptr().cast(), DType::F32, len);
+    // SAFETY: the row is the whole slice.
+    let is_lifted = are_worth_lifting(unsafe { count(library.machine, all, len, is_tiny) }, len);
+    let lift = f64::from(Lifts { a: false, b: is_lifted }.exponent()).exp2();
     let weights = library.pack_with(Format::F32, DType::F32, shape, &|point, depth, cols, to| {
         let (panel, len) = (cols.start / width, depth.len() * width);
         let (vertical, horizontal) = (filter_factors(tile, point / side), filter_factors(tile, point % side));
         let term = |tap: usize| {
             let from = taps.panels(0, panel..panel + 1, tap * window.channels + depth.start).data;
-            ((vertical[tap / 3] * horizontal[tap % 3]) as f32, from.cast())
+            ((lift * vertical[tap / 3] * horizontal[tap % 3]) as f32, from.cast())
         };
         let terms: Vec<_> = (0..9).map(term).filter(|&(factor, _)| factor != 0.0).collect();
         // SAFETY: all these panels have the steps.
         unsafe { library.machine.run(&WeightedSum { terms: &terms, len, to: to.cast() }) };
-        // Every tap has a part in this point.
-        if point == side + 1 {
-            // SAFETY: these were just written.
-            let sums = unsafe { std::slice::from_raw_parts(to.cast::<f32>(), len) };
-            is_finite.fetch_and(sums.iter().fold(true, |all, sum| all & sum.is_finite()), Ordering::Relaxed);
-        }
     })?;
-    Ok(if is_finite.into_inner() { Method::Winograd(Filter { tile, weights }) } else { Method::Direct(taps) })
+    Ok(Method::Winograd(Box::new(Filter { tile, weights, is_lifted, taps, sizes })))
 }
 
 pub(super) unsafe fn run(
@@ -95,17 +111,24 @@ pub(super) unsafe fn run(
     out: Destination<'_>,
 ) {
     assert_eq!(filter.weights.machine, library.machine, "the filter was packed for another instruction set");
-    let plan = Plan::new(library, window, x, filter);
+    // SAFETY: the caller vouches for the input.
+    let lifts = Lifts { a: unsafe { window.input_looks_tiny(library.machine, x) }, b: filter.is_lifted };
+    let plan = Plan::new(library, window, x, filter, lifts);
     let Plan { tile, points, input_step, sum_step, block_tiles, cols, .. } = plan;
-    let buffers =
-        Buffers([points * input_step, points * sum_step, tile * tile * block_tiles * cols, window.channels]);
+    let buffers = Buffers([
+        points * input_step,
+        points * sum_step,
+        tile * tile * block_tiles * cols,
+        window.channels,
+        MAX_POINTS * window.channels,
+    ]);
     library.pool.run(
         plan.tile_blocks * plan.col_blocks,
         buffers.bytes() + out.scratch_bytes(),
         &|tasks, scratch| {
-            let flush = Flush::begin();
-            let ([inputs, sums, pixels, zeros], scratch) = buffers.cut(scratch);
+            let ([inputs, sums, pixels, zeros, copies], scratch) = buffers.cut(scratch);
             let mut transformed = None;
+            let mut spoiled = 0;
             // SAFETY: the buffers have the plan's sizes, and a task's tiles and panels are its own.
             unsafe {
                 zeros.write_bytes(0, window.channels);
@@ -113,11 +136,11 @@ pub(super) unsafe fn run(
                     let (block, col_block) = (task / plan.col_blocks, task % plan.col_blocks);
                     let tiles = piece(plan.tiles, plan.tile_blocks, block);
                     if transformed.replace(block) != Some(block) {
-                        plan.transform_inputs(tiles.clone(), zeros, inputs);
+                        spoiled = plan.transform_inputs(tiles.clone(), zeros, copies, inputs);
                     }
                     plan.multiply(tiles.len(), col_block, inputs, sums);
-                    plan.transform_sums(tiles, col_block, sums, pixels, |block| {
-                        out.deliver(&Place::default(), block, scratch, &flush)
+                    plan.transform_sums(tiles, spoiled, col_block, [sums, pixels, copies], |block| {
+                        out.deliver(&Place::default(), block, scratch)
                     });
                 }
             }
@@ -129,7 +152,10 @@ struct Plan<'a> {
     machine: Machine,
     window: &'a Window,
     x: Matrix,
-    weights: &'a PackedWeights,
+    filter: &'a Filter,
+    lifts: Lifts,
+    /// A larger input, once it is lifted, spoils its tile.
+    input_limit: f32,
     tile: usize,
     points: usize,
     /// An image's tiles, downwards and across.
@@ -147,8 +173,9 @@ struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    fn new(library: &Library, window: &'a Window, x: Matrix, filter: &'a Filter) -> Plan<'a> {
-        let (machine, &Filter { tile, ref weights }) = (library.machine, filter);
+    fn new(library: &Library, window: &'a Window, x: Matrix, filter: &'a Filter, lifts: Lifts) -> Plan<'a> {
+        let machine = library.machine;
+        let tile = filter.tile;
         let grid = [1, 2].map(|axis| window.axes[axis].output.div_ceil(tile));
         let (tiles, points) = (window.images * grid[0] * grid[1], (tile + 2).pow(2));
         let panels = window.out_channels.div_ceil(machine.panel_cols());
@@ -173,7 +200,9 @@ impl<'a> Plan<'a> {
             machine,
             window,
             x,
-            weights,
+            filter,
+            lifts,
+            input_limit: filter.sizes.input_limit(Lifts { a: false, ..lifts }.exponent()),
             tile,
             points,
             grid,
@@ -197,9 +226,23 @@ impl<'a> Plan<'a> {
         piece(self.window.out_channels.div_ceil(self.machine.panel_cols()), self.col_blocks, col_block)
     }
 
-    unsafe fn transform_inputs(&self, tiles: Range<usize>, zeros: *const f32, inputs: *mut f32) {
+    /// The lines and the columns of a tile that are part of the output.
+    fn outputs(&self, [_, top, left]: [usize; 3]) -> [usize; 2] {
+        let [_, height, width] = self.window.axes;
+        [self.tile.min(height.output - top), self.tile.min(width.output - left)]
+    }
+
+    /// Gives the tiles that are spoiled. `copies` has room for a square of pixels.
+    unsafe fn transform_inputs(
+        &self,
+        tiles: Range<usize>,
+        zeros: *const f32,
+        copies: *mut f32,
+        inputs: *mut f32,
+    ) -> TileSet {
         let (&Window { axes: [_, height, width], channels, .. }, side) = (self.window, self.tile + 2);
         let pixel_bytes = channels * self.x.dtype.size_bytes();
+        let mut spoiled = 0;
         for (slot, index) in tiles.enumerate() {
             let [image, top, left] = self.corner(index);
             let mut pixels = [zeros.cast::<u8>(); MAX_POINTS];
@@ -213,24 +256,80 @@ impl<'a> Plan<'a> {
                     }
                 }
             }
-            let (tile, dtype, point_step) = (self.tile, self.x.dtype, self.input_step);
+            let mut dtype = self.x.dtype;
+            let mut is_spoiled = false;
             // SAFETY: each pixel is in the input or is `zeros`, and the slot is in the buffer.
             unsafe {
+                if self.lifts.a {
+                    self.lift_pixels(&mut pixels[..self.points], copies);
+                    dtype = DType::F32;
+                }
                 self.machine.run(&ToPoints {
-                    tile,
+                    tile: self.tile,
                     pixels: &pixels,
                     dtype,
                     channels,
                     to: inputs.add(slot * channels),
-                    point_step,
-                })
-            };
+                    point_step: self.input_step,
+                });
+                self.machine.run(&IsSpoiled {
+                    tile: self.tile,
+                    pixels: &pixels,
+                    dtype,
+                    outputs: self.outputs([image, top, left]),
+                    shares: &self.filter.sizes.shares,
+                    input_limit: self.input_limit,
+                    result: &raw mut is_spoiled,
+                });
+            }
+            spoiled |= TileSet::from(is_spoiled) << slot;
+        }
+        spoiled
+    }
+
+    /// Points each of `pixels` at a lifted copy of itself, in f32.
+    unsafe fn lift_pixels(&self, pixels: &mut [*const u8], copies: *mut f32) {
+        let cols = self.window.channels;
+        // SAFETY: each pixel has all channels, and `copies` has room for them.
+        unsafe {
+            for (slot, pixel) in pixels.iter_mut().enumerate() {
+                let from = Matrix { data: *pixel, ..self.x };
+                let to = copies.add(slot * cols);
+                self.machine.run(&Convert { from, rows: 1, cols, to, to_stride: 0 });
+                *pixel = to.cast();
+            }
+            Floats::line(copies, pixels.len() * cols).map(self.machine, lifted);
+        }
+    }
+
+    /// Writes the sums of some output pixels of one line of a tile, by the direct method.
+    unsafe fn multiply_directly(&self, rows: Range<usize>, col_block: usize, copies: *mut f32, to: *mut f32) {
+        let channels = self.window.channels;
+        let depth = self.window.taps() * channels;
+        // SAFETY: the windows of a tile's line are no more than a square of pixels, and `to` is in a block.
+        unsafe {
+            direct::gather(self.machine, self.window, self.x, rows.clone(), copies, depth);
+            // Adding whole taps keeps the rounding error of a long sum small.
+            for step in (0..depth).step_by(channels) {
+                let product = Product {
+                    rows: rows.len(),
+                    depth: channels,
+                    a: copies.add(step),
+                    a_stride: depth as isize,
+                    b: self.filter.taps.panels(0, self.panels(col_block), step),
+                    c: to,
+                    c_stride: self.cols as isize,
+                    start: if step == 0 { Start::Zero } else { Start::Sums },
+                };
+                product.run(self.machine, None);
+            }
         }
     }
 
     unsafe fn multiply(&self, tiles: usize, col_block: usize, inputs: *const f32, sums: *mut f32) {
         let channels = self.window.channels;
-        let panels = |point: usize, col_block: usize| self.weights.panels(point, self.panels(col_block), 0);
+        let panels =
+            |point: usize, col_block: usize| self.filter.weights.panels(point, self.panels(col_block), 0);
         for point in 0..self.points {
             let last = point + 1 == self.points;
             let next = if last {
@@ -257,9 +356,9 @@ impl<'a> Plan<'a> {
     unsafe fn transform_sums(
         &self,
         tiles: Range<usize>,
+        spoiled: TileSet,
         col_block: usize,
-        sums: *const f32,
-        pixels: *mut f32,
+        [sums, pixels, copies]: [*mut f32; 3],
         mut deliver: impl FnMut(Block),
     ) {
         let (&Window { axes: [_, height, width], out_channels, .. }, &Plan { tile, cols: stride, .. }) =
@@ -271,7 +370,7 @@ impl<'a> Plan<'a> {
             let [image, top, left] = self.corner(index);
             let count = (self.grid[1] - left / tile).min(tiles.end - index);
             let (from, line_step) =
-                (sums.wrapping_add((index - tiles.start) * stride), count * tile * stride);
+                (sums.wrapping_add((index - tiles.start) * stride).cast_const(), count * tile * stride);
             let point_step = self.sum_step;
             // SAFETY: the run's tiles are in `sums`, and `pixels` has room for a whole block.
             unsafe {
@@ -289,8 +388,21 @@ impl<'a> Plan<'a> {
             for line in top..height.output.min(top + tile) {
                 let first = (image * height.output + line) * width.output;
                 let rows = first + left..first + width.output.min(left + count * tile);
-                let tile = pixels.wrapping_add((line - top) * line_step).cast();
-                deliver(Block { rows, cols: cols.clone(), tile, tile_row_stride: stride });
+                let first = pixels.wrapping_add((line - top) * line_step);
+                // SAFETY: the line has a pixel for each of `rows`, which were just written.
+                unsafe {
+                    if self.lifts.any() {
+                        let written = Floats { first, rows: rows.len(), cols: cols.len(), stride };
+                        written.lower(self.machine, self.lifts.exponent());
+                    }
+                    for place in (0..count).filter(|place| spoiled >> (index - tiles.start + place) & 1 != 0)
+                    {
+                        let start = rows.start + place * tile;
+                        let to = first.add(place * tile * stride);
+                        self.multiply_directly(start..rows.end.min(start + tile), col_block, copies, to);
+                    }
+                }
+                deliver(Block { rows, cols: cols.clone(), tile: first.cast(), tile_row_stride: stride });
             }
             index += count;
         }

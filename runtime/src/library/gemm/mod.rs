@@ -4,6 +4,7 @@
 //! of B stays in the second-level cache while the strips of A pass over it, and meanwhile the next
 //! block is prefetched. Each band of strips of the last block goes to the destination at once.
 
+mod lifted;
 mod plan;
 
 use std::ops::Range;
@@ -12,11 +13,11 @@ use plan::{Plan, Task};
 
 use super::Library;
 use super::convert::Convert;
-use super::denormals::Flush;
 use super::integer::{SHIFTED_ZEROS, Shifts, Unshift};
-use super::operands::{Block, CACHED_ELEMENTS, Destination, Matrix, Onward, piece};
+use super::operands::{Block, CACHED_ELEMENTS, Destination, Matrix, Onward};
 use super::product::Product;
 use super::strip::{Format, Panels, STRIP_ROWS, Start, Strips};
+use super::subnormals::Lifts;
 use super::weights::{FillPanel, PackedWeights, pack_panel};
 
 /// `batches` products `[m, k] * [k, n]`, where `k` counts the steps of B's format.
@@ -30,6 +31,8 @@ pub(super) struct Gemm<'a> {
     pub out: Destination<'a>,
     pub place: &'a (dyn Fn(usize) -> Place + Sync),
     pub shifts: Shifts,
+    /// Only for operands that the microkernel takes as f32. For packed weights, `b` says how they are stored.
+    pub lifts: Lifts,
 }
 
 /// The left operand.
@@ -86,7 +89,7 @@ impl Library {
         let plan = Plan::new(self, gemm);
         let scratch_bytes = plan.buffers.bytes() + gemm.out.scratch_bytes();
         self.pool.run(plan.tasks(), scratch_bytes, &|tasks, scratch| {
-            let ([a, b, tile, shifted_zeros, col_terms], scratch) = plan.buffers.cut(scratch);
+            let ([a, b, tile, shifted_zeros, col_terms, plain_tile], scratch) = plan.buffers.cut(scratch);
             // SAFETY: the buffers have the plan's sizes.
             unsafe {
                 std::slice::from_raw_parts_mut(shifted_zeros.cast(), plan.buffers.0[3]).fill(SHIFTED_ZEROS);
@@ -99,12 +102,14 @@ impl Library {
                 tile,
                 shifted_zeros,
                 col_terms,
+                plain_tile,
                 scratch,
                 copied: None,
-                flush: Flush::begin(),
             };
             // SAFETY: the buffers have the plan's sizes, and no two tasks have an output in common.
-            tasks.for_each(|task| unsafe { worker.run(task) });
+            tasks.for_each(|task| unsafe {
+                if gemm.lifts.any() { worker.run_lifted(task) } else { worker.run(task) }
+            });
         });
     }
 }
@@ -121,20 +126,19 @@ struct Worker<'a> {
     /// One more row of A, and its sums, if A is shifted.
     shifted_zeros: *mut f32,
     col_terms: *mut f32,
+    /// A second tile, if an operand is lifted.
+    plain_tile: *mut f32,
     scratch: &'a mut [u8],
     /// The offset and the first row of what `a` holds.
     copied: Option<(isize, usize)>,
-    flush: Flush,
 }
 
 impl Worker<'_> {
     unsafe fn run(&mut self, index: usize) {
-        let Plan { gemm, machine, depth_blocks, granule, tile_stride, band_strips, written_cols, .. } =
-            *self.plan;
+        let Plan { gemm, machine, depth_blocks, tile_stride, band_strips, written_cols, .. } = *self.plan;
         let shifted = gemm.shifts != Shifts::default();
         let task = self.plan.task(index);
-        let width = machine.panel_cols();
-        let cols = task.panels.start * width..gemm.n.min(task.panels.end * width);
+        let cols = self.plan.cols(&task);
         // Strips write whole vectors or panels of adjacent columns, so only those can go straight to memory.
         let direct = match gemm.out {
             Destination::Memory { data, row_stride, col_stride: 1 }
@@ -150,8 +154,7 @@ impl Worker<'_> {
         unsafe {
             let (a, a_stride) = self.rows_of_a(&task);
             for block in 0..depth_blocks {
-                let granules = piece(gemm.k / granule, depth_blocks, block);
-                let depth = granules.start * granule..granules.end * granule;
+                let depth = self.plan.depth(block);
                 let product = Product {
                     rows: task.rows.len(),
                     depth: depth.len(),
@@ -195,7 +198,7 @@ impl Worker<'_> {
                         let rows = task.rows.start + rows.start..task.rows.start + rows.end;
                         let tile = strips.first.c.cast_const().cast();
                         let block = Block { rows, cols: cols.clone(), tile, tile_row_stride: tile_stride };
-                        gemm.out.deliver(&task.place, block, self.scratch, &self.flush);
+                        gemm.out.deliver(&task.place, block, self.scratch);
                     }
                 }
             }
@@ -274,6 +277,7 @@ impl Worker<'_> {
             Weights::Strided(b) => {
                 // Laying B out is not worth it for one or two strips, if they can read it as it is.
                 if task.rows.len() <= 2 * STRIP_ROWS
+                    && !self.plan.gemm.lifts.b
                     && b.col_stride == 1
                     && cols.len().is_multiple_of(width)
                     && let Ok(format) = Format::of(b.dtype)
@@ -314,13 +318,13 @@ impl Destination<'_> {
     ///
     /// # Safety
     /// The block's tile is readable, and its elements of a destination in memory are writable.
-    pub(super) unsafe fn deliver(&self, place: &Place, mut block: Block, scratch: &mut [u8], flush: &Flush) {
+    pub(super) unsafe fn deliver(&self, place: &Place, mut block: Block, scratch: &mut [u8]) {
         let Block { rows, cols, tile, tile_row_stride } = &mut block;
         match *self {
             Destination::Epilogue { run, .. } => {
                 *rows = place.first_row + rows.start..place.first_row + rows.end;
                 *cols = place.first_col + cols.start..place.first_col + cols.end;
-                flush.suspended(|| run(&block, scratch));
+                run(&block, scratch);
             }
             Destination::Memory { data, row_stride, col_stride } => {
                 for (index, row) in rows.enumerate() {

@@ -36,7 +36,7 @@ pub(super) struct Plan<'a> {
     col_blocks: usize,
     pub depth_blocks: usize,
     /// Blocks get steps in multiples of this.
-    pub granule: usize,
+    granule: usize,
     /// The stride of the copy of A, if it cannot be read where it lies.
     pub copy_stride: Option<usize>,
     pub tile_stride: usize,
@@ -45,7 +45,7 @@ pub(super) struct Plan<'a> {
     /// Sums are written in multiples of this many columns.
     pub written_cols: usize,
     /// The sizes of the buffers that each thread needs.
-    pub buffers: Buffers<5>,
+    pub buffers: Buffers<6>,
 }
 
 pub(super) struct Task {
@@ -62,7 +62,8 @@ impl<'a> Plan<'a> {
             Weights::Strided(_) => (Format::F32, 1),
             Weights::Gathered { format, granule, .. } => (format, granule),
         };
-        let copied = !matches!(gemm.a, Lhs::Strided(Matrix { dtype: DType::F32, col_stride: 1, .. }));
+        let copied = gemm.lifts.any()
+            || !matches!(gemm.a, Lhs::Strided(Matrix { dtype: DType::F32, col_stride: 1, .. }));
         let max_rows = if copied { ((1 << 20) / k.max(1)).clamp(STRIP_ROWS, MAX_ROWS) } else { MAX_ROWS };
         let mut row_blocks = m.div_ceil(max_rows);
 
@@ -119,7 +120,7 @@ impl<'a> Plan<'a> {
         let (rows, cols) = (m.div_ceil(row_blocks), groups.div_ceil(col_blocks) * group_cols);
         let (copy_stride, tile_stride) =
             (copied.then(|| padded_stride(k * format.words_per_step() + 1)), padded_stride(cols));
-        let b_elements = if matches!(gemm.b, Weights::Packed(_)) { 0 } else { depth * cols };
+        let b_elements = if matches!(gemm.b, Weights::Packed(_)) && !gemm.lifts.b { 0 } else { depth * cols };
         let col_terms = if gemm.shifts == Shifts::default() { 0 } else { cols };
         let shifted_steps = if gemm.shifts.a { k } else { 0 };
         let buffers = Buffers([
@@ -128,6 +129,7 @@ impl<'a> Plan<'a> {
             rows * tile_stride,
             shifted_steps,
             col_terms,
+            if gemm.lifts.any() { rows * tile_stride } else { 0 },
         ]);
         Plan {
             gemm,
@@ -158,6 +160,17 @@ impl<'a> Plan<'a> {
             rows: piece(self.gemm.m, self.row_blocks, outer % self.row_blocks),
             panels: groups.start * self.group..self.panels.min(groups.end * self.group),
         }
+    }
+
+    pub(super) fn cols(&self, task: &Task) -> Range<usize> {
+        let width = self.machine.panel_cols();
+        task.panels.start * width..self.gemm.n.min(task.panels.end * width)
+    }
+
+    /// The steps of a block.
+    pub(super) fn depth(&self, block: usize) -> Range<usize> {
+        let granules = piece(self.gemm.k / self.granule, self.depth_blocks, block);
+        granules.start * self.granule..granules.end * self.granule
     }
 
     /// The packed weights that a thread is likely to need after this block of this task.

@@ -39,7 +39,6 @@ impl Simd for Avx512 {
         fn add(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
         fn sub(a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);
         fn mul(a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
-        fn div(a: __m512, b: __m512) -> __m512 = _mm512_div_ps(a, b);
         fn max(a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
         fn low_bits_as_exponent(a: __m512) -> __m512 =
             _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(a)));
@@ -47,6 +46,8 @@ impl Simd for Avx512 {
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
         fn dot_bf16(a: __m512, b: __m512, c: __m512) -> __m512 = vdpbf16ps(a, b, c);
         fn and(a: __m512, b: __m512) -> __m512 = _mm512_and_ps(a, b);
+        fn max_int(a: __m512, b: __m512) -> __m512 =
+            _mm512_castsi512_ps(_mm512_max_epi32(_mm512_castps_si512(a), _mm512_castps_si512(b)));
         fn shift_right(a: __m512, bits: u32) -> __m512 =
             _mm512_castsi512_ps(_mm512_srl_epi32(_mm512_castps_si512(a), _mm_cvtsi32_si128(bits as i32)));
         fn int_to_float(a: __m512) -> __m512 = _mm512_cvtepi32_ps(_mm512_castps_si512(a));

@@ -20,6 +20,9 @@ use tensmith_ir::Isa;
 /// The side of the square that [`Simd::transpose`] takes.
 pub(super) const SQUARE: usize = 8;
 
+/// The lanes of the widest vector.
+pub(super) const MAX_LANES: usize = 16;
+
 /// Work that is compiled once for each instruction set.
 pub(super) trait Routine {
     /// # Safety
@@ -48,7 +51,6 @@ pub(super) trait Simd: Sized {
     unsafe fn add(a: Self::Vector, b: Self::Vector) -> Self::Vector;
     unsafe fn sub(a: Self::Vector, b: Self::Vector) -> Self::Vector;
     unsafe fn mul(a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    unsafe fn div(a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// NaN where `b` is NaN; either operand where only `a` is.
     unsafe fn max(a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Shifts each lane's bits left by 23.
@@ -65,6 +67,8 @@ pub(super) trait Simd: Sized {
 
     // These take lanes as integers.
     unsafe fn and(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// For lanes that are not negative.
+    unsafe fn max_int(a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Shifts zeros in.
     unsafe fn shift_right(a: Self::Vector, bits: u32) -> Self::Vector;
     unsafe fn int_to_float(a: Self::Vector) -> Self::Vector;

@@ -32,12 +32,12 @@ impl Simd for Neon {
         fn add(a: V, b: V) -> V = vaddq_f32(a, b);
         fn sub(a: V, b: V) -> V = vsubq_f32(a, b);
         fn mul(a: V, b: V) -> V = vmulq_f32(a, b);
-        fn div(a: V, b: V) -> V = vdivq_f32(a, b);
         fn max(a: V, b: V) -> V = vmaxq_f32(a, b);
         fn low_bits_as_exponent(a: V) -> V = vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(a)));
         fn sum(a: V) -> f32 = vaddvq_f32(a);
         fn mul_add(a: V, b: V, c: V) -> V = vfmaq_f32(c, a, b);
         fn and(a: V, b: V) -> V = vreinterpretq_f32_u32(vandq_u32(vreinterpretq_u32_f32(a), vreinterpretq_u32_f32(b)));
+        fn max_int(a: V, b: V) -> V = vreinterpretq_f32_u32(vmaxq_u32(vreinterpretq_u32_f32(a), vreinterpretq_u32_f32(b)));
         fn shift_right(a: V, bits: u32) -> V =
             vreinterpretq_f32_u32(vshlq_u32(vreinterpretq_u32_f32(a), vdupq_n_s32(-(bits as i32))));
         fn int_to_float(a: V) -> V = vcvtq_f32_s32(vreinterpretq_s32_f32(a));

@@ -29,7 +29,6 @@ impl<const N: usize, const REGISTERS: usize> Simd for Portable<N, REGISTERS> {
         fn add(a: [f32; N], b: [f32; N]) -> [f32; N] = from_fn(|i| a[i] + b[i]);
         fn sub(a: [f32; N], b: [f32; N]) -> [f32; N] = from_fn(|i| a[i] - b[i]);
         fn mul(a: [f32; N], b: [f32; N]) -> [f32; N] = from_fn(|i| a[i] * b[i]);
-        fn div(a: [f32; N], b: [f32; N]) -> [f32; N] = from_fn(|i| a[i] / b[i]);
         fn max(a: [f32; N], b: [f32; N]) -> [f32; N] = from_fn(|i| if a[i] > b[i] { a[i] } else { b[i] });
         fn low_bits_as_exponent(a: [f32; N]) -> [f32; N] = a.map(|lane| f32::from_bits(lane.to_bits() << 23));
         fn sum(a: [f32; N]) -> f32 = a.iter().sum();
@@ -39,6 +38,7 @@ impl<const N: usize, const REGISTERS: usize> Simd for Portable<N, REGISTERS> {
             c[i] + a[1] * b[1] + a[0] * b[0]
         });
         fn and(a: [f32; N], b: [f32; N]) -> [f32; N] = from_fn(|i| cast(a[i].to_bits() & b[i].to_bits()));
+        fn max_int(a: [f32; N], b: [f32; N]) -> [f32; N] = from_fn(|i| cast(a[i].to_bits().max(b[i].to_bits())));
         fn shift_right(a: [f32; N], bits: u32) -> [f32; N] = a.map(|lane| cast(lane.to_bits() >> bits));
         fn int_to_float(a: [f32; N]) -> [f32; N] = a.map(|lane| lane.to_bits() as i32 as f32);
         fn load_pairs(from: *const [i8; 2]) -> [f32; N] = from_fn(|i| cast((*from.add(i)).map(i16::from)));

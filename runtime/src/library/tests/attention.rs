@@ -32,6 +32,8 @@ struct Case {
     first_value: f32,
     /// Replace the first elements of the last key and of the last value.
     last: [f32; 2],
+    /// Factors on all the queries, keys and values.
+    sizes: [f32; 3],
 }
 
 const PLAIN: Case = Case {
@@ -48,6 +50,7 @@ const PLAIN: Case = Case {
     nan_rows: NanRows::Propagate,
     first_value: 0.5,
     last: [0.5; 2],
+    sizes: [1.0; 3],
 };
 
 const SCALE: f32 = 0.7;
@@ -67,7 +70,7 @@ fn weights(scores: Vec<f64>, nan_rows: NanRows) -> Vec<f64> {
 /// The operands are `[batch, length, heads, size]`, as they come from a projection.
 fn check_case(case: Case, random: &mut Random) {
     let Case { batch, heads: [heads, kv_heads], lq, lk, d, dv, visibility, nan_rows, .. } = case;
-    let q = random.data(DType::F32, batch * lq * heads * d);
+    let q = random.data(DType::F32, batch * lq * heads * d).times(case.sizes[0]);
     let [k, v] = [(d, 0.5, case.last[0]), (dv, case.first_value, case.last[1])].map(|(size, first, last)| {
         let values = random.data(DType::F32, batch * lk * kv_heads * size).values;
         let mut values: Vec<f32> = values.iter().map(|&value| value as f32).collect();
@@ -75,6 +78,7 @@ fn check_case(case: Case, random: &mut Random) {
         values.iter_mut().take(1).for_each(|value| *value = first);
         Data::new(case.kv_dtype, &values)
     });
+    let [k, v] = [k.times(case.sizes[1]), v.times(case.sizes[2])];
     let [mask_head, mask_row] = match case.mask {
         Mask::None | Mask::Keys => [0, 0],
         Mask::Shared | Mask::Future(_) => [0, lk],
@@ -97,17 +101,13 @@ fn check_case(case: Case, random: &mut Random) {
             let product: f64 = (0..d).map(|i| q.values[index * d + i] * k.values[kv_row(key) * d + i]).sum();
             let mask = mask.values[head * mask_head + query * mask_row + key] as f32;
             let is_filled = case.masking == Masking::Fill && mask != 0.0;
-            let masked = if is_filled { mask } else { product as f32 * SCALE + mask };
-            if visibility == Visibility::Causal && key + lq > query + lk {
-                f64::NEG_INFINITY
-            } else {
-                masked.into()
-            }
+            f64::from(if is_filled { mask } else { (product * f64::from(SCALE)) as f32 + mask })
         };
-        let weights = weights((0..lk).map(score).collect(), nan_rows);
-        expected.extend(
-            (0..dv).map(|i| (0..lk).map(|key| weights[key] * v.values[kv_row(key) * dv + i]).sum::<f64>()),
-        );
+        let seen = if visibility == Visibility::Causal { (query + 1 + lk).saturating_sub(lq) } else { lk };
+        let weights = weights((0..seen).map(score).collect(), nan_rows);
+        let start = if seen == 0 && lk > 0 && nan_rows == NanRows::Propagate { f64::NAN } else { 0.0 };
+        let term = |key: usize, i: usize| weights[key] * v.values[kv_row(key) * dv + i];
+        expected.extend((0..dv).map(|i| (0..seen).fold(start, |sum, key| sum + term(key, i))));
     }
 
     let split = |first: Matrix, heads: usize, size: usize| Heads {
@@ -117,7 +117,7 @@ fn check_case(case: Case, random: &mut Random) {
     let strides =
         [lq * heads * d, lk * kv_heads * d, lk * kv_heads * dv, 0, lq * heads * dv].map(|s| s as isize);
     let mask = Heads { first: mask.matrix([mask_row as isize, 1]), head_stride: mask_head as isize };
-    check(&case, &expected, 3e-6, |library| {
+    check(&case, &expected, 3e-6 * f64::from(case.sizes[2]) + LEAST_SUBNORMAL, |library| {
         through_memory(batch * lq * heads, dv, [dv, 1], |out| {
             let Destination::Memory { data, .. } = out else { unreachable!() };
             let call = Attention {
@@ -217,5 +217,95 @@ fn a_mask_does_not_reach_behind_the_causal_one() {
     for (length, value) in [(3, f32::NAN), (50, f32::NAN), (50, f32::INFINITY)] {
         let (mask, visibility) = (Mask::Future(value), Visibility::Causal);
         check_case(Case { lq: length, lk: length, mask, visibility, ..PLAIN }, &mut random);
+    }
+}
+
+#[test]
+fn a_hidden_value_does_not_reach_earlier_queries() {
+    let mut random = Random(13);
+    for (lq, lk) in [(2, 9), (70, 70), (40, 150), (30, 20)] {
+        for last in [[0.5, f32::NAN], [0.5, f32::NEG_INFINITY], [f32::NAN, f32::INFINITY]] {
+            for nan_rows in [NanRows::Propagate, NanRows::ZeroWeights] {
+                let visibility = Visibility::Causal;
+                check_case(Case { lq, lk, last, visibility, nan_rows, ..PLAIN }, &mut random);
+            }
+        }
+    }
+}
+
+#[test]
+fn operands_at_both_ends_of_the_range() {
+    let mut random = Random(14);
+    let all_sizes = [
+        [0.1, 0.1, 3e38],
+        [1.0, 1.0, 1e-39],
+        [1e-20, 1e-20, 1.0],
+        [3e-39, 3e38, 1.0],
+        [3e38, 3e-39, 1e-42],
+        [1.0, 1e-40, 1e25],
+    ];
+    for sizes in all_sizes {
+        for (lq, visibility) in [(2, Visibility::Full), (37, Visibility::Causal)] {
+            check_case(Case { lq, lk: 200, sizes, visibility, ..PLAIN }, &mut random);
+        }
+    }
+}
+
+/// One head of size 1 whose queries are all 1, with its result as a `T`.
+fn attend_to<T: bytemuck::Pod>(library: &Library, lq: usize, k: &Data, v: &Data, dtype: DType) -> Vec<T> {
+    let q = Data::new(DType::F32, &[1.0]);
+    let mut out = vec![T::zeroed(); lq];
+    let heads = |first: Matrix| Heads { first, head_stride: 0 };
+    let call = Attention {
+        batch: &[],
+        heads: 1,
+        kv_heads: 1,
+        lq,
+        lk: k.values.len(),
+        d: 1,
+        dv: 1,
+        q: heads(q.matrix([0, 1])),
+        k: heads(k.matrix([1, 1])),
+        v: heads(v.matrix([1, 1])),
+        mask: None,
+        out: heads(Matrix::row_major(out.as_mut_ptr().cast(), dtype, 1)),
+        masking: Masking::Add,
+        scale: 1.0,
+        visibility: Visibility::Full,
+        nan_rows: NanRows::Propagate,
+    };
+    // SAFETY: the operands were made with these sizes and strides.
+    unsafe { library.attention(&call) };
+    out
+}
+
+#[test]
+fn a_subnormal_weight_counts() {
+    // The greatest score comes in the same block as the small one, or in a later one.
+    for (lq, greatest_at) in [(1, 1), (1, 299), (20, 1), (20, 299)] {
+        let mut keys = [-500.0; 300];
+        let mut values = [0.0; 300];
+        keys[0] = -90.0;
+        keys[greatest_at] = 0.0;
+        values[0] = 1e20;
+        let [k, v] = [keys, values].map(|elements| Data::new(DType::F32, &elements));
+        let expected = (-90f64).exp() * 1e20;
+        check(&(lq, greatest_at), &vec![expected; lq], 1e-5 * expected, |library| {
+            attend_to::<f32>(library, lq, &k, &v, DType::F32)
+        });
+    }
+}
+
+#[test]
+fn half_floats_are_written_rounded() {
+    let k = Data::new(DType::F32, &[0.0; 3]);
+    let v = Data::new(DType::F32, &[1.0, 0.0, 0.0]);
+    for lq in [1, 70] {
+        check(&lq, &vec![f16::from_f32(1.0 / 3.0).into(); lq], 0.0, |library| {
+            attend_to::<f16>(library, lq, &k, &v, DType::F16)
+        });
+        check(&lq, &vec![bf16::from_f32(1.0 / 3.0).into(); lq], 0.0, |library| {
+            attend_to::<bf16>(library, lq, &k, &v, DType::BF16)
+        });
     }
 }

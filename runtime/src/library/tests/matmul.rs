@@ -209,21 +209,6 @@ fn negative_strides_nan_and_infinity() {
 }
 
 #[test]
-fn the_callers_code_keeps_its_subnormals() {
-    let halve = || std::hint::black_box(f32::MIN_POSITIVE) / 2.0;
-    let one = Data::new(DType::F32, &[1.0]);
-    let (a, b) = (one.matrix([1, 1]), Rhs::Strided(one.matrix([1, 1])));
-    let out = Destination::Epilogue {
-        scratch_bytes: 0,
-        target: None,
-        run: &|_, _| assert_ne!(halve().to_bits(), 0),
-    };
-    // SAFETY: both operands have their one element.
-    unsafe { LIBRARIES[0][0].matmul(&Matmul { batch: &[], m: 1, k: 1, n: 1, a, b, out }) };
-    assert_ne!(halve().to_bits(), 0);
-}
-
-#[test]
 fn extreme_bytes_do_not_saturate() {
     let extremes = [(DType::U8, 255.0), (DType::I8, -128.0), (DType::I8, 127.0)];
     for (a, b) in extremes.into_iter().flat_map(|a| extremes.map(|b| (a, b))) {

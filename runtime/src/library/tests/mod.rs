@@ -3,6 +3,7 @@
 
 mod attention;
 mod convolution;
+mod extremes;
 mod matmul;
 
 use std::sync::{Arc, LazyLock, Mutex};
@@ -110,10 +111,16 @@ impl Data {
         Data { dtype, values: values.iter().zip(slots).map(store).collect(), words }
     }
 
+    fn times(&self, factor: f32) -> Data {
+        Data::new(self.dtype, &self.values.iter().map(|&value| value as f32 * factor).collect::<Vec<_>>())
+    }
+
     fn matrix(&self, [row_stride, col_stride]: [isize; 2]) -> Matrix {
         Matrix { data: self.words.as_ptr().cast(), dtype: self.dtype, row_stride, col_stride }
     }
 }
+
+const LEAST_SUBNORMAL: f64 = f32::from_bits(1) as f64;
 
 const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 

@@ -1,0 +1,103 @@
+//! One query's result in f64, for the rows to which the fast kernels give no finite one.
+//!
+//! Those kernels may overflow on the way to a finite result, and give a weight of 0 to values that a
+//! query does not see, which makes NaN of an infinity. This does neither, and is many times slower.
+
+use std::slice::{from_raw_parts, from_raw_parts_mut};
+
+use super::rows::{store, widen};
+use super::{Attention, Head, LOWEST, Masking, NanRows};
+use crate::library::simd::{Machine, Routine, Simd};
+
+/// Writes one row of a head's output.
+pub(super) struct PreciseRow<'a> {
+    pub call: &'a Attention<'a>,
+    pub machine: Machine,
+    pub head: &'a Head,
+    pub query: usize,
+    /// [`PreciseRow::scratch_words`] of it, aligned for f64.
+    pub scratch: *mut f32,
+}
+
+impl PreciseRow<'_> {
+    pub(super) fn scratch_words(call: &Attention<'_>) -> usize {
+        2 * call.dv + call.d + call.d.max(call.dv)
+    }
+
+    /// The masked score of a key, given its product with the query.
+    #[inline(always)]
+    unsafe fn score(&self, key: usize, product: f64) -> f32 {
+        let mut mask = 0.0;
+        if let Some(masks) = self.head.mask {
+            // SAFETY: the mask has an element for each query and key.
+            unsafe { widen(self.machine, masks.at(self.query, key), [1, 1], &raw mut mask) };
+        }
+        if self.call.masking == Masking::Fill && mask != 0.0 {
+            return mask;
+        }
+        (product * f64::from(self.call.scale) + f64::from(mask)) as f32
+    }
+}
+
+impl Routine for PreciseRow<'_> {
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&self) {
+        let PreciseRow { call, machine, head, query, scratch } = *self;
+        let Attention { d, dv, nan_rows, .. } = *call;
+        // SAFETY: the three parts make up the scratch, and each key that a query sees is a row of `k` and `v`.
+        unsafe {
+            let sums = from_raw_parts_mut(scratch.cast::<f64>(), dv);
+            let q = scratch.add(2 * dv);
+            let row = q.add(d);
+            sums.fill(0.0);
+            widen(machine, head.q.at(query, 0), [1, d], q);
+
+            let mut greatest = f64::from(LOWEST);
+            let mut total = 0.0;
+            let mut is_nan = false;
+            for key in 0..call.keys_seen(query) {
+                widen(machine, head.k.at(key, 0), [1, d], row);
+                let score = f64::from(self.score(key, dot(from_raw_parts(q, d), from_raw_parts(row, d))));
+                is_nan |= score.is_nan() || score == f64::INFINITY;
+                if is_nan && nan_rows == NanRows::Propagate {
+                    break;
+                }
+                if !is_nan && score > greatest {
+                    let shrink = (greatest - score).exp();
+                    sums.iter_mut().for_each(|sum| *sum *= shrink);
+                    total *= shrink;
+                    greatest = score;
+                }
+                let weight = if is_nan { 0.0 } else { (score - greatest).exp() };
+                total += weight;
+                widen(machine, head.v.at(key, 0), [1, dv], row);
+                for (sum, &value) in sums.iter_mut().zip(from_raw_parts(row, dv)) {
+                    *sum += weight * f64::from(value);
+                }
+            }
+
+            let factor = if is_nan || total == 0.0 { call.weightless_factor().into() } else { total.recip() };
+            let result = from_raw_parts_mut(row, dv);
+            for (result, sum) in result.iter_mut().zip(sums) {
+                *result = (*sum * factor) as f32;
+            }
+            store(result, head.out.at(query, 0));
+        }
+    }
+}
+
+#[inline(always)]
+fn dot(a: &[f32], b: &[f32]) -> f64 {
+    // Separate sums, which the compiler can keep in the lanes of a vector.
+    const SUMS: usize = 8;
+    let (a_chunks, a_rest) = a.as_chunks::<SUMS>();
+    let (b_chunks, b_rest) = b.as_chunks::<SUMS>();
+    let mut sums = [0.0; SUMS];
+    for (a, b) in a_chunks.iter().zip(b_chunks) {
+        for lane in 0..SUMS {
+            sums[lane] += f64::from(a[lane]) * f64::from(b[lane]);
+        }
+    }
+    let rest = a_rest.iter().zip(b_rest).map(|(&a, &b)| f64::from(a) * f64::from(b));
+    sums.into_iter().chain(rest).sum()
+}
