@@ -2,7 +2,8 @@
 //!
 //! Intel's processors take a microcode assist, of over a hundred cycles, for each multiply with a
 //! subnormal operand or result. So an operand that has *tiny* elements is *lifted* by a power of two,
-//! and the sums are lowered again. Both are done on the bits, which takes no assist.
+//! and the sums are lowered again. Both are done on the bits, which takes no assist. Nothing here wraps,
+//! but a check for overflow would keep the loops from being vectorised.
 //!
 //! Invariant: whether an operand is lifted depends on the data and the shapes alone. Either way, every
 //! element counts, and only the speed and the rounding of subnormal sums differ.
@@ -74,9 +75,9 @@ pub(super) fn lifted(value: f32) -> f32 {
         magnitude
     } else if magnitude < f32::MIN_POSITIVE.to_bits() {
         // The bits of a subnormal, read as an integer, are 2¹⁴⁹ times its value.
-        (magnitude as i32 as f32).to_bits() - ((149 - LIFT) << FRACTION_BITS)
+        (magnitude as i32 as f32).to_bits().wrapping_sub((149 - LIFT) << FRACTION_BITS)
     } else {
-        (magnitude + (LIFT << FRACTION_BITS)).min(INFINITY)
+        magnitude.wrapping_add(LIFT << FRACTION_BITS).min(INFINITY)
     };
     f32::from_bits(value.to_bits() & SIGN | lifted)
 }
@@ -90,9 +91,9 @@ pub(super) fn lowered(value: f32, exponent: u32) -> f32 {
     let lowered = if magnitude >= INFINITY {
         magnitude
     } else if magnitude < border {
-        (f32::from_bits(magnitude) + f32::from_bits(border)).to_bits() - border
+        (f32::from_bits(magnitude) + f32::from_bits(border)).to_bits().wrapping_sub(border)
     } else {
-        magnitude - (exponent << FRACTION_BITS)
+        magnitude.wrapping_sub(exponent << FRACTION_BITS)
     };
     f32::from_bits(value.to_bits() & SIGN | lowered)
 }
@@ -298,9 +299,9 @@ struct Count<'a, F> {
 impl<F: Fn(f32) -> bool> Routine for Count<'_, F> {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self) {
-        let mut found = 0;
+        let mut found = 0u32;
         for &value in self.values {
-            found += u32::from((self.test)(value));
+            found = found.wrapping_add((self.test)(value).into());
         }
         self.found.set(self.found.get() + found as usize);
     }
