@@ -97,7 +97,11 @@ INLINE f32 quick_exp2(f32 x) {
 
 template <class T> INLINE T relu(T x) { return x < 0 ? T(0) : x; }
 INLINE f64 sigmoid(f64 x) { return 1 / (1 + exp(-x)); }
-INLINE f32 sigmoid(f32 x) { return __fdividef(1, 1 + expf(-x)); }
+// The exponential is at most 1, so it does not overflow where the result is subnormal.
+INLINE f32 sigmoid(f32 x) {
+  const f32 small = expf(-fabsf(x));
+  return __fdividef(x < 0 ? small : 1, 1 + small);
+}
 template <class T> INLINE T silu(T x) { return x * sigmoid(x); }
 INLINE f64 gelu_tanh(f64 x) { return x * sigmoid(x * fma(x * x, 0.07135481627260025, 1.5957691216057308)); }
 // The same, with the factors in base 2.

@@ -68,19 +68,22 @@ const ROUNDER: f64 = 12_582_912.0;
 /// `ln 2` to 16 bits, so that its product with an exponent is exact.
 const LN_2_HIGH: f64 = 45_426.0 / 65_536.0;
 const LN_2_LOW: f64 = LN_2 - LN_2_HIGH;
+/// `1 + exp(-x)` is taken times 2 to this power, which keeps it finite while a quotient by it is not 0.
+const DENOMINATOR_EXPONENT: f64 = -32.0;
+const DENOMINATOR_SCALE: f64 = 1.0 / 4_294_967_296.0;
 
 /// The function, if it has an expansion.
 pub(super) fn unary(op: UnaryOp, x: Val) -> Option<Val> {
     Some(match op {
-        UnaryOp::Exp => product(exp_factors(x, 1.0, None)),
+        UnaryOp::Exp => exp(x, None),
         UnaryOp::Expm1 => expm1(x),
         UnaryOp::Log => log(x, None),
         UnaryOp::Log1p => log1p(x),
         UnaryOp::Sin | UnaryOp::Cos => sin_or_cos(op, x),
         UnaryOp::Tanh => saturating_ratio(x, 9.0, TANH),
         UnaryOp::Erf => saturating_ratio(x, 3.9, ERF),
-        UnaryOp::Sigmoid => x.of(1.0) / one_plus_exp_of_negated(x),
-        UnaryOp::Silu => x / one_plus_exp_of_negated(x),
+        UnaryOp::Sigmoid => x.of(DENOMINATOR_SCALE) / scaled_denominator(x),
+        UnaryOp::Silu => silu(x),
         UnaryOp::Gelu => gelu(x, &GELU),
         UnaryOp::GeluTanh => gelu(x, &GELU_TANH),
         _ => return None,
@@ -92,35 +95,50 @@ fn polynomial<'p>(x: Val<'p>, coefficients: &[f64]) -> Val<'p> {
     coefficients[..highest].iter().rev().fold(x.of(coefficients[highest]), |sum, &next| sum.mul_add(x, next))
 }
 
-fn product([a, b]: [Val; 2]) -> Val {
-    a * b
+/// For `sign · x = n · ln 2 + sign · r`, gives `r`, and a float whose lowest bits are the exponent field
+/// of `2ⁿ⁻¹⁺ʳᵃⁱˢᵉ`. The half lets `n` reach 128.
+fn reduce_by_ln_2(x: Val, sign: f64, raise: f64) -> [Val; 2] {
+    let rounded = x.mul_add(sign * LOG2_E, ROUNDER + 126.0 + raise);
+    let n = rounded - (ROUNDER + 126.0 + raise);
+    [n.mul_add(-sign * LN_2_LOW, n.mul_add(-sign * LN_2_HIGH, x)), rounded]
 }
 
-/// For `sign · x = n · ln 2 + sign · r`, gives `r` and `2ⁿ⁻¹`, which is 0 for `n = -126`.
-/// The half lets `n` reach 128.
-fn reduce_by_ln_2(x: Val, sign: f64) -> [Val; 2] {
-    let rounded = x.mul_add(sign * LOG2_E, ROUNDER + 126.0);
-    let n = rounded - (ROUNDER + 126.0);
-    [n.mul_add(-sign * LN_2_LOW, n.mul_add(-sign * LN_2_HIGH, x)), (rounded.bits() << 23).float()]
+/// The power of two whose exponent field is in the lowest bits of `rounded`.
+fn power_of_two(rounded: Val) -> Val {
+    (rounded.bits() << 23).float()
 }
 
-/// Two factors whose product is `exp(sign · (x + correction))`. Where that would be about denormal,
-/// one of them is 0: masked softmax makes many such results, and some processors are slow at them.
-fn exp_factors<'p>(x: Val<'p>, sign: f64, correction: Option<Val<'p>>) -> [Val<'p>; 2] {
-    let (low, high) = if sign > 0.0 { (-87.5, 89.0) } else { (-89.0, 87.5) };
-    let [r, half_power] = reduce_by_ln_2(x.at_least(low).at_most(high), sign);
+/// `2 · exp(sign · r)`, for a reduced `r`.
+fn doubled_exp(r: Val, sign: f64) -> Val {
     let doubled: Vec<f64> =
         [1.0].iter().chain(&EXP).zip(0..).map(|(c, power)| 2.0 * c * sign.powi(power)).collect();
-    [polynomial(correction.map_or(r, |correction| r + correction), &doubled), half_power]
+    polynomial(r, &doubled)
 }
 
-fn one_plus_exp_of_negated(x: Val) -> Val {
-    let [a, b] = exp_factors(x, -1.0, None);
-    a.mul_add(b, 1.0)
+/// `exp(x + correction)`. No multiply has a subnormal result, at which some processors are very slow.
+fn exp<'p>(x: Val<'p>, correction: Option<Val<'p>>) -> Val<'p> {
+    let [r, rounded] = reduce_by_ln_2(x.at_least(-105.0).at_most(89.0), 1.0, 0.0);
+    // The bits of a result under 2⁻¹²⁵, read as an integer, are 2¹⁴⁹ times its value.
+    let is_small = x.lt(-86.9);
+    let half_power = power_of_two((rounded.bits() + (is_small & 149)).float());
+    let result = doubled_exp(correction.map_or(r, |correction| r + correction), 1.0) * half_power;
+    is_small.select(result.un(Un::Nearest).convert(Un::ToInt, Ty::I32).float(), result)
+}
+
+/// `1 + exp(-x)`, times [`DENOMINATOR_SCALE`].
+fn scaled_denominator(x: Val) -> Val {
+    let [r, rounded] = reduce_by_ln_2(x.at_least(-111.2).at_most(60.0), -1.0, DENOMINATOR_EXPONENT);
+    doubled_exp(r, -1.0).mul_add(power_of_two(rounded), DENOMINATOR_SCALE)
+}
+
+fn silu(x: Val) -> Val {
+    // Beyond 20 the sigmoid rounds to 1, and the quotient may overflow.
+    x.gt(20.0).select(x, x / scaled_denominator(x) * DENOMINATOR_SCALE)
 }
 
 fn expm1(x: Val) -> Val {
-    let [r, half_power] = reduce_by_ln_2(x.at_least(-20.0).at_most(89.0), 1.0);
+    let [r, rounded] = reduce_by_ln_2(x.at_least(-20.0).at_most(89.0), 1.0, 0.0);
+    let half_power = power_of_two(rounded);
     let half = half_power.mul_add((r * r).mul_add(polynomial(r, &EXPM1), r), half_power - 0.5);
     x.abs().lt(1e-8).select(x, half + half)
 }
@@ -242,7 +260,7 @@ pub(super) fn pow<'p>(x: Val<'p>, y: Val<'p>) -> Val<'p> {
     let [ordinary, edge] = log_at_edges(x.abs());
     let [power, power_low] = exact_product(y, ordinary.select(log, edge));
     let correction = power.abs().lt(128.0).select(y.mul_add(log_low, power_low), x.of(0.0));
-    let magnitude = product(exp_factors(power, 1.0, Some(correction)));
+    let magnitude = exp(power, Some(correction));
 
     let whole = y.un(Un::Trunc).eq(y);
     let odd = whole & !(y * 0.5).un(Un::Trunc).eq(y * 0.5);

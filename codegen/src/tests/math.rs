@@ -15,8 +15,6 @@ use crate::{Module, host_isas};
 #[derive(Clone, Copy, PartialEq)]
 enum Except {
     Nowhere,
-    /// Results smaller than this may be 0.
-    Below(f64),
     /// The bound is in ULP of the argument.
     RelativeToArgument,
 }
@@ -26,7 +24,7 @@ const BOUNDS: &[(UnaryOp, f64, Except)] = {
     use UnaryOp::*;
     &[
         (Rsqrt, 1.5, Nowhere),
-        (Exp, 3.0, Below(2e-38)),
+        (Exp, 3.0, Nowhere),
         (Expm1, 2.0, Nowhere),
         (Log, 1.5, Nowhere),
         (Log1p, 2.0, Nowhere),
@@ -34,8 +32,8 @@ const BOUNDS: &[(UnaryOp, f64, Except)] = {
         (Cos, 3.0, Nowhere),
         (Tanh, 7.0, Nowhere),
         (Erf, 8.0, Nowhere),
-        (Sigmoid, 4.5, Below(1.2e-38)),
-        (Silu, 4.5, Below(3e-37)),
+        (Sigmoid, 4.5, Nowhere),
+        (Silu, 4.5, Nowhere),
         (Gelu, 8.0, RelativeToArgument),
         (GeluTanh, 8.0, RelativeToArgument),
     ]
@@ -44,7 +42,7 @@ const CALLED: [UnaryOp; 9] = {
     use UnaryOp::*;
     [Tan, Asin, Acos, Atan, Sinh, Cosh, Asinh, Acosh, Atanh]
 };
-const POW: (f64, Except) = (3.5, Except::Below(2e-38));
+const POW: (f64, Except) = (3.5, Except::Nowhere);
 
 fn stride() -> usize {
     std::env::var("TENSMITH_SWEEP_STRIDE").map_or(400_009, |stride| stride.parse().unwrap())
@@ -59,7 +57,7 @@ fn sweep(stride: usize) -> impl Iterator<Item = Scalar> {
     let everywhere = (0..1 << 32).step_by(stride).map(|bits| Scalar::from_bits(DType::F32, bits));
     let bend = (0..1u64 << 31)
         .step_by(stride)
-        .flat_map(|at| [20.0, 200.0].map(|width| single((at as f64 / f64::from(1u32 << 31) - 0.5) * width)));
+        .flat_map(|at| [20.0, 230.0].map(|width| single((at as f64 / f64::from(1u32 << 31) - 0.5) * width)));
     let near_zeros_of_sin = (1..8000)
         .step_by(1 + stride / 50_000)
         .map(|count| single(f64::from(count) * std::f64::consts::FRAC_PI_2));
@@ -82,7 +80,6 @@ fn error(argument: Scalar, actual: Scalar, exact: f64, except: Except) -> f64 {
         }
         Except::RelativeToArgument => (value - exact).abs() / ulp(argument.to_f64()),
         _ if value.is_sign_negative() != exact.is_sign_negative() => f64::INFINITY,
-        Except::Below(least) if value == 0.0 && exact.abs() < least => 0.0,
         _ => (value - exact).abs() / ulp(exact),
     }
 }
@@ -151,7 +148,7 @@ fn pow_keeps_its_bound() {
     let pairs = edges.iter().flat_map(|&x| edges.iter().map(move |&y| [x, y]));
     // Exponents that spread the results over the whole range, some of them integers.
     let spread = sweep(stride()).zip(0..).map(|(x, at)| {
-        let exponent = f64::from(at % 181 - 90) / x.to_f64().abs().ln();
+        let exponent = f64::from(at % 197 - 106) / x.to_f64().abs().ln();
         [x, single(if at % 2 == 0 { exponent.round() } else { exponent })]
     });
     check_bound("pow", POW, pairs.chain(spread), &|case, [x, y]| case.binary(BinaryOp::Pow, x, y), &exact);
@@ -178,7 +175,7 @@ fn functions_saturate_exactly_and_stay_in_range() {
         (Exp, |x| {
             if x == 0.0 {
                 [1.0; 2]
-            } else if x < -88.0 {
+            } else if x < -104.0 {
                 [0.0; 2]
             } else {
                 [0.0, f64::INFINITY]

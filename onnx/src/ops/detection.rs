@@ -72,16 +72,18 @@ fn roi_align<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     let (rows, row_weights) = samples(1, bins("output_height"), height)?;
     let (columns, column_weights) = samples(0, bins("output_width"), width)?;
 
-    // The images lie one below the other, so that no region needs a copy of its own.
-    let images = x.transpose(0, 1).reshape([Dim::ONE, channels, batch * height, width]);
-    let tops = (n.g.iota(batch) * height).take(0, n.input(2)).cast(rows.dtype()).aligned_with(rows, 0);
+    // The images lie one below the other, so that no region needs a copy of its own. Each has its last
+    // row twice, or a sample on that row would read the next image.
+    let pitch = height + 1;
+    let images = x.transpose(0, 1).take(2, n.g.iota(pitch).minimum(height - 1));
+    let images = images.reshape([Dim::ONE, channels, batch * pitch, width]);
+    let tops = (n.g.iota(batch) * pitch).take(0, n.input(2)).cast(rows.dtype()).aligned_with(rows, 0);
     let grid = [count, rows.dim(1), columns.dim(1), rows.dim(2), columns.dim(2)];
     let down = |rows: Expr<'g>| rows.unsqueeze(2).unsqueeze(4).broadcast(grid);
     let across = |columns: Expr<'g>| columns.unsqueeze(1).unsqueeze(3).broadcast(grid);
     let points = [down(rows + tops), across(columns)].map(|places| places.flatten().unsqueeze(0));
     let values = images.sample(&points, Filter::Linear, Edge::Repeat).squeeze(0).unflatten(1, &grid).widen();
-    Ok((values * down(row_weights) * across(column_weights))
-        .sum(&[4, 5], Drop)
-        .transpose(0, 1)
-        .cast(x.dtype()))
+    let weights = down(row_weights) * across(column_weights);
+    // Samples that do not count may lie outside the region, where a NaN is none of its business.
+    Ok(weights.ne(0).select(values * weights, 0).sum(&[4, 5], Drop).transpose(0, 1).cast(x.dtype()))
 }

@@ -63,6 +63,13 @@ impl<'g> Decomposer<'g, '_> {
         if spec.zero_nan_rows {
             weights = weights.eq(weights).select(weights, 0.0);
         }
-        self.apply(matmul, &[weights, for_each_head(v)])
+        if !spec.causal {
+            return self.apply(matmul, &[weights, for_each_head(v)]);
+        }
+        // A weight of 0 would not hide a NaN or an infinity, so those are summed apart, up to each query.
+        let is_finite = v.abs().lt(f64::INFINITY);
+        let others =
+            (!is_finite).select(v, 0.0).cumsum(-2).pad_axis(-2, queries - keys, 0, v.scalar_like(0.0));
+        self.apply(matmul, &[weights, for_each_head(is_finite.select(v, 0.0))]) + for_each_head(others)
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tensmith_ir::{Answer, DeviceKind, Dim, GpuKind, Op, Refusal, Scalar, View};
 
 use super::Parameter::{self, Number, Value};
+use super::moderate::is_moderate;
 use super::{Arguments, Facts, Guard};
 
 type Verdict = Result<(), Refusal>;
@@ -20,6 +21,7 @@ const GUARDS: &[Row] = &[
     ("is_integer", &[Value], |a| dtype(a, "an integer", |x| x.is_integer()), "Its dtype is an integer, signed or not."),
     ("fits_in", &[Value, Value], fits_in, "Every value of the first's dtype is a value of the second's."),
     ("is_constant", &[Value], is_constant, "It depends on weights and literals alone, so work on it is done once."),
+    ("is_moderate", &[Value], is_moderate, "It is a weight, or a small constant, and each element is 0 or between 2⁻⁶³ and 2³² in size. This reads it, so put it last."),
     ("is_contiguous", &[Value], is_contiguous, "Its elements lie in row-major order, with no gaps."),
     ("is_broadcast", &[Value], is_broadcast, "Some axis repeats one element: its stride is 0."),
     ("varies_only_along", &[Value, Number], varies_only_along, "It repeats along every axis but this one."),

@@ -4,6 +4,7 @@
 
 mod builtin;
 mod facts;
+mod moderate;
 
 use std::cell::Cell;
 use std::fmt;

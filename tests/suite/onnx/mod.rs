@@ -4,6 +4,7 @@ mod control;
 mod files;
 mod notation;
 mod quantized;
+mod spreading;
 mod table;
 mod traps;
 

@@ -18,6 +18,7 @@ mod random;
 mod resize;
 mod sample;
 mod shapes;
+mod transposed;
 
 pub use control::{Arm, Step, Trips};
 pub use heads::RopePairs;

@@ -143,11 +143,17 @@ impl<'g> Expr<'g> {
         let later = vec![Dim::ONE; self.rank().saturating_sub(axis as usize + 1)];
         let weights = weights.cast(self.dtype()).reshape([weights.shape(), later].concat());
         let pixels = spec.edge.fold(pixels, from);
+        // Such filters are filled up with taps of no weight, which must not bring in a NaN.
+        let has_idle_taps = spec.edge == Edge::Zero || narrowing < 1.0;
+        let weighted = |pixels: Expr<'g>, weights: Expr<'g>| {
+            let terms = self.take(axis, pixels) * weights;
+            if has_idle_taps { weights.ne(0).select(terms, 0) } else { terms }
+        };
         if reach > 2 {
-            return (self.take(axis, pixels) * weights).sum(&[axis], Drop);
+            return weighted(pixels, weights).sum(&[axis], Drop);
         }
         // A few taps are a pointwise sum, which fuses with what follows.
-        let terms = (0..2 * reach).map(|tap| self.take(axis, pixels.at(0, tap)) * weights.at(0, tap));
+        let terms = (0..2 * reach).map(|tap| weighted(pixels.at(0, tap), weights.at(0, tap)));
         terms.reduce(|sum, term| sum + term).unwrap_or(self)
     }
 }

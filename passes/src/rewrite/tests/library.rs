@@ -21,6 +21,11 @@ pub(super) const PROGRAMS: &[(&str, &str, &str)] = &[
         "fn main(x: f32[n, 8]) { return x @ weight(f32[8, 8], 1) @ weight(f32[8, 8], 2) }",
         "matmul",
     ),
+    (
+        "attention with a scale over 1",
+        "fn main(x: f32[2, 5, 4], mask: f32[5, 5]) { return softmax(x @ transpose(x) * 20.0 + mask) @ x }",
+        "attention",
+    ),
     ("a lossless cast", "fn main(x: f16[n]) { return f64(f32(x)) }", "cast"),
     ("a cast that rounds", "fn main(x: f32[n]) { return f32(f16(x)) }", "cast cast"),
     (
@@ -139,7 +144,8 @@ fn each_program_comes_out_in_its_best_form() {
 #[test]
 fn work_is_moved_to_where_there_is_least_of_it() {
     let largest = |program: &str| {
-        let (graph, _) = optimized(program, &RuleSet::builtin(), &on_cpu());
+        let options = RewriteOptions { numerics: Numerics::Finite, ..on_cpu() };
+        let (graph, _) = optimized(program, &RuleSet::builtin(), &options);
         let products = graph.nodes().filter(|(_, node)| matches!(node.op, Op::MatMul { .. }));
         products.map(|(_, node)| node.ty.element_count().as_const().unwrap()).max().unwrap()
     };

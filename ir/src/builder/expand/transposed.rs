@@ -1,0 +1,197 @@
+//! The transposed convolution, as ordinary convolutions whose outputs are interleaved.
+//!
+//! Tap `t` carries input `i` to output `i · stride + t · dilation`. So the outputs of one *phase*, which is
+//! a position modulo the stride, are an ordinary convolution with every few taps.
+//!
+//! Invariant: no input meets a weight that was not given, so a NaN reaches only what its taps reach.
+
+use crate::{ConvSpec, Dim, Expr, Op, Slide};
+
+#[doc(hidden)]
+impl<'g> Expr<'g> {
+    /// The transposed convolution of `[n, c, spatial..]` with `weights[c, o / groups, taps..]`.
+    ///
+    /// Each slide's `pad` is cut off the full result, and a negative one extends it with zeros.
+    pub fn conv_transpose(self, weights: Expr<'g>, bias: Option<Expr<'g>>, spec: ConvSpec) -> Expr<'g> {
+        let rank = spec.slides.len();
+        if self.rank() != rank + 2 || weights.rank() != rank + 2 {
+            return self.fail(format!("{} and {} must have {rank} spatial axes", self.ty(), weights.ty()));
+        }
+        if spec.slides.iter().any(|slide| slide.stride == 0 || slide.dilation == 0) {
+            return self.fail("the strides and dilations of a transposed convolution must be at least 1");
+        }
+        let groups = Dim::from(spec.groups);
+        let kernel = weights.unflatten(0, &[groups, weights.dim(0).floor_div(groups)]);
+        let axis = |(at, &slide): (isize, &Slide)| Axis::new(self.dim(at), weights.dim(at), slide);
+        let axes: Option<Vec<Axis>> = (2..).zip(&spec.slides).map(axis).collect();
+        let full = match axes {
+            // A convolution multiplies its weights by its padding, which is harmless only if they are finite.
+            Some(axes) if !is_known_not_finite(weights) => {
+                let phases = Phases { x: self.move_axis(1, -1), kernel, axes: &axes, spec: &spec };
+                let sizes = axes.iter().map(|axis| axis.positions * axis.slide.stride);
+                let shape: Vec<Dim> =
+                    [self.dim(0)].into_iter().chain(sizes).chain([groups * weights.dim(1)]).collect();
+                phases.joined(&[]).reshape(shape)
+            }
+            _ => self.scattered_products(kernel, &spec).move_axis(1, -1),
+        };
+        let mut crops = vec![(Dim::ZERO, Dim::ZERO); rank + 2];
+        for (at, slide) in (1..).zip(&spec.slides) {
+            let unused = full.dim(at) - full_size(self.dim(at + 1), weights.dim(at + 1), slide);
+            crops[at as usize] = (-slide.pad.0, -unused - slide.pad.1);
+        }
+        let sums = full.pad_or_crop(&crops, full.scalar_like(0.0));
+        bias.map_or(sums, |bias| sums + bias).move_axis(-1, 1)
+    }
+
+    /// The full result as it is defined, with channels first: each input times each tap, added in its place.
+    /// `kernel` is `[groups, depth, filters, taps..]`.
+    fn scattered_products(self, kernel: Expr<'g>, spec: &ConvSpec) -> Expr<'g> {
+        let columns = self.flatten_from(2).unflatten(1, &[kernel.dim(0), kernel.dim(1)]);
+        let rows = kernel.flatten_from(2).transpose(1, 2);
+        let products = rows.matmul_to(columns, spec.out.widened());
+        let blocks = products.reshape([self.dim(0), rows.dim(0) * rows.dim(1), columns.dim(3)]);
+        let taps = kernel.shape().split_off(3);
+        let size = |(at, (&taps, slide)): (isize, (&Dim, &Slide))| full_size(self.dim(at), taps, slide);
+        let image: Vec<Dim> = (2..).zip(taps.iter().zip(&spec.slides)).map(size).collect();
+        let slides: Vec<Slide> =
+            spec.slides.iter().map(|&slide| Slide { pad: Slide::DENSE.pad, ..slide }).collect();
+        blocks.col2im(&image, &taps, &slides).cast(spec.out)
+    }
+}
+
+/// The size of the result along one axis, before anything is cut off.
+fn full_size(inputs: Dim, taps: Dim, slide: &Slide) -> Dim {
+    (inputs - 1) * slide.stride + (taps - 1) * slide.dilation + 1
+}
+
+/// Whether `weights` is a constant that holds a NaN or an infinity.
+fn is_known_not_finite(weights: Expr<'_>) -> bool {
+    match weights.definition() {
+        Some((Op::Constant(constant), _)) => {
+            // A file that cannot be read fails the compilation later.
+            constant.tensor().loaded().is_ok_and(|tensor| tensor.iter().any(|x| !x.to_f64().is_finite()))
+        }
+        Some((Op::View(_) | Op::Cast(_), operands)) => is_known_not_finite(operands[0]),
+        _ => false,
+    }
+}
+
+/// One spatial axis.
+struct Axis {
+    slide: Slide,
+    /// The outputs of each phase.
+    positions: Dim,
+    /// From one tap of a phase to its next.
+    tap_step: usize,
+    /// In order of their phases. A phase that is in none gets no tap.
+    runs: Vec<Run>,
+}
+
+/// Neighbouring phases that have as many taps, and so are computed by one convolution.
+#[derive(Clone, Copy)]
+struct Run {
+    /// That of the first phase. Each later phase starts one tap further on.
+    first_tap: usize,
+    phases: usize,
+    /// Of each phase.
+    taps: Dim,
+}
+
+impl Axis {
+    /// There is none if the phases depend on a number of taps that is not known.
+    fn new(inputs: Dim, taps: Dim, slide: Slide) -> Option<Axis> {
+        let Slide { stride, dilation, .. } = slide;
+        let tap_step = stride / greatest_common_divisor(stride, dilation);
+        let mut runs = vec![Run { first_tap: 0, phases: 1, taps }];
+        if tap_step > 1 {
+            let taps = usize::try_from(taps.as_const()?).ok().filter(|&taps| taps > 0)?;
+            let run = |first_tap: usize, end: usize| Run {
+                first_tap,
+                phases: end - first_tap,
+                taps: (taps - first_tap).div_ceil(tap_step).into(),
+            };
+            let with_a_tap = taps.min(tap_step);
+            let with_one_more = taps % tap_step;
+            runs = if dilation == 1 {
+                vec![run(0, with_one_more), run(with_one_more, with_a_tap)]
+            } else {
+                (0..with_a_tap).map(|tap| run(tap, tap + 1)).collect()
+            };
+            runs.retain(|run| run.phases > 0);
+            runs.sort_by_key(|run| run.first_tap * dilation % stride);
+        }
+        let positions = inputs + ((taps - 1) * dilation + 1).ceil_div(stride) - 1;
+        Some(Axis { slide, positions, tap_step, runs })
+    }
+
+    /// How the convolution of a run moves over `inputs` inputs.
+    fn slide_of(&self, run: Run, inputs: Dim) -> Slide {
+        let dilation = self.tap_step * self.slide.dilation / self.slide.stride;
+        let delay = Dim::from(run.first_tap * self.slide.dilation / self.slide.stride);
+        Slide {
+            stride: 1,
+            dilation,
+            pad: ((run.taps - 1) * dilation + delay, self.positions - inputs - delay),
+        }
+    }
+}
+
+fn greatest_common_divisor(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
+}
+
+/// Computes phases as `[n, (positions, phases) for each spatial axis, groups, filters]`.
+struct Phases<'a, 'g> {
+    /// With channels last.
+    x: Expr<'g>,
+    /// `[groups, depth, filters, taps..]`.
+    kernel: Expr<'g>,
+    axes: &'a [Axis],
+    spec: &'a ConvSpec,
+}
+
+impl<'g> Phases<'_, 'g> {
+    /// The phases of the `chosen` runs along the first axes, and all phases along the others.
+    fn joined(&self, chosen: &[Run]) -> Expr<'g> {
+        let Some(axis) = self.axes.get(chosen.len()) else { return self.convolved(chosen) };
+        let Slide { stride, dilation, .. } = axis.slide;
+        let phase_axis = 2 + 2 * chosen.len() as isize;
+        let first_phase = |run: &Run| run.first_tap * dilation % stride;
+        let ends = axis.runs.iter().skip(1).map(first_phase).chain([stride]);
+        let part = |(&run, end): (&Run, usize)| {
+            let sums = self.joined(&[chosen, &[run]].concat());
+            let without_taps = end - first_phase(&run) - run.phases;
+            sums.pad_axis(phase_axis, 0, without_taps, sums.scalar_like(0.0))
+        };
+        let parts: Vec<Expr<'g>> = axis.runs.iter().zip(ends).map(part).collect();
+        if let [whole] = parts[..] { whole } else { self.x.builder.concat(phase_axis, &parts) }
+    }
+
+    /// The phases of one run along each axis.
+    fn convolved(&self, runs: &[Run]) -> Expr<'g> {
+        let rank = runs.len();
+        let mut kernel = self.kernel;
+        let mut slides = Vec::new();
+        for (at, (axis, &run)) in (0..).zip(self.axes.iter().zip(runs)) {
+            let used = kernel.slice(3 + at, run.first_tap, (run.taps - 1) * axis.tap_step + run.phases);
+            kernel = used.windows(3 + at, run.phases, axis.tap_step, 1).flip(3 + at);
+            slides.push(axis.slide_of(run, self.x.dim(1 + at)));
+        }
+        // The axes are now the groups, the depth, the filters, the taps and the phases.
+        let [groups, depth, filters] = [0, 1, 2].map(|axis| kernel.dim(axis));
+        let taps: Vec<Dim> = runs.iter().map(|run| run.taps).collect();
+        let phases: Vec<Dim> = runs.iter().map(|run| run.phases.into()).collect();
+        let order: Vec<usize> =
+            [0].into_iter().chain(3 + rank..3 + 2 * rank).chain([2]).chain(3..3 + rank).chain([1]).collect();
+        let outputs = groups * Dim::product(&phases) * filters;
+        let kernel = kernel.permute(&order).reshape([&[outputs], &taps[..], &[depth]].concat());
+        let sums = self.x.conv_channels_last(kernel, ConvSpec { slides, ..*self.spec });
+
+        // The axes are the batch, the positions, the groups, the phases and the filters.
+        let sums = sums.unflatten(-1, &[&[groups], &phases[..], &[filters]].concat());
+        let paired = (0..rank).flat_map(|axis| [1 + axis, rank + 2 + axis]);
+        let order: Vec<usize> = [0].into_iter().chain(paired).chain([rank + 1, 2 * rank + 2]).collect();
+        sums.permute(&order)
+    }
+}
