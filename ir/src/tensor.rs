@@ -226,7 +226,7 @@ impl Tensor {
         match &self.storage {
             Storage::Owned(_) => {}
             Storage::Shared(owner) => owner.release(self.range.clone()),
-            Storage::Stored(stored) => stored.file.kept(self.range.clone()).iter().for_each(Tensor::release),
+            Storage::Stored(stored) => stored.kept.get().into_iter().for_each(Tensor::release),
         }
     }
 

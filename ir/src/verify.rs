@@ -129,13 +129,13 @@ impl Graph {
         match &node.op {
             Op::View(view) => {
                 let mut available = self[node.operands[0]].ty.element_count();
-                let presence = view.shape().iter().fold(Dim::ONE, |presence, size| presence.minimum(size));
+                let presence = || view.shape().iter().fold(Dim::ONE, |presence, size| presence.minimum(size));
                 for layer in view.layers() {
                     let (first, last) = layer.reach();
                     let unproved = [first, available - last - 1]
                         .into_iter()
                         .filter(|margin| !margin.is_nonnegative_unless_empty(view.shape()));
-                    margins.extend(unproved.map(|margin| margin * presence));
+                    margins.extend(unproved.map(|margin| margin * presence()));
                     margins.extend(&layer.shape);
                     available = Dim::product(&layer.shape);
                 }

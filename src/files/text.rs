@@ -8,7 +8,7 @@ use crate::{Error, Result};
 /// dropped, and each CRLF becomes a line feed.
 pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
     let path = path.as_ref();
-    let bytes = std::fs::read(path).map_err(|cause| Error::io("read", path, cause))?;
+    let bytes = std::fs::read(path).map_err(|cause| Error::reading(path, cause))?;
     decode(bytes).map_err(|cause| Error::io("read", path, format!("{cause}\nhelp: save it as UTF-8")))
 }
 

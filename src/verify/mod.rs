@@ -116,7 +116,10 @@ pub(crate) fn sample_inputs(plan: &Plan, seed: u64, limit_bytes: u64) -> Result<
         return Err(Error::new(ErrorKind::OutOfMemory, format!("{cause}\nhelp: use smaller sizes")));
     }
     let tensors = interpret::sample_inputs(graph, &plan.typical, seed, Values::Plain);
-    let tensors = tensors.map_err(|cause| Error::new(ErrorKind::Input, cause))?;
+    let tensors = tensors.map_err(|cause| match cause {
+        interpret::InterpretError::Input { fault: interpret::Fault::Tensor(cause), .. } => cause.into(),
+        _ => Error::new(ErrorKind::Input, cause),
+    })?;
     let inputs = graph.signature().zip(&graph.inputs).zip(tensors);
     Ok(inputs
         .filter(|((_, value), _)| !is_state(graph, **value))

@@ -60,8 +60,8 @@ impl Bindings {
         match dim.0 {
             Repr::Const(value) => Ok(value),
             Repr::Invalid => Err(DimError::Overflow(dim)),
-            Repr::Poly(_) => dim.terms().iter().try_fold(0i64, |sum, term| {
-                let product = term.atoms.iter().try_fold(term.factor, |product, &atom| {
+            Repr::Poly(poly) => poly.terms().try_fold(0i64, |sum, (atoms, factor)| {
+                let product = atoms.iter().try_fold(factor, |product, &atom| {
                     product.checked_mul(self.eval_atom(atom)?).ok_or(DimError::Overflow(dim))
                 })?;
                 sum.checked_add(product).ok_or(DimError::Overflow(dim))

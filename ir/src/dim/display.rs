@@ -51,7 +51,7 @@ impl fmt::Display for Dim {
                 write!(f, "{}", term.factor.unsigned_abs())?;
                 separator = "*";
             }
-            for atom in &term.atoms {
+            for atom in term.atoms.iter() {
                 f.write_str(std::mem::replace(&mut separator, "*"))?;
                 match *atom {
                     Atom::Symbol(symbol) => write_name(f, symbol.name())?,

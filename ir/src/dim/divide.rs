@@ -2,7 +2,7 @@
 
 use super::Dim;
 use super::memo::{Question, recall};
-use super::poly::{Atom, Term};
+use super::poly::{Atom, Term, gcd};
 
 impl Dim {
     /// The quotient, if `self` is a multiple of `divisor` for every value of the symbols.
@@ -35,7 +35,7 @@ impl Dim {
             ([unit], constant) => {
                 let part = |term: &Term| match constant {
                     Some(constant) if term.atoms.is_empty() => {
-                        Some(Term { atoms: Vec::new(), factor: term.factor.checked_div_euclid(constant)? })
+                        Some(Term::constant(term.factor.checked_div_euclid(constant)?))
                     }
                     _ => divide_term(term, unit),
                 };
@@ -72,7 +72,12 @@ impl Dim {
                     return (x + a * (self - Dim::from_atom(inner))).floor_div(a * constant);
                 }
             }
-            let common = self.terms().iter().fold(constant, |common, term| gcd(common, term.factor));
+            // The constant is positive, so no divisor of it is too large for an `i64`.
+            let common = self
+                .terms()
+                .iter()
+                .fold(constant as u64, |common, term| gcd(common, term.factor.unsigned_abs()))
+                as i64;
             if let Some(reduced) = self.exact_div(common).filter(|_| common > 1) {
                 return reduced.floor_div(constant / common);
             }
@@ -94,16 +99,10 @@ impl Dim {
 }
 
 fn divide_term(term: &Term, divisor: &Term) -> Option<Term> {
-    let mut atoms = term.atoms.clone();
-    for atom in &divisor.atoms {
+    let mut atoms = term.atoms.to_vec();
+    for atom in divisor.atoms.iter() {
         atoms.remove(atoms.iter().position(|candidate| candidate == atom)?);
     }
     (term.factor.checked_rem(divisor.factor)? == 0)
-        .then(|| Term { atoms, factor: term.factor / divisor.factor })
-}
-
-/// `a` is positive.
-fn gcd(a: i64, b: i64) -> i64 {
-    let rest = b.rem_euclid(a);
-    if rest == 0 { a } else { gcd(rest, a) }
+        .then(|| Term { atoms: atoms.into(), factor: term.factor / divisor.factor })
 }

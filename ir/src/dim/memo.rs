@@ -15,6 +15,8 @@ pub(super) enum Question {
     Product,
     Quotient,
     Narrowed,
+    AtLeast,
+    Above,
 }
 
 type Entry = ((Question, Dim, Dim), Option<Dim>);

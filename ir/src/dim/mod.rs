@@ -3,11 +3,13 @@
 //! Invariant: a [`Dim`] is always in canonical form, so `==` is cheap and means "equal for every
 //! value of the symbols". `!=` proves nothing: ask [`Dim::equals`], which can answer "unknown".
 
+mod base;
 mod bindings;
 mod check;
 mod display;
 mod divide;
 mod memo;
+mod plain;
 mod poly;
 mod prove;
 
@@ -39,7 +41,7 @@ impl Symbol {
 
     /// A size from `min` to `max`, both included.
     pub fn ranged(name: &str, min: i64, max: i64) -> Symbol {
-        Symbol { name: poly::intern_name(name), min, max: max.max(min) }
+        Symbol { name: base::intern_name(name), min, max: max.max(min) }
     }
 
     /// The name.

@@ -4,7 +4,7 @@
 
 use super::memo::{Question, recall};
 use super::poly::{Atom, Term};
-use super::{Dim, Repr, Symbol};
+use super::{Dim, Repr, Symbol, plain};
 
 /// What is known about a statement over all values of the symbols.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,13 +46,23 @@ impl Dim {
             Answer::Yes
         } else if low > other_high {
             Answer::No
-        } else if (other - self).is_nonnegative(PROOF_DEPTH) {
+        } else if other.is_ahead_of(self, Question::AtLeast) {
             Answer::Yes
-        } else if (self - other - 1).is_nonnegative(PROOF_DEPTH) {
+        } else if self.is_ahead_of(other, Question::Above) {
             Answer::No
         } else {
             Answer::Unknown
         }
+    }
+
+    /// Whether it can be proved that `self >= other`, or for [`Question::Above`] that `self > other`.
+    fn is_ahead_of(self, other: Dim, question: Question) -> bool {
+        let margin = i64::from(question == Question::Above);
+        let prove = || match self.is_plain() && other.is_plain() {
+            true => plain::difference(self, other, margin).is_some_and(|terms| plain::is_nonnegative(&terms)),
+            false => (self - other - margin).is_nonnegative(PROOF_DEPTH),
+        };
+        recall(question, self, other, || prove().then_some(Dim::ONE)).is_some()
     }
 
     /// Whether `self >= other`.
@@ -83,8 +93,14 @@ impl Dim {
             return true;
         }
         let is_factor = |symbol: Symbol, size: &Dim| matches!(&*size.terms(), [term] if term.atoms.contains(&Atom::Symbol(symbol)));
+        let is_positive = |symbol: Symbol| {
+            symbol.min == 0 && symbol.max != 0 && sizes.iter().any(|size| is_factor(symbol, size))
+        };
+        if self.is_plain() {
+            return plain::is_nonnegative(&plain::narrowed(self, is_positive));
+        }
         let narrow = |dim: Dim, &symbol: &Symbol| {
-            if symbol.min != 0 || symbol.max == 0 || !sizes.iter().any(|size| is_factor(symbol, size)) {
+            if !is_positive(symbol) {
                 return dim;
             }
             let position = dim.symbols().iter().position(|&other| other == symbol).unwrap_or(usize::MAX);
@@ -126,16 +142,10 @@ impl Dim {
         }
         let terms = self.terms();
         let compound =
-            terms.iter().flat_map(|term| &term.atoms).find(|atom| !matches!(atom, Atom::Symbol(_)));
+            terms.iter().flat_map(|term| term.atoms.iter()).find(|atom| !matches!(atom, Atom::Symbol(_)));
         match compound {
             Some(&atom) => depth > 0 && self.is_nonnegative_by_cases(atom, depth - 1),
-            // Counting each symbol from its least value shows that n·m - n >= 0 when m >= 1.
-            None => {
-                let from_least = |s: Symbol| {
-                    (s.min > 0).then(|| Dim::from(Symbol { min: 0, max: s.max - s.min, ..s }) + s.min)
-                };
-                self.substitute(&from_least).range().0 >= 0
-            }
+            None => plain::is_nonnegative(&terms),
         }
     }
 
@@ -189,6 +199,16 @@ pub(super) fn range_of(terms: &[Term]) -> (i128, i128) {
             },
         )
     })
+}
+
+/// The range of `scale · x + offset`, given that of `x`.
+pub(super) fn scaled_range((low, high): (i128, i128), scale: i128, offset: i128) -> (i128, i128) {
+    let moved = |end: i128| match end.abs() >= UNBOUNDED {
+        true => end * scale.signum(),
+        false => end.saturating_mul(scale).saturating_add(offset),
+    };
+    let (low, high) = if scale < 0 { (high, low) } else { (low, high) };
+    (moved(low).clamp(-UNBOUNDED, UNBOUNDED - 1), moved(high).clamp(1 - UNBOUNDED, UNBOUNDED))
 }
 
 fn atom_range(atom: Atom) -> (i128, i128) {

@@ -78,3 +78,40 @@ fn simplification_and_proofs_hold_at_every_point() {
         }
     }
 }
+
+#[test]
+fn factors_and_offsets_of_any_size_are_kept_exactly() {
+    let symbol = Symbol::ranged("n", 0, 1);
+    let n = Dim::from(symbol);
+    let mut one = Bindings::new();
+    one.bind(symbol, 1).unwrap();
+    let numbers =
+        [1, -1, 6, (1 << 15) - 1, 1 << 15, -(1 << 15), 1 << 31, -(1 << 31), 3 << 40, i64::MIN, i64::MAX];
+    for factor in numbers {
+        for offset in numbers {
+            let dim = n * factor + offset;
+            assert_eq!(one.eval(dim).ok(), factor.checked_add(offset), "{dim}");
+            assert_eq!(dim.substitute(&|_| Some(Dim::ZERO)), offset.into(), "{dim}");
+            let ends = [i128::from(offset), i128::from(factor) + i128::from(offset)];
+            assert_eq!(dim.range(), (ends[0].min(ends[1]), ends[0].max(ends[1])), "{dim}");
+        }
+    }
+    assert_eq!(size_of::<Dim>(), 16);
+}
+
+#[test]
+fn a_program_with_other_constants_interns_nothing_more() {
+    let parse = |width: usize| {
+        let text = format!(
+            "fn main(x: f32[counted, s, {width}]) {{
+               t = tanh(x @ weight(f32[{width}, {width}], seed = 1))
+               return softmax(concat(t, t, axis = 0))
+             }}"
+        );
+        crate::text::parse(&text).unwrap();
+        base::Base::count_with("counted")
+    };
+    let first = parse(8);
+    assert!(first <= 8, "{first} bases");
+    assert_eq!([parse(12), parse(20)], [first; 2]);
+}

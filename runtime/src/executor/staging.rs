@@ -11,8 +11,8 @@ use crate::device::{Contents, Device, Memory};
 
 /// How much of a weight one task reads.
 const PIECE_BYTES: usize = 512 << 10;
-/// A block that is this many times too large is given back, or it would add to the peak to the end.
-const MOST_SLACK: u64 = 4;
+/// A block that is over this many times too large is given back, or it would add to the peak to the end.
+const MOST_SLACK: u64 = 2;
 /// A block of up to this size adds too little to the peak to matter.
 const SMALL_BLOCK_BYTES: u64 = 4 << 20;
 
