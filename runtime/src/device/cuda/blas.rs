@@ -7,14 +7,15 @@ use std::ffi::c_void;
 use std::ptr::{from_ref, null_mut, without_provenance_mut};
 use std::sync::{Mutex, PoisonError};
 
-use cudarc::cublaslt::sys::{
-    self, cublasLtMatmulDescAttributes_t as Setting, cublasLtMatmulPreferenceAttributes_t as Preference,
-    cublasLtMatrixLayoutAttribute_t as LayoutSetting, cublasStatus_t as Status,
-};
 use rustc_hash::FxHashMap;
 use tensmith_ir::{DType, UnaryOp};
 
 use super::driver::{Gpu, Raw};
+use super::libraries::cublaslt::{
+    self as sys, cublasLtMatmulDescAttributes_t as Setting,
+    cublasLtMatmulPreferenceAttributes_t as Preference, cublasLtMatrixLayoutAttribute_t as LayoutSetting,
+    cublasStatus_t as Status,
+};
 use super::queue::Launcher;
 use crate::device::{Contents, DeviceError, Memory};
 

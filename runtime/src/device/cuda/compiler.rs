@@ -8,19 +8,17 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use cudarc::driver::sys;
-use cudarc::nvrtc::sys::{self as nvrtc, nvrtcResult::NVRTC_SUCCESS};
 use rustc_hash::FxHashMap;
 use tensmith_codegen::cuda::{Function, HEADERS, OPTIONS};
 
 use super::driver::{Gpu, Owned, Raw};
+use super::libraries::nvrtc::{self, nvrtcResult::NVRTC_SUCCESS};
 use crate::device::DeviceError;
 
 /// The machine code of generated source for an architecture such as `sm_80`, or `None` if NVRTC is not
 /// installed. It needs no GPU.
 pub fn compile_source(source: &str, architecture: &str) -> Option<Result<Vec<u8>, String>> {
-    static IS_INSTALLED: OnceLock<bool> = OnceLock::new();
-    // SAFETY: loading NVRTC runs nothing but its own initialisers.
-    IS_INSTALLED.get_or_init(|| unsafe { nvrtc::is_culib_present() }).then_some(())?;
+    nvrtc::find().ok()?;
     let c_string = |text: &str| CString::new(text).expect("generated source has no NUL");
     let pointers =
         |strings: &[CString]| strings.iter().map(|text| text.as_ptr()).collect::<Vec<*const c_char>>();

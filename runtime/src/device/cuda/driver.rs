@@ -7,6 +7,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
 use super::blas::Library;
 use super::compiler::Modules;
+use super::libraries::{cublaslt, nvrtc};
 use crate::device::{Contents, DeviceError, DeviceSlice, Memory};
 
 /// A handle of the driver or of a library, which any thread may use.
@@ -44,11 +45,6 @@ impl Gpu {
     pub fn open(ordinal: usize, name: &str) -> Result<Gpu, String> {
         let check =
             |result: CUresult| if result == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(describe(result)) };
-        let missing = |library: &str, package: &str| {
-            Err(format!(
-                "{library} was not found (it comes with CUDA 13 and with PyPI's {package}; put its folder in LD_LIBRARY_PATH)"
-            ))
-        };
         // SAFETY: each library is found before it is called, and each pointer is to a local of the right type.
         unsafe {
             if !sys::is_culib_present() {
@@ -74,12 +70,8 @@ impl Gpu {
             if major < 8 {
                 return Err(format!("its compute capability is {major}.{minor}, and 8.0 is the least"));
             }
-            if !cudarc::nvrtc::sys::is_culib_present() {
-                return missing("libnvrtc", "nvidia-cuda-nvrtc");
-            }
-            if !cudarc::cublaslt::sys::is_culib_present() {
-                return missing("libcublasLt", "nvidia-cublas");
-            }
+            nvrtc::find()?;
+            cublaslt::find()?;
             check(sys::cuDeviceTotalMem_v2(&mut capacity, device))?;
             check(sys::cuDevicePrimaryCtxRetain(&mut context, device))?;
             Ok(Gpu {

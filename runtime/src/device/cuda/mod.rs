@@ -9,6 +9,7 @@ mod compiler;
 mod driver;
 mod graphs;
 mod hopper;
+mod libraries;
 mod matmul;
 mod queue;
 
