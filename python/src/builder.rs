@@ -5,15 +5,15 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyCapsule, PyFloat, PyInt, PyString};
+use pyo3::types::{PyBool, PyFloat, PyInt, PyString};
 use tensmith::front_end::{Datum, Function, Item, Value};
 use tensmith::{DType, Expr, Scalar};
 
 use crate::dim::{Dim, Size};
-use crate::dlpack::Lent;
 use crate::error::{ModelError, UnsupportedError, raise};
 use crate::expansions::expand;
 use crate::model::Model;
+use crate::weights::Weight;
 
 /// Python refers to a value by its position in `values`.
 #[pyclass(frozen, module = "tensmith._native")]
@@ -47,11 +47,8 @@ impl Builder {
         })
     }
 
-    fn weight(&self, name: &str, capsule: &Bound<'_, PyCapsule>) -> PyResult<usize> {
-        let lent =
-            Lent::new(capsule).map_err(|cause| UnsupportedError::new_err(format!("`{name}` {cause}")))?;
-        let tensor = lent.into_shared().map_err(raise)?;
-        self.add(&[], |g, _| Ok(g.weight(name, tensor)))
+    fn weight(&self, name: &str, weight: &Weight) -> PyResult<usize> {
+        self.add(&[], |g, _| Ok(g.weight(name, weight.0.clone())))
     }
 
     /// A number, converted to `dtype` as the `cast` op would convert it.

@@ -150,6 +150,18 @@ impl Lent {
         tensmith::Tensor::shared(dtype, &shape, std::sync::Arc::new(self), 0..len)
     }
 
+    /// The bytes of each row of a matrix whose rows are contiguous. Any other tensor is one row.
+    pub fn rows(&self) -> impl Iterator<Item = &[u8]> {
+        let bytes = self.bytes();
+        let (count, pitch, width) = match (&self.shape[..], self.strides.as_deref()) {
+            (&[count, width], Some(&[pitch, 1])) => {
+                (count, pitch * self.dtype.size_bytes(), width * self.dtype.size_bytes())
+            }
+            _ => (1, 0, bytes.len()),
+        };
+        (0..count).map(move |row| &bytes[row * pitch..][..width])
+    }
+
     pub fn overlaps(&self, other: &Lent) -> bool {
         let [(a, a_end), (b, b_end)] =
             [self, other].map(|x| (x.bytes.addr().get(), x.bytes.addr().get() + x.bytes.len()));

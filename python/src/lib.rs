@@ -15,6 +15,7 @@ mod options;
 mod program;
 mod resident;
 mod tensor;
+mod weights;
 
 use pyo3::prelude::*;
 
@@ -37,9 +38,11 @@ mod _native {
     #[pymodule_export]
     use crate::program::{Explanation, Program, compile};
     #[pymodule_export]
-    use crate::resident::Resident;
+    use crate::resident::{Resident, open_gpu};
     #[pymodule_export]
     use crate::tensor::Tensor;
+    #[pymodule_export]
+    use crate::weights::{Watch, Weight};
 
     /// Runs the `tensmith` command, and returns its exit status.
     #[pyfunction]

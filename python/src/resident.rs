@@ -6,13 +6,19 @@ use std::sync::{Mutex, PoisonError};
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use tensmith::{DType, DeviceTensor, RunOptions, Stream};
+use tensmith::{DType, Device, DeviceTensor, RunOptions, Stream};
 
 use crate::error::{InputError, raise};
 use crate::program::Program;
 
 /// A name, an address, a dtype, a shape and its strides.
 type Described = (PyBackedStr, u64, PyBackedStr, Vec<usize>, Vec<usize>);
+
+/// Raises, with the reason, unless programs can run on the CUDA GPU with this number.
+#[pyfunction]
+pub fn open_gpu(py: Python<'_>, ordinal: usize) -> PyResult<()> {
+    py.detach(|| Device::cuda(ordinal).usable_bytes()).map(drop).map_err(raise)
+}
 
 /// A workspace for a program that was compiled with `tensors_on_device`.
 #[pyclass(frozen, module = "tensmith._native")]
@@ -36,7 +42,7 @@ impl Resident {
         let read: Vec<_> = read.iter().map(|(name, tensor)| (*name, tensor)).collect();
         let mut written: Vec<_> = written.iter_mut().map(|(name, tensor)| (*name, tensor)).collect();
         // SAFETY: it is PyTorch's current stream, in whose order PyTorch uses and frees tensors. The
-        // caller keeps a workspace that was captured for those sizes alone.
+        // caller never runs a workspace that was captured at sizes for which it would have to grow.
         let options = RunOptions::new().stream(unsafe { Stream::from_raw(stream) });
         let instance = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
         py.detach(|| instance().run_on_device(&read, &mut written, &options)).map_err(raise)

@@ -40,12 +40,15 @@ class Options(TypedDict, total=False):
     fuse: bool | None
 
 
+def check_names(options: Mapping[str, Any], known: Sequence[str]) -> None:
+    for name in options:
+        if name not in known:
+            raise OptionsError(f"there is no option named `{name}`\nhelp: use {', '.join(known)}")
+
+
 def portable(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options as plain data that names no file, so that it means the same on another machine."""
-    for name in options.keys() - Options.__annotations__.keys():
-        raise OptionsError(
-            f"there is no option named `{name}`\nhelp: use {', '.join(Options.__annotations__)}"
-        )
+    check_names(options, list(Options.__annotations__))
     plain = {
         name: dict(value) if isinstance(value, Mapping) else value
         for name, value in options.items()

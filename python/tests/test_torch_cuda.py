@@ -61,6 +61,57 @@ def test_a_captured_graph_outlives_a_larger_call() -> None:
     assert_close(y, layer(x, w))
 
 
+def test_two_sizes_can_be_warmed_up_and_then_captured() -> None:
+    run, w = compiled(layer, dynamic=True), torch.randn(64, 32).cuda()
+    inputs = [torch.randn(rows, 64).cuda() for rows in (9, 700)]
+    for x in inputs:
+        run(x, w)
+    graphs, results = [torch.cuda.CUDAGraph() for _ in inputs], []
+    for graph, x in zip(graphs, inputs, strict=True):
+        with torch.cuda.graph(graph):
+            results.append(run(x, w))
+    for graph, x, y in zip(graphs, inputs, results, strict=True):
+        x.normal_()
+        graph.replay()
+        assert_close(y, layer(x, w))
+
+
+@torch.no_grad()
+def test_a_frozen_model_follows_writes_and_can_be_captured() -> None:
+    model, x = torch.nn.Linear(256, 256).cuda(), torch.randn(4, 256).cuda()
+    run = compiled(model, freeze=True)
+    run(x)
+    for part in (model.weight.data, model.bias.data[7]):
+        part.mul_(2)
+        assert_close(run(x), model(x), atol=1e-4, rtol=1e-4)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = run(x)
+    graph.replay()
+    assert_close(y, model(x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("rank", "modes"),
+    [
+        (1, "nearest nearest-exact linear"),
+        (2, "nearest nearest-exact bilinear bicubic"),
+        (3, "nearest trilinear"),
+    ],
+)
+def test_resizing_picks_the_pixels_of_eager_mode(rank: int, modes: str) -> None:
+    def resized(x: torch.Tensor) -> dict[str, torch.Tensor]:
+        scales = [(1.1, 1.1, 1.1), (1.1, 2.1, 0.6), (0.7, 1.1, 2.1), (1 / 3, 2, 1.7)]
+        return {
+            f"{mode} {scale}": F.interpolate(x, scale_factor=scale[:rank], mode=mode)
+            for mode in modes.split()
+            for scale in scales
+        }
+
+    x = torch.randn(2, 3, *[9, 7, 6][:rank]).cuda()
+    assert_close(compiled(resized)(x), resized(x), atol=1e-5, rtol=1e-5)
+
+
 def test_one_graph_may_have_tensors_on_the_cpu_too() -> None:
     def mixed(x: torch.Tensor, scale: torch.Tensor, other: torch.Tensor) -> list[torch.Tensor]:
         return [x[1:] * (scale + 1), other.exp()]

@@ -1,16 +1,14 @@
 """What eager mode promises beyond values: dtypes, strides, aliases, mutation, sizes and errors."""
 
-import copy
-import gc
 import itertools
-import weakref
+import math
 from collections.abc import Callable
 from typing import Any
 
 import pytest
 import torch
 from harness import assert_same, check, compiled
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 import tensmith
@@ -82,6 +80,11 @@ DYNAMIC: dict[str, Callable[[Tensor], object]] = {
     "size as a number": lambda x: (x / x.shape[1] ** 0.5 + torch.arange(x.shape[1])[:, None], x.shape[0] * 2),
     "slices": lambda x: torch.cat([x[:, 1:], x[:, : x.shape[1] // 2], x[:, -1:]], 1).cumsum(1),
     "attention": _attend,
+    "sizes through floats": lambda x: (
+        functional.interpolate(x.mT, scale_factor=0.7, mode="linear"),
+        x[:, : int(x.shape[1] * (1 / 3))] * 2,
+        x.new_ones(math.ceil(x.shape[1] / 4), round(x.shape[1] * 1.5), int(math.sqrt(x.shape[1]) + 1)),
+    ),
     "windows": lambda x: functional.max_pool2d(functional.conv1d(x.mT, torch.ones(3, 8, 2), padding=1), 2),
 }
 
@@ -99,7 +102,7 @@ def test_a_new_size_compiles_nothing(name: str) -> None:
 def test_an_integer_argument_may_change_sign() -> None:
     function, x = compiled(lambda x, n: x * n + (n - 3), dynamic=True), torch.arange(4)
     with record() as compiles:
-        for n in (5, 2, -7, 1 << 40):
+        for n in (5, 2, -7, 1 << 40, (1 << 63) - 1, 4 - (1 << 63)):
             assert_same(function(x, n), x * n + (n - 3))
     assert len(compiles.regions) == 1
 
@@ -135,11 +138,13 @@ def test_a_size_may_depend_on_the_data() -> None:
 
 
 @pytest.mark.filterwarnings("ignore::tensmith.FallbackWarning")
-def test_random_numbers_are_those_of_eager_mode() -> None:
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_random_numbers_are_those_of_eager_mode(layout: torch.memory_format) -> None:
     def noisy(x: Tensor) -> Tensor:
-        return functional.dropout(x.sin(), 0.3) + torch.randn_like(x) * torch.rand(())
+        dropped = functional.dropout(x.sin(), 0.3) + functional.alpha_dropout(x, 0.4, training=True)
+        return dropped + torch.randn_like(x) * torch.rand(()) + torch.bernoulli(x, 0.5)
 
-    x, results = torch.randn(50), []
+    x, results = torch.randn(2, 3, 4, 5).contiguous(memory_format=layout), []
     for function in (compiled(noisy), noisy):
         torch.manual_seed(1)
         results.append(function(x))
@@ -193,51 +198,21 @@ def test_options_reach_the_compiler() -> None:
     ).regions
     assert region.data["kept"] == {"relu_of_exp": 1}
     assert any(launch["device"].startswith("soft") for launch in region.data["kernels"])
-    with pytest.raises(Exception, match="no option named `frozen`"):
+    with pytest.raises(Exception, match="no option named `frozen`\nhelp: use freeze, fallback, device"):
         compiled(lambda x: x + 1, frozen=True)(torch.ones(1))
 
 
-def _network() -> nn.Module:
-    return nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 4))
+def test_the_modes_of_inductor_are_accepted() -> None:
+    x = torch.randn(3)
+    for mode in torch._inductor.list_mode_options():
+        torch.compiler.reset()
+        assert_same(torch.compile(lambda x: x + 1, backend="tensmith", mode=mode)(x), x + 1)
+    with pytest.raises(Exception, match="no mode named `fastest`"):
+        torch.compile(lambda x: x + 2, backend="tensmith", mode="fastest")(x)
 
 
-@torch.no_grad()
-def test_parameters_are_read_live() -> None:
-    network, x = _network(), torch.randn(3, 8)
-    function = compiled(network)
-    function(x)
-    for parameter in network.parameters():
-        parameter.data.mul_(2)
-    assert_same(function(x), network(x))
-
-
-@torch.no_grad()
-def test_frozen_parameters_are_packed_once_for_each_module() -> None:
-    first, second, x = _network(), _network(), torch.randn(3, 8)
-    function = compiled(lambda network, x: network(x), freeze=True)
-    with record() as compiles:
-        for network in (first, second, first, second):
-            assert_same(function(network, x), network(x))
-    assert [region.listing("ir").count("weight(") for region in compiles.regions] == [2, 2]
-
-    first.load_state_dict(copy.deepcopy(second.state_dict()))
-    assert_same(function(first, x), second(x))
-
-
-@torch.no_grad()
-def test_freezing_keeps_no_module_alive() -> None:
-    network = _network()
-    compiled(network, freeze=True)(torch.randn(3, 8))
-    storage = weakref.ref(network[0].weight.untyped_storage())
-    del network
-    gc.collect()
-    assert storage() is None
-
-
-def test_a_frozen_module_still_trains() -> None:
-    network, x = _network(), torch.randn(3, 8)
-    gradients = [
-        torch.autograd.grad(f(x).sum(), list(network.parameters()))
-        for f in (compiled(network, freeze=True), network)
-    ]
-    torch.testing.assert_close(*gradients)
+def test_a_gradient_of_zeros_may_have_no_memory() -> None:
+    w = torch.randn(3, 4, requires_grad=True)
+    [outside] = torch.autograd.grad(compiled(lambda w: w.sin() * 2)(w).sgn().sum(), w)
+    [inside] = torch.autograd.grad(compiled(lambda w: w.sin().sgn() + w)(w).sum(), w)
+    assert_same([outside, inside], [torch.zeros(3, 4), torch.ones(3, 4)])

@@ -22,13 +22,18 @@ from torch.fx import GraphModule, Node
 from tensmith import _native
 from tensmith.errors import FallbackWarning, OptionsError, UnsupportedError
 from tensmith.explanation import Explanation
-from tensmith.options import portable
+from tensmith.options import Options, check_names, portable
 
 from .cuda import options_for
 from .decompositions import decompositions
 from .driver import build_driver
 from .freezing import Driver, Frozen, freezable_inputs
 from .partition import Partition
+from .tracing import faithful_tracing
+from .weights import Weight
+
+# Inductor's modes choose how hard it tries and how it launches, and never what a program computes.
+_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
 def backend(
@@ -41,18 +46,18 @@ def backend(
 ) -> Callable[..., Any]:
     """Compiles a graph for `torch.compile`.
 
-    `options` takes those of `tensmith.compile`, and `freeze` and `fallback`.
+    `options` takes those of `tensmith.compile`, and `freeze` and `fallback`. Every `mode` compiles alike.
     """
-    if mode is not None:
-        raise OptionsError(
-            f"the mode `{mode}` is Inductor's\nhelp: leave it out, or pass options={{'freeze': True}}"
-        )
+    if mode is not None and mode not in _MODES:
+        raise OptionsError(f"there is no mode named `{mode}`\nhelp: use {', '.join(_MODES)}")
     options = dict(options or {})
-    freeze, fallback = options.pop("freeze", False), options.pop("fallback", True)
+    check_names(options, ["freeze", "fallback", *Options.__annotations__])
+    freeze = options.pop("freeze", False)
+    fallback = options.pop("fallback", True)
     settings = _Settings(portable(options), fallback)
 
     def compile_live(aten_module: GraphModule, _: object) -> _CompiledGraph:
-        return _CompiledGraph(aten_module, settings, [])
+        return _CompiledGraph(aten_module, settings, {})
 
     def compile_frozen(aten_module: GraphModule, _: object) -> _CompiledGraph:
         return _CompiledGraph(aten_module, settings, freezable_inputs(aten_module))
@@ -62,7 +67,8 @@ def backend(
         inference_compiler=compile_frozen if freeze else compile_live,
         decompositions=decompositions(),
     )
-    return compile_aten(module, example_inputs)
+    with faithful_tracing():
+        return compile_aten(module, example_inputs)
 
 
 @dataclass
@@ -95,10 +101,9 @@ class _Settings:
 
 
 class _CompiledGraph:
-    def __init__(self, module: GraphModule, settings: _Settings, frozen_inputs: list[int]) -> None:
+    def __init__(self, module: GraphModule, settings: _Settings, frozen_inputs: dict[int, Node]) -> None:
         self._module, self._settings = module, settings
-        inputs = module.graph.find_nodes(op="placeholder")
-        self._frozen = Frozen({at: inputs[at] for at in frozen_inputs}, self._build)
+        self._frozen = Frozen(frozen_inputs, self._build)
         self._lock = threading.Lock()
         # Makes AOTAutograd pass the arguments as one list. Its wrappers copy only an instance's attributes.
         self._boxed_call = True
@@ -108,15 +113,15 @@ class _CompiledGraph:
             driver = self._frozen.driver(arguments)
         return driver(*arguments)
 
-    def _build(self, parameters: dict[Node, torch.Tensor]) -> Driver:
-        return build_driver(self._module, self._partition, self._constants | parameters, self._compile)
+    def _build(self, parameters: Mapping[Node, Weight]) -> Driver:
+        return build_driver(self._module, self._partition, {**self._constants, **parameters}, self._compile)
 
     @functools.cached_property
-    def _constants(self) -> dict[Node, torch.Tensor]:
+    def _constants(self) -> dict[Node, Weight]:
         values = {
             node: getattr(self._module, node.target) for node in self._module.graph.find_nodes(op="get_attr")
         }
-        return {node: value for node, value in values.items() if isinstance(value, torch.Tensor)}
+        return {node: Weight(value) for node, value in values.items() if isinstance(value, torch.Tensor)}
 
     @functools.cached_property
     def _partition(self) -> Partition:

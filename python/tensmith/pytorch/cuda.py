@@ -5,8 +5,8 @@ Invariant: its work goes on PyTorch's current stream, and a tensor on the region
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -14,6 +14,13 @@ from tensmith import _native
 from tensmith.errors import OptionsError
 
 from .expr import DTYPE_NAMES
+from .launch import in_memory, span
+
+Workspace = TypeVar("Workspace")
+Sizes = tuple[int, ...]
+
+# Far more than anyone warms up before capturing, and few enough to keep in a process that never captures.
+_MOST_WARM_SIZES = 4096
 
 
 def options_for(device: torch.device, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -23,6 +30,38 @@ def options_for(device: torch.device, options: Mapping[str, Any]) -> dict[str, A
     return {**options, "device": [str(device)], "tensors_on_device": True}
 
 
+class Workspaces(Generic[Workspace]):
+    """Chooses the workspace of each call.
+
+    A workspace allocates only at sizes that it has not run before. A capture forbids that, and its graph
+    keeps the workspace's addresses. So a capture takes the one that ran its sizes, and plain calls go on in
+    a new one.
+    """
+
+    def __init__(self, create: Callable[[], Workspace]) -> None:
+        self._create = create
+        self._plain: Workspace | None = None
+        self._warm: dict[Sizes, Workspace] = {}
+        self._captured: dict[Sizes, Workspace] = {}
+
+    def for_call(self, sizes: Sizes) -> Workspace:
+        if self._plain is None:
+            self._plain = self._create()
+        # The sizes that ran last stay at the end.
+        self._warm.pop(sizes, None)
+        self._warm[sizes] = self._plain
+        if len(self._warm) > _MOST_WARM_SIZES:
+            del self._warm[next(iter(self._warm))]
+        return self._plain
+
+    def for_capture(self, sizes: Sizes) -> Workspace:
+        if sizes not in self._captured:
+            self._captured[sizes] = self._warm[sizes] if sizes in self._warm else self.for_call(sizes)
+        if self._captured[sizes] is self._plain:
+            self._plain = None
+        return self._captured[sizes]
+
+
 class CudaLauncher:
     """Runs one region's program on one GPU."""
 
@@ -30,17 +69,20 @@ class CudaLauncher:
         self, program: _native.Program, inputs: list[str], outputs: list[str], device: torch.device
     ) -> None:
         self._program, self._inputs, self._outputs, self._device = program, inputs, outputs, device
-        self._workspace = _native.Resident(program)
-        # A CUDA graph keeps a workspace's addresses, so that one serves only the sizes that it had.
-        self._captured: dict[object, _native.Resident] = {}
+        self._workspaces = Workspaces(lambda: _native.Resident(program))
+        # One axis for each size that may differ between calls.
+        shapes = {name: shape or [] for name, _, shape in program.inputs()}
+        axes = {size: (at, axis) for at, name in enumerate(inputs) for axis, size in enumerate(shapes[name])}
+        self._axes = [place for size, place in axes.items() if not isinstance(size, int)]
 
     def launch(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
-        device, workspace = self._device, self._workspace
+        device = self._device
+        sizes = tuple(inputs[at].shape[axis] for at, axis in self._axes)
         if torch.cuda.is_current_stream_capturing():
-            sizes = tuple((x.shape, x.stride()) for x in inputs)
-            if sizes not in self._captured:
-                self._captured[sizes], self._workspace = workspace, _native.Resident(self._program)
-            workspace = self._captured[sizes]
+            workspace = self._workspaces.for_capture(sizes)
+        else:
+            workspace = self._workspaces.for_call(sizes)
+        inputs = [in_memory(x) for x in inputs]
         # Scalars on the CPU are the usual strangers.
         inputs = [x if x.device == device or not x.numel() else _with_strides(x, device) for x in inputs]
         places = [x if x.device == device else torch.empty_like(x, device=device) for x in outputs]
@@ -53,8 +95,7 @@ class CudaLauncher:
 
 def _with_strides(x: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A copy on `device` that keeps the gaps and repeats which the program was compiled for."""
-    span = 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
-    return x.as_strided([span], [1]).to(device).as_strided(x.shape, x.stride())
+    return x.as_strided([span(x)], [1]).to(device).as_strided(x.shape, x.stride())
 
 
 def _described(names: list[str], tensors: Sequence[torch.Tensor]) -> list[Any]:

@@ -6,6 +6,7 @@ Invariant: an op that has a lowering is never decomposed.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,8 @@ import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 
 from .ops import LOWERINGS
+from .scalars import has_misfit
+from .tracing import bernoulli_like
 
 aten = torch.ops.aten
 
@@ -24,24 +27,14 @@ _BEYOND_THE_CORE = [
     aten._batch_norm_with_update_functional,
     aten._native_batch_norm_legit,
     aten._native_batch_norm_legit_functional,
-    aten._upsample_nearest_exact1d,
-    aten._upsample_nearest_exact2d,
-    aten._upsample_nearest_exact3d,
     aten.adaptive_max_pool2d,
     aten.addmv,
     aten.batch_norm_backward,
     aten.dist,
-    aten.grid_sampler_2d,
     aten.narrow_copy,
     aten.native_batch_norm,
     aten.permute_copy,
     aten.unbind_copy,
-    aten.upsample_bicubic2d,
-    aten.upsample_bilinear2d,
-    aten.upsample_nearest1d,
-    aten.upsample_nearest2d,
-    aten.upsample_nearest3d,
-    aten.upsample_trilinear3d,
     aten.view_copy,
 ]
 
@@ -52,16 +45,36 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     # Decomposed, a random op would draw other numbers than in eager mode.
     random = torch.Tag.nondeterministic_seeded
     kept = {
-        op: rule
+        op: _unless_misfit(op, rule)
         for op, rule in table.items()
         if op not in LOWERINGS and random not in getattr(op, "tags", ())
     }
-    return kept | {aten.native_dropout.default: _dropout}
+    smooth_l1 = aten.smooth_l1_loss_backward.default
+    return kept | {
+        aten.native_dropout.default: _dropout,
+        smooth_l1: functools.partial(_keeping_nan, kept[smooth_l1]),
+    }
+
+
+def _keeping_nan(rule: Callable[..., Any], gradient: Any, x: Any, target: Any, *settings: Any) -> Any:
+    """PyTorch's rule takes the sign of the error, which is 0 for NaN. A loss scaler has to see the NaN."""
+    return torch.where((x - target).isnan(), math.nan, rule(gradient, x, target, *settings))
+
+
+def _unless_misfit(op: Any, rule: Callable[..., Any]) -> Callable[..., Any]:
+    """Leaves to PyTorch a call with a number that its tensor's dtype cannot hold, which a rule would wrap."""
+    if not isinstance(op, torch._ops.OpOverload) or op._schema.is_mutable:
+        return rule
+
+    def decompose(*arguments: Any, **keywords: Any) -> Any:
+        return NotImplemented if has_misfit(op, arguments, keywords) else rule(*arguments, **keywords)
+
+    return decompose
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
     """Draws the mask apart from the data, so that PyTorch can do it ahead of the compiled region."""
     if train is False or not 0 < p < 1 or x.device.type != "cpu":
         return NotImplemented
-    mask = aten.bernoulli.p(torch.empty_like(x), 1 - p)
+    mask = bernoulli_like(x, 1 - p)
     return x * (mask / (1 - p)), mask.bool()

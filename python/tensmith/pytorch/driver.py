@@ -12,16 +12,16 @@ import sympy
 import torch
 from torch.fx import GraphModule, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from tensmith import _native
 
 from .cuda import CudaLauncher
 from .launch import Launcher
 from .partition import Partition, Region
-from .symbols import expression
+from .scalars import conversions
+from .symbols import as_function, expression
 from .translate import Translation
+from .weights import Weight
 
 aten = torch.ops.aten
 
@@ -30,7 +30,7 @@ Compiler = Callable[[_native.Model, dict[str, int], torch.device | None], _nativ
 
 
 def build_driver(
-    module: GraphModule, partition: Partition, weights: Mapping[Node, torch.Tensor], compiler: Compiler
+    module: GraphModule, partition: Partition, weights: Mapping[Node, Weight], compiler: Compiler
 ) -> Callable[..., Any]:
     """A function with the arguments and results of `module`, in which `weights` are constants."""
     driver = _Driver(partition, weights, compiler)
@@ -46,9 +46,7 @@ def build_driver(
 
 
 class _Driver:
-    def __init__(
-        self, partition: Partition, weights: Mapping[Node, torch.Tensor], compiler: Compiler
-    ) -> None:
+    def __init__(self, partition: Partition, weights: Mapping[Node, Weight], compiler: Compiler) -> None:
         self.graph = torch.fx.Graph()
         self._partition, self._weights, self._compiler = partition, weights, compiler
         self._symbols = partition.symbols
@@ -73,6 +71,7 @@ class _Driver:
         translation = Translation(self._symbols, self._weights, self._partition.floating)
         for node in region.nodes:
             translation.lower(node)
+            self._check_numbers(node)
         for node in region.outputs:
             translation.output(node)
         sizes = translation.declare_sizes()
@@ -83,6 +82,13 @@ class _Driver:
         launcher = Launcher(program, *names) if gpu is None else CudaLauncher(program, *names, gpu)
         inputs = [*map(self._tensor, translation.inputs), *map(self._empty, sizes.values())]
         self.graph.call_function(launcher.launch, (inputs, [self._allocate(x) for x in region.outputs]))
+
+    def _check_numbers(self, node: Node) -> None:
+        for number, conversion in conversions(node):
+            if isinstance(number, Node):
+                self.graph.call_function(conversion.check, (self.value(number),))
+            elif not conversion.accepts(number):
+                self.graph.call_function(conversion.check, (number,))
 
     def _empty(self, size: sympy.Expr) -> Node:
         keywords: dict[str, Any] = {"dtype": torch.uint8, "device": "cpu"}
@@ -123,7 +129,6 @@ class _Driver:
             source = self._symbols.sources[size]
             read = source.read(Proxy(self.value(source.node), self._tracer))
             return read if (source.scale, source.shift) == (1, 0) else (read - source.shift) // source.scale
-        symbols = {
-            symbol: Proxy(self._size(symbol), self._tracer) for symbol in sorted(size.free_symbols, key=str)
-        }
-        return sympy_interp(PythonReferenceAnalysis, symbols, size)
+        symbols = sorted(size.free_symbols, key=str)
+        value = self.graph.call_function(as_function(size, symbols), tuple(map(self._size, symbols)))
+        return Proxy(value, self._tracer)

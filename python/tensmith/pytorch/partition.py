@@ -20,6 +20,7 @@ from tensmith.errors import Error, UnsupportedError
 
 from .symbols import Symbols
 from .translate import Translation
+from .weights import Weight
 
 aten = torch.ops.aten
 
@@ -41,7 +42,7 @@ class Region:
 class Partition:
     """The steps that run an ATen graph."""
 
-    def __init__(self, graph: torch.fx.Graph, constants: Mapping[Node, torch.Tensor]) -> None:
+    def __init__(self, graph: torch.fx.Graph, constants: Mapping[Node, Weight]) -> None:
         self.symbols = Symbols()
         self.floating: set[Node] = set()
         #: Why each op that is left to PyTorch is.
@@ -50,7 +51,7 @@ class Partition:
         self._reads_storage = any(node.target in _READ_STORAGE for node in graph.nodes)
         self._schedule(graph, self._classify(graph, constants))
 
-    def _classify(self, graph: torch.fx.Graph, constants: Mapping[Node, torch.Tensor]) -> set[Node]:
+    def _classify(self, graph: torch.fx.Graph, constants: Mapping[Node, Weight]) -> set[Node]:
         """Finds the nodes that compile by trying each, so that there is no second table to keep right."""
         trial = Translation(self.symbols, constants, self.floating)
         compiled: set[Node] = set()

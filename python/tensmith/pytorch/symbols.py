@@ -6,8 +6,9 @@ Invariant: nothing here asks PyTorch a question about a symbolic value, since th
 from __future__ import annotations
 
 import functools
+import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ import sympy
 import torch
 from torch.fx import Node, Proxy
 from torch.utils._sympy import functions
+from torch.utils._sympy.printers import PythonPrinter
 
 from tensmith import _native
 from tensmith.errors import UnsupportedError
@@ -24,7 +26,7 @@ from .expr import Size
 # Stands in for a size that depends on data, where only costs or the order of strides are at stake.
 _UNKNOWN_SIZE = 64
 _LARGEST_SIZE = 1 << 48
-_LARGEST_INTEGER = (1 << 63) - 1
+_LARGEST_HALF = 1 << 62
 
 _OPERATIONS: dict[type, Callable[[Any, Any], Size]] = {
     sympy.Add: operator.add,
@@ -40,6 +42,20 @@ _OPERATIONS: dict[type, Callable[[Any, Any], Size]] = {
 
 def expression(value: int | torch.SymInt) -> sympy.Expr:
     return value.node.expr if isinstance(value, torch.SymInt) else sympy.Integer(value)
+
+
+class _Printer(PythonPrinter):
+    def _print_Float(self, expr: sympy.Expr) -> str:
+        """Every digit counts where a size is rounded down."""
+        return repr(float(expr))
+
+
+def as_function(size: sympy.Expr, symbols: Sequence[sympy.Symbol]) -> Callable[..., int]:
+    """Computes `size` from the values of `symbols`, as PyTorch's guards do: also by way of floats."""
+    source = f"lambda {', '.join(map(str, symbols))}: int({_Printer().doprint(size)})"
+    function: Callable[..., int] = eval(source, {"__name__": __name__, "math": math, "torch": torch})
+    function.__name__ = function.__qualname__ = "size"
+    return function
 
 
 @dataclass(frozen=True)
@@ -143,9 +159,11 @@ class Dims:
         bounds = self._symbols.shape_env.bound_sympy(value)
         if bounds.lower >= 0:
             return self._name(value, int(bounds.lower), int(min(bounds.upper, _LARGEST_SIZE)))
-        # A named size is never negative, so an integer that may be is the difference of two.
-        above, below = (functions.Max(side, 0) for side in (value, -value))
-        return self._name(above, 0, _LARGEST_INTEGER) - self._name(below, 0, _LARGEST_INTEGER)
+        # A named size is never negative, so an integer that may be is the difference of two. They are of
+        # its half, since no axis can be as long as the greatest `i64`.
+        half = functions.FloorDiv(value, 2)
+        above, below = (self._name(functions.Max(side, 0), 0, _LARGEST_HALF) for side in (half, -half))
+        return 2 * (above - below) + self._name(value - 2 * half, 0, 1)
 
     def _name(self, value: sympy.Expr, least: int, greatest: int) -> Size:
         if value.is_Integer:

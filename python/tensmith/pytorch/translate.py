@@ -14,14 +14,14 @@ import sympy
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
-from torch.utils.dlpack import to_dlpack
 
 from tensmith.errors import UnsupportedError
 
 from .expr import DTYPE_NAMES, Expr, Graph, Size, product
-from .launch import check_device
+from .launch import check_tensor
 from .ops import LOWERINGS, Site
 from .symbols import Dims, Symbols
+from .weights import Weight
 
 _SCALARS = (torch.SymFloat, torch.SymBool)
 
@@ -29,7 +29,7 @@ _SCALARS = (torch.SymFloat, torch.SymBool)
 class Translation:
     """A graph in which the nodes that were not lowered are inputs, or weights if they have a value."""
 
-    def __init__(self, symbols: Symbols, weights: Mapping[Node, torch.Tensor], floating: set[Node]) -> None:
+    def __init__(self, symbols: Symbols, weights: Mapping[Node, Weight], floating: set[Node]) -> None:
         self.graph = Graph()
         self.dims = Dims(symbols)
         self.inputs: list[Node] = []
@@ -86,7 +86,7 @@ class Translation:
     def _value(self, node: Node) -> Any:
         if node in self._values:
             return self._values[node]
-        value = node.meta.get("val", self._weights.get(node))
+        value = self._weights[node].tensor if node in self._weights else node.meta.get("val")
         if isinstance(value, torch.SymInt):
             return self.dims.of(value)
         if isinstance(value, int | float):
@@ -119,21 +119,13 @@ class Translation:
         return Expr(self.graph, self.graph.builder.input(node.name, dtype, shape, strides))
 
     def _weight(self, node: Node) -> Expr:
-        tensor = self._weights[node].detach().cpu()
-        order = self._symbols.memory_order(tensor)
-        handle = self.graph.builder.weight(node.name, to_dlpack(tensor.permute(order).contiguous()))
-        return Expr(self.graph, handle).permute([order.index(axis) for axis in range(tensor.ndim)])
+        weight = self._weights[node]
+        handle = self.graph.builder.weight(node.name, weight.native)
+        return Expr(self.graph, handle).permute(
+            [weight.order.index(axis) for axis in range(len(weight.order))]
+        )
 
 
 def user_value(node: Node, index: int) -> object:
     """What PyTorch inferred for one of the several results of `node`."""
     return next(user.meta.get("val") for user in node.users if user.args[1:] == (index,))
-
-
-def check_tensor(value: torch.Tensor) -> None:
-    """Refuses the tensors whose memory is not a strided array of a dtype that tensmith has."""
-    if value.dtype not in DTYPE_NAMES:
-        raise UnsupportedError(f"tensmith has no {value.dtype}")
-    check_device(value.device)
-    if value.layout != torch.strided or value.is_nested or value.is_neg():
-        raise UnsupportedError("a tensor is sparse, nested or lazily negated")

@@ -1,6 +1,18 @@
 """How each ATen op is built from tensmith's. A new op is one function here."""
 
-from . import attention, convolution, creation, indexing, movement, norms, pointwise, products, reductions
+from . import (
+    attention,
+    convolution,
+    creation,
+    indexing,
+    movement,
+    norms,
+    pointwise,
+    products,
+    reductions,
+    resizing,
+    sampling,
+)
 from .table import LOWERINGS, Site
 
 __all__ = [
@@ -15,4 +27,6 @@ __all__ = [
     "pointwise",
     "products",
     "reductions",
+    "resizing",
+    "sampling",
 ]

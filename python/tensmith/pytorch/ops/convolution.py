@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from tensmith._native import is_at_most
 from tensmith.pytorch.expr import Expr, Shape, Size, product
 
 from .table import Site, aten, lowers, require
@@ -118,10 +119,18 @@ def _max_pool(
     dilations: int = 1,
     ceil: bool = False,
 ) -> list[Expr]:
-    x, windows = _batched(rank, x), _windows(rank, taps, strides, padding, dilations, ceil)
+    x = _batched(rank, x)
+    for size, dilation, width in zip(x.shape[2:], _each(dilations, rank), _each(padding, rank), strict=True):
+        require(dilation == 1 or width == 0 or is_at_most(dilation, size), "a window may hold only padding")
+    windows = _windows(rank, taps, strides, padding, dilations, ceil)
+    greatest = x.call("max_pool", *windows)
     labels = site.graph.iota(product(x.shape[2:])).reshape(x.shape[2:]).broadcast(x.shape)
-    results = [x.call("max_pool", *windows), site.graph.call("max_pool_labels", [x, labels], *windows)]
-    return [result.reshape(site.shape) for result in results]
+    indices = site.graph.call("max_pool_labels", [x, labels], *windows)
+    if x.dtype.is_floating_point:
+        # Of equal elements PyTorch takes the first, but of NaNs the last.
+        last_nan = x.is_nan().select(labels, 0).call("max_pool", *windows)
+        indices = greatest.is_nan().select(last_nan, indices)
+    return [greatest.reshape(site.shape), indices.reshape(site.shape)]
 
 
 def _max_pool_backward(rank: int, site: Site, gradient: Expr, x: Expr, *rest: Expr) -> Expr:

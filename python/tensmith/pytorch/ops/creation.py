@@ -9,7 +9,7 @@ from tensmith.pytorch.expr import Expr, Operand
 from .table import Site, aten, lowers, prims
 
 
-@lowers(aten.zeros.default, aten.zeros_like, aten.new_zeros)
+@lowers(aten.zeros.default, aten.zeros_like, aten.new_zeros, aten._efficientzerotensor.default)
 @lowers(aten.empty.memory_format, aten.empty_strided, aten.empty_permuted, aten.new_empty_strided)
 def zeros(site: Site, *_shape: object, **_placement: object) -> Expr:
     return site.full(0)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from tensmith.pytorch.expr import Expr, Operand, Size, product
+from tensmith.pytorch.expr import Expr, Operand, Shape, Size, product
 
 from .table import Site, aten, lowers, require
 
@@ -17,6 +17,8 @@ _REDUCTIONS = {None: None, "add": "sum", "sum": "sum", "mean": "sum", "multiply"
     "amax": "max",
     "amin": "min",
 }
+# How a loss is reduced, in ATen's `Reduction`.
+_MEAN = 1
 
 
 def _unsigned(indices: Expr) -> Expr:
@@ -67,6 +69,73 @@ def scatter(
 @lowers(aten.scatter_add.default)
 def scatter_add(site: Site, x: Expr, axis: int, indices: Expr, updates: Expr) -> Expr:
     return _scatter(x.widen(), axis, indices, updates, "sum")
+
+
+def _spread(indices: Expr, axis: int, x: Expr) -> Expr:
+    """A vector of indices along `axis`, repeated along the other axes of `x`."""
+    count = product(indices.shape)
+    shape = [count if at == x.axis(axis) else size for at, size in enumerate(x.shape)]
+    return indices.reshape([count]).along(axis, x.rank).broadcast(shape)
+
+
+def _scatter_slices(x: Expr, axis: int, indices: Expr, updates: Expr, reduction: str | None) -> Expr:
+    """Writes whole slices. A negative index counts from the end, unless the indices are unsigned."""
+    if 0 in indices.shape:
+        return x
+    places = _spread(indices, axis, x.at_least_1d())
+    operands = [x.at_least_1d(), places, updates.cast(x.dtype).broadcast(places.shape)]
+    return x.graph.call("scatter", operands, axis, _on_dtype(reduction, x)).reshape(x.shape)
+
+
+@lowers(aten.index_add.default)
+def index_add(site: Site, x: Expr, axis: int, indices: Expr, updates: Expr, alpha: Operand = 1) -> Expr:
+    updates = updates.widen()
+    if alpha != 1:
+        updates = updates.combine(
+            "and" if x.dtype == torch.bool else "mul", updates.graph.operand(alpha, updates.dtype)
+        )
+    return _scatter_slices(x.widen(), axis, _unsigned(indices), updates, "sum")
+
+
+@lowers(aten.index_copy.default)
+def index_copy(site: Site, x: Expr, axis: int, indices: Expr, updates: Expr) -> Expr:
+    return _scatter_slices(x, axis, _unsigned(indices), updates, None)
+
+
+@lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(site: Site, x: Expr, axis: int, indices: Expr, value: Operand) -> Expr:
+    return _scatter_slices(x, axis, indices, site.graph.operand(value, x.dtype), None)
+
+
+@lowers(aten.max_unpool2d.default, aten.max_unpool3d.default)
+def max_unpool(site: Site, x: Expr, indices: Expr, size: Shape, *_pooling: object) -> Expr:
+    planes = x.shape[: -len(size)]
+    flat = [*planes, product(x.shape[-len(size) :])]
+    zeros = site.graph.full([*planes, product(size)], 0, x.dtype)
+    return _scatter(zeros, -1, indices.reshape(flat), x.reshape(flat), None).reshape(site.shape)
+
+
+@lowers(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
+def nll_loss_backward(
+    site: Site,
+    gradient: Expr,
+    x: Expr,
+    target: Expr,
+    weight: Expr | None,
+    reduction: int,
+    ignored: Size,
+    total_weight: Expr,
+) -> Expr:
+    """The other classes are selected away. A product with zero would give them a gradient that is NaN."""
+    axis = min(x.rank - 1, 1)
+    shape = [1 if at == axis else size for at, size in enumerate(x.shape)]
+    target = target.cast(torch.int64).reshape(shape)
+    gradient = -(gradient.reshape(shape) if gradient.rank else gradient).widen()
+    if reduction == _MEAN:
+        gradient = gradient / total_weight.widen()
+    if weight is not None:
+        gradient = gradient * weight.widen().along(axis, x.rank)
+    return (target.eq(x.positions(axis)) & target.ne(ignored)).select(gradient, 0)
 
 
 @lowers(aten.scatter_reduce.two)

@@ -1,32 +1,45 @@
 """Ops on single elements, with PyTorch's type promotion.
 
-Invariant: as in eager mode, an op on half floats computes in `f32`, with its numbers unrounded, and
-rounds once.
+Invariant: as in eager mode, operands are converted to the result's dtype, and an op on half floats computes
+in `f32` and rounds once. Only a number that scales, or on a GPU shifts, a half float is used unrounded.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Mapping
 
 import torch
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
+from tensmith._native import Dim
 from tensmith.pytorch.expr import DTYPE_NAMES, Expr, Operand, widened
 
 from .table import Site, aten, lowers, prims, require
 
 
 def promote(site: Site, *operands: Operand) -> list[Expr]:
-    """The operands of one IR op, in the result's dtype unless narrowing them to it would round."""
-    is_uniform = all(isinstance(x, Expr) and x.dtype == site.dtype for x in operands)
-    return [site.graph.operand(x, site.dtype if is_uniform else widened(site.dtype)) for x in operands]
+    """The operands of one IR op."""
+    return [site.graph.operand(x, site.dtype) for x in operands]
 
 
 def wide(site: Site, *operands: Operand) -> list[Expr]:
     """The operands of a formula of several IR ops."""
-    return [site.graph.operand(x, widened(site.dtype)) for x in operands]
+    return [x.widen() for x in promote(site, *operands)]
+
+
+def unrounded(site: Site, number: Operand) -> Expr:
+    """A setting of a formula."""
+    return site.graph.operand(number, widened(site.dtype))
+
+
+def _with_unrounded_number(site: Site, a: Operand, b: Operand) -> list[Expr]:
+    """The operands of an op that keeps the precision of a second one that is a number or has rank 0."""
+    if isinstance(b, Expr) and (b.rank > 0 or b.dtype == site.dtype):
+        return promote(site, a, b)
+    return [*wide(site, a), unrounded(site, b)]
 
 
 def _primitive(name: str, site: Site, *operands: Operand) -> Expr:
@@ -81,8 +94,6 @@ _SAME_NAMES = """abs neg sqrt rsqrt exp expm1 log log1p sin cos tan asin acos at
 atanh erf relu sigmoid silu atan2 maximum minimum"""
 
 _PRIMITIVES = {name: name for name in _SAME_NAMES.split()} | {
-    "clamp_min": "maximum",
-    "clamp_max": "minimum",
     "fmod": "rem",
     "bitwise_not": "not",
     "bitwise_and": "and",
@@ -117,7 +128,6 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "fmax": lambda a, b: (b.is_nan() | (a > b)).select(a, b),
     "fmin": lambda a, b: (b.is_nan() | (a < b)).select(a, b),
     "hypot": _hypot,
-    "floor_divide": _floor_divide,
     "remainder": lambda a, b: a.combine("floor_mod", b),
 }
 
@@ -143,10 +153,10 @@ def _scaled_sum(name: str, site: Site, a: Operand, b: Operand, alpha: Operand) -
     if site.dtype == torch.bool:
         a, b, alpha = promote(site, a, b, alpha)
         return a | (b & alpha)
+    a, b = _with_unrounded_number(site, a, b) if site.result().is_cuda else promote(site, a, b)
     if alpha == 1:
-        return _primitive(name, site, a, b)
-    a, b, alpha = wide(site, a, b, alpha)
-    return a.combine(name, b * alpha)
+        return a.combine(name, b)
+    return a.widen().combine(name, b.widen() * unrounded(site, alpha))
 
 
 @lowers(aten.add)
@@ -166,56 +176,73 @@ def rsub(site: Site, a: Operand, b: Operand, alpha: Operand = 1) -> Expr:
 
 @lowers(aten.mul)
 def mul(site: Site, a: Operand, b: Operand) -> Expr:
-    return _primitive("and" if site.dtype == torch.bool else "mul", site, a, b)
+    return site.graph.call("and" if site.dtype == torch.bool else "mul", _with_unrounded_number(site, a, b))
 
 
 @lowers(aten.div, prims.div)
 def div(site: Site, a: Operand, b: Operand, rounding_mode: str | None = None) -> Expr:
+    a, b = _with_unrounded_number(site, a, b)
     if rounding_mode == "floor":
-        return _formula(_floor_divide, site, a, b)
-    quotient = _primitive("div", site, a, b)
-    return _rounding("trunc", site, quotient.cast(site.dtype)) if rounding_mode else quotient
+        return _floor_divide(a.widen(), b.widen())
+    return _rounding("trunc", site, a / b) if rounding_mode else a / b
+
+
+@lowers(aten.floor_divide)
+def floor_divide(site: Site, a: Operand, b: Operand) -> Expr:
+    return div(site, a, b, "floor")
 
 
 @lowers(aten.round)
 def round_(site: Site, x: Expr, decimals: int = 0) -> Expr:
     if decimals == 0:
         return _rounding("round", site, x)
-    x, scale = wide(site, x, 10.0 ** abs(decimals))
+    x = x.widen()
+    scale = unrounded(site, 10.0 ** abs(decimals))
     return (x * scale).call("round") / scale if decimals > 0 else (x / scale).call("round") * scale
 
 
 @lowers(aten.pow)
 def pow_(site: Site, base: Operand, exponent: Operand) -> Expr:
+    """Eager mode has these special cases, which differ from a general power at infinities and zeros."""
+    special = (-2, -1, -0.5, 0, 0.5, 1, 2, 3) if site.dtype.is_floating_point else ()
+    if not isinstance(exponent, int | float) or exponent not in special:
+        return _primitive("pow", site, base, exponent)
     [x] = wide(site, base)
-    is_float = site.dtype.is_floating_point
-    if not isinstance(exponent, int | float):
-        return (
-            _primitive("pow", site, base, exponent) if is_float else _integer_power(x, *wide(site, exponent))
-        )
     if exponent in (0.5, -0.5):
         return x.call("sqrt" if exponent > 0 else "rsqrt")
-    if is_float and exponent not in (-2, -1, 0, 1, 2, 3):
-        return _primitive("pow", site, base, exponent)
-    power = site.full(1) if exponent == 0 else x
-    for bit in f"{abs(int(exponent)):b}"[1:]:
-        power = power * power * x if bit == "1" else power * power
+    if exponent == 0:
+        return site.full(1)
+    power = functools.reduce(operator.mul, [x] * abs(int(exponent)))
     return 1 / power if exponent < 0 else power
-
-
-def _integer_power(base: Expr, exponent: Expr) -> Expr:
-    power, square = base.like(1), base
-    for bit in range(8 * base.dtype.itemsize):
-        power = (exponent.combine("shr", bit) & 1).ne(0).select(power * square, power)
-        square = square * square
-    return ((exponent < 0) & base.call("abs").ne(1)).select(0, power)
 
 
 @lowers(aten.clamp)
 def clamp(site: Site, x: Expr, low: Operand | None = None, high: Operand | None = None) -> Expr:
     x = x.cast(site.dtype)
-    x = x if low is None else x.maximum(site.graph.operand(low, site.dtype))
-    return x if high is None else x.minimum(site.graph.operand(high, site.dtype))
+    x = x if low is None else x.maximum(_bound(site, low))
+    return x if high is None else x.minimum(_bound(site, high))
+
+
+def _bound(site: Site, bound: Operand) -> Expr:
+    """An integer beyond the dtype's range bounds as the end of the range does, and must not wrap."""
+    if not site.dtype.is_floating_point and site.dtype != torch.bool:
+        limits = torch.iinfo(site.dtype)
+        if isinstance(bound, int):
+            bound = min(max(bound, limits.min), limits.max)
+        elif isinstance(bound, Dim):
+            most = min(limits.max, torch.iinfo(torch.int64).max)
+            bound = site.graph.operand(bound, torch.int64).maximum(limits.min).minimum(most)
+    return site.graph.operand(bound, site.dtype)
+
+
+@lowers(aten.clamp_min)
+def clamp_min(site: Site, x: Expr, low: Operand) -> Expr:
+    return clamp(site, x, low, None)
+
+
+@lowers(aten.clamp_max)
+def clamp_max(site: Site, x: Expr, high: Operand) -> Expr:
+    return clamp(site, x, None, high)
 
 
 @lowers(aten.hardtanh)
@@ -230,8 +257,8 @@ def gelu(site: Site, x: Expr, approximate: str = "none") -> Expr:
 
 @lowers(aten.leaky_relu)
 def leaky_relu(site: Site, x: Expr, slope: Operand = 0.01) -> Expr:
-    x, slope = wide(site, x, slope)
-    return (x > 0).select(x, x * slope)
+    x = x.widen()
+    return (x > 0).select(x, x * unrounded(site, slope))
 
 
 @lowers(aten.elu)
