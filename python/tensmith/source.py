@@ -31,7 +31,9 @@ class Source:
         return _unpack, ({location or self.name: contents for location, contents in self.model.files()},)
 
 
-def load(model: str | os.PathLike[str] | bytes | bytearray | memoryview, *, map_weights: bool = False) -> Source:
+def load(
+    model: str | os.PathLike[str] | bytes | bytearray | memoryview, *, map_weights: bool = False
+) -> Source:
     if isinstance(model, str | os.PathLike):
         path = Path(model)
         with path.open("rb") as file:
