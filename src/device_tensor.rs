@@ -192,16 +192,20 @@ impl Instance {
         outputs: &mut [(&str, &mut DeviceTensor)],
         options: &RunOptions<'_>,
     ) -> Result<()> {
-        let (program, instance) = self.general()?;
+        let (program, version, instance) = self.general()?;
         if !program.0.planner.options.tensors_on_device {
             let cause =
                 "the program takes tensors of the host's\nhelp: compile it with `Options::tensors_on_device`";
             return Err(Error::new(ErrorKind::Options, cause));
         }
         let device = program.first_device();
+        // Freeing these at the end waits for the work that reads them.
+        let keys = version.draws.then(|| program.upload(program.0.keys.for_run().tensor())).transpose()?;
         let inputs = inputs
             .iter()
-            .map(|(name, tensor)| Ok((*name, tensor.on(device)?)))
+            .copied()
+            .chain(keys.iter().map(|keys| (tensmith_onnx::RANDOM_KEYS, keys)))
+            .map(|(name, tensor)| Ok((name, tensor.on(device)?)))
             .collect::<Result<Vec<_>>>()?;
         let outputs = outputs
             .iter()

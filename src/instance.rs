@@ -54,7 +54,8 @@ impl Instance {
         outputs: &mut [(&str, TensorMut<'_>)],
         options: &RunOptions<'_>,
     ) -> Result<Tensors> {
-        let (version, made) = self.program.run_version(inputs, |wanted, inputs| {
+        let keys = self.program.0.keys.for_run();
+        let (version, made) = self.program.run_version(inputs, &keys, |wanted, inputs| {
             let (_, instance) = match &mut self.current {
                 Some(current) if Arc::ptr_eq(&current.0, wanted) => current,
                 other => other.insert((Arc::clone(wanted), wanted.executable.instance()?)),
@@ -93,13 +94,14 @@ impl Instance {
         }
     }
 
-    /// The program, and the instance of its version that needs to see no input.
-    pub(crate) fn general(&mut self) -> Result<(&Program, &mut tensmith_runtime::Instance)> {
+    /// The program, its version that needs to see no input, and the instance of that.
+    pub(crate) fn general(&mut self) -> Result<(&Program, &Version, &mut tensmith_runtime::Instance)> {
         let wanted = self.program.version(&[])?;
         if !self.current.as_ref().is_some_and(|(version, _)| Arc::ptr_eq(version, &wanted)) {
             self.current = Some((Arc::clone(&wanted), wanted.executable.instance()?));
         }
-        Ok((&self.program, &mut self.current.as_mut().expect("it was just set").1))
+        let (version, instance) = self.current.as_mut().expect("it was just set");
+        Ok((&self.program, version, instance))
     }
 
     fn started(&mut self, sort: &str, name: &str) -> Result<&mut tensmith_runtime::Instance> {

@@ -33,6 +33,7 @@ mod options;
 mod plan;
 mod profile;
 mod program;
+mod random;
 mod rules;
 mod tensors;
 mod units;

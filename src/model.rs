@@ -218,7 +218,7 @@ impl Model {
     pub fn extend(&self, edit: impl Fn(&Builder) + Send + Sync + 'static) -> Result<Model> {
         let mut model = self.clone();
         model.edits.push(Arc::new(edit));
-        let graph = model.import(&ImportOptions::default())?.0;
+        let graph = model.import(&ImportOptions::default())?.graph;
         if let Source::Graph(_) = self.source {
             return Ok(Model::verified(graph));
         }
@@ -227,15 +227,15 @@ impl Model {
         Ok(Model { inputs: inputs.iter().chain(optional).cloned().collect(), outputs, ..model })
     }
 
-    /// The graph under `options`, and warnings about it.
-    pub(crate) fn import(&self, options: &ImportOptions) -> Result<(Graph, Vec<String>), ImportFailure> {
-        let (mut graph, warnings) = match &self.source {
-            Source::Graph(graph) => (Graph::clone(graph), Vec::new()),
+    /// The graph under `options`.
+    pub(crate) fn import(&self, options: &ImportOptions) -> Result<Import, ImportFailure> {
+        let (mut graph, warnings, guesses) = match &self.source {
+            Source::Graph(graph) => (Graph::clone(graph), Vec::new(), Vec::new()),
             Source::Invalid(error) => return Err(error.clone().into()),
             Source::Onnx(model) => {
                 let imported =
                     model.import(&ImportOptions { outputs: self.selected.clone(), ..options.clone() })?;
-                (imported.graph, imported.warnings)
+                (imported.graph, imported.warnings, imported.guesses)
             }
         };
         for edit in &self.edits {
@@ -254,7 +254,7 @@ impl Model {
         if sized && graph.symbols().into_iter().any(|symbol| narrowed(symbol).is_some()) {
             graph = graph.with_dims(&narrowed).map_err(Error::from)?;
         }
-        Ok((graph, warnings))
+        Ok(Import { graph, warnings, guesses })
     }
 
     pub(crate) fn is_onnx(&self) -> bool {
@@ -282,6 +282,13 @@ pub(crate) fn is_text(path: &Path) -> bool {
 fn download(address: &str) -> Result<std::path::PathBuf> {
     let help = "help: turn on the `download` feature of tensmith";
     Err(Error::new(ErrorKind::Unsupported, format!("this build cannot download `hf:{address}`\n{help}")))
+}
+
+/// A model's graph, with what [`tensmith_onnx::Imported`] says about it.
+pub(crate) struct Import {
+    pub(crate) graph: Graph,
+    pub(crate) warnings: Vec<String>,
+    pub(crate) guesses: Vec<String>,
 }
 
 /// Why a model gave no graph.
@@ -343,13 +350,14 @@ impl fmt::Debug for Model {
     }
 }
 
-/// The inputs that are not state, and the outputs.
+/// The inputs that a caller gives, and the outputs.
 pub(crate) fn signature(graph: &Graph) -> (Arc<[ValueInfo]>, Arc<[ValueInfo]>) {
     let describe = |name: &str, value| {
         let tensmith_ir::Type { dtype, shape, .. } = graph[value].ty.clone();
         ValueInfo { name: name.to_owned(), dtype: Some(dtype), shape: Some(shape), default: None }
     };
     let inputs = graph.signature().zip(&graph.inputs);
+    let inputs = inputs.filter(|(input, _)| input.name != tensmith_onnx::RANDOM_KEYS);
     let inputs = inputs.filter(|(_, value)| graph.updates.iter().all(|(state, _)| state != *value));
     (
         inputs.map(|(input, &value)| describe(&input.name, value)).collect(),

@@ -38,6 +38,7 @@ pub struct Options {
     pub(crate) rewrite: bool,
     pub(crate) fuse: bool,
     pub(crate) max_specializations: usize,
+    pub(crate) seed: Option<u64>,
 }
 
 #[derive(Clone, Debug)]
@@ -70,6 +71,7 @@ impl Default for Options {
             rewrite: true,
             fuse: true,
             max_specializations: 16,
+            seed: None,
         }
     }
 }
@@ -142,6 +144,15 @@ impl Options {
     /// Caps how many versions are kept of a model whose inputs set its shapes. The default is 16.
     pub fn max_specializations(self, count: usize) -> Options {
         Options { max_specializations: count, ..self }
+    }
+}
+
+/// Random numbers.
+impl Options {
+    /// Makes the model's random ops repeat: each run still draws anew, but the first, the second and so on
+    /// draw what they do in any other program with this seed.
+    pub fn seed(self, seed: u64) -> Options {
+        Options { seed: Some(seed), ..self }
     }
 }
 

@@ -14,7 +14,7 @@ use tensmith_passes::{PlacementOptions, insert_transfers, place, plan_memory};
 use tensmith_patterns::RuleSet;
 
 use crate::device::Machine;
-use crate::model::ImportFailure;
+use crate::model::{Import, ImportFailure};
 use crate::{Error, ErrorKind, Model, Options, Result};
 
 /// What each stage made of one graph.
@@ -31,6 +31,8 @@ pub(crate) struct Plan {
     pub(crate) fallbacks: Vec<String>,
     /// All that the user should be told, the fallbacks included.
     pub(crate) notes: Vec<String>,
+    /// The checks on sizes that test a guess of the importer's.
+    pub(crate) guesses: Vec<String>,
 }
 
 /// A model, with options that have been checked against it.
@@ -83,12 +85,13 @@ impl Planner {
         ImportOptions {
             fixed_dims: self.options.fixed_dims.clone(),
             dim_maxima: self.options.dim_maxima.clone(),
+            inlines_switches: true,
             ..ImportOptions::default()
         }
     }
 
     pub(crate) fn plan(&self, import: &ImportOptions) -> Result<Plan, ImportFailure> {
-        let (source, warnings) = self.model.import(import)?;
+        let Import { graph: source, warnings, guesses } = self.model.import(import)?;
         self.check_pins(&source).map_err(ImportFailure::Failed)?;
         let (optimized, trace) = if self.options.rewrite {
             self.rewrite(&source, &self.rewrite_options())
@@ -106,6 +109,7 @@ impl Planner {
             trace,
             memory,
             fallbacks,
+            guesses,
         })
     }
 

@@ -30,13 +30,14 @@ impl Program {
     /// Times each step as the median of `runs` runs after one to warm up. It then measures the peak
     /// arithmetic and memory speed of the host, which takes about 0.5 s and 256 MiB.
     pub fn profile(&self, inputs: Inputs<'_>, runs: usize) -> Result<Profile> {
-        let (version, _) = self.run_version(inputs, |version, inputs| {
+        let keys = self.0.keys.for_run();
+        let (version, _) = self.run_version(inputs, &keys, |version, inputs| {
             version.executable.instance()?.run(inputs, &mut [], &Default::default())
         })?;
         let mut instance = version.executable.instance()?;
         let mut run = || {
             version
-                .with_inputs(inputs, |inputs| instance.profile(inputs, &mut [], &Default::default()))
+                .with_inputs(inputs, &keys, |inputs| instance.profile(inputs, &mut [], &Default::default()))
                 .map_err(Error::from)
         };
         let warm_up = run()?;

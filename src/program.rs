@@ -1,6 +1,7 @@
 //! Compiled programs, and the ways to run one.
 //!
-//! Invariant: a program is immutable. Whatever a run changes belongs to an [`Instance`].
+//! Invariant: a program is immutable, but for the sequence that its random ops draw from. Whatever else a
+//! run changes belongs to an [`Instance`].
 
 use std::borrow::Cow;
 use std::collections::HashSet;
@@ -18,7 +19,8 @@ use tensmith_runtime::{CancelToken, CpuDevice, Executable, Limits, RunError};
 use crate::model::{ImportFailure, signature};
 use crate::options::signed;
 use crate::plan::{Plan, Planner};
-use crate::versions::{Shapes, Version, Versions};
+use crate::random::{KeySource, RunKeys};
+use crate::versions::{Lesson, Needs, Version, Versions, specialize};
 use crate::{Error, ErrorKind, Explanation, Instance, Model, Options, Result, Stream, Tensors, ValueInfo};
 
 /// The inputs of a run, by name and in any order.
@@ -43,6 +45,7 @@ pub(crate) struct Compiled {
     /// The version for runs that give no optional input, or why there can be none.
     general: Result<Arc<Version>>,
     specialized: Versions,
+    pub(crate) keys: KeySource,
     optional_inputs: HashSet<String>,
     inputs: Vec<ValueInfo>,
     outputs: Arc<[ValueInfo]>,
@@ -71,12 +74,14 @@ impl Program {
             planner.model.keep_files()?;
         }
         let specialized = Versions::default();
+        let keys = KeySource::new(planner.options.seed);
         Ok(Program(Arc::new(Compiled {
             planner,
             pool,
             devices,
             general,
             specialized,
+            keys,
             optional_inputs,
             inputs,
             outputs,
@@ -119,7 +124,7 @@ impl Program {
         outputs: &mut [(&str, TensorMut<'_>)],
         options: &RunOptions<'_>,
     ) -> Result<Tensors> {
-        let (version, made) = self.run_version(inputs, |version, inputs| {
+        let (version, made) = self.run_version(inputs, &self.0.keys.for_run(), |version, inputs| {
             version.executable.run(inputs, outputs, &options.lowered())
         })?;
         Ok(name_outputs(&version.plan.schedule, outputs, made))
@@ -132,7 +137,7 @@ impl Program {
 
     /// What the compiler did. It fails if that depends on the inputs: use [`Program::explain_for`] then.
     pub fn explain(&self) -> Result<Explanation> {
-        let version = self.0.general.clone()?;
+        let version = self.version(&[])?;
         Ok(Explanation::new(&self.0.planner, &version.assumed, version.plan.clone()))
     }
 
@@ -147,7 +152,11 @@ impl Program {
     pub fn sample_inputs(&self, seed: u64) -> Result<Tensors> {
         let limit_bytes =
             self.0.planner.machine.memory_bytes[0].unwrap_or_else(|| self.0.devices[0].capacity_bytes());
-        crate::verify::sample_inputs(&self.0.general.clone()?.plan, seed, limit_bytes)
+        let plan = match &self.0.general {
+            Ok(general) => general.plan.clone(),
+            Err(_) => Arc::new(specialize(&self.0.planner, &[], &Needs::default())?.1),
+        };
+        crate::verify::sample_inputs(&plan, seed, limit_bytes)
     }
 
     /// The bytes of workspace that are being kept for later runs.
@@ -168,37 +177,45 @@ impl Program {
         self.0.general.iter().cloned().chain(self.0.specialized.all()).collect()
     }
 
-    /// Calls `run` on the version for `inputs`, and on the inputs that it takes.
-    ///
-    /// A version with named sizes assumes that they are ordinary: that one which meets another size in a
-    /// broadcast equals it, for one. ONNX also lets it be 1, so where an assumption fails, the model
-    /// gets a second chance with the shapes that were given.
+    /// Calls `run` on the version for `inputs`, and on the inputs that it takes. If that fails by one of the
+    /// version's assumptions, the run is made again with a version that [needs less](Needs).
     pub(crate) fn run_version<T>(
         &self,
         inputs: Inputs<'_>,
+        keys: &RunKeys<'_>,
         mut run: impl FnMut(&Arc<Version>, Inputs<'_>) -> Result<T, RunError>,
     ) -> Result<(Cow<'_, Arc<Version>>, T)> {
-        let mut attempt = |version: &Arc<Version>| version.with_inputs(inputs, |inputs| run(version, inputs));
-        let version = self.version(inputs)?;
-        match attempt(&version) {
-            Err(failure @ RunError::Dim(DimError::CheckFailed { .. }))
-                if self.0.planner.model.is_onnx() && version.plan.source.updates.is_empty() =>
-            {
-                let exact = self.specialized(inputs, Shapes::Given).map_err(|error| match error.kind() {
-                    ErrorKind::Io | ErrorKind::OutOfMemory => error,
-                    _ => failure.into(),
-                })?;
-                let result = attempt(&exact)?;
-                Ok((Cow::Owned(exact), result))
-            }
-            result => Ok((version, result?)),
+        let mut version = self.version(inputs)?;
+        let mut needs = Needs::default();
+        let mut earlier: Option<RunError> = None;
+        loop {
+            let failure = match version.with_inputs(inputs, keys, |inputs| run(&version, inputs)) {
+                Ok(result) => return Ok((version, result)),
+                Err(failure) => failure,
+            };
+            let lesson = needs.learn(&self.0.planner.model, &version, inputs, &failure);
+            // Of two failures at one node, the first is in the model's own terms.
+            let is_repeat = |earlier: &RunError| {
+                failed_node(earlier).is_some_and(|node| failed_node(&failure) == Some(node))
+            };
+            let failure = earlier.filter(is_repeat).unwrap_or(failure);
+            let Some(lesson) = lesson else { return Err(failure.into()) };
+            version = match self.specialized(inputs, &needs) {
+                Ok(next) => Cow::Owned(next),
+                Err(error) if lesson == Lesson::WrongGuess => return Err(error),
+                Err(error) if matches!(error.kind(), ErrorKind::Io | ErrorKind::OutOfMemory) => {
+                    return Err(error);
+                }
+                Err(_) => return Err(failure.into()),
+            };
+            earlier = Some(failure);
         }
     }
 
-    fn specialized(&self, inputs: Inputs<'_>, shapes: Shapes) -> Result<Arc<Version>> {
+    fn specialized(&self, inputs: Inputs<'_>, needs: &Needs) -> Result<Arc<Version>> {
         let Compiled { planner, devices, specialized, .. } = &*self.0;
         specialized
-            .select(planner, inputs, shapes, |assumed, plan| load(planner, devices, assumed, Arc::new(plan)))
+            .select(planner, inputs, needs, |assumed, plan| load(planner, devices, assumed, Arc::new(plan)))
     }
 
     pub(crate) fn version(&self, inputs: Inputs<'_>) -> Result<Cow<'_, Arc<Version>>> {
@@ -207,7 +224,7 @@ impl Program {
             Ok(general) if inputs.iter().all(|(name, _)| !optional_inputs.contains(*name)) => {
                 Ok(Cow::Borrowed(general))
             }
-            _ => self.specialized(inputs, Shapes::Declared).map(Cow::Owned),
+            _ => self.specialized(inputs, &Needs::default()).map(Cow::Owned),
         }
     }
 
@@ -215,6 +232,11 @@ impl Program {
     pub(crate) fn load(&self, schedule: Schedule, memory: MemoryPlan) -> Result<Executable> {
         load_planned(Arc::new(schedule), memory, &self.0.devices, &limits(&self.0.planner))
     }
+}
+
+/// The node whose check on sizes failed.
+fn failed_node(failure: &RunError) -> Option<&str> {
+    if let RunError::Dim(DimError::CheckFailed { node, .. }) = failure { Some(node) } else { None }
 }
 
 pub(crate) fn open_devices(
@@ -232,7 +254,7 @@ fn load(
     plan: Arc<Plan>,
 ) -> Result<Arc<Version>> {
     let executable = load_planned(plan.schedule.clone(), plan.memory.clone(), devices, &limits(planner))?;
-    Ok(Arc::new(Version { assumed, plan, executable }))
+    Ok(Arc::new(Version::new(assumed, plan, executable)))
 }
 
 /// Loads what [`Planner::schedule`] gave. Nothing else in this crate makes a schedule.

@@ -1,5 +1,5 @@
 //! The versions of a model whose structure depends on its inputs: on the value of one that sets a shape,
-//! on an undeclared shape, or on whether one with a default is given.
+//! on an undeclared shape, on whether one with a default is given, or on a size that is not an ordinary one.
 //!
 //! Invariant: a version runs only on inputs that agree with everything that it was compiled for, and
 //! the number of versions kept is bounded.
@@ -7,33 +7,125 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
+use smallvec::SmallVec;
 use tensmith_ir::fork::Lock;
-use tensmith_ir::{Tensor, TensorRef};
-use tensmith_onnx::ImportOptions;
-use tensmith_runtime::Executable;
+use tensmith_ir::{Bindings, DimError, Tensor, TensorRef};
+use tensmith_onnx::{ImportOptions, RANDOM_KEYS};
+use tensmith_runtime::{Executable, RunError};
 
 use crate::model::ImportFailure;
 use crate::plan::{Plan, Planner};
+use crate::random::RunKeys;
 use crate::{Error, ErrorKind, Inputs, Model, Result};
 
 const COMPILED_FOR_SHAPES: &str = "the sizes of some inputs did not fit the general program, and each such set of shapes is compiled by itself";
+
+/// A run with this many inputs lists them without allocating.
+const LISTED_INPUTS: usize = 16;
 
 /// One compiled form of a model.
 pub(crate) struct Version {
     pub(crate) assumed: ImportOptions,
     pub(crate) plan: Arc<Plan>,
     pub(crate) executable: Executable,
+    /// Whether it takes [`RANDOM_KEYS`].
+    pub(crate) draws: bool,
 }
 
 /// Which shapes of the inputs a version is compiled for.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Shapes {
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Shapes {
     /// The declared ones, as far as the importer can do with them.
+    #[default]
     Declared,
     Given,
+    /// The given ones, and any size that data decides may be 1 and broadcast.
+    GivenWithLateOnes,
+}
+
+/// What a run has found out that it needs of a version. By default, that is nothing.
+///
+/// The fastest version assumes that sizes are ordinary: that two which share a name or meet in a broadcast are
+/// equal, for one. ONNX allows more, so a run that breaks an assumption goes on to a version without it.
+#[derive(Default)]
+pub(crate) struct Needs {
+    shapes: Shapes,
+    wrong_guesses: BTreeSet<String>,
+}
+
+/// What was learned from a run's failure.
+#[derive(PartialEq)]
+pub(crate) enum Lesson {
+    WrongGuess,
+    UnusualSizes,
+}
+
+impl Needs {
+    /// Asks for more, if another version could run where `version` failed. Each need is added only once.
+    pub(crate) fn learn(
+        &mut self,
+        model: &Model,
+        version: &Version,
+        inputs: Inputs<'_>,
+        failure: &RunError,
+    ) -> Option<Lesson> {
+        let graph = &version.plan.source;
+        if !model.is_onnx() || !graph.updates.is_empty() {
+            return None;
+        }
+        match failure {
+            RunError::Dim(DimError::CheckFailed { node, .. }) => {
+                if version.plan.guesses.contains(node) && self.wrong_guesses.insert(node.clone()) {
+                    return Some(Lesson::WrongGuess);
+                }
+            }
+            // The expression for a size has grown too large to keep. With fixed shapes it is a number.
+            RunError::Dim(DimError::Overflow(size)) if !size.is_valid() => {}
+            RunError::Mismatch { .. }
+                if self.shapes == Shapes::Declared && has_two_sizes_of_one_name(model, inputs) => {}
+            _ => return None,
+        }
+        self.shapes = match self.shapes {
+            Shapes::Declared if !version.has_fixed_shapes() => Shapes::Given,
+            Shapes::Declared | Shapes::Given if !graph.symbols().is_empty() => Shapes::GivenWithLateOnes,
+            _ => return None,
+        };
+        // With other shapes, other things are guessed.
+        self.wrong_guesses.clear();
+        Some(Lesson::UnusualSizes)
+    }
+
+    fn are_met_by(&self, version: &Version) -> bool {
+        (self.shapes == Shapes::Declared || version.has_fixed_shapes())
+            && version.assumed.broadcasts_at_run_time == (self.shapes == Shapes::GivenWithLateOnes)
+            && version.assumed.wrong_guesses == self.wrong_guesses
+    }
+}
+
+/// The standard forbids this, but exporters write it and ONNX Runtime runs it.
+fn has_two_sizes_of_one_name(model: &Model, inputs: Inputs<'_>) -> bool {
+    let mut sizes = Bindings::new();
+    for declared in model.inputs() {
+        let given = find(inputs, declared.name()).map_or(&[][..], |tensor| tensor.shape());
+        for (dim, &size) in declared.shape().unwrap_or_default().iter().zip(given) {
+            let Some(symbol) = dim.as_symbol() else { continue };
+            let size = crate::options::signed(size);
+            if sizes.get(symbol).is_some_and(|earlier| earlier != size) {
+                return true;
+            }
+            // A size outside its limits is reported by the run.
+            let _ = sizes.bind(symbol, size);
+        }
+    }
+    false
 }
 
 impl Version {
+    pub(crate) fn new(assumed: ImportOptions, plan: Arc<Plan>, executable: Executable) -> Version {
+        let draws = plan.source.signature().any(|input| input.name == RANDOM_KEYS);
+        Version { assumed, plan, executable, draws }
+    }
+
     fn has_fixed_shapes(&self) -> bool {
         self.plan.source.signature().all(|input| input.ty.shape.iter().all(|size| size.as_const().is_some()))
     }
@@ -46,17 +138,31 @@ impl Version {
                 .is_some_and(|x| x.shape() == value.shape() && x.to_tensor().is_ok_and(|x| x == *value))
         };
         self.assumed.given_defaults == *given_defaults
+            && (self.assumed.inlines_switches || inputs.is_empty())
             && self.assumed.input_shapes.iter().all(has_shape)
             && self.assumed.input_values.iter().all(has_value)
     }
 
-    /// Calls `run` on those of `inputs` that did not become constants.
-    pub(crate) fn with_inputs<T>(&self, inputs: Inputs<'_>, run: impl FnOnce(Inputs<'_>) -> T) -> T {
-        if self.assumed.input_values.is_empty() {
+    /// Calls `run` on those of `inputs` that did not become constants, and on the keys if it takes them.
+    pub(crate) fn with_inputs<T>(
+        &self,
+        inputs: Inputs<'_>,
+        keys: &RunKeys<'_>,
+        run: impl FnOnce(Inputs<'_>) -> T,
+    ) -> T {
+        if self.assumed.input_values.is_empty() && !self.draws {
             return run(inputs);
         }
-        let is_live = |(name, _): &(&str, TensorRef<'_>)| !self.assumed.input_values.contains_key(*name);
-        run(&inputs.iter().copied().filter(is_live).collect::<Vec<_>>())
+        let mut taken = SmallVec::<[(&str, TensorRef<'_>); LISTED_INPUTS]>::new();
+        for &(name, tensor) in
+            inputs.iter().filter(|(name, _)| !self.assumed.input_values.contains_key(*name))
+        {
+            taken.push((name, tensor));
+        }
+        if self.draws {
+            taken.push((RANDOM_KEYS, keys.tensor()));
+        }
+        run(&taken)
     }
 }
 
@@ -70,20 +176,19 @@ impl Versions {
         &self,
         planner: &Planner,
         inputs: Inputs<'_>,
-        shapes: Shapes,
+        needs: &Needs,
         load: impl FnOnce(ImportOptions, Plan) -> Result<Arc<Version>>,
     ) -> Result<Arc<Version>> {
         let given = given_defaults(&planner.model, inputs);
         let mut versions = self.0.lock();
-        let found = versions.iter().position(|version| {
-            version.serves(inputs, &given) && (shapes == Shapes::Declared || version.has_fixed_shapes())
-        });
+        let found =
+            versions.iter().position(|version| version.serves(inputs, &given) && needs.are_met_by(version));
         let version = match found.and_then(|position| versions.remove(position)) {
             Some(version) => version,
             None => {
                 // Other threads go on running the versions that exist while this one compiles.
                 drop(versions);
-                let (assumed, plan) = specialize(planner, inputs, shapes)?;
+                let (assumed, plan) = specialize(planner, inputs, needs)?;
                 let version = load(assumed, plan)?;
                 versions = self.0.lock();
                 versions.retain(|other| other.assumed != version.assumed);
@@ -104,11 +209,15 @@ impl Versions {
 pub(crate) fn specialize(
     planner: &Planner,
     inputs: Inputs<'_>,
-    shapes: Shapes,
+    needs: &Needs,
 ) -> Result<(ImportOptions, Plan)> {
     let mut assumed = planner.import_options();
     assumed.given_defaults = given_defaults(&planner.model, inputs);
-    if shapes == Shapes::Given {
+    assumed.wrong_guesses = needs.wrong_guesses.clone();
+    assumed.broadcasts_at_run_time = needs.shapes == Shapes::GivenWithLateOnes;
+    // With no inputs to look at, an `If` keeps both of its branches.
+    assumed.inlines_switches = !inputs.is_empty();
+    if needs.shapes != Shapes::Declared {
         let declared = planner.model.inputs().iter().map(|input| input.name());
         assumed.input_shapes =
             declared.filter_map(|name| Some((name.into(), find(inputs, name)?.shape().to_vec()))).collect();
@@ -116,7 +225,7 @@ pub(crate) fn specialize(
     loop {
         let (values, shapes, error) = match planner.plan(&assumed) {
             Ok(mut plan) => {
-                plan.notes.extend((shapes == Shapes::Given).then(|| COMPILED_FOR_SHAPES.into()));
+                plan.notes.extend((needs.shapes != Shapes::Declared).then(|| COMPILED_FOR_SHAPES.into()));
                 return Ok((assumed, plan));
             }
             Err(ImportFailure::Failed(error)) => return Err(error),

@@ -26,9 +26,17 @@ pub(crate) struct Subject {
     /// Map the weights: quicker, but a write to the model's files meanwhile gives wrong results or SIGBUS
     #[arg(long)]
     map_weights: bool,
+
+    /// The same seed makes the model's random ops draw the same numbers
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
 }
 
 impl Subject {
+    pub(crate) fn seeded(&self, options: Options) -> Options {
+        self.seed.into_iter().fold(options, Options::seed)
+    }
+
     pub(crate) fn open(&self) -> tensmith::Result<Model> {
         self.selected(self.open_at(&self.model)?)
     }

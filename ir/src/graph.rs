@@ -234,7 +234,7 @@ impl Graph {
         sizes
     }
 
-    /// The graph without the nodes that no result needs, in an order that meets the invariant.
+    /// The graph without the nodes that no result or guess needs, in an order that meets the invariant.
     /// The inputs come first; other nodes keep their order where they can.
     ///
     /// This accepts nodes that come before the binder of one of their symbols, as extraction leaves them.
@@ -250,6 +250,10 @@ impl Graph {
         };
         let mut live = vec![false; self.len()];
         let mut pending: Vec<Value> = self.results().collect();
+        for guess in self.checks.iter().filter(|check| check.is_guess) {
+            let symbols = guess.left.symbols().iter().chain(guess.right.symbols());
+            pending.extend(symbols.filter_map(|symbol| binders.get(symbol)));
+        }
         while let Some(value) = pending.pop() {
             if !std::mem::replace(&mut live[value.0], true) {
                 pending.extend(needs(value));

@@ -16,7 +16,14 @@ impl Graph {
         let g = Builder::new();
         for check in &self.checks {
             g.set_origins(Origins::named(check.node.clone()));
-            if !g.require(check.left.substitute(value_of), check.relation, check.right.substitute(value_of)) {
+            if check.is_guess {
+                // A guess that turns out wrong is for a run to report.
+                g.guess_nonnegative(&check.node, (check.right - check.left).substitute(value_of));
+            } else if !g.require(
+                check.left.substitute(value_of),
+                check.relation,
+                check.right.substitute(value_of),
+            ) {
                 let symbols = check.left.symbols().iter().chain(check.right.symbols());
                 let given =
                     symbols.filter_map(|&symbol| Some(format!("{} = {}", symbol.name(), value_of(symbol)?)));

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnxruntime  # type: ignore[import-untyped, unused-ignore]
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -20,6 +21,15 @@ class Case:
     name: str
     model: onnx.ModelProto
     inputs: dict[str, Array]
+
+
+def open_session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
+    """ONNX Runtime, with each op as it is written."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
 def normal(*shape: int) -> Array:
@@ -284,6 +294,36 @@ def late_shapes() -> Iterator[Case]:
     yield text("reshape_by_0_and_minus_1_from_data", source, two=ints([2]), **shared)
 
 
+def edges() -> Iterator[Case]:
+    x, k, v = normal(2, 3, 16), normal(2, 5, 16), normal(2, 5, 16)
+    yield op("ms.MultiHeadAttention_more_keys", x, k, v, num_heads=2, unidirectional=1)
+    yield op("ms.MultiHeadAttention_fewer_keys", k, x, x, num_heads=2, unidirectional=1)
+
+    heads: dict[str, Any] = {"outputs": "y k v", "num_heads": 2, "kv_num_heads": 2}
+    ragged = normal(2, 2, 6, 8)
+    ragged[0, :, 4:] = ragged[1, :, 1:] = np.nan
+    step = [x[:, :1], k[:, :1], v[:, :1], ragged, ragged, ints([4, 1], "i4"), ints(5, "i4")]
+    prompt = [x, k[:, :3], v[:, :3], ragged, ragged, ints([2, 1], "i4"), ints(3, "i4")]
+    for name, inputs in ("step", step), ("prompt", prompt):
+        yield op(f"ms.GroupQueryAttention_ragged_{name}", *inputs, **heads)
+        yield op(f"ms.GroupQueryAttention_no_window_{name}", *inputs, local_window_size=0, **heads)
+        yield op(f"ms.GroupQueryAttention_both_ways_{name}", *inputs, causal=0, **heads)
+
+    activations: dict[str, dict[str, Any]] = {
+        "Selu": {"activation_gamma": 1.5},
+        "Celu": {},
+        "ParametricSoftplus": {"activation_beta": 0.5},
+    }
+    for name, attributes in activations.items():
+        attributes |= {"activation": name, "activation_alpha": 2.0}
+        yield op(f"ms.FusedGemm_{name}", x[0], normal(16, 4), **attributes)
+    yield op("ms.FusedConv_HardSwish", x, normal(4, 3, 2), activation="HardSwish")
+
+    for name, gates in ("GRU", 3), ("LSTM", 4):
+        inputs = [normal(3, 2, 4), normal(1, gates * 5, 4), normal(1, gates * 5, 5), normal(1, gates * 10)]
+        yield op(f"{name}_empty", *inputs, ints([0, 2], "i4"), normal(1, 2, 5), hidden_size=5, outputs="y h")
+
+
 def all_cases() -> Iterator[Case]:
-    for family in fused_ops, attention_ops, quantized_ops, old_opsets, layers, late_shapes:
+    for family in fused_ops, attention_ops, quantized_ops, old_opsets, layers, late_shapes, edges:
         yield from family()

@@ -7,6 +7,7 @@ random generator. It is passed, refused with an error, or wrong: a bad value, a 
 
 import argparse
 import enum
+import functools
 import os
 import re
 import shutil
@@ -14,8 +15,8 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,8 @@ DTYPES = {np.dtype(code) for code in "?bhilqBHILQefd"}  # bool, the integers, an
 
 # A name, a model, its inputs and its expected outputs.
 Example = tuple[str, onnx.ModelProto, Sequence[Any], Sequence[Any]]
+# A change to a model that must not change its answers.
+Edit = Callable[[onnx.ModelProto], None]
 
 
 class Outcome(enum.Enum):
@@ -53,16 +56,11 @@ def standard_cases() -> Iterator[Example]:
 
 
 def onnxruntime_cases() -> Iterator[Example]:
-    import onnxruntime  # type: ignore[import-untyped, unused-ignore]
+    from peer_cases import all_cases, open_session
 
-    from peer_cases import all_cases
-
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
     for case in all_cases():
-        session = onnxruntime.InferenceSession(case.model.SerializeToString(), options)
-        yield case.name, case.model, list(case.inputs.values()), session.run(None, case.inputs)
+        expected = open_session(case.model).run(None, case.inputs)
+        yield case.name, case.model, list(case.inputs.values()), expected
 
 
 def write_cases(cases: Iterator[Example], folder: Path) -> None:
@@ -80,15 +78,39 @@ def write_cases(cases: Iterator[Example], folder: Path) -> None:
     staging.rename(folder)
 
 
-def with_named_sizes(path: Path) -> onnx.ModelProto:
-    """The model, with a name in place of each size above 1 of its float inputs. Equal sizes share a name."""
-    model = onnx.load(path)
+def name_sizes(model: onnx.ModelProto) -> None:
+    """Puts a name in place of each size above 1 of the float inputs. Equal sizes share a name."""
     floats = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE}
     for tensor in (port.type.tensor_type for port in model.graph.input):
         for axis in tensor.shape.dim:
             if axis.dim_value > 1 and tensor.elem_type in floats:
                 axis.dim_param = f"size_{axis.dim_value}"
-    return model
+
+
+@functools.cache
+def schemas() -> dict[tuple[str, str], list[Any]]:
+    """The versions of each op of the standard and of ONNX Runtime, newest first."""
+    from onnxruntime.capi import onnxruntime_pybind11_state as state  # type: ignore[import-untyped, unused-ignore]
+
+    standard = onnx.defs.get_all_schemas_with_history()
+    own = [schema for schema in state.get_all_operator_schema() if schema.domain == "com.microsoft"]
+    found = defaultdict(list)
+    for schema in sorted(standard + own, key=lambda schema: -schema.since_version):
+        found[schema.domain, schema.name].append(schema)
+    return dict(found)
+
+
+def state_defaults(model: onnx.ModelProto) -> None:
+    """Writes out each attribute that has a default and is left out, as some tools do."""
+    opsets = {opset.domain: opset.version for opset in model.opset_import}
+    for node in model.graph.node:
+        versions = schemas().get((node.domain, node.op_type), [])
+        schema = next((x for x in versions if x.since_version <= opsets.get(node.domain, 0)), None)
+        stated = {attribute.name for attribute in node.attribute}
+        for name, attribute in schema.attributes.items() if schema else ():
+            default = onnx.AttributeProto.FromString(attribute._default_value)
+            if default.type and name not in stated:
+                node.attribute.append(default)
 
 
 def difference(actual: NDArray[Any], expected: NDArray[Any]) -> str | None:
@@ -110,12 +132,15 @@ def difference(actual: NDArray[Any], expected: NDArray[Any]) -> str | None:
     return f"at {first} is {actual[first]}, not {expected[first]}; {np.sum(~agrees)} of {agrees.size} differ"
 
 
-def judge(case: Path, command: list[str], *, symbolic: bool) -> tuple[Outcome, str]:
+def judge(case: Path, command: list[str], edits: Sequence[Edit]) -> tuple[Outcome, str]:
     with tempfile.TemporaryDirectory() as scratch:
         model, result = case / "model.onnx", Path(scratch, "outputs.npz")
-        if symbolic:
-            renamed, model = with_named_sizes(model), Path(scratch, model.name)
-            onnx.save(renamed, model)
+        if edits:
+            edited = onnx.load(model)
+            for edit in edits:
+                edit(edited)
+            model = Path(scratch, model.name)
+            onnx.save(edited, model)
         line: list[str | Path] = [*command, model, "--inputs", case / "inputs.npz", "--outputs", result]
         try:
             run = subprocess.run(line, capture_output=True, timeout=TIME_LIMIT_SECONDS, check=False)
@@ -140,6 +165,7 @@ def main() -> int:
     parser.add_argument("--match", default="", metavar="REGEX", help="run only the cases with such a name")
     parser.add_argument("--must-pass", type=int, default=0, metavar="N", help="fail if fewer cases pass")
     parser.add_argument("--symbolic", action="store_true", help="declare the inputs with named sizes")
+    parser.add_argument("--defaults", action="store_true", help="write out the attributes' defaults")
     parser.add_argument("--peer", action="store_true", help="run peer_cases.py against ONNX Runtime instead")
     parser.add_argument("flags", nargs="*", help="for `tensmith run`, after `--`")
     options = parser.parse_args()
@@ -152,9 +178,10 @@ def main() -> int:
         parser.error(f"no case matches `{options.match}`")
 
     command = [options.tensmith, "run", *options.flags]
+    edits = [name_sizes] * options.symbolic + [state_defaults] * options.defaults
     tally: Counter[Outcome] = Counter()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        verdicts = pool.map(lambda case: judge(case, command, symbolic=options.symbolic), cases)
+        verdicts = pool.map(lambda case: judge(case, command, edits), cases)
         for case, (outcome, detail) in zip(cases, verdicts, strict=True):
             tally[outcome] += 1
             if outcome != Outcome.PASSED:

@@ -119,7 +119,10 @@ impl Files {
             Some(text) => text.parse().map_err(|_| format!("its external data has the {key} `{text}`")),
             None => Ok(default),
         };
-        let (offset, length, held) = (number("offset", 0)?, number("length", size_bytes)?, file.size_bytes());
+        let offset = number("offset", 0)?;
+        // Some writers put 0 for a length that follows from the shape.
+        let length = Some(number("length", 0)?).filter(|&length| length > 0).unwrap_or(size_bytes);
+        let held = file.size_bytes();
         match offset.checked_add(length).filter(|&end| end <= held) {
             Some(end) => Ok(Some((file.clone(), offset..end))),
             None => Err(format!(

@@ -27,6 +27,10 @@ pub const NEWEST_OPSET: i64 = 29;
 /// The oldest opset of the default domain that is imported in full.
 pub const OLDEST_OPSET: i64 = 7;
 
+/// The input that a graph with random ops has besides the model's own: two `u64`s, which must differ from run
+/// to run. The first is the key of the ops that have no `seed`, and the second of those that have one.
+pub const RANDOM_KEYS: &str = "<random keys>";
+
 /// A parsed ONNX model.
 pub struct Model {
     graph: proto::GraphProto,
@@ -67,6 +71,12 @@ pub struct ImportOptions {
     pub given_defaults: BTreeSet<String>,
     /// The values to compute, by name, or `None` for the model's outputs. Interior values can be named too.
     pub outputs: Option<Vec<String>>,
+    /// Whether an `If` on an input asks for that input's value, so that only one branch is imported.
+    pub inlines_switches: bool,
+    /// Whether a size that is 1 in a run broadcasts in it. Otherwise sizes that meet must be equal.
+    pub broadcasts_at_run_time: bool,
+    /// The [guesses](Imported::guesses) to make the other way.
+    pub wrong_guesses: BTreeSet<String>,
 }
 
 /// The result of an import.
@@ -77,6 +87,8 @@ pub struct Imported {
     pub graph: Graph,
     /// What the user should know, although the import went on.
     pub warnings: Vec<String>,
+    /// The `node` of each of the graph's checks that tests a guess about a size, and not a need of the model.
+    pub guesses: Vec<String>,
 }
 
 impl Model {

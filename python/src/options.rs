@@ -42,6 +42,7 @@ impl<'py> Given<'py> {
                 Err(_) => options.threads(self.get("a count")?),
             },
             "memory" => options.memory_limit(self.get("a number of bytes")?),
+            "seed" => options.seed(self.get("a whole number from 0 to 2**64 - 1")?),
             "dims" => self.each_size(options, Options::dim)?,
             "max_dims" => self.each_size(options, Options::max_dim)?,
             "typical_dims" => self.each_size(options, Options::typical_dim)?,

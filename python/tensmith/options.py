@@ -24,6 +24,8 @@ class Options(TypedDict, total=False):
     threads: int | None
     #: The most bytes that a run may need on each device.
     memory: int | None
+    #: Makes the sequence that the model's random ops draw repeat. Each run still draws anew.
+    seed: int | None
     #: Named sizes that become constants.
     dims: Mapping[str, int] | None
     max_dims: Mapping[str, int] | None

@@ -175,6 +175,16 @@ def test_rules_come_from_a_file_and_are_explained(tmp_path: Path) -> None:
     assert "<script" not in page
 
 
+def test_a_seed_repeats_the_sequence_of_draws() -> None:
+    noise = models.with_weights(
+        "noise () => (float[8, 64] y) { y = RandomNormalLike(w) }"
+    ).SerializeToString()
+    program, twin = (tensmith.compile(noise, seed=3) for _ in range(2))
+    first, second = (program.run({})["y"] for _ in range(2))
+    assert not np.array_equal(first, second)
+    assert np.array_equal(twin.run({})["y"], first)
+
+
 def test_threads_share_a_program() -> None:
     program = tensmith.compile(SHIFT)
     with ThreadPoolExecutor(4) as pool:

@@ -19,7 +19,7 @@ use tensmith_onnx::ImportOptions;
 pub(crate) use text::{label, origins};
 
 use crate::plan::{Plan, Planner};
-use crate::versions::{Shapes, specialize};
+use crate::versions::{Needs, specialize};
 use crate::{Inputs, Model, Options, Program, Result};
 
 /// Says what [`compile`](crate::compile) would do. It opens no device, generates no code and allocates
@@ -69,14 +69,16 @@ impl Explanation {
     pub(crate) fn new(planner: &Arc<Planner>, assumed: &ImportOptions, plan: Arc<Plan>) -> Explanation {
         let is_general = assumed.input_values.is_empty()
             && assumed.input_shapes.is_empty()
-            && assumed.given_defaults.is_empty();
+            && assumed.given_defaults.is_empty()
+            && assumed.wrong_guesses.is_empty()
+            && !assumed.broadcasts_at_run_time;
         Explanation { planner: planner.clone(), plan, is_general }
     }
 
     /// As [`explain`], for a model whose structure depends on its inputs.
     pub fn for_inputs(model: impl Into<Model>, options: &Options, inputs: Inputs<'_>) -> Result<Explanation> {
         let planner = Arc::new(Planner::new(model.into(), options)?);
-        let (assumed, plan) = specialize(&planner, inputs, Shapes::Declared)?;
+        let (assumed, plan) = specialize(&planner, inputs, &Needs::default())?;
         Ok(Explanation::new(&planner, &assumed, Arc::new(plan)))
     }
 

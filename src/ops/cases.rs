@@ -57,7 +57,7 @@ const OTHERS: &[(&str, Domain, &[&str])] = &[
     ("view", Domain::Any, &["x", "transpose(turned)", "permute(batch, [2, 0, 1])", "flip(gapped, 1)", "reshape(transpose(x), [m, n])", "repeated"]),
     ("constant", Domain::Any, &["select(flags, x, 1)", "unsqueeze(x, -1) == weight(T[17], seed = 1)"]),
     ("iota", Domain::Any, &["select(flags, x, cast(iota(n), T))"]),
-    ("size", Domain::Any, &["select(flags, x, n)"]),
+    ("size", Domain::Any, &["select(flags, x, cast(size(n), T))"]),
     ("select", Domain::Any, &["select(flags, x, y)", "select(flag, transpose(turned), row)"]),
     ("mean", Domain::Float, REDUCTIONS),
     ("argsort", Domain::Any, &["OP(x, 1)", "OP(x, 0, descending = true)"]),

@@ -26,10 +26,11 @@ impl Program {
     /// On a mismatch it finds the first value that diverges, and the rule or the kernel at fault.
     /// State starts at zero, and only outputs are compared.
     pub fn verify(&self, inputs: Inputs<'_>) -> Result<Verification> {
-        let (version, actual) = self.run_version(inputs, |version, inputs| {
+        let keys = self.0.keys.for_run();
+        let (version, actual) = self.run_version(inputs, &keys, |version, inputs| {
             version.executable.instance()?.run(inputs, &mut [], &Default::default())
         })?;
-        version.with_inputs(inputs, |inputs| {
+        version.with_inputs(inputs, &keys, |inputs| {
             let (planner, plan) = (&self.0.planner, &version.plan);
             let tensors = interpreter_inputs(&plan.source, inputs)?;
             let expected = interpret::run(&plan.source, &tensors).map_err(interpreter_failed)?.outputs;
@@ -122,7 +123,7 @@ pub(crate) fn sample_inputs(plan: &Plan, seed: u64, limit_bytes: u64) -> Result<
     })?;
     let inputs = graph.signature().zip(&graph.inputs).zip(tensors);
     Ok(inputs
-        .filter(|((_, value), _)| !is_state(graph, **value))
+        .filter(|((input, value), _)| !is_state(graph, **value) && input.name != tensmith_onnx::RANDOM_KEYS)
         .map(|((input, _), x)| (&input.name, x))
         .collect())
 }

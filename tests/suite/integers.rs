@@ -107,3 +107,11 @@ fn integer_powers_are_exact_and_wrap() {
         }
     }
 }
+
+#[test]
+fn a_size_beside_a_narrow_integer_must_fit_it() {
+    let bytes = |len: usize| integers(DType::U8, &vec![0; len]);
+    assert_eq!(run("y = max(a + n)", &Device::cpu(), &bytes(255), &bytes(255)).unwrap(), [255]);
+    let error = run("y = max(a + n)", &Device::cpu(), &bytes(256), &bytes(256)).unwrap_err();
+    assert_eq!(error.to_string(), "node `y` needs n <= 255, but n = 256");
+}

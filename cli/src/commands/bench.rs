@@ -42,7 +42,7 @@ impl Bench {
     pub(crate) fn execute(self) -> Result<(), Failure> {
         let files = InputFiles::read(&self.subject.inputs)?;
         let start = Instant::now();
-        let (model, options) = (self.subject.open()?, self.flags.options()?);
+        let (model, options) = (self.subject.open()?, self.subject.seeded(self.flags.options()?));
         let program = tensmith::compile(&model, &options)?;
         let compiling = start.elapsed();
         let tensors = or_random(files.fitted_to(&model)?, &program)?;

@@ -6,32 +6,7 @@ use super::{Builder, Expr, IntoExpr};
 use crate::dim::Dims;
 use crate::{BinaryOp, CompareOp, DType, Dim, Op, UnaryOp};
 
-impl Dim {
-    /// Whether an axis of this size can only be meant to repeat along one of the size `other`.
-    /// The size of `x[-1:]` is not 1, since `x` may be empty, but it is never more.
-    pub(super) fn stretches_to(self, other: Dim) -> bool {
-        let is_short = |size: Dim| size.at_most(1).is_yes();
-        self != other && self.as_const().is_none() && is_short(self) && !is_short(other)
-    }
-}
-
 impl Builder {
-    /// The shape that all of `shapes` broadcast to. Sizes that may differ are required to be equal.
-    #[doc(hidden)]
-    #[track_caller]
-    pub fn broadcast_shapes(&self, shapes: &[Vec<Dim>]) -> Option<Vec<Dim>> {
-        let mut common = vec![Dim::ONE; shapes.iter().map(Vec::len).max().unwrap_or(0)];
-        for shape in shapes {
-            for (common, &size) in common.iter_mut().rev().zip(shape.iter().rev()) {
-                if size != Dim::ONE && !size.stretches_to(*common) {
-                    let yields = *common == Dim::ONE || common.stretches_to(size);
-                    *common = if yields { size } else { self.unify(*common, size)? };
-                }
-            }
-        }
-        Some(common)
-    }
-
     /// Broadcasts the operands to one shape and applies a pointwise op.
     #[doc(hidden)]
     #[track_caller]

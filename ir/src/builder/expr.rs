@@ -133,7 +133,7 @@ impl<'g> IntoExpr<'g> for i64 {
 
 impl<'g> IntoExpr<'g> for Dim {
     fn into_expr(self, beside: Expr<'g>) -> Expr<'g> {
-        beside.builder.size(self).cast(beside.dtype())
+        beside.builder.size_as(self, beside.dtype())
     }
 }
 

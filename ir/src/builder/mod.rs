@@ -18,6 +18,7 @@
 //! Invariant: equal nodes are built once, and a view of a view is one view.
 
 mod arithmetic;
+mod broadcast;
 #[doc(hidden)]
 pub mod expand;
 mod expr;
@@ -30,6 +31,8 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
+#[doc(hidden)]
+pub use broadcast::Broadcasting;
 pub use expr::{Expr, IntoExpr};
 pub use layers::ReducedDim;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -72,6 +75,7 @@ struct State {
     checked: FxHashSet<(Dim, Relation, Dim)>,
     names: FxHashMap<String, usize>,
     origin: Option<Origins>,
+    broadcasting: Broadcasting,
     error: Option<BuildError>,
 }
 
@@ -168,6 +172,22 @@ impl Builder {
             Some(value) => self.literal(Scalar::from_int(DType::I64, value.into())),
             None => self.apply(Op::Size(dim), &[]),
         }
+    }
+
+    /// The value of a dim in `dtype`. If that is an integer, each run tests that it holds the value.
+    #[track_caller]
+    pub(crate) fn size_as(&self, dim: Dim, dtype: DType) -> Expr<'_> {
+        if dtype.is_integer() {
+            let limits = [Scalar::least(dtype), Scalar::greatest(dtype)];
+            let [least, most] = limits.map(|limit| i64::try_from(limit.as_int()?).ok());
+            let fits = dtype == DType::I64
+                || (least.is_none_or(|least| self.require(least.into(), Relation::AtMost, dim))
+                    && most.is_none_or(|most| self.require(dim, Relation::AtMost, most.into())));
+            if !fits {
+                return self.fail(format!("{dim} is not a value of {dtype}; cast the other operand first"));
+            }
+        }
+        self.size(dim).cast(dtype)
     }
 
     /// Makes `value` a result of the graph.
@@ -292,6 +312,12 @@ impl Builder {
             }
         }
         answer != Answer::No
+    }
+
+    /// Has each run test that `margin >= 0`, as a [guess](DimCheck::is_guess) by this name.
+    pub fn guess_nonnegative(&self, name: &str, margin: Dim) {
+        let check = DimCheck::new(Dim::ZERO, Relation::AtMost, margin, name.into());
+        self.state.borrow_mut().graph.checks.push(DimCheck { is_guess: true, ..check });
     }
 
     /// Requires two sizes to be equal, and returns the simpler one.

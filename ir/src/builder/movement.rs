@@ -54,27 +54,6 @@ impl<'g> Expr<'g> {
         self.view(View::contiguous(&shape))
     }
 
-    /// Repeats along axes of size 1 and along new leading axes, to fill `shape`.
-    #[track_caller]
-    pub fn broadcast(self, shape: impl IntoIterator<Item = impl Into<Dim>>) -> Expr<'g> {
-        let (shape, mut source) = (collect(shape), self.shape());
-        if shape == source {
-            return self;
-        }
-        let mut fits = source.len() <= shape.len();
-        for (from, &to) in
-            source.iter_mut().rev().zip(shape.iter().rev()).filter(|(from, _)| **from != Dim::ONE)
-        {
-            let to = if from.stretches_to(to) { Dim::ONE } else { to };
-            fits = fits && self.builder.require(*from, Relation::Equal, to);
-            *from = to;
-        }
-        if !fits {
-            return self.fail(format!("cannot broadcast {} to {}", self.ty(), Dims(&shape)));
-        }
-        self.view(View::broadcast(&source, &shape))
-    }
-
     /// Reorders the axes: axis `i` of the result is axis `order[i]` of this.
     #[track_caller]
     pub fn permute(self, order: &[usize]) -> Expr<'g> {

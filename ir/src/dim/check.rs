@@ -24,6 +24,8 @@ pub struct DimCheck {
     pub right: Dim,
     /// The user's node that needs it.
     pub node: Arc<str>,
+    /// Whether the graph's structure rests on it, so that it is tested even if no result needs its sizes.
+    pub is_guess: bool,
 }
 
 impl DimCheck {
@@ -36,8 +38,10 @@ impl DimCheck {
         };
         match as_limit(left, right).or_else(|| as_limit(right, left)).filter(|_| relation == Relation::Equal)
         {
-            Some((left, right)) => DimCheck { left, relation: Relation::AtMost, right, node },
-            None => DimCheck { left, relation, right, node },
+            Some((left, right)) => {
+                DimCheck { left, relation: Relation::AtMost, right, node, is_guess: false }
+            }
+            None => DimCheck { left, relation, right, node, is_guess: false },
         }
     }
 

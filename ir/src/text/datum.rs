@@ -142,7 +142,7 @@ impl Datum {
     /// A literal or a size as a value of `dtype`. A large literal becomes a weight named `name`.
     pub fn to_expr<'g>(&self, g: &'g Builder, dtype: DType, name: &str) -> Result<Expr<'g>, String> {
         match self {
-            Datum::Size(size) => Ok(g.size(size).cast(dtype)),
+            Datum::Size(size) => Ok(g.size_as(*size, dtype)),
             _ => Ok(g.weight(name, self.to_tensor(dtype)?)),
         }
     }

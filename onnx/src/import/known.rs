@@ -44,13 +44,21 @@ pub struct Facts<'g> {
     elements: RefCell<FxHashMap<Value, Option<Elements>>>,
     /// The late elements that have been bound to symbols.
     pub bound: RefCell<FxHashMap<(Value, usize), Dim>>,
+    /// For each size whose sign has been guessed, whether it is taken to be 0 or more.
+    pub guessed: RefCell<FxHashMap<Dim, bool>>,
     /// The values that were dequantized, so that a product can use their codes.
     pub quantized: RefCell<FxHashMap<Option<Value>, Quantized<'g>>>,
 }
 
 impl<'g> Facts<'g> {
     pub fn new(g: &'g Builder) -> Facts<'g> {
-        Facts { g, elements: RefCell::default(), bound: RefCell::default(), quantized: RefCell::default() }
+        Facts {
+            g,
+            elements: RefCell::default(),
+            bound: RefCell::default(),
+            guessed: RefCell::default(),
+            quantized: RefCell::default(),
+        }
     }
 
     /// The elements of a small value, in row-major order.

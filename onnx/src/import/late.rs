@@ -11,7 +11,7 @@ use tensmith_ir::{Builder, DType, Dim, Expr, Graph, Op, Output, Scalar, Symbol, 
 
 use super::known::{Known, SMALL, rebuilt};
 use super::{Node, Result};
-use crate::ImportError;
+use crate::{ImportError, RANDOM_KEYS};
 
 /// How many elements the interpreter may compute in all, to get one constant.
 const FOLDING_LIMIT: i64 = 1 << 22;
@@ -28,7 +28,7 @@ pub enum Sign {
 struct Sources {
     inputs: BTreeSet<String>,
     symbols: BTreeSet<Symbol>,
-    /// Whether an input is too large to specialise on.
+    /// Whether an input is too large to specialise on, or is new in each run.
     reads_data: bool,
     work: i64,
 }
@@ -180,7 +180,8 @@ impl<'g> Node<'_, 'g> {
                 match &node.op {
                     Op::Input(input) => {
                         sources.inputs.insert(input.name.clone());
-                        sources.reads_data |= len.is_none_or(|len| len > SMALL as i64);
+                        sources.reads_data |=
+                            len.is_none_or(|len| len > SMALL as i64) || input.name == RANDOM_KEYS;
                     }
                     op => sources.symbols.extend(op.symbols()),
                 }

@@ -4,6 +4,8 @@
 //! IR on symbolic sizes, so no op has a second, symbolic definition.
 
 mod attributes;
+mod guesses;
+mod keys;
 mod known;
 mod late;
 mod node;
@@ -13,16 +15,18 @@ mod survey;
 
 use std::cell::Cell;
 
+use guesses::Guesses;
 pub use known::{Quantized, short_fraction};
 pub use late::Sign;
 pub use node::Node;
 pub use order::free_names;
 use rustc_hash::FxHashMap;
 pub use scope::{Item, Scope};
-use tensmith_ir::{Answer, Builder, Dim, Expr, Symbol};
+use tensmith_ir::builder::Broadcasting;
+use tensmith_ir::{Answer, Builder, DType, Dim, Expr, Symbol};
 
 use crate::proto::{FunctionProto, NodeProto, canonical_domain};
-use crate::{ImportError, ImportOptions, Imported, Model, NEWEST_OPSET, ValueInfo};
+use crate::{ImportError, ImportOptions, Imported, Model, NEWEST_OPSET, RANDOM_KEYS, ValueInfo};
 
 pub type Result<T> = std::result::Result<T, ImportError>;
 
@@ -38,6 +42,8 @@ pub struct Context<'m> {
     /// The inputs of the main graph that have named sizes, with each name.
     sized_inputs: Vec<(&'m str, Symbol)>,
     nodes_left: Cell<usize>,
+    guesses: &'m Guesses<'m>,
+    inlines_switches: bool,
 }
 
 impl<'m> Context<'m> {
@@ -52,17 +58,42 @@ impl<'m> Context<'m> {
 
 pub fn import_model(model: &Model, options: &ImportOptions) -> Result<Imported> {
     check_options(model, options)?;
+    let guesses = Guesses::new(&options.wrong_guesses, false);
+    match import_guessing(model, options, &guesses) {
+        // The nodes after a `Squeeze` may fit only the rank that it gives when a size is 1.
+        Err(error @ ImportError::Node { .. }) if guesses.has_compared_sizes.get() => {
+            match import_guessing(model, options, &Guesses::new(&options.wrong_guesses, true)) {
+                Err(ImportError::Node { .. }) => Err(error),
+                outcome => outcome,
+            }
+        }
+        outcome => outcome,
+    }
+}
+
+fn import_guessing(model: &Model, options: &ImportOptions, guesses: &Guesses<'_>) -> Result<Imported> {
     let wanted: Vec<&str> = match &options.outputs {
         Some(names) => names.iter().map(String::as_str).collect(),
         None => model.graph.output_names(),
     };
     let functions = model.proto.functions.iter();
     let functions = functions.map(|f| ((canonical_domain(&f.domain), &*f.name, &*f.overload), f)).collect();
-    let mut context =
-        Context { model, functions, sized_inputs: Vec::new(), nodes_left: Cell::new(NODE_LIMIT) };
-    survey::check_support(&context, &wanted)?;
+    let mut context = Context {
+        model,
+        functions,
+        sized_inputs: Vec::new(),
+        nodes_left: Cell::new(NODE_LIMIT),
+        guesses,
+        inlines_switches: options.inlines_switches,
+    };
+    let survey = survey::survey(&context, &wanted)?;
 
     let g = Builder::new();
+    g.set_broadcasting(if options.broadcasts_at_run_time {
+        Broadcasting::AtRunTime
+    } else {
+        Broadcasting::Lenient
+    });
     let inputs = declare_inputs(&g, model, options)?;
     for &(name, input) in &inputs {
         context
@@ -75,6 +106,10 @@ pub fn import_model(model: &Model, options: &ImportOptions) -> Result<Imported> 
     let facts = known::Facts::new(&g);
     let scope = Scope::main(&context, &facts);
     inputs.iter().for_each(|&(name, input)| scope.define(name, Item::Tensor(input)));
+    if survey.has_random_ops {
+        g.set_origin(RANDOM_KEYS);
+        scope.define(RANDOM_KEYS, Item::Tensor(g.input(RANDOM_KEYS, DType::U64, [2])));
+    }
     let mut warnings = version_warnings(model);
     for (position, (&name, item)) in wanted.iter().zip(scope.run(&model.graph, &wanted)?).enumerate() {
         let Some(value) = item.tensor() else {
@@ -88,8 +123,13 @@ pub fn import_model(model: &Model, options: &ImportOptions) -> Result<Imported> 
             g.output(name, value);
         }
     }
-    let graph = g.finish().map_err(|error| ImportError::Graph(error.to_string()))?;
-    Ok(Imported { graph, warnings })
+    let mut graph = g.finish().map_err(|error| ImportError::Graph(error.to_string()))?;
+    // The keys are the last input. A `Dropout` that is not for training leaves them unread.
+    if survey.has_random_ops && graph.inputs.last().is_some_and(|keys| graph.users()[keys.0].is_empty()) {
+        graph.inputs.pop();
+        graph = graph.compacted();
+    }
+    Ok(Imported { graph, warnings, guesses: guesses.names.take() })
 }
 
 fn check_options(model: &Model, options: &ImportOptions) -> Result<()> {

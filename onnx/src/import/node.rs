@@ -67,6 +67,11 @@ impl<'a, 'g> Node<'a, 'g> {
         ImportError::Node { node: self.label(), op: self.proto.op_type.clone(), cause: cause.to_string() }
     }
 
+    /// See [`ImportOptions::inlines_switches`](crate::ImportOptions::inlines_switches).
+    pub fn inlines_switches(&self) -> bool {
+        self.scope.context.inlines_switches
+    }
+
     pub fn files(&self) -> &'a Files {
         &self.scope.context.model.files
     }

@@ -2,17 +2,18 @@
 //!
 //! Invariant: after each node the builder has no pending mistake, so no op starts on a placeholder.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tensmith_ir::{Builder, Expr, MAX_NESTING};
 
+use super::keys::salt_of;
 use super::known::Facts;
 use super::order::plan;
 use super::{Context, NODE_LIMIT, Node, Result};
 use crate::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto, Opset, canonical_domain};
 use crate::weights::{ElementType, sparse_weight, weight};
-use crate::{ImportError, Model, NEWEST_OPSET, ops};
+use crate::{ImportError, Model, NEWEST_OPSET, RANDOM_KEYS, ops};
 
 /// A value of the model. Sequences and optionals exist only at import time.
 #[derive(Clone)]
@@ -66,6 +67,8 @@ pub struct Scope<'a, 'g> {
     /// The calls that led here, to go before the names of nodes.
     pub(super) path: &'a str,
     depth: usize,
+    /// What sets the random keys of the current node's next subgraph apart.
+    pub(super) salt: Cell<u64>,
     /// Whether this is inside an `if` or a `loop` of the IR.
     pub in_region: bool,
 }
@@ -82,6 +85,7 @@ impl<'a, 'g> Scope<'a, 'g> {
             arguments: &[],
             path: "",
             depth: 0,
+            salt: Cell::new(0),
             in_region: false,
         }
     }
@@ -97,7 +101,9 @@ impl<'a, 'g> Scope<'a, 'g> {
 
     /// Imports a subgraph in line. It sees the names of this scope.
     pub fn inline(&self, graph: &GraphProto, inputs: Vec<Item<'g>>) -> Result<Vec<Item<'g>>> {
-        self.nested(self.facts, Some(self)).apply(graph, inputs)
+        let scope = self.nested(self.facts, Some(self));
+        self.nested_keys().into_iter().for_each(|keys| scope.define(RANDOM_KEYS, keys));
+        scope.apply(graph, inputs)
     }
 
     /// Imports a subgraph into the builder of a region. It sees only the names in `captured`.
@@ -117,7 +123,18 @@ impl<'a, 'g> Scope<'a, 'g> {
     fn nested<'b, 'r>(&'b self, facts: &'b Facts<'r>, parent: Option<&'b Scope<'b, 'r>>) -> Scope<'b, 'r> {
         let Scope { context, opsets, arguments, path, in_region, .. } = *self;
         let (values, depth) = (RefCell::default(), self.depth + 1);
-        Scope { context, facts, parent, values, opsets, arguments, path, depth, in_region }
+        Scope {
+            context,
+            facts,
+            parent,
+            values,
+            opsets,
+            arguments,
+            path,
+            depth,
+            salt: Cell::new(0),
+            in_region,
+        }
     }
 
     fn apply(&self, graph: &GraphProto, inputs: Vec<Item<'g>>) -> Result<Vec<Item<'g>>> {
@@ -170,6 +187,7 @@ impl<'a, 'g> Scope<'a, 'g> {
 
     fn import_node(&self, node: &Node<'_, 'g>) -> Result<()> {
         node.g.set_origin(&node.label());
+        self.salt.set(salt_of(node.proto));
         let items = match (self.context.function(node.proto), ops::find(node.proto)) {
             (Some(function), _) => self.call(function, node),
             (None, Some(row)) => row.import(node),
@@ -209,6 +227,7 @@ impl<'a, 'g> Scope<'a, 'g> {
             .iter()
             .enumerate()
             .for_each(|(position, name)| scope.define(name, node.item(position)));
+        self.nested_keys().into_iter().for_each(|keys| scope.define(RANDOM_KEYS, keys));
         let wanted: Vec<&str> = function.output.iter().map(String::as_str).collect();
         let plan = plan(&function.node, &wanted)?;
         scope.walk(&plan.nodes, &plan.read, &wanted)

@@ -1,4 +1,4 @@
-//! Looks for unsupported ops before anything is built, so that one error can list them all.
+//! Looks over a model's ops before anything is built, so that one error can list all the unsupported ones.
 
 use indexmap::IndexMap;
 use rustc_hash::FxHashSet;
@@ -9,7 +9,13 @@ use super::{Context, Result};
 use crate::proto::canonical_domain;
 use crate::{ImportError, UnsupportedOp, ops};
 
-pub fn check_support(context: &Context<'_>, wanted: &[&str]) -> Result<()> {
+/// What the nodes that some values need have among them.
+pub struct Survey {
+    pub has_random_ops: bool,
+}
+
+pub fn survey(context: &Context<'_>, wanted: &[&str]) -> Result<Survey> {
+    let mut has_random_ops = false;
     let model = context.model;
     let mut pending = vec![(&model.graph.node, wanted.to_vec(), &model.proto.opset_import)];
     let mut entered = FxHashSet::default();
@@ -24,6 +30,7 @@ pub fn check_support(context: &Context<'_>, wanted: &[&str]) -> Result<()> {
                 }
                 continue;
             }
+            has_random_ops |= ops::find(node).is_some_and(|row| row.draws);
             let opset = opset_of(node, opsets, model);
             let name = match (ops::find(node), canonical_domain(&node.domain)) {
                 (Some(row), _) if row.since <= opset => continue,
@@ -36,7 +43,7 @@ pub fn check_support(context: &Context<'_>, wanted: &[&str]) -> Result<()> {
         }
     }
     if unsupported.is_empty() {
-        Ok(())
+        Ok(Survey { has_random_ops })
     } else {
         Err(ImportError::Unsupported(unsupported.into_values().collect()))
     }

@@ -1,6 +1,5 @@
-//! Ops that make a tensor from attributes and sizes: constants, ranges and random numbers.
+//! Ops that make a tensor from attributes and sizes: constants and ranges.
 
-use tensmith_ir::ReducedDim::Drop;
 use tensmith_ir::{DType, Dim, Expr, Tensor, TensorError};
 
 use super::{Row, items, one};
@@ -9,15 +8,9 @@ use crate::proto::AttributeKind;
 use crate::weights::{sparse_weight, weight};
 
 pub const OPS: &[Row] = &[
-    one("Bernoulli", 15, bernoulli),
     items("Constant", 1, |n| Ok(vec![constant(n)?])),
     one("ConstantOfShape", 9, constant_of_shape),
     one("EyeLike", 9, eye_like),
-    one("Multinomial", 7, multinomial),
-    one("RandomNormal", 1, |n| Ok(normal(n, &stated_shape(n)?, DType::F32))),
-    one("RandomNormalLike", 1, |n| Ok(normal(n, &n.input(0).shape(), n.input(0).dtype()))),
-    one("RandomUniform", 1, |n| Ok(uniform(n, &stated_shape(n)?, DType::F32))),
-    one("RandomUniformLike", 1, |n| Ok(uniform(n, &n.input(0).shape(), n.input(0).dtype()))),
     one("Range", 11, range),
 ];
 
@@ -75,53 +68,13 @@ fn range<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
             (start - limit).maximum(0).ceil_div(-delta)
         }
         _ => {
-            let [start, limit, delta] = [start, limit, delta].map(|value| value.cast(DType::F64));
-            n.late_size(((limit - start) / delta).ceil().maximum(0).cast(DType::I64))?
+            // Large integers that are close together would round to one `f64`.
+            let exact = if start.dtype().is_float() { DType::F64 } else { DType::I64 };
+            let length = (limit.cast(exact) - start.cast(exact)).cast(DType::F64);
+            n.late_size((length / delta.cast(DType::F64)).ceil().maximum(0).cast(DType::I64))?
         }
     };
     let steps = n.g.iota(count).cast(start.dtype());
     let steps = if n.known_size(delta) == Some(Dim::ONE) { steps } else { steps * delta };
     Ok(if n.is_zero(start) { steps } else { steps + start }.cast(n.input(0).dtype()))
-}
-
-/// A seed that differs from node to node, and is the same on every import.
-pub fn default_seed(n: &Node<'_, '_>) -> u32 {
-    let name = n.label().into_bytes().into_iter().chain(n.proto.output.iter().flat_map(|name| name.bytes()));
-    name.fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
-}
-
-fn seed(n: &Node<'_, '_>) -> u32 {
-    n.float("seed").map_or_else(|| default_seed(n), |seed| (seed as f32).to_bits())
-}
-
-fn stated_shape(n: &Node<'_, '_>) -> Result<Vec<Dim>> {
-    Ok(n.required("shape", Node::ints)?.into_iter().map(Dim::from).collect())
-}
-
-fn normal<'g>(n: &Node<'_, 'g>, shape: &[Dim], dtype: DType) -> Expr<'g> {
-    let values = n.g.normal(shape, seed(n)) * n.float_or("scale", 1.0) + n.float_or("mean", 0.0);
-    values.cast(n.dtype("dtype").unwrap_or(dtype))
-}
-
-fn uniform<'g>(n: &Node<'_, 'g>, shape: &[Dim], dtype: DType) -> Expr<'g> {
-    let (low, high) = (n.float_or("low", 0.0), n.float_or("high", 1.0));
-    (n.g.uniform(shape, seed(n)) * (high - low) + low).cast(n.dtype("dtype").unwrap_or(dtype))
-}
-
-fn bernoulli<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
-    let chance = n.input(0);
-    let hit = n.g.uniform(&chance.shape(), seed(n)).lt(chance.cast(DType::F32));
-    Ok(hit.cast(n.dtype("dtype").unwrap_or(chance.dtype())))
-}
-
-fn multinomial<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
-    let [batch, classes] = n.shape(n.input(0))?;
-    let cumulative = n.input(0).cast(DType::F32).softmax(1).cumsum(1).unsqueeze(1);
-    let draws = n.g.uniform(&[batch, n.count("sample_size").unwrap_or(1).into(), Dim::ONE], seed(n));
-    let passed = cumulative.le(draws * cumulative.slice(2, classes - 1, 1));
-    Ok(passed
-        .cast(DType::I64)
-        .sum(&[2], Drop)
-        .minimum(classes - 1)
-        .cast(n.dtype("dtype").unwrap_or(DType::I32)))
 }

@@ -2,12 +2,12 @@
 
 use indexmap::IndexSet;
 use tensmith_ir::builder::expand::{Arm, Step, Trips};
-use tensmith_ir::{Builder, DType, Dim, Expr, Op};
+use tensmith_ir::{Builder, CompareOp, DType, Dim, Expr, Op};
 
 use super::{Row, items, many};
-use crate::ImportError;
 use crate::import::{Item, Node, Result, free_names};
 use crate::proto::GraphProto;
+use crate::{ImportError, RANDOM_KEYS};
 
 pub const OPS: &[Row] = &[items("If", 1, branch), items("Loop", 1, repeat), many("Scan", 8, scan)];
 
@@ -36,17 +36,25 @@ struct Captures<'a, 'g> {
 impl<'a, 'g> Captures<'a, 'g> {
     fn new(node: &'a Node<'a, 'g>, graphs: &[&'a GraphProto]) -> Result<Self> {
         let names: IndexSet<&str> = graphs.iter().flat_map(|graph| free_names(graph)).collect();
-        let named =
+        let mut named =
             names.into_iter().map(|name| Ok((name, node.named(name)?))).collect::<Result<Vec<_>>>()?;
+        named.extend(node.scope.nested_keys().map(|keys| (RANDOM_KEYS, keys)));
         let values = named.iter().flat_map(|(_, item)| item.tensors()).collect();
         Ok(Captures { node, named, values })
     }
 
-    /// Imports a subgraph into a region, where `passed` stands for `self.values`.
+    /// Whether each symbol of `size` is in the shape of a captured tensor.
+    fn have_size(&self, size: Dim) -> bool {
+        let sizes: Vec<Dim> = self.values.iter().flat_map(|value| value.shape()).collect();
+        size.symbols().iter().all(|symbol| sizes.iter().any(|size| size.symbols().contains(symbol)))
+    }
+
+    /// Imports a subgraph into a region, where `passed` stands for `self.values`. A loop gives its `step`.
     fn import<'r>(
         &self,
         g: &'r Builder,
         graph: &GraphProto,
+        step: Option<Expr<'r>>,
         inputs: &[Expr<'r>],
         passed: &[Expr<'r>],
     ) -> Result<Vec<Expr<'r>>> {
@@ -54,7 +62,11 @@ impl<'a, 'g> Captures<'a, 'g> {
         // Shapes that are known outside stay known inside.
         let mut values =
             self.values.iter().zip(passed).map(|(&outer, &inner)| n.rebuilt_in(g, outer).unwrap_or(inner));
-        let captured = self.named.iter().map(|(name, item)| (*name, item.refilled(&mut values))).collect();
+        let mut captured: Vec<(&str, Item<'r>)> =
+            self.named.iter().map(|(name, item)| (*name, item.refilled(&mut values))).collect();
+        if let (Some((RANDOM_KEYS, Item::Tensor(keys))), Some(step)) = (captured.last_mut(), step) {
+            *keys = keys.derived_key(step);
+        }
         match n.scope.isolate(g, graph, as_items(inputs), captured) {
             Ok(outputs) => tensors(n, &outputs),
             // Those are the region's inputs; the caller can only give what they depend on.
@@ -71,25 +83,40 @@ impl<'a, 'g> Captures<'a, 'g> {
 fn branch<'g>(n: &Node<'_, 'g>) -> Result<Vec<Item<'g>>> {
     let (condition, then, otherwise) =
         (n.scalar(0), n.required("then_branch", Node::graph)?, n.required("else_branch", Node::graph)?);
+    let inlined = |holds: bool| n.scope.inline(if holds { then } else { otherwise }, Vec::new());
     if let Some(holds) = n.known_size(condition) {
-        return n.scope.inline(if holds == Dim::ZERO { otherwise } else { then }, Vec::new());
+        return inlined(holds != Dim::ZERO);
     }
     let specialised = || {
         Some(n.needs_values(&[condition])).filter(|needs| matches!(needs, ImportError::NeedsInputs { .. }))
     };
     // A switch that the caller sets has two values, and each branch is best optimised with what is around it.
     let is_switch = !n.scope.in_region && matches!(n.input(0).definition(), Some((Op::Input(_), _)));
-    if let Some(needs) = is_switch.then(specialised).flatten() {
+    if let Some(needs) = (is_switch && n.inlines_switches()).then(specialised).flatten() {
         return Err(needs);
     }
     let captures = Captures::new(n, &[then, otherwise])?;
     let results = n.g.branch(condition, &captures.values, &|arm, g, passed| {
-        captures.import(g, if arm == Arm::Then { then } else { otherwise }, &[], passed)
+        captures.import(g, if arm == Arm::Then { then } else { otherwise }, None, &[], passed)
     });
     // The branch that fails to import may be one that these inputs never take.
     match n.g.take_error().map_or(results, |mistake| Err(n.error(mistake.cause()))) {
         Ok(results) => Ok(as_items(&results)),
-        Err(error) => Err(specialised().unwrap_or(error)),
+        Err(error) => match (specialised(), compared_sizes(n, condition)) {
+            (Some(needs), _) => Err(needs),
+            // This is how PyTorch exports `squeeze(axis)`: the rank depends on whether a size is 1.
+            (None, Some((a, b))) if captures.have_size(a - b) => inlined(n.guess_equal(a, b)),
+            (None, _) => Err(error),
+        },
+    }
+}
+
+/// The two sizes whose equality `condition` tests.
+fn compared_sizes<'g>(n: &Node<'_, 'g>, condition: Expr<'g>) -> Option<(Dim, Dim)> {
+    match condition.definition()? {
+        (Op::View(_), source) => compared_sizes(n, source[0]),
+        (Op::Compare(CompareOp::Eq), sides) => n.known_size(sides[0]).zip(n.known_size(sides[1])),
+        _ => None,
     }
 }
 
@@ -117,7 +144,8 @@ fn repeat<'g>(n: &Node<'_, 'g>) -> Result<Vec<Item<'g>>> {
     };
     let results = n.g.repeat(trips, &tensors(n, &initial)?, &captures.values, &|step, carried, passed| {
         let g = step.builder();
-        let outputs = captures.import(g, body, &[&counters(body, step)[..], carried].concat(), passed)?;
+        let outputs =
+            captures.import(g, body, Some(step), &[&counters(body, step)[..], carried].concat(), passed)?;
         let (carried, stacked) = outputs[1..].split_at(carried.len());
         Result::Ok(Step {
             proceed: condition.map(|_| outputs[0].item()),
@@ -202,7 +230,7 @@ fn scanned<'g>(n: &Node<'_, 'g>, inputs: &[Expr<'g>], directions: &str) -> Resul
     let mut results = n.g.repeat(Trips::Exactly(length), initial, &passed, &|step, carried, passed| {
         let inputs: Vec<Expr<'_>> =
             carried.iter().copied().chain(passed[..count].iter().map(|x| x.take(0, step))).collect();
-        let mut outputs = captures.import(step.builder(), body, &inputs, &passed[count..])?;
+        let mut outputs = captures.import(step.builder(), body, Some(step), &inputs, &passed[count..])?;
         Result::Ok(Step { stacked: outputs.split_off(carried.len()), ..Step::carrying(outputs) })
     })?;
     n.ignore(&["scan_output_axes", "scan_output_directions"]);

@@ -197,22 +197,45 @@ fn col2im<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     Ok(n.input(0).col2im(&image, &block, &stated_slides(n, image.len())?))
 }
 
-fn pool_axes(n: &Node<'_, '_>, x: Expr<'_>) -> Result<Vec<PoolAxis>> {
+/// The windows that the attributes state.
+fn stated_windows(n: &Node<'_, '_>, x: Expr<'_>) -> Result<Vec<PoolAxis>> {
     let taps = n.required("kernel_shape", Node::counts)?;
     let slides = padded_slides(n, x, &taps.iter().map(|&taps| taps.into()).collect::<Vec<_>>())?;
-    let rounding = if n.flag("ceil_mode") && AutoPad::of(n) == AutoPad::Explicit {
-        Rounding::Ceil
-    } else {
-        Rounding::Floor
-    };
+    let rounding = if rounds_up(n) { Rounding::Ceil } else { Rounding::Floor };
     Ok(taps.into_iter().zip(slides).map(|(taps, slide)| PoolAxis { taps, slide, rounding }).collect())
+}
+
+fn rounds_up(n: &Node<'_, '_>) -> bool {
+    n.flag("ceil_mode") && !AutoPad::of(n).is_same()
+}
+
+/// The windows that pool `x`. Where the standard leaves them open, they are those of ONNX Runtime.
+fn pool_axes(n: &Node<'_, '_>, x: Expr<'_>) -> Result<Vec<PoolAxis>> {
+    let auto = AutoPad::of(n);
+    let mut axes = stated_windows(n, x)?;
+    for (axis, size) in axes.iter_mut().zip(spatial_sizes(x)) {
+        let slide = &mut axis.slide;
+        let span = span(axis.taps.into(), slide);
+        if auto.is_same() && span.at_most(Dim::from(slide.stride) - 2).is_yes() {
+            // The windows may not reach the end, and then about half of what they miss is skipped first.
+            let missed = size - (size.ceil_div(slide.stride) - 1) * slide.stride - span;
+            let shared = if auto == AutoPad::SameUpper { missed } else { missed - 1 };
+            slide.pad.0 = slide.pad.0 - shared.maximum(0).floor_div(2);
+        } else if !auto.is_same() && axis.rounding == Rounding::Floor && slide.stride > 1 {
+            // The count rounds toward zero, so an input that is a little shorter than a window has one.
+            if !n.guess_nonnegative(size + slide.pad.0 + slide.pad.1 - span) {
+                axis.rounding = Rounding::Ceil;
+            }
+        }
+    }
+    Ok(axes)
 }
 
 pub fn average_pool<'g>(n: &Node<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
     let padding = if n.flag("count_include_pad") { PadCount::Include } else { PadCount::Exclude };
     let axes = pool_axes(n, x)?;
     // PyTorch, which has no dilated average, settles the divisor of the other windows that stick out.
-    let is_disputed = |axis: &PoolAxis| axis.rounding == Rounding::Ceil && axis.slide.dilation > 1;
+    let is_disputed = |axis: &PoolAxis| rounds_up(n) && axis.slide.dilation > 1;
     ensure!(
         n,
         padding == PadCount::Exclude || !axes.iter().any(is_disputed),
@@ -237,7 +260,7 @@ fn max_pool<'g>(n: &Node<'_, 'g>) -> Result<Vec<Expr<'g>>> {
 }
 
 fn max_unpool<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
-    let (x, axes) = (n.input(0), pool_axes(n, n.input(0))?);
+    let (x, axes) = (n.input(0), stated_windows(n, n.input(0))?);
     let full = |(size, PoolAxis { taps, slide, .. }): (Dim, PoolAxis)| {
         (size - 1) * slide.stride + taps - slide.pad.0 - slide.pad.1
     };

@@ -88,5 +88,8 @@ fn fused_conv<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
 }
 
 fn fused_gemm<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
-    activated(n, gemm(n)?, ["activation_alpha", "activation_beta"].map(|name| n.float(name)))
+    let [alpha, beta, gamma] =
+        ["activation_alpha", "activation_beta", "activation_gamma"].map(|name| n.float(name));
+    // Only Selu has a gamma, and it has no beta.
+    activated(n, gemm(n)?, [alpha, gamma.or(beta)])
 }

@@ -34,7 +34,9 @@ pub fn attend_projected<'g>(
     past: Option<Expr<'g>>,
     bias: Option<Expr<'g>>,
 ) -> Result<Vec<Expr<'g>>> {
-    refuse_flags(n, &["do_rotary", "past_present_share_buffer", "rotary_embedding_dim"])?;
+    refuse_flags(n, &["do_rotary", "past_present_share_buffer"])?;
+    // It matters only with `do_rotary`.
+    n.ignore(&["rotary_embedding_dim"]);
     let heads = n.required("num_heads", Node::count)?;
     let [q, k, v] = match n.counts("qkv_hidden_sizes").as_deref() {
         Some(&[q, k, v]) => parts(n, projected, [q, k, v].map(Dim::from))?,
@@ -42,7 +44,7 @@ pub fn attend_projected<'g>(
     }
     .map(|x| x.split_heads(heads));
     let [k, v] = [(0, k), (1, v)].map(|(half, new)| appended(past.map(|past| past.at(0, half)), new));
-    let mut results = vec![masked(n, Attend::new(n, q, k, v)?, mask, bias)];
+    let mut results = vec![masked(n, Attend::new(n, q, k, v)?, k.dim(2) - q.dim(2), mask, bias)];
     results.extend(n.wants(1).then(|| n.g.concat(0, &[k.unsqueeze(0), v.unsqueeze(0)])));
     Ok(results)
 }
@@ -66,13 +68,15 @@ fn multi_head_attention<'g>(n: &Node<'_, 'g>) -> Result<Vec<Expr<'g>>> {
         *x = n.optional(3).map_or(*x, |bias| *x + bias.slice(0, width * part, x.dim(2))).split_heads(heads);
     }
     let (k, v) = (appended(n.optional(6), qkv[1]), appended(n.optional(7), qkv[2]));
-    Ok(vec![masked(n, Attend::new(n, qkv[0], k, v)?, n.optional(4), n.optional(5)), k, v])
+    let past_len = k.dim(2) - qkv[1].dim(2);
+    Ok(vec![masked(n, Attend::new(n, qkv[0], k, v)?, past_len, n.optional(4), n.optional(5)), k, v])
 }
 
 /// The result, under a padding mask in any of its forms, and a bias.
 fn masked<'g>(
     n: &Node<'_, 'g>,
     mut attend: Attend<'g>,
+    past_len: Dim,
     mask: Option<Expr<'g>>,
     bias: Option<Expr<'g>>,
 ) -> Expr<'g> {
@@ -90,13 +94,26 @@ fn masked<'g>(
         attend.add_bias(seen.additive_mask(q.dtype(), hidden));
     }
     bias.into_iter().for_each(|bias| attend.add_bias(bias));
-    attend.offset = n.g.size(attend.k.dim(2) - q.dim(2));
-    attend.reach[1] = n.flag("unidirectional").then_some(0);
+    attend.offset = n.g.size(past_len);
+    if n.flag("unidirectional") {
+        if past_len + q.dim(2) == attend.k.dim(2) {
+            attend.reach[1] = Some(0);
+        } else {
+            // ONNX Runtime hides nothing from the last query, even if there are more new keys than queries.
+            let queries = q.positions(2);
+            let seen = keys.le(queries + past_len) | queries.eq(q.dim(2) - 1);
+            attend.add_bias(seen.additive_mask(q.dtype(), f64::NEG_INFINITY));
+        }
+    }
     attend.result(n).merge_heads()
 }
 
 fn group_query_attention<'g>(n: &Node<'_, 'g>) -> Result<Vec<Expr<'g>>> {
-    refuse_flags(n, &["smooth_softmax", "qk_output"])?;
+    refuse_flags(n, &["smooth_softmax", "qk_output", "sliding_window_cache"])?;
+    n.choice("k_quant_type", &[("NONE", ())]);
+    n.choice("v_quant_type", &[("NONE", ())]);
+    // These matter only to a quantized cache and to the weights of norms, which are refused.
+    n.ignore(&["kv_cache_bit_width", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"]);
     let (heads, groups) = (n.required("num_heads", Node::count)?, n.required("kv_num_heads", Node::count)?);
     let features = n.input(0).dim(2).floor_div(heads + 2 * groups);
     let [q, k, v] = match n.optional(1) {
@@ -106,7 +123,8 @@ fn group_query_attention<'g>(n: &Node<'_, 'g>) -> Result<Vec<Expr<'g>>> {
     let (mut q, mut k, v) = (q.split_heads(heads), k.split_heads(groups), v.split_heads(groups));
 
     // Each example's new tokens end at its own length. A first prompt is padded on the right instead.
-    let offset = (n.input(5).cast(DType::I64).flatten() + 1 - q.dim(2)).maximum(0);
+    let lengths = n.input(5).cast(DType::I64).flatten() + 1;
+    let offset = (lengths - q.dim(2)).maximum(0);
     let places = offset.unsqueeze(1) + n.g.iota(q.dim(2));
     let (tables, positions, pairs) = (
         [7, 8].map(|at| n.optional(at)),
@@ -121,18 +139,29 @@ fn group_query_attention<'g>(n: &Node<'_, 'g>) -> Result<Vec<Expr<'g>>> {
     let total = n.late_size(n.input(6))?;
     let [k, v] = [(3, k), (4, v)].map(|(at, new)| {
         let past = n.optional(at).unwrap_or_else(|| new.slice(2, 0, 0));
+        // A weight of 0 would not hide a NaN in a slot that an example does not use.
+        let past = past.positions(2).lt(offset.aligned_with(past, 0)).select(past, 0);
+        let is_used = new.positions(2).lt(lengths.aligned_with(new, 0));
+        let new = (is_used | new.abs().lt(f64::INFINITY)).select(new, 0);
         let room = past.pad_axis(2, 0, past.dim(2).maximum(total) - past.dim(2), new.scalar_like(0.0));
         room.scatter(2, places.unsqueeze(1).unsqueeze(3).broadcast(new.shape()), new)
     });
-    let reach = [n.int("local_window_size").filter(|&size| size > 0).map(|size| size - 1), Some(0)];
+    let window = n.int("local_window_size").filter(|&size| size >= 0);
+    let is_causal = n.int("causal") != Some(0);
+    ensure!(n, is_causal || window.is_none(), "a local_window_size needs causal attention");
+    let reach = [window.map(|size| size - 1), is_causal.then_some(0)];
     let [seen_k, seen_v] = [k, v].map(|cache| cache.slice(2, 0, total));
-    let attend = Attend {
+    let mut attend = Attend {
         softcap: n.float_or("softcap", 0.0),
         bias: n.optional(10),
         offset,
         reach,
         ..Attend::new(n, q, seen_k, seen_v)?
     };
+    if n.known_size(lengths) != Some(total) {
+        let is_used = n.g.iota(total).lt(lengths.aligned_with(q, 0));
+        attend.add_bias(is_used.additive_mask(q.dtype(), f64::NEG_INFINITY));
+    }
     Ok(vec![attend.result(n).merge_heads(), k, v])
 }
 

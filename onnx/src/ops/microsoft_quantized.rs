@@ -6,7 +6,7 @@ use tensmith_ir::{DType, Dim, Expr};
 use super::convolution::{average_pool, spatial_axes};
 use super::linear::oriented;
 use super::microsoft::{embed_layer_norm, plus};
-use super::microsoft_attention::attend_projected;
+use super::microsoft_attention::{attend_projected, refuse_flags};
 use super::quantized::{dynamically_quantized, integer_product, operand, real, requantized, scaled_product};
 use super::recurrent::lstm;
 use super::{Row, many, one};
@@ -133,6 +133,7 @@ fn qgemm<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
 fn matmul_n_bits<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     // The lowest precision that the product may use, and never a demand.
     n.ignore(&["accuracy_level"]);
+    refuse_flags(n, &["weight_prepacked"])?;
     let [depth, width, block] =
         ["K", "N", "block_size"].map(|name| n.required(name, Node::count).map(Dim::from));
     let (depth, width, block, bits) = (depth?, width?, block?, n.count("bits").unwrap_or(4));

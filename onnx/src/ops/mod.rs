@@ -26,6 +26,7 @@ mod microsoft_quantized;
 mod norms;
 mod pointwise;
 mod quantized;
+mod random;
 mod recurrent;
 mod reductions;
 mod resize;
@@ -54,6 +55,7 @@ const TABLES: &[&[Row]] = &[
     norms::OPS,
     pointwise::OPS,
     quantized::OPS,
+    random::OPS,
     recurrent::OPS,
     reductions::OPS,
     resize::OPS,
@@ -86,6 +88,8 @@ pub struct Row {
     /// After its domain and a dot, unless that is the default one.
     name: &'static str,
     pub since: i64,
+    /// Whether it may ask for a random key.
+    pub draws: bool,
     import: Import,
 }
 
@@ -97,7 +101,7 @@ enum Import {
 
 /// An op that gives one tensor.
 const fn one(name: &'static str, since: i64, import: for<'g> fn(&Node<'_, 'g>) -> Result<Expr<'g>>) -> Row {
-    Row { name, since, import: Import::One(import) }
+    Row { name, since, draws: false, import: Import::One(import) }
 }
 
 /// An op that gives several. It may leave out the last ones if nothing reads them.
@@ -106,7 +110,7 @@ const fn many(
     since: i64,
     import: for<'g> fn(&Node<'_, 'g>) -> Result<Vec<Expr<'g>>>,
 ) -> Row {
-    Row { name, since, import: Import::Many(import) }
+    Row { name, since, draws: false, import: Import::Many(import) }
 }
 
 /// An op that may give sequences, optionals or tensors of small types.
@@ -115,10 +119,14 @@ const fn items(
     since: i64,
     import: for<'g> fn(&Node<'_, 'g>) -> Result<Vec<Item<'g>>>,
 ) -> Row {
-    Row { name, since, import: Import::Items(import) }
+    Row { name, since, draws: false, import: Import::Items(import) }
 }
 
 impl Row {
+    const fn drawing(self) -> Row {
+        Row { draws: true, ..self }
+    }
+
     pub fn import<'g>(&self, node: &Node<'_, 'g>) -> Result<Vec<Item<'g>>> {
         match self.import {
             Import::One(import) => Ok(vec![Item::Tensor(import(node)?)]),

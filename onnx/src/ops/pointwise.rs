@@ -1,8 +1,8 @@
 //! Arithmetic, comparisons, activations and casts.
 
-use tensmith_ir::{DType, Expr};
+use tensmith_ir::{DType, Dim, Expr, Relation};
 
-use super::{Row, items, many, one};
+use super::{Row, items, one};
 use crate::import::{Item, Node, Result};
 use crate::weights::{ElementType, Overflow};
 
@@ -25,12 +25,11 @@ pub const OPS: &[Row] = &[
     items("Cast", 6, |n| cast(n, n.required("to", Node::type_attribute)?)),
     items("CastLike", 15, |n| cast(n, n.element_type(1))),
     one("Ceil", 6, |n| Ok(n.input(0).ceil())),
-    one("Celu", 12, celu),
+    one("Celu", 12, |n| Ok(n.input(0).celu(n.float_or("alpha", 1.0)))),
     one("Clip", 6, clip),
     one("Cos", 7, |n| Ok(n.input(0).cos())),
     one("Cosh", 9, |n| Ok(n.input(0).cosh())),
-    one("Div", 6, |n| Ok(n.input(0) / n.input(1))),
-    many("Dropout", 7, dropout),
+    one("Div", 6, |n| Ok(n.input(0) / divisor(n))),
     one("Elu", 6, |n| Ok(n.input(0).elu(n.float_or("alpha", 1.0)))),
     one("Equal", 1, |n| Ok(n.input(0).eq(n.input(1)))),
     one("Erf", 9, |n| Ok(n.input(0).as_reals(Expr::erf))),
@@ -56,7 +55,7 @@ pub const OPS: &[Row] = &[
     one("Min", 6, |n| Ok(combined(n, Expr::minimum))),
     one("Mish", 18, |n| Ok(n.input(0).mish())),
     one("Mod", 10, |n| {
-        Ok(if n.flag("fmod") { n.input(0) % n.input(1) } else { n.input(0).floor_mod(n.input(1)) })
+        Ok(if n.flag("fmod") { n.input(0) % divisor(n) } else { n.input(0).floor_mod(divisor(n)) })
     }),
     one("Mul", 6, |n| Ok(n.input(0) * n.input(1))),
     one("Neg", 6, |n| Ok(-n.input(0))),
@@ -117,11 +116,6 @@ fn bit_shift<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     Ok(if is_left { n.input(0) << n.input(1) } else { n.input(0) >> n.input(1) })
 }
 
-fn celu<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
-    let alpha = n.float_or("alpha", 1.0);
-    Ok(n.input(0).widely(|x| x.relu() + ((x / alpha).expm1() * alpha).minimum(0)))
-}
-
 fn clip<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     let x = n.input(0);
     let bound = |position: usize, name: &str| match n.opset {
@@ -132,19 +126,17 @@ fn clip<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     Ok(bound(2, "max").map_or(raised, |high| raised.minimum(high)))
 }
 
-fn dropout<'g>(n: &Node<'_, 'g>) -> Result<Vec<Expr<'g>>> {
-    // Before opset 12 there is only inference, where the ratio is unused.
-    n.ignore(&["ratio"]);
-    let (x, ratio) =
-        (n.input(0), n.optional(1).map_or(n.g.scalar(DType::F32, 0.5), |ratio| ratio.cast(DType::F32)));
-    let seed = n.int("seed").map_or_else(|| super::constants::default_seed(n), |seed| seed as u32);
-    let mask_dtype = if n.opset < 10 { x.dtype() } else { DType::Bool };
-    let Some(training) = n.optional(2).filter(|&training| !n.is_zero(training)) else {
-        return Ok(vec![x, n.g.scalar(mask_dtype, 1.0).broadcast(x.shape())]);
-    };
-    let ratio = training.item().select(ratio.item(), 0);
-    let kept = n.g.uniform(&x.shape(), seed).ge(ratio);
-    Ok(vec![x * kept.cast(x.dtype()) / (1.0 - ratio).cast(x.dtype()), kept])
+/// The second input of a division. Arithmetic on sizes is folded away, and its check of a divisor with it.
+fn divisor<'g>(n: &Node<'_, 'g>) -> Expr<'g> {
+    let divisor = n.input(1);
+    if divisor.dtype().is_integer()
+        && n.input(0).ty().element_count().as_const().is_some_and(|count| count > 0)
+        && let Some(size) = n.known_size(divisor).filter(|size| size.at_least(0).is_yes())
+    {
+        // If the size is always 0, the division stays, and fails by itself.
+        let _ = n.g.require(Dim::ONE, Relation::AtMost, size);
+    }
+    divisor
 }
 
 fn gelu<'g>(n: &Node<'_, 'g>, x: Expr<'g>) -> Expr<'g> {

@@ -148,7 +148,11 @@ fn recurrent<'g>(
         })?;
         let stacked = nth(n, &results, state_count)?;
         outputs[0].push(if is_backward { stacked.flip(0) } else { stacked }.unsqueeze(1));
-        outputs[1..].iter_mut().zip(results).for_each(|(output, state)| output.push(state.unsqueeze(0)));
+        for (output, state) in outputs[1..].iter_mut().zip(results) {
+            // An empty sequence ends with zeros, not with its initial state.
+            let last = lengths.map_or(state, |lengths| lengths.gt(0).select(state, 0));
+            output.push(last.unsqueeze(0));
+        }
     }
     let y = n.g.concat(1, &outputs[0]).unflatten(1, &[Dim::from(backwards.len())]);
     let states = outputs[1..].iter().map(|states| time_first(n.g.concat(0, states)));
@@ -181,6 +185,10 @@ pub fn activation(
         "leakyrelu" => (|x, alpha, _| x.leaky_relu(alpha), &[0.01]),
         "thresholdedrelu" => (|x, alpha, _| x.gt(alpha).select(x, 0), &[1.0]),
         "elu" => (|x, alpha, _| x.elu(alpha), &[1.0]),
+        "selu" => (|x, alpha, gamma| x.widely(|x| x.elu(alpha) * gamma), &[1.673_263_2, 1.050_701]),
+        "celu" => (|x, alpha, _| x.celu(alpha), &[1.0]),
+        "hardswish" => (|x, _, _| x.hard_swish(), &[]),
+        "parametricsoftplus" => (|x, alpha, beta| x.widely(|x| (x * beta).softplus() * alpha), &[1.0, 1.0]),
         "affine" => (|x, alpha, beta| x * alpha + beta, &[1.0, 0.0]),
         "scaledtanh" => (|x, alpha, beta| (x * beta).tanh() * alpha, &[1.0, 1.0]),
         "hardsigmoid" => (|x, alpha, beta| x.hard_sigmoid(alpha, beta), &[0.2, 0.5]),

@@ -40,12 +40,15 @@ fn scaled<'g>(n: &Node<'_, 'g>, x: Expr<'g>, axis: usize, scale: f64) -> Result<
 fn upsample<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     let (x, scales) = (n.input(0), n.floats("scales").map_or_else(|| n.reals(n.input(1)), Ok)?);
     ensure!(n, scales.len() == x.rank(), "it needs a scale for each axis of {}", x.ty());
-    let (filter, coordinates) = (filter(n, Filter::Nearest), Coordinates::Asymmetric);
-    scales.into_iter().enumerate().try_fold(x, |x, (axis, scale)| {
-        let nearest = if scale < 1.0 { Nearest::Ceil } else { Nearest::Floor };
-        let spec = ResizeSpec { filter, coordinates, nearest, antialias: false, edge: Edge::Repeat };
-        Ok(x.resize(&[scaled(n, x, axis, scale)?], spec))
-    })
+    let spec = ResizeSpec {
+        filter: filter(n, Filter::Nearest),
+        coordinates: Coordinates::Asymmetric,
+        nearest: Nearest::CeilIfShrinking,
+        antialias: false,
+        edge: Edge::Repeat,
+    };
+    let targets = scales.into_iter().enumerate().map(|(axis, scale)| scaled(n, x, axis, scale));
+    Ok(x.resize(&targets.collect::<Result<Vec<_>>>()?, spec))
 }
 
 fn resize<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
@@ -88,7 +91,7 @@ fn resize<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
 
 type Pick = fn(f64, f64) -> f64;
 
-/// Works out the scales from the sizes. With a policy, one scale is picked for every axis.
+/// Works out the scales from the sizes, in `f32` as ONNX Runtime does. With a policy, one scale is picked for every axis.
 fn state_scales<'g>(
     n: &Node<'_, 'g>,
     x: Expr<'g>,
@@ -100,14 +103,14 @@ fn state_scales<'g>(
         target.scale = Some(if is_kept {
             1.0
         } else {
-            n.fixed(target.size)? as f64 / n.fixed(x.dim(target.axis))? as f64
+            f64::from(n.fixed(target.size)? as f32 / n.fixed(x.dim(target.axis))? as f32)
         });
     }
     if let Some(common) =
         policy.and_then(|pick| targets.iter().filter_map(|target| target.scale).reduce(pick))
     {
         for target in targets {
-            target.size = ((common * n.fixed(x.dim(target.axis))? as f64 + 0.5) as i64).into();
+            target.size = ((common as f32 * n.fixed(x.dim(target.axis))? as f32).round() as i64).into();
             target.scale = Some(common);
         }
     }

@@ -4,6 +4,7 @@ use tensmith_ir::builder::expand::Edge;
 use tensmith_ir::{DType, Dim, Expr, MAX_RANK, Relation};
 
 use super::{Row, many, one};
+use crate::ImportError;
 use crate::import::{Node, Result, Sign};
 
 pub const OPS: &[Row] = &[
@@ -114,13 +115,25 @@ fn squeeze<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
         Some(axes) => removed = axes.iter().map(|&axis| n.axis_of(x, axis)).collect::<Result<_>>()?,
         None => {
             for (axis, size) in x.shape().into_iter().enumerate() {
-                if !size.at_least(2).is_yes() && n.fixed(size)? == 1 {
+                if is_one(n, size)? {
                     removed.push(axis);
                 }
             }
         }
     }
     Ok((0..x.rank()).rev().filter(|axis| removed.contains(axis)).fold(x, |x, axis| x.squeeze(axis as isize)))
+}
+
+/// Whether a size is 1. The caller is asked for one of the inputs', and one that data decides is guessed.
+fn is_one(n: &Node<'_, '_>, size: Dim) -> Result<bool> {
+    if size.at_least(2).is_yes() {
+        return Ok(false);
+    }
+    match n.fixed(size) {
+        Ok(size) => Ok(size == 1),
+        Err(needs @ ImportError::NeedsInputs { .. }) => Err(needs),
+        Err(_) => Ok(n.guess_equal(size, Dim::ONE)),
+    }
 }
 
 fn unsqueeze<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {

@@ -44,6 +44,17 @@ fn external_data_may_lie_at_any_offset() {
     }
 }
 
+#[test]
+fn external_data_of_length_0_has_the_length_of_its_tensor() {
+    let folder = tempfile::tempdir().unwrap();
+    let entry = |key: &str, value: &str| bytes(13, [bytes(1, key), bytes(2, value)].concat());
+    let written =
+        with_weight(&[2, 2], &[entry("location", "data"), entry("length", "0"), number(14, 1)].concat());
+    std::fs::write(folder.path().join("data"), weight_bytes()).unwrap();
+    std::fs::write(folder.path().join("model.onnx"), written.file()).unwrap();
+    check_model(&Model::open(folder.path().join("model.onnx")).unwrap(), &written);
+}
+
 #[cfg(unix)]
 #[test]
 fn external_data_is_sought_beside_the_link_to_a_model() {

@@ -2,8 +2,12 @@
 
 mod control;
 mod files;
+mod fused;
+mod images;
 mod notation;
 mod quantized;
+mod random;
+mod sizes;
 mod spreading;
 mod table;
 mod traps;

@@ -58,6 +58,11 @@ impl<'g> Expr<'g> {
         self.widely(|x| x.lt(0).select(x.expm1() * alpha, x))
     }
 
+    /// `max(0, x) + min(0, alpha · (exp(x / alpha) - 1))`.
+    pub fn celu(self, alpha: f64) -> Expr<'g> {
+        self.widely(|x| x.relu() + ((x / alpha).expm1() * alpha).minimum(0))
+    }
+
     /// `alpha · x + beta`, limited to 0 and 1.
     pub fn hard_sigmoid(self, alpha: f64, beta: f64) -> Expr<'g> {
         self.widely(|x| (x * alpha + beta).clamp(0, 1))

@@ -163,6 +163,7 @@ impl Builder {
         }
         let inner = Builder::new();
         inner.set_origins(self.origins());
+        inner.set_broadcasting(self.state.borrow().broadcasting);
         let swap_names =
             || std::mem::swap(&mut inner.state.borrow_mut().names, &mut self.state.borrow_mut().names);
         swap_names();

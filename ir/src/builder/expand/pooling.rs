@@ -27,6 +27,7 @@ pub enum PadCount {
 #[allow(missing_docs)]
 pub struct PoolAxis {
     pub taps: usize,
+    /// Its padding before the input may be negative, and then skips elements.
     pub slide: Slide,
     pub rounding: Rounding,
 }
@@ -118,14 +119,19 @@ impl<'g> Expr<'g> {
             return self.fail(format!("{} needs a window that is not empty on each spatial axis", self.ty()));
         }
         let counts: Vec<(Dim, Dim)> = (2..).zip(axes).map(|(at, axis)| axis.count(self.dim(at))).collect();
-        let widths = axes
-            .iter()
-            .zip(&counts)
-            .map(|(axis, &(_, excess))| (axis.slide.pad.0, axis.slide.pad.1 + excess));
+        let mut kept = self;
+        let mut widths = Vec::new();
+        for (at, (axis, &(_, excess))) in (2..).zip(axes.iter().zip(&counts)) {
+            let skipped = (-axis.slide.pad.0).maximum(0);
+            if skipped != Dim::ZERO {
+                kept = kept.slice(at, skipped, kept.dim(at) - skipped);
+            }
+            widths.push((axis.slide.pad.0 + skipped, axis.slide.pad.1 + excess));
+        }
         let widths: Vec<(Dim, Dim)> =
             [Slide::DENSE.pad].into_iter().chain(widths).chain([Slide::DENSE.pad]).collect();
         (1..).zip(axes.iter().zip(counts)).fold(
-            self.move_axis(1, -1).pad(&widths, fill),
+            kept.move_axis(1, -1).pad(&widths, fill),
             |x, (at, (axis, (count, _)))| {
                 x.windows(at, axis.taps, axis.slide.stride, axis.slide.dilation)
                     .slice_span(at, Span::new(0, count))

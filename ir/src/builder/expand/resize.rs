@@ -1,10 +1,14 @@
 //! Resizing, one axis at a time, as a gather of neighbours and their weighted sum.
 //!
-//! Coordinates are computed in `f64`, from sizes alone, so that ties round as they do on paper.
+//! Coordinates are computed in `f32`, step by step as ONNX Runtime computes them. A scale such as 0.2 is not
+//! exact, so with more digits, or in another order, a coordinate falls on the other side of a pixel's edge.
 
 use super::{Edge, Filter};
 use crate::ReducedDim::{Drop, Keep};
 use crate::{DType, Dim, Expr, IntoExpr};
+
+/// A coordinate this near to halfway between two pixels counts as a tie.
+const TIE_WIDTH: f64 = 1e-6;
 
 /// Where in the input an output pixel lies. The names are ONNX's.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,6 +32,8 @@ pub enum Nearest {
     TiesUp,
     Floor,
     Ceil,
+    /// `Ceil` on an axis whose `scale` is less than 1, and `Floor` on any other.
+    CeilIfShrinking,
 }
 
 /// How to resize.
@@ -64,20 +70,34 @@ impl<'g> Expr<'g> {
             _ if self.dtype().is_float() => self.widen(),
             _ => self.cast(DType::F32),
         };
-        let resized = axes.iter().fold(work, |x, &axis| x.resize_axis(axis, spec));
+        let keeps_shape = self.keeps_shape(axes);
+        let resized = axes.iter().fold(work, |x, &axis| x.resize_axis(axis, spec, keeps_shape));
         if resized.dtype().is_float() && !self.dtype().is_float() { resized.round() } else { resized }
             .cast(self.dtype())
     }
 
-    fn resize_axis(self, to: ResizeAxis, spec: ResizeSpec) -> Expr<'g> {
+    /// Whether no size changes, if the scales leave that possible. The input is then the result, although a
+    /// scale such as 1.2 would shift its pixels.
+    fn keeps_shape(self, axes: &[ResizeAxis]) -> Option<Expr<'g>> {
+        let may_keep = |to: &ResizeAxis| to.scale.is_some_and(|scale| (0.5..2.0).contains(&scale));
+        let keeps = |to: &ResizeAxis| self.builder.size(to.size).eq(self.dim(to.axis));
+        axes.iter().all(may_keep).then(|| axes.iter().map(keeps).reduce(|all, next| all & next))?
+    }
+
+    fn resize_axis(self, to: ResizeAxis, spec: ResizeSpec, keeps_shape: Option<Expr<'g>>) -> Expr<'g> {
+        let nearest = match spec.nearest {
+            Nearest::CeilIfShrinking if to.scale.is_some_and(|scale| scale < 1.0) => Nearest::Ceil,
+            Nearest::CeilIfShrinking => Nearest::Floor,
+            stated => stated,
+        };
         let Some(axis) = self.axis(to.axis).map(|axis| axis as isize) else { return self.placeholder() };
         let from = self.dim(axis);
         let factor = to.size.exact_div(from).and_then(Dim::as_const);
         let factor = factor.filter(|&factor| to.scale.is_none_or(|scale| scale == factor as f64));
         let repeats = match spec.coordinates {
-            Coordinates::Asymmetric | Coordinates::TfHalfPixelForNn => spec.nearest == Nearest::Floor,
+            Coordinates::Asymmetric | Coordinates::TfHalfPixelForNn => nearest == Nearest::Floor,
             Coordinates::AlignCorners | Coordinates::CropAndResize(_) => false,
-            _ => matches!(spec.nearest, Nearest::TiesDown | Nearest::TiesUp),
+            _ => matches!(nearest, Nearest::TiesDown | Nearest::TiesUp),
         };
         match factor {
             Some(1) if to.region == (0.0, 1.0) => return self,
@@ -86,19 +106,27 @@ impl<'g> Expr<'g> {
             }
             _ => {}
         }
-        let source = self.source_coordinates(from, to, spec.coordinates);
+        let is_precise = self.dtype() == DType::F64 && spec.filter != Filter::Nearest;
+        let pixel = self.builder.iota(to.size).cast(if is_precise { DType::F64 } else { DType::F32 });
+        let mut source = source_coordinates(pixel, from, to, spec.coordinates);
+        if !matches!(spec.coordinates, Coordinates::CropAndResize(_)) {
+            let is_kept =
+                if to.scale.is_some() { keeps_shape } else { Some(self.builder.size(to.size).eq(from)) };
+            source = is_kept.map_or(source, |is_kept| is_kept.select(pixel, source));
+        }
         let resized = if spec.filter == Filter::Nearest {
-            let pixel = match spec.nearest {
-                Nearest::TiesDown => (source - 0.5).ceil(),
-                Nearest::TiesUp => (source + 0.5).floor(),
-                Nearest::Floor => source.floor(),
+            let past_halfway = source - source.floor() - 0.5;
+            let picked = match nearest {
+                Nearest::TiesDown => past_halfway.gt(TIE_WIDTH).select(source.ceil(), source.floor()),
+                Nearest::TiesUp => past_halfway.ge(-TIE_WIDTH).select(source.ceil(), source.floor()),
                 Nearest::Ceil => source.ceil(),
+                Nearest::Floor | Nearest::CeilIfShrinking => source.floor(),
             };
-            self.take(axis, Edge::Repeat.fold(pixel.cast(DType::I64), from))
+            self.take(axis, Edge::Repeat.fold(picked.cast(DType::I64), from))
         } else {
             self.filtered(
                 axis,
-                source,
+                source.cast(DType::F64),
                 to.scale.filter(|_| spec.antialias).map_or(1.0, |scale| scale.min(1.0)),
                 spec,
             )
@@ -106,26 +134,6 @@ impl<'g> Expr<'g> {
         let Coordinates::CropAndResize(beyond) = spec.coordinates else { return resized };
         let inside = (source.ge(0) & source.le(from - 1)).aligned_with(resized, axis);
         inside.select(resized, self.builder.scalar(self.dtype(), beyond))
-    }
-
-    fn source_coordinates(self, from: Dim, to: ResizeAxis, coordinates: Coordinates) -> Expr<'g> {
-        let pixel = self.builder.iota(to.size).cast(DType::F64);
-        let unscaled = |x: Expr<'g>| to.scale.map_or_else(|| x * from / to.size, |scale| x / scale);
-        let (centred, is_alone) = (unscaled(pixel + 0.5) - 0.5, self.builder.size(to.size).le(1));
-        let (start, end) = to.region;
-        match coordinates {
-            Coordinates::HalfPixel => centred,
-            Coordinates::HalfPixelSymmetric => centred - (unscaled(to.size.into_expr(pixel)) - from) / 2,
-            Coordinates::PytorchHalfPixel => (!is_alone).select(centred, 0),
-            Coordinates::TfHalfPixelForNn => unscaled(pixel + 0.5),
-            Coordinates::Asymmetric => unscaled(pixel),
-            Coordinates::AlignCorners => pixel * (from - 1) / (to.size - 1).maximum(1),
-            Coordinates::CropAndResize(_) => {
-                let last = (from - 1).into_expr(pixel);
-                (!is_alone).select(pixel * (end - start) * last / (to.size - 1), last * (end - start) / 2)
-                    + last * start
-            }
-        }
     }
 
     /// The filter around each coordinate of `source`, stretched by `1 / narrowing`.
@@ -155,5 +163,31 @@ impl<'g> Expr<'g> {
         // A few taps are a pointwise sum, which fuses with what follows.
         let terms = (0..2 * reach).map(|tap| weighted(pixels.at(0, tap), weights.at(0, tap)));
         terms.reduce(|sum, term| sum + term).unwrap_or(self)
+    }
+}
+
+/// Where each `pixel` of the output lies on an axis of `from` pixels.
+fn source_coordinates<'g>(pixel: Expr<'g>, from: Dim, to: ResizeAxis, coordinates: Coordinates) -> Expr<'g> {
+    let old_len = from.into_expr(pixel);
+    let new_len = to.size.into_expr(pixel);
+    let scale = to.scale.map_or_else(|| new_len / old_len, |scale| pixel.scalar_like(scale));
+    let centred = (pixel + 0.5) / scale - 0.5;
+    match coordinates {
+        Coordinates::HalfPixel => centred,
+        Coordinates::HalfPixelSymmetric => {
+            let offset = old_len / 2 * (1.0 - new_len / (scale * old_len));
+            let [offset, pixel_wide, scale] = [offset, pixel, scale].map(|x| x.cast(DType::F64));
+            (offset + (pixel_wide + 0.5) / scale - 0.5).cast(pixel.dtype())
+        }
+        Coordinates::PytorchHalfPixel => new_len.gt(1).select(centred, 0),
+        Coordinates::TfHalfPixelForNn => (pixel + 0.5) / scale,
+        Coordinates::Asymmetric => pixel / scale,
+        Coordinates::AlignCorners => pixel * (old_len - 1) / (new_len - 1).maximum(1),
+        Coordinates::CropAndResize(_) => {
+            let (start, end) = to.region;
+            let last = old_len - 1;
+            let spread = last * start + pixel * (end - start) * last / (new_len - 1);
+            new_len.gt(1).select(spread, last * (start + end) / 2)
+        }
     }
 }

@@ -61,6 +61,9 @@ impl<'g> Expr<'g> {
             return self.fail("the step of a slice cannot be 0");
         }
         let (size, step) = (self.dim(axis), step.clamp(-Symbol::LARGEST, Symbol::LARGEST));
+        let bounds = start.as_const().zip(end.as_const());
+        let is_one_step =
+            bounds.is_some_and(|(a, b)| (a < 0) == (b < 0) && a.abs_diff(b) <= step.unsigned_abs());
         let (start, end) = (self.counted_from_front(start, size), self.counted_from_front(end, size));
         let (start, len) = if step > 0 {
             let start = start.maximum(0).minimum(size);
@@ -69,6 +72,8 @@ impl<'g> Expr<'g> {
             let start = start.maximum(0).minimum(size - 1);
             (start, (start - end.maximum(-1).minimum(size - 1)).maximum(0).ceil_div(-step))
         };
+        // The clamps hide that `x[-2:-1]` has one element at most, which a broadcast has to know.
+        let len = if is_one_step { len.minimum(1) } else { len };
         self.slice_span(axis, Span { start, len, step: if len.at_most(1).is_yes() { 1 } else { step } })
     }
 

@@ -109,7 +109,9 @@ impl<'a> Selection<'a> {
         }
         graph.results().for_each(|value| classes[position(forms.class_of(value))].is_result = true);
         let mut selection = Selection { forms, classes, positions };
-        let roots = graph.results().chain(graph.inputs.iter().copied());
+        // A check may mention a size that no chosen form does.
+        let binders = graph.nodes().filter(|(_, node)| !node.op.binds().is_empty()).map(|(value, _)| value);
+        let roots = graph.results().chain(graph.inputs.iter().copied()).chain(binders);
         selection
             .retain(roots.map(|value| selection.position(forms.class_of(value))).collect(), &mut Vec::new());
         selection
