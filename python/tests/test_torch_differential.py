@@ -80,6 +80,9 @@ def _has_gradient(case: Case) -> bool:
     """Eager mode rounds the steps of a gradient in half floats, and so is no measure of one."""
     if case.calls[0][0].dtype not in (torch.float32, torch.float64):
         return False
+    # Whether a sum that cancels is just over zero is a matter of rounding, and ReLU's gradient jumps there.
+    if case.expression.endswith(".relu()"):
+        return False
     try:
         _observe(_program([case]), [case.calls[0]], with_gradients=True)
     except (RuntimeError, IndexError, TypeError, ValueError):
