@@ -57,9 +57,7 @@ fn time_to_optimize(model: &Model, layers: usize) -> Outcome<Duration> {
     let explanation = tensmith::explain(model, &Options::new())?;
     let elapsed = start.elapsed();
     let kept = explanation.kept();
-    for (rule, per_layer) in
-        [("recognize_masked_attention", 1), ("recognize_gelu", 1), ("recognize_layer_norm", 2)]
-    {
+    for (rule, per_layer) in [("fuse_attention", 1), ("recognize_gelu", 1), ("recognize_layer_norm", 2)] {
         if kept.get(rule).is_none_or(|&count| count < per_layer * layers) {
             return Err(format!("`{rule}` was not kept in each of {layers} layers: {kept:?}").into());
         }

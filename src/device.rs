@@ -6,14 +6,17 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::{Arc, Once, OnceLock};
 
+use tensmith_codegen::cuda::CudaBackend;
+use tensmith_codegen::{Isa, backends};
 use tensmith_ir::text::Function;
-use tensmith_ir::{DType, GpuKind, Isa, Target};
+use tensmith_ir::{DType, GpuKind, Numerics};
 use tensmith_runtime::{CpuDevice, SoftDevice};
+use tensmith_schedule::Target;
 
 use crate::options::Threads;
 use crate::{Error, Options, Result};
 
-/// Somewhere to run. It parses from `cpu`, `soft`, `soft:xpu`, `cuda`, `cuda:N`, `gpu` or `auto`.
+/// Somewhere to run. It parses from `cpu`, `soft`, `soft:xpu`, `soft:hopper`, `cuda`, `cuda:N`, `gpu` or `auto`.
 ///
 /// Clones are the same device: programs compiled for them share its memory.
 #[derive(Clone)]
@@ -30,17 +33,30 @@ pub struct Device {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
     Cpu,
-    Soft(GpuKind),
+    Soft(Imitation),
     Cuda(usize),
     Gpu,
     Auto,
 }
 
+/// What a soft device is planned as.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Imitation {
+    /// A GPU whose products take no epilogue.
+    Plain(GpuKind),
+    /// Exactly what `cuda` is planned as, where there is no GPU to ask.
+    Hopper,
+}
+
+const SOFT: Kind = Kind::Soft(Imitation::Plain(GpuKind::Cuda));
+const SOFT_XPU: Kind = Kind::Soft(Imitation::Plain(GpuKind::Xpu));
+
 const NAMES: &[(&str, Kind)] = &[
     ("cpu", Kind::Cpu),
-    ("soft", Kind::Soft(GpuKind::Cuda)),
-    ("soft:xpu", Kind::Soft(GpuKind::Xpu)),
-    ("soft:cuda", Kind::Soft(GpuKind::Cuda)),
+    ("soft", SOFT),
+    ("soft:xpu", SOFT_XPU),
+    ("soft:cuda", SOFT),
+    ("soft:hopper", Kind::Soft(Imitation::Hopper)),
     ("cuda", Kind::Cuda(0)),
     ("gpu", Kind::Gpu),
     ("auto", Kind::Auto),
@@ -65,12 +81,17 @@ impl Device {
 
     /// A stand-in for a CUDA GPU whose kernels run on the host. It is for checking, not for speed.
     pub fn soft() -> Device {
-        Device::new(Kind::Soft(GpuKind::Cuda))
+        Device::new(SOFT)
     }
 
     /// As [`Device::soft`], standing in for an Intel GPU.
     pub fn soft_xpu() -> Device {
-        Device::new(Kind::Soft(GpuKind::Xpu))
+        Device::new(SOFT_XPU)
+    }
+
+    /// As [`Device::soft`], running the very schedule that an H100 would: the same fusion, layouts and memory.
+    pub fn soft_hopper() -> Device {
+        Device::new(Kind::Soft(Imitation::Hopper))
     }
 
     /// The CUDA GPU with this number. Compiling for one that is not there is an error.
@@ -150,7 +171,7 @@ impl Device {
                 static ANNOUNCEMENT: Once = Once::new();
                 ANNOUNCEMENT
                     .call_once(|| eprintln!("tensmith: no GPU was found, so the soft GPU stands in for one"));
-                return Ok(Device { kind: Kind::Soft(GpuKind::Cuda), ..self.clone() });
+                return Ok(Device { kind: SOFT, ..self.clone() });
             }
         };
         let chosen = Device { kind, ..self.clone() };
@@ -171,11 +192,18 @@ impl Device {
         Ok(self)
     }
 
-    fn target(&self) -> Result<Target> {
+    fn target(&self, purpose: Purpose, numerics: Numerics) -> Result<Target> {
+        let hopper = || Target { name: self.to_string(), ..backends::cuda(CudaBackend::default()) };
         let target = match self.kind {
-            Kind::Soft(kind) => Target::soft(kind),
-            Kind::Cuda(_) => Target { name: self.to_string(), ..Target::cuda() },
-            _ => Target::cpu(),
+            Kind::Soft(Imitation::Plain(kind)) => backends::soft(kind),
+            Kind::Soft(Imitation::Hopper) => hopper(),
+            // If it cannot be opened, that is reported when the program is loaded.
+            Kind::Cuda(ordinal) if purpose == Purpose::Run => {
+                open_cuda(ordinal).map_or_else(|_| hopper(), |gpu| gpu.target().clone())
+            }
+            Kind::Cuda(_) => hopper(),
+            _ if purpose == Purpose::Run && numerics >= Numerics::Approximate => CpuDevice::host_target()?,
+            _ => backends::cpu(),
         };
         Ok(Target {
             lacks_ops: [&target.lacks_ops[..], &self.lacks_ops].concat(),
@@ -225,8 +253,17 @@ impl fmt::Debug for Device {
     }
 }
 
+/// Why a model is being planned.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// To run it here, so the plan may use what this machine's devices have.
+    Run,
+    /// To show the plan, which is then the same on every machine.
+    Explain,
+}
+
 /// The devices of one compilation, in the order of a schedule: the host, then the others as requested.
-pub(crate) struct Machine {
+pub(crate) struct DeviceSet {
     devices: Vec<Device>,
     pub(crate) targets: Vec<Target>,
     /// For each requested device, its position here.
@@ -235,8 +272,8 @@ pub(crate) struct Machine {
     pub(crate) notes: Vec<String>,
 }
 
-impl Machine {
-    pub(crate) fn new(options: &Options) -> Result<Machine> {
+impl DeviceSet {
+    pub(crate) fn new(options: &Options, purpose: Purpose) -> Result<DeviceSet> {
         let (mut devices, mut positions, mut notes) = (vec![Device::cpu()], Vec::new(), Vec::new());
         for requested in &options.devices {
             match requested.chosen(&mut notes)?.checked()? {
@@ -251,7 +288,10 @@ impl Machine {
                 }
             }
         }
-        let mut targets = devices.iter().map(Device::target).collect::<Result<Vec<_>>>()?;
+        let mut targets = devices
+            .iter()
+            .map(|device| device.target(purpose, options.numerics))
+            .collect::<Result<Vec<_>>>()?;
         let names: Vec<String> = targets.iter().map(|target| target.name.clone()).collect();
         for (position, target) in targets.iter_mut().enumerate() {
             if names.iter().filter(|name| **name == target.name).count() > 1 {
@@ -260,7 +300,7 @@ impl Machine {
         }
         let memory_bytes =
             devices.iter().map(|device| device.memory_bytes.or(options.memory_bytes)).collect();
-        Ok(Machine { devices, targets, positions, memory_bytes, notes })
+        Ok(DeviceSet { devices, targets, positions, memory_bytes, notes })
     }
 
     /// The target that guards see and that rewrites are costed for: the first that was requested.

@@ -1,24 +1,24 @@
 //! The order of the stages, from a model to a schedule with its memory plan.
 //!
-//! Invariant: planning opens no device and reads nothing about the host, so the same model and options
-//! give the same plan on every machine.
+//! Invariant: planning sees the machine only through its targets, so the same model, options and targets give
+//! the same plan everywhere.
 
 use std::sync::Arc;
 
-use tensmith_ir::schedule::{DeviceId, MemoryPlan};
-use tensmith_ir::{Bindings, Graph, Schedule};
+use tensmith_ir::{Bindings, Graph};
 use tensmith_onnx::ImportOptions;
 use tensmith_passes::lower::{Fusion, LowerOptions, lower};
 use tensmith_passes::rewrite::{RewriteOptions, Trace, optimize};
 use tensmith_passes::{PlacementOptions, insert_transfers, place, plan_memory};
-use tensmith_patterns::RuleSet;
+use tensmith_patterns::{FUSE_ATTENTION, RuleSet};
+use tensmith_schedule::{DeviceId, MemoryPlan, Schedule};
 
-use crate::device::Machine;
+use crate::device::{DeviceSet, Purpose};
 use crate::model::{Import, ImportFailure};
 use crate::{Error, ErrorKind, Model, Options, Result};
 
 /// What each stage made of one graph.
-pub(crate) struct Plan {
+pub(crate) struct Compilation {
     pub(crate) source: Graph,
     pub(crate) optimized: Graph,
     pub(crate) trace: Trace,
@@ -39,12 +39,12 @@ pub(crate) struct Plan {
 pub(crate) struct Planner {
     pub(crate) model: Model,
     pub(crate) options: Options,
-    pub(crate) machine: Machine,
+    pub(crate) machine: DeviceSet,
     pub(crate) rules: RuleSet,
 }
 
 impl Planner {
-    pub(crate) fn new(model: Model, options: &Options) -> Result<Planner> {
+    pub(crate) fn new(model: Model, options: &Options, purpose: Purpose) -> Result<Planner> {
         let rules = match &options.rules {
             Some(rules) => rules.0.clone(),
             None => RuleSet::builtin(),
@@ -77,7 +77,7 @@ impl Planner {
             );
             return Err(Error::new(ErrorKind::Options, cause));
         }
-        Ok(Planner { machine: Machine::new(options)?, model, options: options.clone(), rules })
+        Ok(Planner { machine: DeviceSet::new(options, purpose)?, model, options: options.clone(), rules })
     }
 
     /// What the model is imported with before any run has shown its inputs.
@@ -90,7 +90,7 @@ impl Planner {
         }
     }
 
-    pub(crate) fn plan(&self, import: &ImportOptions) -> Result<Plan, ImportFailure> {
+    pub(crate) fn plan(&self, import: &ImportOptions) -> Result<Compilation, ImportFailure> {
         let Import { graph: source, warnings, guesses } = self.model.import(import)?;
         self.check_pins(&source).map_err(ImportFailure::Failed)?;
         let (optimized, trace) = if self.options.rewrite {
@@ -99,7 +99,7 @@ impl Planner {
             (source.clone(), Trace::default())
         };
         let (schedule, memory, fallbacks) = self.schedule(&optimized)?;
-        Ok(Plan {
+        Ok(Compilation {
             notes: [&self.machine.notes[..], &warnings, &trace.warnings, &fallbacks].concat(),
             typical: optimized.typical_sizes(&self.typical_dims()),
             schedule: Arc::new(schedule),
@@ -130,11 +130,15 @@ impl Planner {
     }
 
     pub(crate) fn rewrite_options(&self) -> RewriteOptions {
+        let mut disabled = self.options.disabled.clone();
+        if !self.options.fuse {
+            disabled.push(FUSE_ATTENTION.into());
+        }
         RewriteOptions {
             numerics: self.options.numerics,
             unfuse_half: self.options.unfuse_half,
             typical_sizes: self.typical_dims(),
-            disabled: self.options.disabled.clone(),
+            disabled,
             forced: self.options.forced.clone(),
             allowed: self.options.allowed.clone(),
             ..RewriteOptions::new(self.machine.requested().clone())
@@ -164,13 +168,20 @@ impl Planner {
         }
 
         let fusion = if options.fuse { Fusion::On } else { Fusion::Off };
-        let lowering = LowerOptions { targets: targets.clone(), numerics: options.numerics, fusion };
+        let lowering = LowerOptions {
+            targets: targets.clone(),
+            numerics: options.numerics,
+            fusion,
+            finds_attention: options.rewrite && self.rewrite_options().finds_attention(),
+            typical: typical.clone(),
+        };
         let mut schedule = lower(graph, &placement.devices, &lowering)
             .map_err(|cause| Error::new(ErrorKind::Unsupported, cause))?;
         if options.tensors_on_device {
             schedule.set_callers_device(DeviceId(self.machine.first()));
         }
         insert_transfers(&mut schedule);
+        schedule.verify().map_err(|cause| Error::new(ErrorKind::Unsupported, cause))?;
         let memory = plan_memory(&schedule, &typical);
         Ok((schedule, memory, fallbacks))
     }

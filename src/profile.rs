@@ -5,16 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tensmith_ir::schedule::{Action, DeviceId, Step};
 use tensmith_runtime::library::{Ceilings, Library, host_isa};
+use tensmith_schedule::{Action, DeviceId, Step};
 
 use crate::explain::{grouped, label, origins};
-use crate::plan::Plan;
+use crate::plan::Compilation;
 use crate::{Elapsed, Error, ErrorKind, Inputs, Program, Result};
 
 /// The time of each step of a program. It prints as a table, slowest first, with equal steps on one line.
 pub struct Profile {
-    plan: Arc<Plan>,
+    plan: Arc<Compilation>,
     steps: Vec<Work>,
     ceilings: Ceilings,
 }
@@ -83,7 +83,7 @@ impl Profile {
     /// The time that the tighter ceiling allows, over the time taken. Only the host's are measured.
     fn share(&self, step: &Step, work: Work) -> Option<f64> {
         let peak = match &step.action {
-            Action::MatMul(call) if !self.plan.schedule.buffers[call.a.buffer.0].dtype.is_float() => {
+            Action::Contraction(contraction) if !contraction.product.accumulator.is_float() => {
                 self.ceilings.byte_operations_per_second
             }
             _ => self.ceilings.flops_per_second,

@@ -9,16 +9,17 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
-use tensmith_ir::schedule::MemoryPlan;
-use tensmith_ir::{DimError, Schedule, Tensor, TensorMut, TensorRef};
+use tensmith_ir::{DimError, Tensor, TensorMut, TensorRef};
 use tensmith_onnx::ImportOptions;
 use tensmith_runtime::library::host_isa;
 use tensmith_runtime::pool::Pool;
 use tensmith_runtime::{CancelToken, CpuDevice, Executable, Limits, RunError};
+use tensmith_schedule::{MemoryPlan, Schedule};
 
+use crate::device::Purpose;
 use crate::model::{ImportFailure, signature};
 use crate::options::signed;
-use crate::plan::{Plan, Planner};
+use crate::plan::{Compilation, Planner};
 use crate::random::{KeySource, RunKeys};
 use crate::versions::{Lesson, Needs, Version, Versions, specialize};
 use crate::{Error, ErrorKind, Explanation, Instance, Model, Options, Result, Stream, Tensors, ValueInfo};
@@ -31,7 +32,7 @@ pub type Inputs<'a> = &'a [(&'a str, TensorRef<'a>)];
 /// If an ONNX model's structure depends on its inputs, as where one is the target of a reshape, the work
 /// is left to the first run with each value of those inputs.
 pub fn compile(model: impl Into<Model>, options: &Options) -> Result<Program> {
-    Program::new(Arc::new(Planner::new(model.into(), options)?), None)
+    Program::new(Arc::new(Planner::new(model.into(), options, Purpose::Run)?), None)
 }
 
 /// A compiled model. It runs from any number of threads at once, and cloning is cheap.
@@ -53,7 +54,7 @@ pub(crate) struct Compiled {
 
 impl Program {
     /// `planned` is the plan of the general version, if that has been made.
-    pub(crate) fn new(planner: Arc<Planner>, planned: Option<Arc<Plan>>) -> Result<Program> {
+    pub(crate) fn new(planner: Arc<Planner>, planned: Option<Arc<Compilation>>) -> Result<Program> {
         let pool = planner.options.threads.start()?;
         let devices = open_devices(&planner, &pool)?;
         let assumed = planner.import_options();
@@ -251,7 +252,7 @@ fn load(
     planner: &Planner,
     devices: &[Arc<dyn tensmith_runtime::Device>],
     assumed: ImportOptions,
-    plan: Arc<Plan>,
+    plan: Arc<Compilation>,
 ) -> Result<Arc<Version>> {
     let executable = load_planned(plan.schedule.clone(), plan.memory.clone(), devices, &limits(planner))?;
     Ok(Arc::new(Version::new(assumed, plan, executable)))

@@ -14,7 +14,7 @@ use tensmith_onnx::{ImportOptions, RANDOM_KEYS};
 use tensmith_runtime::{Executable, RunError};
 
 use crate::model::ImportFailure;
-use crate::plan::{Plan, Planner};
+use crate::plan::{Compilation, Planner};
 use crate::random::RunKeys;
 use crate::{Error, ErrorKind, Inputs, Model, Result};
 
@@ -26,7 +26,7 @@ const LISTED_INPUTS: usize = 16;
 /// One compiled form of a model.
 pub(crate) struct Version {
     pub(crate) assumed: ImportOptions,
-    pub(crate) plan: Arc<Plan>,
+    pub(crate) plan: Arc<Compilation>,
     pub(crate) executable: Executable,
     /// Whether it takes [`RANDOM_KEYS`].
     pub(crate) draws: bool,
@@ -121,7 +121,7 @@ fn has_two_sizes_of_one_name(model: &Model, inputs: Inputs<'_>) -> bool {
 }
 
 impl Version {
-    pub(crate) fn new(assumed: ImportOptions, plan: Arc<Plan>, executable: Executable) -> Version {
+    pub(crate) fn new(assumed: ImportOptions, plan: Arc<Compilation>, executable: Executable) -> Version {
         let draws = plan.source.signature().any(|input| input.name == RANDOM_KEYS);
         Version { assumed, plan, executable, draws }
     }
@@ -177,7 +177,7 @@ impl Versions {
         planner: &Planner,
         inputs: Inputs<'_>,
         needs: &Needs,
-        load: impl FnOnce(ImportOptions, Plan) -> Result<Arc<Version>>,
+        load: impl FnOnce(ImportOptions, Compilation) -> Result<Arc<Version>>,
     ) -> Result<Arc<Version>> {
         let given = given_defaults(&planner.model, inputs);
         let mut versions = self.0.lock();
@@ -210,7 +210,7 @@ pub(crate) fn specialize(
     planner: &Planner,
     inputs: Inputs<'_>,
     needs: &Needs,
-) -> Result<(ImportOptions, Plan)> {
+) -> Result<(ImportOptions, Compilation)> {
     let mut assumed = planner.import_options();
     assumed.given_defaults = given_defaults(&planner.model, inputs);
     assumed.wrong_guesses = needs.wrong_guesses.clone();

@@ -85,7 +85,7 @@ impl Subject {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Compiling")]
 pub(crate) struct CompileFlags {
-    /// cpu, soft, soft:xpu, cuda, gpu or auto, or a list in order of preference
+    /// cpu, soft, soft:xpu, soft:hopper, cuda, gpu or auto, or a list in order of preference
     #[arg(long, value_name = "NAME", value_delimiter = ',', default_value = "cpu")]
     device: Vec<Device>,
 

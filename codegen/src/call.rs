@@ -4,7 +4,8 @@
 //! row-major order) by a range of *columns* (the last parallel loop). Each point runs all the serial
 //! loops. Invariant: boxes that do not overlap may run at the same time.
 
-use tensmith_ir::{Dim, Kernel};
+use tensmith_ir::Dim;
+use tensmith_schedule::Kernel;
 
 /// The arguments of one call. Generated code reads the fields by their offsets.
 #[repr(C)]

@@ -6,6 +6,7 @@
 //! Invariant: the code depends only on the kernel and the named instruction set, and a kernel's
 //! results do not depend on how its points are split between calls.
 
+pub mod backends;
 mod call;
 mod clif;
 pub mod cuda;
@@ -18,12 +19,11 @@ mod plan;
 mod tests;
 mod wide;
 
-use tensmith_ir::Isa;
-use tensmith_ir::kernel::LoopSet;
+use tensmith_schedule::kernel::LoopSet;
 
 pub use call::{BoxShape, CompiledKernel, FailedCheck, KernelArgs};
 pub use listing::{Listing, listing};
-pub use machine::{host_isa, host_isas};
+pub use machine::{Isa, host_isa, host_isas};
 pub use module::Module;
 
 /// Why a kernel could not be compiled.

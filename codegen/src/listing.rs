@@ -2,9 +2,9 @@
 //!
 //! Invariant: a listing holds no address and nothing of the host, so it can be a snapshot.
 
-use tensmith_ir::Kernel;
+use tensmith_schedule::Kernel;
 
-use crate::machine::Machine;
+use crate::machine::CodeTarget;
 use crate::{CodegenError, clif};
 
 /// The code of one kernel, as text.
@@ -19,7 +19,7 @@ pub struct Listing {
 
 /// The code of `kernel` for `target`: `x86-64`, `x86-64-avx2`, `x86-64-avx512` or `aarch64`.
 pub fn listing(kernel: &Kernel, target: &str) -> Result<Listing, CodegenError> {
-    let machine = Machine::named(target)?;
+    let machine = CodeTarget::named(target)?;
     let mut lowered = machine.lower(kernel)?;
     lowered.context.set_disasm(true);
     let mut assembly =

@@ -9,14 +9,27 @@ use cranelift_codegen::isa::{self, OwnedTargetIsa};
 use cranelift_codegen::settings::{self, Configurable};
 use cranelift_codegen::{CompiledCode, Context};
 use target_lexicon::{Architecture, Triple};
-use tensmith_ir::kernel::LoopSet;
-use tensmith_ir::{Isa, Kernel};
+use tensmith_schedule::Kernel;
+use tensmith_schedule::kernel::LoopSet;
 
 use crate::call::Needs;
 use crate::lane::MultiplyAdd;
-use crate::plan::Plan;
+use crate::plan::LoopPlan;
 use crate::wide::{Extension, WideLoop};
 use crate::{CodegenError, clif};
+
+/// The widest vector instructions that host code may use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Isa {
+    /// Cranelift's 128-bit vectors, and portable library code.
+    Portable,
+    /// AVX2 with FMA and F16C.
+    Avx2,
+    /// AVX-512 F, BW, DQ and VL.
+    Avx512,
+    /// The vector unit of 64-bit Arm.
+    Neon,
+}
 
 /// The targets that listings can name.
 const TARGETS: [(&str, &str, Isa); 4] = [
@@ -48,7 +61,7 @@ pub fn host_isa() -> Isa {
 }
 
 /// A processor to compile for.
-pub(crate) struct Machine {
+pub(crate) struct CodeTarget {
     pub cranelift: OwnedTargetIsa,
     extension: Option<Extension>,
     multiply_add: MultiplyAdd,
@@ -61,26 +74,26 @@ pub(crate) struct Lowered {
     pub needs: Needs,
 }
 
-impl Machine {
+impl CodeTarget {
     /// This processor, held to `isa`.
-    pub fn host(isa: Isa) -> Result<Machine, CodegenError> {
+    pub fn host(isa: Isa) -> Result<CodeTarget, CodegenError> {
         if !host_isas().contains(&isa) {
             return Err(CodegenError::MissingIsa(isa));
         }
-        Machine::new(Triple::host(), isa)
+        CodeTarget::new(Triple::host(), isa)
     }
 
     /// One of the [`TARGETS`].
-    pub fn named(name: &str) -> Result<Machine, CodegenError> {
+    pub fn named(name: &str) -> Result<CodeTarget, CodegenError> {
         let unknown = || CodegenError::UnknownTarget {
             name: name.into(),
             known: TARGETS.map(|target| target.0).join(", "),
         };
         let &(_, triple, isa) = TARGETS.iter().find(|target| target.0 == name).ok_or_else(unknown)?;
-        Machine::new(Triple::from_str(triple).map_err(CodegenError::backend)?, isa)
+        CodeTarget::new(Triple::from_str(triple).map_err(CodegenError::backend)?, isa)
     }
 
-    fn new(triple: Triple, isa: Isa) -> Result<Machine, CodegenError> {
+    fn new(triple: Triple, isa: Isa) -> Result<CodeTarget, CodegenError> {
         let extension = match isa {
             Isa::Avx2 => Some(Extension::Avx2),
             Isa::Avx512 => Some(Extension::Avx512),
@@ -112,7 +125,7 @@ impl Machine {
             flags.set(name, value).map_err(CodegenError::backend)?;
         }
         let cranelift = processor.finish(settings::Flags::new(flags)).map_err(CodegenError::backend)?;
-        Ok(Machine { cranelift, extension, multiply_add })
+        Ok(CodeTarget { cranelift, extension, multiply_add })
     }
 
     pub fn lower(&self, kernel: &Kernel) -> Result<Lowered, CodegenError> {
@@ -120,7 +133,7 @@ impl Machine {
         if loops > LoopSet::CAPACITY {
             return Err(CodegenError::TooManyLoops(loops));
         }
-        let plan = Plan::new(kernel, self.multiply_add);
+        let plan = LoopPlan::new(kernel, self.multiply_add);
         let (function, wide) = clif::emit(&plan, &*self.cranelift, self.extension);
         Ok(Lowered { context: Context::for_function(function), wide, needs: plan.needs })
     }

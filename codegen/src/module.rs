@@ -11,13 +11,13 @@ use cranelift_codegen::ir::ExternalName;
 use cranelift_codegen::{CompiledCode, FinalizedRelocTarget};
 use cranelift_jit::{JITBuilder, JITModule};
 use cranelift_module::{FuncId, Linkage, Module as _, ModuleReloc, ModuleRelocTarget};
-use tensmith_ir::kernel::InstrKind;
-use tensmith_ir::{Isa, Kernel};
+use tensmith_schedule::Kernel;
+use tensmith_schedule::kernel::InstrKind;
 
 use crate::call::{CompiledKernel, Entry, Needs};
 use crate::lane::library;
-use crate::machine::Machine;
-use crate::{CodegenError, clif};
+use crate::machine::CodeTarget;
+use crate::{CodegenError, Isa, clif};
 
 /// Functions start at a cache line, which wide loops rely on to align their constants.
 const ALIGNMENT: u64 = 64;
@@ -46,7 +46,7 @@ struct Object {
 impl Module {
     /// Compiles `kernels` for this processor, using no more than `isa`, on up to `threads` threads.
     pub fn compile(kernels: &[Kernel], isa: Isa, threads: usize) -> Result<Module, CodegenError> {
-        let machine = Machine::host(isa)?;
+        let machine = CodeTarget::host(isa)?;
         let objects = compile_all(&machine, kernels, threads)?;
 
         let mut builder = JITBuilder::with_isa(machine.cranelift, cranelift_module::default_libcall_names());
@@ -102,7 +102,11 @@ impl Drop for Memory {
     }
 }
 
-fn compile_all(machine: &Machine, kernels: &[Kernel], threads: usize) -> Result<Vec<Object>, CodegenError> {
+fn compile_all(
+    machine: &CodeTarget,
+    kernels: &[Kernel],
+    threads: usize,
+) -> Result<Vec<Object>, CodegenError> {
     let next = AtomicUsize::new(0);
     let done = Mutex::new(Vec::new());
     let work = || {
@@ -125,7 +129,7 @@ fn compile_all(machine: &Machine, kernels: &[Kernel], threads: usize) -> Result<
     done.into_iter().map(|(_, object)| object).collect()
 }
 
-fn compile_one(machine: &Machine, kernel: &Kernel) -> Result<Object, CodegenError> {
+fn compile_one(machine: &CodeTarget, kernel: &Kernel) -> Result<Object, CodegenError> {
     let mut lowered = machine.lower(kernel)?;
     let wide =
         lowered.wide.iter().map(|wide| Ok(wide.assemble()?.bytes)).collect::<Result<_, CodegenError>>()?;

@@ -39,10 +39,4 @@ impl BlockFormat {
     pub fn row_bytes(self, values: Dim) -> Option<Dim> {
         Some(values.exact_div(BlockFormat::VALUES)? * self.block_bytes())
     }
-
-    /// The format in which a row of `values` takes `bytes`. No two formats agree on that.
-    #[doc(hidden)]
-    pub fn of_row(values: Dim, bytes: Dim) -> Option<BlockFormat> {
-        BlockFormat::ALL.iter().copied().find(|format| format.row_bytes(values) == Some(bytes))
-    }
 }

@@ -189,12 +189,17 @@ impl Graph {
     /// For each value, whether it depends on constants alone, and so can be computed once.
     pub fn constant_values(&self) -> Vec<bool> {
         let mut constant = Vec::with_capacity(self.len());
-        for node in &self.nodes {
+        self.extend_constant_values(&mut constant);
+        constant
+    }
+
+    /// Brings [`Graph::constant_values`] up to date with the nodes that were added since.
+    pub fn extend_constant_values(&self, constant: &mut Vec<bool>) {
+        for node in &self.nodes[constant.len()..] {
             let varies = matches!(node.op, Op::Input(_) | Op::BindDim(_) | Op::If(_) | Op::Loop(_));
             constant
                 .push(!varies && node.operands.iter().all(|x| constant[x.0]) && node.op.symbols().is_empty());
         }
-        constant
     }
 
     /// Every symbol that the graph mentions, in order of name.

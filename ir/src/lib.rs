@@ -1,5 +1,4 @@
-//! The tensor IR of tensmith: types, graphs, the text form and the reference interpreter, with
-//! targets, kernels and schedules as plain data.
+//! The tensor IR of tensmith: types, graphs, the text form and the reference interpreter.
 //!
 //! Invariant: nothing here knows how anything is made fast. The interpreter is the specification.
 
@@ -14,15 +13,13 @@ mod graph;
 mod handles;
 mod infer;
 pub mod interpret;
-pub mod kernel;
 mod op;
 mod pointwise;
 #[doc(hidden)]
 pub mod random_program;
 mod scalar;
-pub mod schedule;
+mod setting;
 mod specialise;
-mod target;
 mod tensor;
 pub mod text;
 mod verify;
@@ -35,12 +32,10 @@ pub use dtype::DType;
 pub use graph::{Graph, Node, Origins, Output, Type, Value};
 pub use handles::{Constant, Region};
 pub use infer::{MAX_RANK, TypeError};
-pub use kernel::Kernel;
 pub use op::{AttentionSpec, Branches, ConvSpec, Input, LoopSpec, Op, Slide, SortOrder};
 pub use pointwise::{BinaryOp, CompareOp, Domain, ReduceOp, UnaryOp};
 pub use scalar::{Real, Scalar};
-pub use schedule::Schedule;
-pub use target::{Costs, DeviceKind, Epilogues, GpuKind, Isa, Numerics, Refusal, Target};
+pub use setting::{DeviceKind, GpuKind, Numerics, Refusal};
 pub use tensor::{
     BytesIdentity, Element, SharedBytes, StoredBytes, Tensor, TensorError, TensorMut, TensorRef,
 };

@@ -3,24 +3,21 @@
 //! Invariant: costs are integers that depend on nothing but their arguments. They rank the forms of
 //! one program; they do not predict a clock.
 
-use tensmith_ir::schedule::DeviceId;
-use tensmith_ir::{
-    BinaryOp, Bindings, Dim, Epilogues, Graph, Layer, Numerics, Op, Target, Type, UnaryOp, Value, View,
-};
+use tensmith_ir::{Bindings, Dim, Graph, Numerics, Op, Type, Value, View};
+use tensmith_schedule::cost::{binary_lane_ops, picoseconds, typical_count, unary_lane_ops};
+use tensmith_schedule::{Costs, DeviceId, Need, Product, Query, Target};
 
-use crate::decompose::{Placed, decompose};
+use crate::contraction::{Place, product_of_types, row_major, unplaced};
+use crate::decompose::{Freedoms, Placed, decompose};
 use crate::fusion::{self, Class, Fusion, Group, Usage};
 
-/// Sizes are capped here, so that sums of costs cannot overflow.
-const HUGE: u64 = 1 << 46;
-
 /// The cost of one run of `graph` on `target`. Work on constants alone is free.
-pub fn estimate(graph: &Graph, target: &Target, sizes: &Bindings, numerics: Numerics) -> u64 {
-    let Ok(placed) = decompose(graph, &|_| DeviceId::HOST, std::slice::from_ref(target)) else {
+pub(crate) fn estimate(graph: &Graph, target: &Target, sizes: &Bindings, freedoms: Freedoms) -> u64 {
+    let Ok(placed) = decompose(graph, &|_| DeviceId::HOST, std::slice::from_ref(target), freedoms) else {
         return u64::MAX;
     };
-    let plan = fusion::plan(&placed, Fusion::On, numerics);
-    let model = Model { target, sizes };
+    let plan = fusion::plan(&placed, Fusion::On);
+    let model = Model::new(target, sizes, freedoms.numerics);
     let each_run = plan.groups.iter().filter(|group| !plan.usage[group.leader().0].constant);
     each_run.fold(0, |total, group| total.saturating_add(model.group(&placed, &plan.usage, group)))
 }
@@ -30,11 +27,12 @@ pub fn of_op(op: &Op, operands: &[&Type], result: &Type, target: &Target, sizes:
     if matches!(Class::of(op), Class::Source | Class::Generated | Class::View) {
         return 0;
     }
-    let model = Model { target, sizes };
+    let model = Model::new(target, sizes, Numerics::default());
     let largest =
         operands.iter().chain([&result]).map(|ty| model.count(ty.element_count())).max().unwrap_or(0);
     let bytes = operands.iter().chain([&result]).map(|ty| model.bytes(ty)).sum();
-    model.step(bytes, largest * lane_ops(op)) + model.arithmetic(op, operands, result)
+    let main_loop = product_of_types(op, operands, result).map_or(0, |product| model.main_loop(&product));
+    model.step(bytes, largest * lane_ops(op)) + main_loop
 }
 
 /// The part of [`of_op`] that stays however `op` is fused.
@@ -52,41 +50,38 @@ pub(crate) fn floor(op: &Op, operands: &[&Type], result: &Type, target: &Target,
         class if class == Class::Row || is_by_rows => operands[0],
         _ => return of_op(op, operands, result, target, sizes),
     };
-    picoseconds(
-        Model { target, sizes }.count(read.element_count()) * lane_ops(op),
-        target.costs.lane_ops_per_ns,
-    )
+    let work = typical_count(read.element_count(), sizes) * lane_ops(op);
+    picoseconds(work, target.backend.costs().lane_ops_per_ns)
 }
 
 /// About how many simple instructions `op` takes for each element.
 pub(crate) fn lane_ops(op: &Op) -> u64 {
-    use UnaryOp::*;
     match op {
-        Op::Unary(Neg | Abs | Not | Floor | Ceil | Trunc | Round | Relu) => 1,
-        Op::Unary(Sqrt) | Op::Binary(BinaryOp::Div) => 6,
-        Op::Unary(Rsqrt | Exp) => 12,
-        Op::Unary(Erf | Tanh | Sigmoid | Silu | Gelu | GeluTanh) => 18,
-        Op::Unary(_) => 24,
-        Op::Binary(BinaryOp::Pow | BinaryOp::Atan2 | BinaryOp::Rem) => 60,
+        Op::Unary(op) => unary_lane_ops(*op),
+        Op::Binary(op) => binary_lane_ops(*op),
         Op::Gather { .. } | Op::Scan { .. } | Op::Dequantize(_) => 4,
         Op::LayerNorm { .. } | Op::RmsNorm { .. } => 5,
         Op::Softmax { .. } | Op::LogSoftmax { .. } => 16,
         Op::ArgSort { .. } => 400,
-        Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) | Op::Reduce { .. } | Op::Mean { .. } => 1,
+        Op::Compare(_) | Op::Select | Op::Cast(_) | Op::Reduce { .. } | Op::Mean { .. } => 1,
         _ => 0,
     }
 }
 
 struct Model<'a> {
     target: &'a Target,
+    costs: Costs,
     sizes: &'a Bindings,
+    numerics: Numerics,
 }
 
-impl Model<'_> {
+impl<'a> Model<'a> {
+    fn new(target: &'a Target, sizes: &'a Bindings, numerics: Numerics) -> Model<'a> {
+        Model { target, costs: target.backend.costs(), sizes, numerics }
+    }
+
     fn count(&self, dim: Dim) -> u64 {
-        // A size that is bound inside a region has no typical value from outside.
-        let guess = || dim.substitute(&|symbol| Some(self.sizes.get(symbol).unwrap_or(64).into())).as_const();
-        self.sizes.eval(dim).ok().or_else(guess).map_or(HUGE, |count| (count.max(0) as u64).min(HUGE))
+        typical_count(dim, self.sizes)
     }
 
     fn bytes(&self, ty: &Type) -> u64 {
@@ -94,7 +89,7 @@ impl Model<'_> {
     }
 
     fn step(&self, bytes: u64, lane_ops: u64) -> u64 {
-        let costs = self.target.costs;
+        let costs = self.costs;
         1000 * costs.launch_ns
             + picoseconds(bytes, costs.bytes_per_ns)
             + picoseconds(lane_ops, costs.lane_ops_per_ns)
@@ -102,7 +97,7 @@ impl Model<'_> {
 
     fn group(&self, placed: &Placed<'_>, usage: &[Usage], group: &Group) -> u64 {
         let graph = &placed.graph;
-        let (leader, mut loads) = (&graph[group.leader()], group.loads.clone());
+        let mut loads = group.loads.clone();
         // A piece that was written in place is neither read nor written again.
         let in_place = |value: Value| usage[value.0].home.is_some_and(|(home, _)| home == group.leader());
         let placed_bytes: u64 =
@@ -119,77 +114,52 @@ impl Model<'_> {
         let bytes = (loaded.sum::<u64>() + stored).saturating_sub(placed_bytes);
         let work =
             group.work.iter().map(|&(count, ops)| self.count(count) * ops).fold(0, u64::saturating_add);
-        let call =
-            if Class::of(&leader.op) == Class::Library { self.library(placed, group.leader()) } else { 0 };
+        let call = self.contraction(placed, usage, group.leader());
         if bytes == 0 && placed_bytes > 0 { 0 } else { self.step(bytes, work) + call }
     }
 
-    /// A call's arithmetic, and the copies that it needs first.
-    fn library(&self, placed: &Placed<'_>, value: Value) -> u64 {
-        let (graph, node) = (&placed.graph, &placed.graph[value]);
+    /// If `value` is a product: its main loop, and the copies that it needs first.
+    fn contraction(&self, placed: &Placed<'_>, usage: &[Usage], value: Value) -> u64 {
+        let Some(sources) = placed.sources.get(&value) else { return 0 };
+        let graph = &placed.graph;
+        let node = &graph[value];
         let copy = |ty: &Type| self.step(2 * self.bytes(ty), 0);
-        let mut cost = self.arithmetic(&node.op, &graph.types(&node.operands), &node.ty);
-        for &operand in &node.operands {
-            if let (base, Some(view)) = placed.under_view(operand) {
-                let is_weight = matches!(graph[base].op, Op::Constant(_));
-                cost += if view.as_strided().is_some() || is_weight || is_laid_out_freely(placed, base, view)
-                {
-                    0
-                } else {
-                    copy(&graph[operand].ty)
-                };
-            }
-        }
-        if let (Op::MatMul { .. } | Op::AddMm { .. }, &[.., a, b]) = (&node.op, &node.operands[..])
-            && graph[b].ty.rank() == 2
-        {
-            let again = self.matrices(placed, a).saturating_sub(1).saturating_mul(self.bytes(&graph[b].ty));
-            cost += picoseconds(again, self.target.costs.bytes_per_ns);
-        }
-        if let Op::AddMm { beta, .. } | Op::BAddBmm { beta, .. } = node.op {
-            let bias = placed.under_view(node.operands[0]).1;
-            let is_in_place = bias.is_none_or(|view| view.as_strided().and_then(Layer::as_addend).is_some());
-            cost += match self.target.epilogues {
-                _ if beta.get() == 0.0 => 0,
-                Epilogues::Library if is_in_place => 0,
-                // The call then reads the copy back, and stalls on it.
-                Epilogues::Library => self.step(3 * self.bytes(&node.ty), 0),
-                _ => copy(&node.ty),
+        let mut cost = 0;
+        let mut locate = |operand: Value, _: Need| -> Place {
+            let (base, view) = placed.under_view(operand);
+            let is_constant = usage[base.0].constant;
+            let fixed = view.filter(|view| !is_laid_out_freely(placed, base, view));
+            let operand = match fixed.map(View::as_strided) {
+                Some(Some(layer)) => unplaced(layer.clone()),
+                Some(None) if !is_constant => {
+                    cost += copy(&graph[operand].ty);
+                    row_major(&graph[operand].ty.shape)
+                }
+                _ => row_major(&graph[operand].ty.shape),
             };
+            (operand, is_constant)
+        };
+        let product = sources.product(&node.op, node.ty.dtype, &mut locate);
+        cost += self.main_loop(&product);
+
+        if let Some(score) = placed.attention(value).and_then(|attention| attention.score.as_ref()) {
+            let each: u64 = score.inlined.iter().map(|&inlined| lane_ops(&graph[inlined].op)).sum();
+            cost += picoseconds(self.count(product.score_count()) * each, self.costs.lane_ops_per_ns);
+        }
+        // A library that takes no epilogue adds its product to a copy of the bias.
+        if matches!(node.op, Op::AddMm { beta, .. } | Op::BAddBmm { beta, .. } if beta.get() != 0.0) {
+            cost += copy(&node.ty);
         }
         cost
     }
 
-    /// How many matrices a left operand makes, each of which reads the right one. Rows that are evenly
-    /// spaced make one, and so do those that are copied or can be stored in any order.
-    fn matrices(&self, placed: &Placed<'_>, a: Value) -> u64 {
-        let (base, view) = placed.under_view(a);
-        let Some((view, [batch @ .., rows, depth])) = view.map(|view| (view, view.shape())) else { return 1 };
-        let as_one = || view.then(&View::contiguous(&[Dim::product(batch) * *rows, *depth]));
-        let is_one = view.as_strided().is_none() || is_laid_out_freely(placed, base, view);
-        if is_one || as_one().as_strided().is_some() { 1 } else { self.count(Dim::product(batch)) }
-    }
-
-    fn arithmetic(&self, op: &Op, operands: &[&Type], result: &Type) -> u64 {
-        let costs = self.target.costs;
-        let (multiplies, softmax) = match (op, operands) {
-            (Op::MatMul { .. } | Op::AddMm { .. } | Op::BAddBmm { .. }, [.., a, _]) => {
-                (self.count(result.element_count() * a.shape[a.rank() - 1]), 0)
-            }
-            (Op::Conv(_), [_, weights]) => {
-                (self.count(result.element_count() * Dim::product(&weights.shape[1..])), 0)
-            }
-            (Op::Attention(spec), [q, k, ..]) => {
-                let last = q.rank() - 1;
-                let scores = self.count(Dim::product(&q.shape[..last]) * k.shape[last - 1]);
-                let scores = if spec.causal { scores - scores / 4 } else { scores };
-                (scores.saturating_mul(self.count(q.shape[last] + result.shape[last])).min(HUGE), scores * 14)
-            }
-            _ => return 0,
-        };
-        let speedup = if operands[0].dtype.size_bytes() <= 2 { costs.narrow_speedup } else { 1 };
-        picoseconds(2 * multiplies, costs.flops_per_ns * speedup)
-            + picoseconds(softmax, costs.lane_ops_per_ns)
+    fn main_loop(&self, product: &Product) -> u64 {
+        /// A product that the back end refuses is a plain kernel, with a load or two for each multiply-add.
+        const PLAIN_LANE_OPS: u64 = 4;
+        let query = Query { product, epilogue: None, numerics: self.numerics, typical: self.sizes };
+        query.picoseconds(&*self.target.backend).unwrap_or_else(|| {
+            picoseconds(self.count(product.multiply_adds()) * PLAIN_LANE_OPS, self.costs.lane_ops_per_ns)
+        })
     }
 }
 
@@ -197,8 +167,4 @@ impl Model<'_> {
 fn is_laid_out_freely(placed: &Placed<'_>, base: Value, view: &View) -> bool {
     let node = &placed.graph[base];
     Class::of(&node.op) != Class::Source && view.inverse(&node.ty.shape).is_some()
-}
-
-fn picoseconds(amount: u64, per_ns: u64) -> u64 {
-    amount.min(HUGE).saturating_mul(1000).div_ceil(per_ns.max(1))
 }

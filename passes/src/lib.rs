@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+mod contraction;
 pub mod cost;
 mod decompose;
 mod fusion;

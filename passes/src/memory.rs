@@ -6,8 +6,10 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use tensmith_ir::schedule::{Arena, BufferId, DeviceId, MemoryPlan, Residents, Role, Slot, padded_bytes};
-use tensmith_ir::{Bindings, Schedule};
+use tensmith_ir::Bindings;
+use tensmith_schedule::{
+    Arena, BufferId, DeviceId, MemoryPlan, Residents, Role, Schedule, Slot, padded_bytes,
+};
 
 /// How many slots a buffer tries before it gets a new one. This keeps planning linear.
 const SLOTS_TRIED: usize = 256;
@@ -92,7 +94,7 @@ fn residents(schedule: &Schedule, lives: &[Option<(usize, usize)>]) -> Vec<Resid
 
 #[cfg(test)]
 mod tests {
-    use tensmith_ir::{Builder, DType, Numerics, Symbol, Target, dims};
+    use tensmith_ir::{Builder, DType, Numerics, Symbol, dims};
 
     use super::*;
     use crate::lower::{Fusion, LowerOptions, lower};
@@ -104,8 +106,11 @@ mod tests {
         let first = g.input("x", DType::F32, dims!["n", 64]).matmul(w);
         g.output("y", (1..40).fold(first, |x, _| x.matmul(w)) + first);
         let graph = g.finish().unwrap();
-        let options =
-            LowerOptions { targets: vec![Target::cpu()], numerics: Numerics::Exact, fusion: Fusion::Off };
+        let options = LowerOptions {
+            numerics: Numerics::Exact,
+            fusion: Fusion::Off,
+            ..LowerOptions::new(vec![tensmith_codegen::backends::cpu()])
+        };
         let schedule = lower(&graph, &vec![DeviceId::HOST; graph.len()], &options).unwrap();
         let plan = plan_memory(&schedule, &graph.typical_sizes(&[]));
         (schedule, plan)

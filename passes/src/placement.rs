@@ -6,8 +6,8 @@
 
 use std::fmt;
 
-use tensmith_ir::schedule::DeviceId;
-use tensmith_ir::{Bindings, Dim, Graph, Node, Op, Refusal, Target, Value};
+use tensmith_ir::{Bindings, Dim, Graph, Node, Op, Refusal, Value};
+use tensmith_schedule::{DeviceId, Target};
 
 /// Weights smaller than this cross the bus in about the time of a launch, so their trip costs nothing.
 const FREE_TRIP_BYTES: i64 = 64 << 10;
@@ -229,9 +229,10 @@ mod tests {
         let soft = |name: &str, lacks: &[&str]| Target {
             name: name.into(),
             lacks_ops: lacks.iter().map(ToString::to_string).collect(),
-            ..Target::soft(GpuKind::Cuda)
+            ..tensmith_codegen::backends::soft(GpuKind::Cuda)
         };
-        let targets = [Target::cpu(), soft("first", &["erf", "tanh"]), soft("second", &["erf"])];
+        let targets =
+            [tensmith_codegen::backends::cpu(), soft("first", &["erf", "tanh"]), soft("second", &["erf"])];
         let options =
             PlacementOptions { pins: vec![("late.".into(), DeviceId(2))], ..PlacementOptions::default() };
         let placement = place(&graph, &targets, &options);

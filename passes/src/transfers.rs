@@ -4,8 +4,8 @@
 //! hold the buffer's latest contents, and outputs and state are up to date at home when a run ends.
 //! Constants are copied once, in `prepare`.
 
-use tensmith_ir::schedule::{Action, Buffer, BufferId, DeviceId, Role, Step};
-use tensmith_ir::{Origins, Schedule};
+use tensmith_ir::Origins;
+use tensmith_schedule::{Action, Buffer, BufferId, DeviceId, Role, Schedule, Step};
 
 /// Makes every step of `schedule`, and of those nested in it, name only buffers of its own device.
 pub fn insert_transfers(schedule: &mut Schedule) {

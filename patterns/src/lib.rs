@@ -1,13 +1,13 @@
 //! The rule language of tensmith: rules as text, their guards, and matching them in an e-graph.
 //!
 //! ```
-//! use tensmith_ir::{Target, text};
+//! use tensmith_ir::text;
 //! use tensmith_patterns::{RuleSet, guards::Setting};
 //!
 //! let mut rules = RuleSet::empty();
 //! rules.add_text("mine.rules", "rule double: exact { match x + x  rewrite x * 2 }")?;
 //! let graph = text::parse("fn main(x: f32[4]) { return x + x }")?;
-//! let setting = Setting { target: &Target::cpu(), unfuse_half: false };
+//! let setting = Setting::CPU;
 //! let rewritten = rules.rules()[0].apply(&graph, setting, &[])?;
 //! assert!(rewritten[0].to_string().contains("x * 2.0"));
 //! # Ok::<(), Box<dyn std::error::Error>>(())
@@ -34,7 +34,7 @@ pub use forms::{Form, Forms, Source};
 pub use matcher::{Binding, Match, Matcher, Miss, Search, Signature};
 pub use replace::Failure;
 pub use rule::{AttributePattern, Part, Pattern, Rule, Variable, VariableKind};
-pub use set::{FOLD_CONSTANTS, RuleError, RuleSet};
+pub use set::{ATTENTION_FAMILY, FOLD_CONSTANTS, FUSE_ATTENTION, RuleError, RuleSet};
 
 #[cfg(test)]
 mod tests;

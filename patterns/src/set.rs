@@ -30,6 +30,11 @@ const LIBRARY: &[(&str, &str)] = &families![
 
 /// The name under which constant folding, which is not written as a rule, is traced and disabled.
 pub const FOLD_CONSTANTS: &str = "fold_constants";
+/// The name under which the search for attention, which is not written as a rule either, is traced and steered.
+pub const FUSE_ATTENTION: &str = "fuse_attention";
+/// The family that it belongs to.
+pub const ATTENTION_FAMILY: &str = "attention";
+const BUILT_INTO_PASSES: [&str; 2] = [FOLD_CONSTANTS, FUSE_ATTENTION];
 
 /// A mistake in a rule or in the name of one. It shows the line with a caret, where there is a line.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -108,13 +113,14 @@ impl RuleSet {
         Ok(RuleSet { rules, guards: self.guards.clone() })
     }
 
-    /// The rule or the family of rules with this name. [`FOLD_CONSTANTS`] is known, and holds none.
+    /// The rule or the family of rules with this name. [`FOLD_CONSTANTS`] and [`FUSE_ATTENTION`] are known,
+    /// and hold none.
     pub fn find(&self, name: &str) -> Result<Vec<&Arc<Rule>>, RuleError> {
         let found: Vec<_> = self.rules.iter().filter(|rule| rule.answers_to(name)).collect();
-        if !found.is_empty() || name == FOLD_CONSTANTS {
+        if !found.is_empty() || BUILT_INTO_PASSES.contains(&name) {
             return Ok(found);
         }
-        let names = self.rules.iter().flat_map(|rule| [&*rule.name, &*rule.family]).chain([FOLD_CONSTANTS]);
+        let names = self.rules.iter().flat_map(|rule| [&*rule.name, &*rule.family]).chain(BUILT_INTO_PASSES);
         let nearest = names.min_by_key(|known| strsim::levenshtein(name, known)).unwrap_or(FOLD_CONSTANTS);
         Err(RuleError(format!("there is no rule named `{name}`\nhelp: the nearest name is `{nearest}`")))
     }

@@ -1,6 +1,6 @@
 //! The rule language, through its text: what loads, what each mistake says, and what matches.
 
-use tensmith_ir::{GpuKind, Target, text};
+use tensmith_ir::text;
 
 use crate::RuleSet;
 use crate::guards::{Parameter, Setting};
@@ -16,10 +16,9 @@ fn rule(body: &str) -> String {
 }
 
 /// The programs that a rule makes of `fn main(inputs) { return result }`.
-fn applied(body: &str, inputs: &str, result: &str, target: &Target) -> Result<Vec<String>, String> {
+fn applied(body: &str, inputs: &str, result: &str, setting: Setting<'_>) -> Result<Vec<String>, String> {
     let graph = text::parse(&format!("fn main({inputs}) {{ return {result} }}")).unwrap();
-    let rewritten =
-        loaded(&rule(body))?.rules()[0].apply(&graph, Setting { target, unfuse_half: false }, &[]);
+    let rewritten = loaded(&rule(body))?.rules()[0].apply(&graph, setting, &[]);
     Ok(rewritten.map_err(|error| error.to_string())?.iter().map(ToString::to_string).collect())
 }
 
@@ -111,7 +110,7 @@ fn each_mistake_in_a_body_has_its_message() {
 
 #[test]
 fn an_ill_typed_replacement_is_shown_at_its_place() {
-    let error = |body| applied(body, "x: f32[2, 3]", "-x", &Target::cpu()).unwrap_err();
+    let error = |body| applied(body, "x: f32[2, 3]", "-x", Setting::CPU).unwrap_err();
     assert_points_at(&error("match -x rewrite f16(x)"), "f16(x)", &["is f16[2, 3]", "replaces is f32[2, 3]"]);
     assert_points_at(&error("match -x rewrite matmul(x, x)"), "matmul", &[]);
 }
@@ -187,10 +186,7 @@ fn patterns_and_guards_admit_just_what_they_say() {
         let rule = &set.add_text("", &rule(&format!("match {pattern} rewrite 0"))).unwrap()[0];
         let fires_on = |result: &str| {
             let graph = text::parse(&format!("fn main({inputs}) {{ return {result} }}")).unwrap();
-            !rule
-                .apply(&graph, Setting { target: &Target::cpu(), unfuse_half: false }, &[])
-                .unwrap()
-                .is_empty()
+            !rule.apply(&graph, Setting::CPU, &[]).unwrap().is_empty()
         };
         assert!(fires_on(fires), "`{pattern}` should fire on `{fires}`");
         assert!(!fires_on(spares), "`{pattern}` should not fire on `{spares}`");
@@ -199,14 +195,14 @@ fn patterns_and_guards_admit_just_what_they_say() {
 
 #[test]
 fn guards_see_the_device() {
-    let count = |target| applied("match -x when on_gpu rewrite x", "x: f32[]", "-x", &target).unwrap().len();
-    assert_eq!((count(Target::cpu()), count(Target::soft(GpuKind::Cuda))), (0, 1));
+    let count = |setting| applied("match -x when on_gpu rewrite x", "x: f32[]", "-x", setting).unwrap().len();
+    assert_eq!((count(Setting::CPU), count(Setting::SOFT)), (0, 1));
 }
 
 #[test]
 fn a_replacement_computes_attributes_and_shapes() {
     let body = "match mean(x, [a]) let n = dim(x, a) rewrite sum(x, [a - rank(x)]) * (1 / n)";
-    let rewritten = applied(body, "x: f32[4, 3]", "mean(x, [0])", &Target::cpu()).unwrap();
+    let rewritten = applied(body, "x: f32[4, 3]", "mean(x, [0])", Setting::CPU).unwrap();
     assert!(rewritten[0].contains("sum(x, axes = [0])") && rewritten[0].contains("* 0.25"), "{rewritten:?}");
 }
 

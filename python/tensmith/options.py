@@ -16,7 +16,7 @@ RuleSource: TypeAlias = str | os.PathLike[str]
 class Options(TypedDict, total=False):
     """The keywords of `tensmith.compile`. `None` asks for the default."""
 
-    #: `cpu`, `cuda`, `cuda:N`, `soft`, `soft:xpu`, `gpu` or `auto`, or several in order of preference.
+    #: `cpu`, `cuda`, `cuda:N`, `soft`, `soft:xpu`, `soft:hopper`, `gpu` or `auto`, or several in order.
     device: str | Sequence[str] | None
     #: Makes it an error for an op to leave the device.
     strict_device: bool | None

@@ -11,6 +11,7 @@ from . import _native
 from .arrays import lend_input, lend_output, to_numpy
 from .errors import FallbackWarning
 from .explanation import Explanation
+from .migration import FORMAT, migrated
 from .options import Options, portable
 from .source import Source, load
 
@@ -29,7 +30,7 @@ def compile(
     The program does not depend on the model's files, unless `map_weights` maps them. That starts sooner,
     but a write to them while the program lives then gives wrong results, or ends the process.
     """
-    return Program(load(model, map_weights=map_weights), portable(options))
+    return Program(load(model, map_weights=map_weights), portable(options), FORMAT)
 
 
 class ValueInfo(NamedTuple):
@@ -48,9 +49,10 @@ class Program:
     It pickles as its source and options, and is compiled again for the processor where it lands.
     """
 
-    def __init__(self, source: Source, options: dict[str, Any]) -> None:
-        self._source, self._options = source, options
-        self._native = _native.compile(source.model, options)
+    def __init__(self, source: Source, options: dict[str, Any], stored_format: int = 1) -> None:
+        self._source = source
+        self._options = migrated(options, stored_format)
+        self._native = _native.compile(source.model, self._options)
         for note in self._native.notes():
             warnings.warn(f"tensmith: {note}", FallbackWarning, stacklevel=3)
 
@@ -91,7 +93,7 @@ class Program:
         return Explanation(self._native.explain(None if inputs is None else _lent(inputs)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Program, (self._source, self._options)
+        return Program, (self._source, self._options, FORMAT)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(info.name for info in side) for side in (self.inputs, self.outputs))

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use memmap2::MmapMut;
-use tensmith_ir::{DType, Numerics};
+use tensmith_ir::DType;
 use tensmith_runtime::library::*;
 use tensmith_runtime::pool::Pool;
 
@@ -159,7 +159,7 @@ impl Bench {
                 let b = Matrix::row_major(b.as_ptr(), dtype, k).transposed();
                 // SAFETY: `b` has `k * n` elements.
                 cold(PackedWeights::size_bytes, || unsafe {
-                    self.library.pack(b, &[], k, n, Numerics::default())
+                    self.library.pack(b, &[], k, n, Precision::Full)
                 })?
             }
             Stored::Blocks(format) => {
@@ -180,20 +180,12 @@ impl Bench {
     }
 
     fn attention(&self, name: &str, [heads, lq, lk, d]: [usize; 4]) {
-        let [q, k, v, mask] = [heads * lq * d, heads * lk * d, heads * lk * d, lq * lk].map(filled);
+        let [q, k, v] = [heads * lq * d, heads * lk * d, heads * lk * d].map(filled);
         let mut out = filled(heads * lq * d);
-        let split = |data: *const u8, row_len: usize, head_stride: usize| Heads {
-            first: Matrix::row_major(data, DType::F32, row_len),
-            head_stride: head_stride as isize,
-        };
-        let [q, k, v, out] =
-            [q.as_ptr(), k.as_ptr(), v.as_ptr(), out.as_mut_ptr()].map(|data| split(data, heads * d, d));
-        let mask = (lq <= 128).then(|| split(mask.as_ptr(), lk, 0));
-        let (visibility, nan_rows) = (Visibility::Full, NanRows::ZeroWeights);
+        let [q, k, v] = [&q, &k, &v].map(|data| Matrix::row_major(data.as_ptr(), DType::F32, heads * d));
+        let head = d as isize;
         let call = Attention {
-            batch: &[],
-            heads,
-            kv_heads: heads,
+            batch: &[BatchAxis { size: heads, strides: [head, head, head, 0, 0, head] }],
             lq,
             lk,
             d,
@@ -201,15 +193,20 @@ impl Bench {
             q,
             k,
             v,
-            mask,
-            out,
-            masking: Masking::Add,
             scale: 0.125,
-            visibility,
-            nan_rows,
+            score: None,
+            first_key: KeyBound::Open,
+            end_key: KeyBound::Open,
+            nan_rows: NanRows::ZeroWeights,
+            out: Destination::Memory {
+                data: out.as_mut_ptr(),
+                row_stride: (heads * d) as isize,
+                col_stride: 1,
+            },
         };
+        let attend = if lq == 1 { Library::attend_by_query } else { Library::attend_in_blocks };
         // SAFETY: the operands were made with these sizes and strides.
-        self.report(name, 2 * heads * lq * lk * d, 0, |_| unsafe { self.library.attention(&call) });
+        self.report(name, 2 * heads * lq * lk * d, 0, |_| unsafe { attend(&self.library, &call) });
     }
 
     /// Counts the arithmetic of direct convolution, so Winograd's method can pass the peak.
@@ -222,10 +219,15 @@ impl Bench {
         let first_tap =
             Matrix { col_stride: (taps * taps) as isize, ..Matrix::row_major(w.as_ptr(), DType::F32, depth) };
         let source = FilterSource { first_tap, tap_strides: [taps as isize, 1, 0] };
+        let method = match (groups, taps, stride) {
+            (2.., ..) => ConvMethod::Depthwise,
+            // Small images have too few large tiles.
+            (_, 3, 1) => ConvMethod::Winograd { tile: if input < 14 { 2 } else { 4 } },
+            _ => ConvMethod::Direct(Precision::Full),
+        };
         // SAFETY: `w` has these sizes and strides.
-        let copies = cold(PackedFilter::size_bytes, || unsafe {
-            self.library.pack_filter(&shape, source, Numerics::default())
-        })?;
+        let copies =
+            cold(PackedFilter::size_bytes, || unsafe { self.library.pack_filter(&shape, source, method) })?;
         let (rows, name) = (output * output, format!("{name} {}", copies[0].method()));
         with_epilogue(rows, out_channels, |out| {
             self.report(&name, rows * depth * out_channels, copies[0].size_bytes(), |run| {

@@ -1,6 +1,7 @@
 //! An explanation as JSON, for scripts.
 
 use serde_json::{Value, json};
+use tensmith_schedule::Contraction;
 
 use super::{Explanation, names};
 use crate::model::signature;
@@ -33,6 +34,7 @@ impl Explanation {
                 "ops": launch.ops,
                 "nodes": launch.nodes,
                 "rules": rules,
+                "method": step.action.contraction().map(Contraction::describe_methods),
                 "description": plan.schedule.describe(step),
             })
         });

@@ -6,8 +6,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use tensmith_ir::schedule::Step;
-use tensmith_ir::{Isa, Kernel, Schedule};
+use tensmith_codegen::Isa;
+use tensmith_schedule::{Kernel, Schedule, Step};
 
 use super::Explanation;
 use crate::{Error, ErrorKind, Result};

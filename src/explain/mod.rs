@@ -14,11 +14,12 @@ use std::sync::Arc;
 pub use listing::{Listing, Processor};
 pub use memory::MemoryUse;
 use tensmith_ir::Origins;
-use tensmith_ir::schedule::Step;
 use tensmith_onnx::ImportOptions;
+use tensmith_schedule::Step;
 pub(crate) use text::{label, origins};
 
-use crate::plan::{Plan, Planner};
+use crate::device::Purpose;
+use crate::plan::{Compilation, Planner};
 use crate::versions::{Needs, specialize};
 use crate::{Inputs, Model, Options, Program, Result};
 
@@ -32,7 +33,7 @@ pub fn explain(model: impl Into<Model>, options: &Options) -> Result<Explanation
 #[derive(Clone)]
 pub struct Explanation {
     planner: Arc<Planner>,
-    plan: Arc<Plan>,
+    plan: Arc<Compilation>,
     /// Whether the plan assumes nothing about the inputs.
     is_general: bool,
 }
@@ -66,7 +67,11 @@ pub struct Launch {
 }
 
 impl Explanation {
-    pub(crate) fn new(planner: &Arc<Planner>, assumed: &ImportOptions, plan: Arc<Plan>) -> Explanation {
+    pub(crate) fn new(
+        planner: &Arc<Planner>,
+        assumed: &ImportOptions,
+        plan: Arc<Compilation>,
+    ) -> Explanation {
         let is_general = assumed.input_values.is_empty()
             && assumed.input_shapes.is_empty()
             && assumed.given_defaults.is_empty()
@@ -77,7 +82,7 @@ impl Explanation {
 
     /// As [`explain`], for a model whose structure depends on its inputs.
     pub fn for_inputs(model: impl Into<Model>, options: &Options, inputs: Inputs<'_>) -> Result<Explanation> {
-        let planner = Arc::new(Planner::new(model.into(), options)?);
+        let planner = Arc::new(Planner::new(model.into(), options, Purpose::Explain)?);
         let (assumed, plan) = specialize(&planner, inputs, &Needs::default())?;
         Ok(Explanation::new(&planner, &assumed, Arc::new(plan)))
     }

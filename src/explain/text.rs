@@ -4,8 +4,8 @@ use std::fmt::{self, Write};
 
 use tensmith_ir::Origins;
 use tensmith_ir::dim::Dims;
-use tensmith_ir::schedule::{Action, Step};
 use tensmith_passes::rewrite::{NearMiss, Outcome};
+use tensmith_schedule::{Action, Kind, Product, Step};
 
 use super::{Explanation, grouped};
 use crate::counted;
@@ -125,28 +125,37 @@ impl fmt::Display for Explanation {
 }
 
 /// What a step does, with no buffer named, so that the steps of repeated layers read the same.
-pub(crate) fn label(schedule: &tensmith_ir::Schedule, step: &Step) -> String {
+pub(crate) fn label(schedule: &tensmith_schedule::Schedule, step: &Step) -> String {
     let shape = match &step.action {
         Action::Kernel(launch) => {
             Dims(&schedule.kernels[launch.kernel.0].extents().collect::<Vec<_>>()).to_string()
         }
-        Action::MatMul(call) => format!("{} @ {}", Dims(&call.a.layout.shape), Dims(&call.b.layout.shape)),
-        Action::Conv(call) => {
-            format!("{} * {}", Dims(&call.x.layout.shape), Dims(&call.weights.layout.shape))
-        }
-        Action::Attention(call) => {
-            format!("{}, keys {}", Dims(&call.q.layout.shape), Dims(&call.k.layout.shape))
-        }
+        Action::Contraction(contraction) => operand_shapes(&contraction.product),
         Action::Copy { from, to } => {
             let (from, to) = (&schedule.buffers[from.0], &schedule.buffers[to.0]);
-            let name = |buffer: &tensmith_ir::schedule::Buffer| &schedule.targets[buffer.device.0].name;
+            let name = |buffer: &tensmith_schedule::Buffer| &schedule.targets[buffer.device.0].name;
             return format!("copy {}[{}] from {} to {}", from.dtype, from.len, name(from), name(to));
         }
         _ => String::new(),
     };
     let device = &schedule.targets[step.device.0].name;
     let ops = if step.ops.is_empty() { "copy".into() } else { step.ops.join(", ") };
-    format!("{} {shape} on {device}: {ops}", step.action.kind())
+    let methods = step.action.contraction().map(|step| format!(" (by {})", step.describe_methods()));
+    format!("{} {shape} on {device}: {ops}{}", step.action.kind(), methods.unwrap_or_default())
+}
+
+fn operand_shapes(product: &Product) -> String {
+    let left = Dims(&product.left.layout.shape);
+    let mut right = product.right.shape();
+    match product.kind {
+        Kind::Matmul => {
+            let last = right.len() - 1;
+            right.swap(last - 1, last);
+            format!("{left} @ {}", Dims(&right))
+        }
+        Kind::Convolution(_) => format!("{left} * {}", Dims(&right)),
+        Kind::Attention(_) => format!("{left}, keys {}", Dims(&right)),
+    }
 }
 
 fn section(f: &mut dyn Write, title: &str, lines: impl Iterator<Item = String>) -> fmt::Result {

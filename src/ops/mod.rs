@@ -25,9 +25,11 @@ pub use cases::OpCase;
 use guarded::{GUARD_BYTES, Guarded};
 pub use support::Support;
 use tensmith_ir::interpret::{self, Reference, Tolerance, Values, compare_tensors};
-use tensmith_ir::{Bindings, Graph, Schedule, Symbol, Tensor, TensorMut, TensorRef};
+use tensmith_ir::{Bindings, Graph, Symbol, Tensor, TensorMut, TensorRef};
 use tensmith_runtime::{Executable, Limits};
+use tensmith_schedule::Schedule;
 
+use crate::device::Purpose;
 use crate::plan::Planner;
 use crate::program::{load_planned, open_devices};
 use crate::{Device, Error, ErrorKind, Options, Result, compile, explain};
@@ -112,7 +114,7 @@ impl OpCase {
     /// The tests of this module plant faults through `alter`.
     fn test_altered(&self, device: &Device, alter: &dyn Fn(&mut Schedule)) -> Result<Verdict> {
         let graph = self.graph();
-        let planner = Planner::new(graph.clone().into(), &options(device))?;
+        let planner = Planner::new(graph.clone().into(), &options(device), Purpose::Explain)?;
         let devices = open_devices(&planner, &planner.options.threads.start()?)?;
         let attempt = || -> Result<Verdict> {
             let (mut schedule, mut memory, _) = planner.schedule(&graph)?;

@@ -1,6 +1,6 @@
-use tensmith_ir::kernel::InstrKind;
-use tensmith_ir::schedule::Role;
 use tensmith_ir::{BinaryOp, DType};
+use tensmith_schedule::Role;
+use tensmith_schedule::kernel::InstrKind;
 
 use super::*;
 
@@ -66,7 +66,7 @@ fn an_overrun_in_the_workspace_is_caught() {
         .unwrap();
     let overruns_the_workspace = |schedule: &mut Schedule| {
         let launches = schedule.steps.iter().filter_map(|step| step.action.launch());
-        let is_inner = |launch: &&tensmith_ir::schedule::Launch| {
+        let is_inner = |launch: &&tensmith_schedule::Launch| {
             let written = launch.buffers[schedule.kernels[launch.kernel.0].stores[0].address.buffer];
             schedule.buffers[written.0].role == Role::Workspace
         };

@@ -5,12 +5,13 @@
 
 use tensmith_ir::interpret::{self, Comparison, Tolerance, compare_tensors};
 use tensmith_ir::{Graph, Output, Tensor, Value};
-use tensmith_passes::rewrite::{Outcome, RewriteOptions, Trace};
+use tensmith_passes::rewrite::{Application, Outcome, RewriteOptions, Trace};
+use tensmith_patterns::FUSE_ATTENTION;
 
 use super::interpreter_failed;
 use crate::Result;
 use crate::explain::label;
-use crate::plan::{Plan, Planner};
+use crate::plan::{Compilation, Planner};
 
 #[derive(Clone, Debug)]
 pub(super) enum Blame {
@@ -21,7 +22,7 @@ pub(super) enum Blame {
 /// A run whose outputs did not match.
 pub(super) struct Inquiry<'a> {
     pub(super) planner: &'a Planner,
-    pub(super) plan: &'a Plan,
+    pub(super) plan: &'a Compilation,
     pub(super) inputs: &'a [Tensor],
     /// The interpreter's outputs for the graph as it was given.
     pub(super) expected: &'a [Tensor],
@@ -31,11 +32,17 @@ pub(super) struct Inquiry<'a> {
 impl Inquiry<'_> {
     /// `compile_and_run` takes a graph through every stage after rewriting, and runs it on the inputs.
     pub(super) fn blame(&self, compile_and_run: &dyn Fn(&Graph) -> Result<Vec<Tensor>>) -> Result<Blame> {
-        if !self.plan.trace.applications.is_empty() && self.is_wrong(&self.plan.optimized) {
+        if !self.rewrites().is_empty() && self.is_wrong(&self.plan.optimized) {
             Ok(self.blame_rule())
         } else {
             self.blame_kernel(compile_and_run)
         }
+    }
+
+    /// The applications that changed the graph. Attention is fused later, and is traced after them.
+    fn rewrites(&self) -> &[Application] {
+        let all = &self.plan.trace.applications;
+        &all[..all.partition_point(|application| *application.rule != *FUSE_ATTENTION)]
     }
 
     fn is_wrong(&self, graph: &Graph) -> bool {
@@ -49,7 +56,7 @@ impl Inquiry<'_> {
     }
 
     fn blame_rule(&self) -> Blame {
-        let applications = &self.plan.trace.applications;
+        let applications = self.rewrites();
         let up_to = |last: usize, force: Option<&str>| {
             let mut options =
                 RewriteOptions { application_limit: Some(last + 1), ..self.planner.rewrite_options() };
@@ -81,7 +88,7 @@ impl Inquiry<'_> {
         let steps =
             || schedule.prepare.iter().chain(&schedule.steps).filter(|step| step.action.is_computation());
         let has_node =
-            |step: &&tensmith_ir::schedule::Step| step.origins.names().iter().any(|other| **other == *name);
+            |step: &&tensmith_schedule::Step| step.origins.names().iter().any(|other| **other == *name);
         let step = steps()
             .filter(has_node)
             .find(|step| step.ops.contains(&node.op.name()))

@@ -9,7 +9,7 @@ use tensmith_ir::{DType, Graph, Numerics, Tensor};
 use tensmith_runtime::Executable;
 
 use self::blame::{Blame, Inquiry};
-use crate::plan::Plan;
+use crate::plan::Compilation;
 use crate::versions::find;
 use crate::{Bytes, Error, ErrorKind, Inputs, Program, Result, Tensors};
 
@@ -40,6 +40,9 @@ impl Program {
             };
             let outputs = plan.source.outputs.iter().zip(&actual).zip(&expected).map(compare).collect();
             let mut verification = Verification { outputs, blame: None };
+            if !verification.matches() && planner.options.numerics > Numerics::Exact {
+                verification.allow_skipped_roundings(&plan.source, &tensors, &actual, tolerance)?;
+            }
             if !verification.matches() {
                 let compile_and_run = |graph: &Graph| {
                     let (schedule, memory, _) = planner.schedule(graph)?;
@@ -54,6 +57,28 @@ impl Program {
 }
 
 impl Verification {
+    /// Accepts the outputs that are what the graph gives if no rounding to half is done between its ops.
+    fn allow_skipped_roundings(
+        &mut self,
+        graph: &Graph,
+        inputs: &[Tensor],
+        actual: &[Tensor],
+        tolerance: Tolerance,
+    ) -> Result<()> {
+        if !graph.nodes().any(|(_, node)| node.ty.dtype.is_half()) {
+            return Ok(());
+        }
+        // Without the roundings an index may go astray, and then there is no second answer.
+        let Ok(wide) = interpret::run(&interpret::unrounded(graph)?, inputs) else { return Ok(()) };
+        for (((_, comparison), actual), expected) in self.outputs.iter_mut().zip(actual).zip(&wide.outputs) {
+            let other = compare_tensors(actual, expected, tolerance);
+            if !comparison.agrees() && other.agrees() {
+                *comparison = other;
+            }
+        }
+        Ok(())
+    }
+
     /// Whether every output is right: integers exactly, and floats to within rounding.
     pub fn matches(&self) -> bool {
         self.outputs.iter().all(|(_, comparison)| comparison.agrees())
@@ -105,7 +130,7 @@ impl fmt::Display for Verification {
     }
 }
 
-pub(crate) fn sample_inputs(plan: &Plan, seed: u64, limit_bytes: u64) -> Result<Tensors> {
+pub(crate) fn sample_inputs(plan: &Compilation, seed: u64, limit_bytes: u64) -> Result<Tensors> {
     let (graph, mut bytes) = (&plan.source, 0u64);
     for input in graph.signature() {
         let len = plan.typical.eval_size(input.ty.element_count().maximum(input.layout().top().reach().1))?;

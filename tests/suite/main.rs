@@ -1,11 +1,14 @@
 //! End-to-end tests, through the public API alone. They are one binary, so that they link once.
 
 mod allocation;
+mod attention;
 mod baddbmm;
+mod contractions;
 mod cuda;
 mod devices;
 mod edges;
 mod errors;
+mod half_rounding;
 mod harness;
 mod integers;
 #[cfg(target_os = "linux")]

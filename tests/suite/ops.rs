@@ -14,7 +14,8 @@ fn read(file: &str) -> String {
     std::fs::read_to_string(docs(file)).unwrap().replace("\r\n", "\n")
 }
 
-fn conforms(device: Device) {
+/// `table` names the device whose support table this one must have.
+fn conforms(device: Device, table: &str) {
     let (mut support, mut failures) = (Support::new(), Vec::new());
     let (cases, threads) = (OpCase::all(), std::thread::available_parallelism().map_or(1, usize::from));
     for (case, verdict) in cases.iter().zip(OpCase::test_all(&cases, &device, threads, |_, _| {}).unwrap()) {
@@ -24,18 +25,23 @@ fn conforms(device: Device) {
         }
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
-    let remedy = format!("tensmith ops --device {device} --test --csv > docs/ops/{device}.csv");
-    assert!(read(&format!("ops/{device}.csv")) == support.to_csv(), "the CSV is stale: run `{remedy}`");
+    let remedy = format!("tensmith ops --device {table} --test --csv > docs/ops/{table}.csv");
+    assert!(read(&format!("ops/{table}.csv")) == support.to_csv(), "the CSV is stale: run `{remedy}`");
 }
 
 #[test]
 fn the_cpu_conforms() {
-    conforms(Device::cpu());
+    conforms(Device::cpu(), "cpu");
 }
 
 #[test]
 fn the_soft_gpu_conforms() {
-    conforms(Device::soft());
+    conforms(Device::soft(), "soft");
+}
+
+#[test]
+fn the_schedules_for_cuda_conform() {
+    conforms(Device::soft_hopper(), "cuda");
 }
 
 #[test]

@@ -200,18 +200,23 @@ fn on_the_soft_gpu() {
 }
 
 #[test]
-fn on_cuda() {
-    if crate::cuda::has_gpu() {
-        let mode = Mode::on(|| vec![Device::cuda(0)], Options::new().min_batch(0).strict_device());
-        check(mode.with_state(), Case::random, 400..440);
-    }
+fn as_planned_for_cuda() {
+    let mode = || Mode::on(|| vec![Device::soft_hopper()], Options::new().min_batch(0).strict_device());
+    check(mode(), Case::random, 700..820);
+    check(mode(), Case::large, 6..9);
 }
 
 #[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn on_cuda() {
+    let mode = Mode::on(|| vec![Device::cuda(0)], Options::new().min_batch(0).strict_device());
+    check(mode.with_state(), Case::random, 400..440);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
 fn on_cuda_at_large_sizes() {
-    if crate::cuda::has_gpu() {
-        check(Mode::on(|| vec![Device::cuda(0)], Options::new().min_batch(0)), Case::large, 6..12);
-    }
+    check(Mode::on(|| vec![Device::cuda(0)], Options::new().min_batch(0)), Case::large, 6..12);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use crate::{Failure, note, say};
 
 #[derive(clap::Args)]
 pub(crate) struct Ops {
-    /// cpu, soft, soft:xpu, cuda, gpu or auto
+    /// cpu, soft, soft:xpu, soft:hopper, cuda, gpu or auto
     #[arg(long, value_name = "NAME", default_value = "cpu")]
     device: Device,
 

@@ -21,7 +21,7 @@ use rustc_hash::FxHashMap;
 
 use crate::FailedCheck;
 use crate::lane::{Id, Op, cone};
-use crate::plan::{Plan, Range, Stmt, Width};
+use crate::plan::{LoopPlan, Range, Stmt, Width};
 use crate::wide::{Extension, WideLoop};
 
 /// Kernels neither assume alignment nor catch faults.
@@ -34,7 +34,7 @@ pub(crate) fn wide_name(number: usize) -> String {
 
 /// The function of `plan`, and the wide loops that it calls, if the processor has `extension`.
 pub(crate) fn emit(
-    plan: &Plan,
+    plan: &LoopPlan,
     isa: &dyn TargetIsa,
     extension: Option<Extension>,
 ) -> (Function, Vec<WideLoop>) {
@@ -81,7 +81,7 @@ pub(crate) fn emit(
 
 struct Emitter<'a> {
     builder: FunctionBuilder<'a>,
-    plan: &'a Plan,
+    plan: &'a LoopPlan,
     extension: Option<Extension>,
     values: Vec<Option<Value>>,
     /// The nodes that have values, in the order in which they got them.

@@ -4,15 +4,15 @@
 //! vector stage do not depend on each other.
 
 use cranelift_codegen::ir::condcodes::IntCC;
-use cranelift_codegen::ir::types::I64;
+use cranelift_codegen::ir::types::{I32, I32X4, I64};
 use cranelift_codegen::ir::{AbiParam, InstBuilder, Signature, StackSlotData, StackSlotKind, Value};
 use cranelift_codegen::isa::CallConv;
 use cranelift_frontend::Variable;
 
 use super::ops::{LANES, machine_type};
 use super::{Emitter, PLAIN, wide_name};
-use crate::lane::Op;
-use crate::plan::{Stage, Sweep, Width};
+use crate::lane::{Op, Ty};
+use crate::plan::{LaneStage, Sweep, Width};
 use crate::wide::{self, WideLoop};
 
 /// The stack space for the records of the rows that one call of a wide loop runs.
@@ -40,7 +40,7 @@ impl Emitter<'_> {
     }
 
     /// Runs the whole vectors of `start..end`, and gives where they end.
-    fn vector_loops(&mut self, stage: &Stage, inputs: &[Value], start: Value, end: Value) -> Value {
+    fn vector_loops(&mut self, stage: &LaneStage, inputs: &[Value], start: Value, end: Value) -> Value {
         let folds = stage.folds();
         // Cranelift's compile time grows faster than the gain from a long body's second copy.
         let copies = match stage.nodes.len() {
@@ -83,7 +83,7 @@ impl Emitter<'_> {
     /// Emits one copy of the stage for each list of `partials`, into which vectors fold.
     fn lane_body(
         &mut self,
-        stage: &Stage,
+        stage: &LaneStage,
         inputs: &[Value],
         lane: Value,
         width: Width,
@@ -102,6 +102,7 @@ impl Emitter<'_> {
                 }
                 values.push(match node.op {
                     Op::Given(input) => inputs[input],
+                    Op::Lane if node.ty == Ty::I32 => self.narrow_lanes(lane, copy as i64 * LANES, width),
                     Op::Lane => lane,
                     Op::Fold(_, op) if width == Width::Vector => {
                         let so_far = self.builder.use_var(partials[copy][folded]);
@@ -114,6 +115,19 @@ impl Emitter<'_> {
             }
             folded += usize::from(matches!(node.op, Op::Fold(..)));
         }
+    }
+
+    /// The low bits of the counters of the lanes that start `ahead` after `lane`.
+    fn narrow_lanes(&mut self, lane: Value, ahead: i64, width: Width) -> Value {
+        let first = self.builder.ins().ireduce(I32, lane);
+        if width == Width::Scalar {
+            return first;
+        }
+        let steps: Vec<u8> = (ahead..ahead + LANES).flat_map(|step| (step as i32).to_le_bytes()).collect();
+        let steps = self.builder.func.dfg.constants.insert(steps.into());
+        let steps = self.builder.ins().vconst(I32X4, steps);
+        let first = self.builder.ins().splat(I32X4, first);
+        self.builder.ins().iadd(first, steps)
     }
 
     /// Writes a record for each point of the nest, and calls the wide loop on as many as fit at once.

@@ -17,7 +17,8 @@ struct bf16 { u16 bits; };
 
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
-#define KERNEL(THREADS) extern "C" __global__ void __launch_bounds__(THREADS)
+#define NO_UNROLL _Pragma("unroll 1")
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 
 extern __shared__ uint4 shared_words[];
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }

@@ -3,68 +3,94 @@
 //! A value that varies along the spread loop is an array with an element for each lane. Lanes past
 //! the loop's end compute on anything, but never load, store, fault or join a reduction.
 
-use tensmith_ir::kernel::{Address, Affine, Analysis, InstrKind, Reg, Store};
-use tensmith_ir::{DType, Dim, Kernel, ReduceOp, Scalar};
+use tensmith_ir::{DType, Dim, ReduceOp};
+use tensmith_schedule::kernel::{Address, Affine, Analysis, InstrKind, Reg, Store};
+use tensmith_schedule::{BufferId, Kernel};
 
 use super::mapping::{ACROSS_THREADS, Mapping};
 use super::scalar::{self, type_name};
-use super::{Function, SizeNames, div_ceil};
+use super::signature::{Grid, Signature};
+use super::{Call, SizeNames, div_ceil};
 
 /// The most terms that one thread sums in `f32`, so that the error does not grow with a row's length.
 const MAX_F32_TERMS: usize = 256;
 
-/// The function, and the number of its blocks.
-pub(super) fn function(kernel: &Kernel) -> (Function, Dim) {
-    let facts = Analysis::new(kernel);
-    let mapping = Mapping::of(kernel, &facts);
-    let has_checks = kernel.body.iter().any(|instr| instr.kind.is_check());
-    let sizes = SizeNames(kernel.size_arguments());
-    let is_written = |position: usize| kernel.stores.iter().any(|store| store.address.buffer == position);
-    let mut parameters = sizes.parameters(
-        kernel.buffers.iter().enumerate().map(|(position, &dtype)| (dtype, is_written(position))),
-    );
-    parameters.extend(has_checks.then(|| "Fault* fault, i64 step".into()));
-
-    let text = format!("({}) {{\n  follow_last_launch();\n", parameters.join(", "));
-    let mut writer = Writer { kernel, facts, mapping, sizes, has_checks, text, depth: 1 };
+/// The call that runs `kernel` on `buffers`.
+pub(super) fn call(kernel: &Kernel, buffers: &[BufferId]) -> Call {
+    let mapping = Mapping::of(kernel, &Analysis::new(kernel));
+    let mut writer = Writer::new(kernel, mapping);
+    writer.line("follow_last_launch();");
     let rows = writer.find_row();
     if mapping.is_resident {
         writer.single_pass();
     } else {
         writer.passes();
     }
+
+    // These come in the kernel's own order, so they get the names that the writer used.
+    let mut signature = Signature::default();
+    for (&buffer, (dtype, is_written)) in buffers.iter().zip(writer.pointers()) {
+        signature.buffer(buffer, dtype, is_written);
+    }
+    signature.sizes(&kernel.size_arguments());
+    if kernel.can_fault() {
+        signature.fault();
+    }
     let block_threads = mapping.block_threads();
-    let function = Function {
-        header: "lanes.cuh",
-        text: writer.text + "}\n",
-        block_threads: block_threads as u32,
-        shared_bytes: 0,
-        has_checks,
-    };
-    (function, div_ceil(rows, block_threads / mapping.team))
+    let blocks = div_ceil(rows, block_threads / mapping.team);
+    signature.call("lanes.cuh", &writer.text, Grid::new(blocks, block_threads))
 }
 
-struct Writer<'k> {
+/// Writes a kernel's values and stores as statements.
+pub(super) struct Writer<'k> {
     kernel: &'k Kernel,
-    facts: Analysis<'k>,
+    pub facts: Analysis<'k>,
     mapping: Mapping,
-    sizes: SizeNames,
+    pub sizes: SizeNames,
     has_checks: bool,
-    text: String,
+    pub text: String,
     depth: usize,
 }
 
-impl Writer<'_> {
-    fn line(&mut self, line: impl AsRef<str>) {
+impl<'k> Writer<'k> {
+    pub fn new(kernel: &'k Kernel, mapping: Mapping) -> Writer<'k> {
+        Writer {
+            kernel,
+            facts: Analysis::new(kernel),
+            mapping,
+            sizes: SizeNames(kernel.size_arguments()),
+            has_checks: kernel.can_fault(),
+            text: String::new(),
+            depth: 1,
+        }
+    }
+
+    /// The dtype of each buffer, and whether it is written.
+    pub fn pointers(&self) -> impl Iterator<Item = (DType, bool)> + use<'k> {
+        let kernel = self.kernel;
+        let is_written = |position: usize| kernel.stores.iter().any(|store| store.address.buffer == position);
+        kernel.buffers.iter().enumerate().map(move |(position, &dtype)| (dtype, is_written(position)))
+    }
+
+    /// The declarations of all that the statements take from outside.
+    pub fn parameters(&self) -> Vec<String> {
+        let mut parameters = self.sizes.parameters(self.pointers());
+        if self.has_checks {
+            parameters.extend(["Fault* fault".into(), "i64 step".into()]);
+        }
+        parameters
+    }
+
+    pub fn line(&mut self, line: impl AsRef<str>) {
         self.text += &format!("{}{}\n", "  ".repeat(self.depth), line.as_ref());
     }
 
-    fn open(&mut self, header: &str) {
+    pub fn open(&mut self, header: &str) {
         self.line(format!("{header} {{").trim_start());
         self.depth += 1;
     }
 
-    fn close(&mut self) {
+    pub fn close(&mut self) {
         self.depth -= 1;
         self.line("}");
     }
@@ -116,7 +142,7 @@ impl Writer<'_> {
     }
 
     /// Declares `left`: the points of the spread loop from this thread's first lane on.
-    fn count_live_lanes(&mut self) {
+    pub fn count_live_lanes(&mut self) {
         let Mapping { spread, vector, chunks, team, .. } = self.mapping;
         let extent = self.kernel.extents().nth(spread).expect("the spread loop is one of the kernel's");
         if extent.exact_div(vector * chunks * team).is_some() {
@@ -211,13 +237,13 @@ impl Writer<'_> {
         self.kernel.body[value.0].dtype
     }
 
-    fn has_lanes(&self, value: Reg) -> bool {
+    pub fn has_lanes(&self, value: Reg) -> bool {
         self.facts.varies(value).contains(self.mapping.spread)
             && !matches!(self.kernel.body[value.0].kind, InstrKind::Scan(..))
     }
 
     /// The value in lane `l`.
-    fn lane(&self, value: Reg) -> String {
+    pub fn lane(&self, value: Reg) -> String {
         format!("v{}{}", value.0, if self.has_lanes(value) { "[l]" } else { "" })
     }
 
@@ -306,7 +332,7 @@ impl Writer<'_> {
         })
     }
 
-    fn compute(&mut self, value: Reg) {
+    pub fn compute(&mut self, value: Reg) {
         let (kernel, has_lanes) = (self.kernel, self.has_lanes(value));
         let (dtype, name) = (self.dtype(value), type_name(self.dtype(value)));
         let live = if has_lanes { "Lanes::at(l) < left" } else { "true" };
@@ -315,7 +341,7 @@ impl Writer<'_> {
         }
         let expression = match kernel.body[value.0].kind {
             InstrKind::Const(number) => scalar::constant(number),
-            InstrKind::Tile => scalar::constant(Scalar::from_int(dtype, 0)),
+            InstrKind::Tile => "tile[l]".into(),
             InstrKind::Index(ref affine) => self.position(affine),
             InstrKind::Load(ref address) => {
                 let loaded = match (self.vectors(address, value), self.is_guarded(address)) {
@@ -365,7 +391,7 @@ impl Writer<'_> {
         });
     }
 
-    fn store(&mut self, store: &Store) {
+    pub fn store(&mut self, store: &Store) {
         let Store { ref address, value, combine } = *store;
         let is_in_lanes = self.kernel.serial.is_empty() || self.facts.repeats(store);
         if let Some(arguments) = self.vectors(address, value).filter(|_| combine.is_none()) {

@@ -4,8 +4,9 @@
 //! adjacent points. If it is a serial loop, a *team* of threads shares each row.
 //! Invariant: a kernel whose serial loops must run in order gets one thread and one lane a row.
 
-use tensmith_ir::kernel::{Address, Affine, Analysis, InstrKind};
-use tensmith_ir::{DType, Dim, Kernel};
+use tensmith_ir::{DType, Dim};
+use tensmith_schedule::Kernel;
+use tensmith_schedule::kernel::{Address, Affine, Analysis, InstrKind};
 
 pub(super) const ACROSS_THREADS: usize = 16;
 const BLOCK_THREADS: usize = 256;
@@ -130,7 +131,7 @@ fn typical(extent: Dim) -> usize {
     extent.as_const().map_or(512, |extent| extent.max(0) as usize)
 }
 
-fn accesses(kernel: &Kernel) -> impl Iterator<Item = (&Address, DType)> {
+pub(super) fn accesses(kernel: &Kernel) -> impl Iterator<Item = (&Address, DType)> {
     let loads = kernel.body.iter().filter_map(|instr| match &instr.kind {
         InstrKind::Load(address) => Some(address),
         _ => None,
@@ -141,7 +142,7 @@ fn accesses(kernel: &Kernel) -> impl Iterator<Item = (&Address, DType)> {
 }
 
 /// Enough lanes for full accesses to the narrowest dtype that is contiguous along `axis`.
-fn vector_lanes(kernel: &Kernel, axis: usize, extent: Dim) -> usize {
+pub(super) fn vector_lanes(kernel: &Kernel, axis: usize, extent: Dim) -> usize {
     let sizes = || {
         accesses(kernel)
             .filter(|(address, _)| address.affine.strides[axis] == Dim::ONE)

@@ -1,33 +1,52 @@
 //! Writes the steps of a schedule as CUDA C, for NVRTC and GPUs from Ampere on. No GPU is needed.
 //!
-//! Every step but a matmul of one dtype becomes one function. Its parameters are all 8 bytes wide: the buffers,
-//! the sizes, and, if it has checks, the place for a fault and the step's position.
+//! A function's parameters are its tensor maps, and then values of 8 bytes: the buffers, the sizes, and, if it
+//! has checks, the place for a fault and the step's position.
 //!
-//! Invariant: a function is right for every value of its sizes, so a new shape compiles nothing. It
-//! needs its buffers aligned to [`ALIGNMENT_BYTES`], and [`OPTIONS`]. It waits for the launch before it
-//! itself, so it may be started early.
+//! Invariant: a function is right for every value of its sizes that its method's guards allow, so a new shape
+//! compiles nothing. It needs its buffers aligned to [`ALIGNMENT_BYTES`], and [`OPTIONS`]. It waits for the
+//! launch before it itself, so it may be started early (programmatic dependent launch).
 
 mod attention;
+mod backend;
+mod fragment;
 mod kernel;
+mod library;
 mod mapping;
-mod matmul;
-mod narrow;
+mod product;
 mod scalar;
+mod signature;
 mod sort;
 
 use std::fmt::Write;
 
-pub use matmul::{MatMulParts, TILE};
-use tensmith_ir::schedule::{Action, BufferId, Step};
-use tensmith_ir::{DType, Dim, Kernel, Schedule};
+pub use backend::CudaBackend;
+pub use library::{Addend, LibraryCall, MatrixBatch};
+use tensmith_ir::{DType, Dim};
+use tensmith_schedule::{Action, AtMost, BufferId, Choice, Contraction, Kind, Schedule, Step};
 
 /// The files that functions include, by name. They include no others, so NVRTC alone can compile them.
 pub const HEADERS: &[(&str, &str)] = &[
     ("elements.cuh", include_str!("elements.cuh")),
     ("lanes.cuh", include_str!("lanes.cuh")),
-    ("narrow.cuh", include_str!("narrow.cuh")),
-    ("attention.cuh", include_str!("attention.cuh")),
-    ("matmul.cuh", include_str!("matmul.cuh")),
+    ("encodings.cuh", include_str!("encodings.cuh")),
+    ("tensor_cores.cuh", include_str!("tensor_cores.cuh")),
+    ("hopper.cuh", include_str!("hopper.cuh")),
+    ("operands.cuh", include_str!("product/operands.cuh")),
+    ("tiles.cuh", include_str!("product/tiles.cuh")),
+    ("staged.cuh", include_str!("product/staged.cuh")),
+    ("specialized.cuh", include_str!("product/specialized.cuh")),
+    ("few_rows.cuh", include_str!("product/few_rows.cuh")),
+    ("direct.cuh", include_str!("product/direct.cuh")),
+    ("attention/problem.cuh", include_str!("attention/problem.cuh")),
+    ("attention/softmax.cuh", include_str!("attention/softmax.cuh")),
+    ("attention/finish.cuh", include_str!("attention/finish.cuh")),
+    ("attention/staging.cuh", include_str!("attention/staging.cuh")),
+    ("attention/multiply.cuh", include_str!("attention/multiply.cuh")),
+    ("attention/warps.cuh", include_str!("attention/warps.cuh")),
+    ("attention/split.cuh", include_str!("attention/split.cuh")),
+    ("attention/wgmma.cuh", include_str!("attention/wgmma.cuh")),
+    ("attention/warpgroups.cuh", include_str!("attention/warpgroups.cuh")),
 ];
 
 /// For NVRTC. Kernels never contract a product and a sum; the headers ask for that by name.
@@ -46,6 +65,10 @@ pub struct Function {
     pub block_threads: u32,
     /// The dynamic shared memory of a block.
     pub shared_bytes: u32,
+    /// The blocks in a cluster.
+    pub cluster_blocks: u32,
+    /// How many blocks must fit on a multiprocessor, or 0.
+    resident_blocks: u32,
     /// Whether it takes a place for a fault, and a step's position.
     pub has_checks: bool,
 }
@@ -55,33 +78,87 @@ pub struct Function {
 #[allow(missing_docs)]
 pub struct Call {
     pub function: Function,
+    pub tensor_maps: Vec<TensorMap>,
     pub buffers: Vec<BufferId>,
     pub sizes: Vec<Dim>,
-    /// The size of the grid, which has one axis.
+    /// The size of the grid, which has one axis. If it is 0, nothing is launched.
     pub blocks: Dim,
 }
 
-impl Call {
-    /// The call that does `step`, unless that is a matmul of one dtype or is not a computation.
-    pub fn of_step(schedule: &Schedule, step: &Step) -> Option<Call> {
-        match &step.action {
-            Action::Kernel(launch) => {
-                Some(Call::of_kernel(&schedule.kernels[launch.kernel.0], launch.buffers.clone()))
-            }
-            Action::MatMul(call) => narrow::call(call, schedule),
-            Action::Attention(call) => attention::call(call, schedule),
+/// A tensor as TMA copies it: in boxes whose rows of 32, 64 or 128 bytes are swizzled, with zeros for what lies outside it.
+/// The axes are listed from the innermost, whose stride is 1. There are at most five, and none is empty.
+#[derive(Clone, Debug)]
+pub struct TensorMap {
+    /// Where it is.
+    pub buffer: BufferId,
+    /// The buffer's.
+    pub dtype: DType,
+    /// In elements. This and the strides are multiples of 16 bytes.
+    pub offset: Dim,
+    /// The size of each axis.
+    pub shape: Vec<Dim>,
+    /// Of each axis but the first, in elements.
+    pub strides: Vec<Dim>,
+    /// The size of a box along each axis, or in im2col mode its channels and its windows.
+    pub box_shape: Vec<u32>,
+    /// The windows, if boxes are of one tap of a convolution.
+    pub im2col: Option<Im2col>,
+}
+
+/// Where the windows of a convolution start, along each spatial axis from the innermost.
+#[derive(Clone, Debug, Default)]
+pub struct Im2col {
+    /// The start of the first.
+    pub lower_corner: Vec<i32>,
+    /// The last place where one may start, counted from the last element.
+    pub upper_corner: Vec<i32>,
+    /// From one to the next.
+    pub strides: Vec<u32>,
+}
+
+/// One way in which a step is done.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub enum Routine {
+    /// Generated functions, one after the other.
+    Calls(Vec<Call>),
+    Library(Box<LibraryCall>),
+}
+
+impl Routine {
+    /// The ways to do `step`, of which the first whose guards hold is used. There are none if it is no
+    /// computation, or was planned for another kind of device.
+    pub fn of_step(schedule: &Schedule, step: &Step) -> Option<Vec<(Vec<AtMost>, Routine)>> {
+        let call = match &step.action {
+            Action::Kernel(launch) => kernel::call(&schedule.kernels[launch.kernel.0], &launch.buffers),
             Action::ArgSort { keys, order, indices } => {
                 let kernel = sort::kernel(keys, schedule.buffers[keys.buffer.0].dtype, *order, indices);
-                Some(Call::of_kernel(&kernel, vec![keys.buffer, indices.buffer]))
+                kernel::call(&kernel, &[keys.buffer, indices.buffer])
             }
-            _ => None,
+            Action::Contraction(contraction) => {
+                let guarded = |choice: &Choice| {
+                    Some((choice.guards.clone(), Routine::of_choice(schedule, contraction, choice)?))
+                };
+                return contraction.methods.iter().map(guarded).collect();
+            }
+            _ => return None,
+        };
+        Some(vec![(Vec::new(), Routine::Calls(vec![call]))])
+    }
+
+    fn of_choice(schedule: &Schedule, contraction: &Contraction, choice: &Choice) -> Option<Routine> {
+        match contraction.product.kind {
+            Kind::Attention(_) => attention::call(schedule, contraction, &choice.method).map(Routine::Calls),
+            _ => product::routine(schedule, contraction, choice.method.downcast()?),
         }
     }
 
-    /// An epilogue is given a product of zero.
-    fn of_kernel(kernel: &Kernel, buffers: Vec<BufferId>) -> Call {
-        let (function, blocks) = kernel::function(kernel);
-        Call { function, buffers, sizes: kernel.size_arguments(), blocks }
+    /// The generated functions that it launches.
+    pub fn calls(&self) -> &[Call] {
+        match self {
+            Routine::Calls(calls) => calls,
+            Routine::Library(_) => &[],
+        }
     }
 }
 
@@ -95,30 +172,30 @@ impl Function {
     }
 
     fn definition(&self, name: &str) -> String {
-        format!("KERNEL({}) {name}{}", self.block_threads, self.text)
+        match self.resident_blocks {
+            0 => format!("KERNEL({}) {name}{}", self.block_threads, self.text),
+            blocks => format!("KERNEL({}, {blocks}) {name}{}", self.block_threads, self.text),
+        }
     }
 }
 
 /// One source file with the distinct functions that the wanted steps on GPUs launch, nested ones included.
 /// It is empty if there are none.
 pub fn listing(schedule: &Schedule, is_wanted: &dyn Fn(&Step) -> bool) -> String {
-    let (mut functions, mut pending, mut definitions) = (Vec::new(), vec![schedule], String::new());
+    let mut functions = Vec::new();
+    let mut definitions = String::new();
+    let mut pending = vec![schedule];
     while let Some(schedule) = pending.pop() {
         pending.extend(schedule.nested());
         for step in
             schedule.all_steps().filter(|step| schedule.targets[step.device.0].is_gpu() && is_wanted(step))
         {
-            let launched = match (Call::of_step(schedule, step), &step.action) {
-                (None, Action::MatMul(call)) => {
-                    MatMulParts::of(call, schedule).map_or_else(Vec::new, MatMulParts::usual)
-                }
-                (call, _) => Vec::from_iter(call.map(|call| call.function)),
-            };
-            for function in launched {
-                if !functions.contains(&function) {
+            let routines = Routine::of_step(schedule, step).unwrap_or_default();
+            for Call { function, .. } in routines.iter().flat_map(|(_, routine)| routine.calls()) {
+                if !functions.contains(function) {
                     let definition = function.definition(&format!("{}{}", Function::NAME, functions.len()));
                     let _ = write!(definitions, "\n// {}\n{definition}", step.ops.join(", "));
-                    functions.push(function);
+                    functions.push(function.clone());
                 }
             }
         }
@@ -128,13 +205,15 @@ pub fn listing(schedule: &Schedule, is_wanted: &dyn Fn(&Step) -> bool) -> String
 }
 
 /// Writes dims as C: a constant as itself, and any other by the name of its parameter.
+#[derive(Default)]
 struct SizeNames(Vec<Dim>);
 
 impl SizeNames {
-    /// A parameter for each distinct dim that is not a constant.
-    fn among(dims: impl Iterator<Item = Dim>) -> SizeNames {
-        let mut seen = std::collections::HashSet::new();
-        SizeNames(dims.filter(|&dim| dim.as_const().is_none() && seen.insert(dim)).collect())
+    /// Gives `dim` a parameter, unless it is a constant or has one.
+    fn add(&mut self, dim: Dim) {
+        if dim.as_const().is_none() && !self.0.contains(&dim) {
+            self.0.push(dim);
+        }
     }
 
     fn of(&self, dim: Dim) -> String {

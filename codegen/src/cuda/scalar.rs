@@ -38,11 +38,6 @@ pub(super) fn unary(op: UnaryOp, dtype: DType, x: &str) -> String {
     }
 }
 
-/// A function object from `f32` to `f32`.
-pub(super) fn activation(op: Option<UnaryOp>) -> String {
-    format!("[](f32 x) {{ return {}; }}", op.map_or_else(|| "x".into(), |op| unary(op, DType::F32, "x")))
-}
-
 pub(super) fn binary(op: BinaryOp, dtype: DType, a: &str, b: &str) -> String {
     let name = type_name(dtype);
     let arithmetic = |sign: char| {

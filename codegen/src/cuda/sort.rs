@@ -2,9 +2,9 @@
 //!
 //! That is quadratic in the length of a row, but needs no scratch memory and is stable by construction.
 
-use tensmith_ir::kernel::{Address, Affine, Instr, InstrKind, Reg, Store};
-use tensmith_ir::schedule::Operand;
-use tensmith_ir::{BinaryOp, CompareOp, DType, Dim, Kernel, Layer, ReduceOp, SortOrder, UnaryOp};
+use tensmith_ir::{BinaryOp, CompareOp, DType, Dim, Layer, ReduceOp, SortOrder, UnaryOp};
+use tensmith_schedule::kernel::{Address, Affine, Instr, InstrKind, Reg, Store};
+use tensmith_schedule::{Kernel, Operand};
 
 /// Its buffers are the keys and the indices.
 pub(super) fn kernel(keys: &Operand, dtype: DType, order: SortOrder, indices: &Operand) -> Kernel {

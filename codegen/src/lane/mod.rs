@@ -179,7 +179,7 @@ pub(crate) enum Op {
     Const(u64),
     /// A value that the loop nest supplies, such as a counter.
     Given(usize),
-    /// The counter of the lane loop.
+    /// The counter of the lane loop. As an `I32` it wraps, and fits vectors.
     Lane,
     /// `[pointer]`: the word at this offset, in memory that does not change during the call.
     Field(i32),

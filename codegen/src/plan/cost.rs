@@ -2,24 +2,21 @@
 //!
 //! Invariant: the unit is one simple vector operation on one element, and nothing depends on the host.
 
-use tensmith_ir::kernel::{Address, Analysis, Instr, InstrKind};
-use tensmith_ir::{BinaryOp, DType, Dim, Kernel, UnaryOp};
+use tensmith_ir::{DType, Dim};
+use tensmith_schedule::Kernel;
+use tensmith_schedule::cost::{binary_lane_ops, unary_lane_ops};
+use tensmith_schedule::kernel::{Address, Analysis, Instr, InstrKind};
 
 /// The cost of doing one thing to one element outside a vector.
 const SCALAR: u64 = 8;
 
 /// The cost of an instruction, if the lane loop is `lane_loop`.
 pub(super) fn of_instr(instr: &Instr, facts: &Analysis, lane_loop: usize) -> u64 {
-    use UnaryOp::*;
     let in_vectors = match &instr.kind {
         InstrKind::Const(_) => return 0,
         InstrKind::Load(address) => return of_access(address, facts, lane_loop),
-        InstrKind::Unary(Neg | Abs | Not | Floor | Ceil | Trunc | Round | Relu, _) => 1,
-        InstrKind::Unary(Sqrt | Rsqrt, _) | InstrKind::Binary(BinaryOp::Div, ..) => 6,
-        InstrKind::Unary(Exp | Expm1 | Tanh | Erf | Sigmoid | Silu | Gelu | GeluTanh, _) => 14,
-        InstrKind::Unary(Log | Log1p | Sin | Cos, _) => 30,
-        InstrKind::Binary(BinaryOp::Pow, ..) => 60,
-        InstrKind::Unary(..) | InstrKind::Binary(BinaryOp::Rem | BinaryOp::Atan2, ..) => 30 * SCALAR,
+        InstrKind::Unary(op, _) => unary_lane_ops(*op),
+        InstrKind::Binary(op, ..) => binary_lane_ops(*op),
         InstrKind::Scan(..) => 2 * SCALAR,
         _ => 1,
     };

@@ -5,8 +5,9 @@
 
 use std::mem::offset_of;
 
-use tensmith_ir::kernel::{Affine, Analysis};
-use tensmith_ir::{Dim, Kernel};
+use tensmith_ir::Dim;
+use tensmith_schedule::Kernel;
+use tensmith_schedule::kernel::{Affine, Analysis};
 
 use super::{Range, cost};
 use crate::call::{BoxShape, KernelArgs, Needs, SCRATCH_STEP_MULTIPLE};

@@ -4,8 +4,8 @@
 
 use std::mem::offset_of;
 
-use tensmith_ir::kernel::{Address, InstrKind, Reg, Store};
 use tensmith_ir::{BinaryOp, DType, Dim, ReduceOp};
+use tensmith_schedule::kernel::{Address, Affine, InstrKind, Reg, Store};
 
 use super::Transpose;
 use super::frame::{Frame, Span, TILE};
@@ -94,7 +94,10 @@ impl<'p> Pass<'p> {
             InstrKind::Binary(op, a, b) => lane::binary(op, self.value(a), self.value(b), dtype),
             InstrKind::Compare(op, a, b) => lane::compare(op, self.value(a), self.value(b), body[a.0].dtype),
             InstrKind::Select(mask, a, b) => self.value(mask).select(self.value(a), self.value(b)),
-            InstrKind::Cast(x) => lane::cast(self.value(x), body[x.0].dtype, dtype),
+            InstrKind::Cast(x) => match &body[x.0].kind {
+                InstrKind::Index(affine) if dtype == DType::I32 => narrow_index(frame, affine),
+                _ => lane::cast(self.value(x), body[x.0].dtype, dtype),
+            },
             InstrKind::Bitcast(x) => lane::bitcast(self.value(x), body[x.0].dtype, dtype),
             InstrKind::CheckedIndex { index, size } => {
                 program.node(Op::CheckIndex(value.0), Ty::I64, &[self.value(index), frame.dim(size)])
@@ -212,6 +215,20 @@ impl<'p> Pass<'p> {
 enum Direction {
     In,
     Out,
+}
+
+/// The low 32 bits of an index, with no wider value in the lanes, so that vectors can compute it.
+fn narrow_index<'p>(frame: &Frame<'p>, affine: &Affine) -> Val<'p> {
+    let program = frame.program;
+    let narrow = |wide: Val<'p>| lane::cast(wide, DType::I64, DType::I32);
+    let mut counters = frame.counters.clone();
+    counters[frame.lane_loop] = program.index(0);
+    let first = narrow(frame.linear(program.index(0), 1, affine, &counters));
+    match affine.strides[frame.lane_loop] {
+        Dim::ZERO => first,
+        Dim::ONE => first + program.node(Op::Lane, Ty::I32, &[]),
+        stride => first + program.node(Op::Lane, Ty::I32, &[]) * narrow(frame.dim(stride)),
+    }
 }
 
 fn load(place: Place, dtype: DType, scattered: fn(Storage) -> Op) -> Val {

@@ -16,15 +16,15 @@ mod nest;
 mod reduce;
 mod stage;
 
-use tensmith_ir::Kernel;
-use tensmith_ir::kernel::Analysis;
+use tensmith_schedule::Kernel;
+use tensmith_schedule::kernel::Analysis;
 
 use crate::call::Needs;
 use crate::lane::{Id, MultiplyAdd, Node, Program, Storage};
-pub(crate) use stage::{Caching, Stage, Width};
+pub(crate) use stage::{Caching, LaneStage, Width};
 
 /// A kernel, ready to be emitted.
-pub(crate) struct Plan {
+pub(crate) struct LoopPlan {
     pub nodes: Vec<Node>,
     /// The node that stands for the address of the [`crate::KernelArgs`].
     pub arguments: Id,
@@ -70,7 +70,7 @@ pub(crate) struct Sweep {
     pub nest: Vec<Range>,
     pub start: Id,
     pub end: Id,
-    pub stage: Stage,
+    pub stage: LaneStage,
 }
 
 /// `to[column][row] = from[row][column]`, with the strides of the first index in bytes.
@@ -85,13 +85,13 @@ pub(crate) struct Transpose {
     pub columns: Id,
 }
 
-impl Plan {
-    pub fn new(kernel: &Kernel, multiply_add: MultiplyAdd) -> Plan {
+impl LoopPlan {
+    pub fn new(kernel: &Kernel, multiply_add: MultiplyAdd) -> LoopPlan {
         let program = Program::new(multiply_add);
         let facts = Analysis::new(kernel);
         let mut frame = frame::Frame::new(&program, kernel, &facts);
         let body = nest::whole_box(&mut frame);
-        Plan { nodes: program.nodes().clone(), arguments: frame.arguments.id, body, needs: frame.needs() }
+        LoopPlan { nodes: program.nodes().clone(), arguments: frame.arguments.id, body, needs: frame.needs() }
     }
 }
 

@@ -3,7 +3,7 @@
 //! Invariant: a sweep is cut into chunks counted from its own first lane.
 
 use tensmith_ir::Dim;
-use tensmith_ir::kernel::Store;
+use tensmith_schedule::kernel::Store;
 
 use super::frame::{Frame, Span, TILE};
 use super::lower::{Pass, Tiles};

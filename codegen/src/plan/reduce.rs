@@ -3,8 +3,8 @@
 //!
 //! Invariant: an `f32` sum adds a bounded number of elements before it continues in `f64`.
 
-use tensmith_ir::kernel::{InstrKind, Reg, Store};
 use tensmith_ir::{DType, ReduceOp};
+use tensmith_schedule::kernel::{InstrKind, Reg, Store};
 
 use super::frame::{Frame, Span};
 use super::lower::{Pass, Values, load_lanes, store_lanes};

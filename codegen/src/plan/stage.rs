@@ -30,7 +30,7 @@ pub(crate) enum Caching {
 
 /// The body of one lane loop, as a program of its own.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Stage {
+pub(crate) struct LaneStage {
     pub width: Width,
     pub caching: Caching,
     /// `Op::Given(k)` stands for `inputs[k]`. Only those and constants are the same for every lane.
@@ -39,7 +39,7 @@ pub(crate) struct Stage {
     pub inputs: Vec<Id>,
 }
 
-impl Stage {
+impl LaneStage {
     /// The number and the operation of each total that the stage folds into, and the type folded.
     pub fn folds(&self) -> Vec<(usize, Bin, Ty)> {
         self.nodes
@@ -94,7 +94,7 @@ fn fits_vectors(nodes: &[Node], id: Id) -> bool {
         Op::Bin(Bin::Div | Bin::Rem | Bin::DivUnsigned | Bin::RemUnsigned) if node.ty != Ty::F32 => {
             return false;
         }
-        Op::Un(_) | Op::Bin(_) | Op::Cmp(_) | Op::Fma | Op::Fnma | Op::Select | Op::Fold(..) => {
+        Op::Lane | Op::Un(_) | Op::Bin(_) | Op::Cmp(_) | Op::Fma | Op::Fnma | Op::Select | Op::Fold(..) => {
             &node.args[..]
         }
         _ => return false,
@@ -146,8 +146,8 @@ pub(super) fn passed_on(nodes: &[Node], groups: &[Group]) -> Vec<Id> {
 }
 
 /// The stage of `group`, given the base of the strip of each value that is passed on.
-pub(super) fn extract(nodes: &[Node], (width, group): &Group, strips: &FxHashMap<Id, Id>) -> Stage {
-    let stage = Stage { width: *width, caching: Caching::Use, nodes: Vec::new(), inputs: Vec::new() };
+pub(super) fn extract(nodes: &[Node], (width, group): &Group, strips: &FxHashMap<Id, Id>) -> LaneStage {
+    let stage = LaneStage { width: *width, caching: Caching::Use, nodes: Vec::new(), inputs: Vec::new() };
     let mut copy = Extraction { nodes, strips, stage, copies: FxHashMap::default() };
     for &id in group {
         let args = nodes[id].args.iter().map(|&arg| copy.operand(arg)).collect();
@@ -163,7 +163,7 @@ pub(super) fn extract(nodes: &[Node], (width, group): &Group, strips: &FxHashMap
 struct Extraction<'a> {
     nodes: &'a [Node],
     strips: &'a FxHashMap<Id, Id>,
-    stage: Stage,
+    stage: LaneStage,
     copies: FxHashMap<Id, Id>,
 }
 

@@ -3,8 +3,8 @@
 //! `TENSMITH_SWEEP_STRIDE=1` tries every `f32`; `--nocapture` prints the worst errors.
 
 use tensmith_ir::interpret::{binary, unary};
-use tensmith_ir::kernel::Reg;
 use tensmith_ir::{BinaryOp, DType, Scalar, UnaryOp};
+use tensmith_schedule::kernel::Reg;
 
 use super::operations::awkward;
 use super::run::{Split, run};

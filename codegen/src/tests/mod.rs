@@ -8,8 +8,9 @@ mod random;
 mod run;
 mod shapes;
 
-use tensmith_ir::kernel::{Address, Affine, Instr, InstrKind, Reg, Store};
-use tensmith_ir::{BinaryOp, DType, Dim, Kernel, ReduceOp, Scalar, UnaryOp};
+use tensmith_ir::{BinaryOp, DType, Dim, ReduceOp, Scalar, UnaryOp};
+use tensmith_schedule::Kernel;
+use tensmith_schedule::kernel::{Address, Affine, Instr, InstrKind, Reg, Store};
 
 use crate::{Module, host_isas};
 use run::Split;

@@ -1,8 +1,8 @@
 //! The meaning of a kernel, one point at a time, with the interpreter's arithmetic.
 
 use tensmith_ir::interpret::{binary, compare, unary};
-use tensmith_ir::kernel::{Address, Affine, InstrKind};
 use tensmith_ir::{DType, Dim, ReduceOp, Scalar};
+use tensmith_schedule::kernel::{Address, Affine, InstrKind};
 
 use super::{Case, Memory, size};
 use crate::FailedCheck;
@@ -63,7 +63,7 @@ pub(super) fn evaluate(case: &Case) -> Result<Memory, FailedCheck> {
         for (number, instr) in kernel.body.iter().enumerate() {
             let dtype = instr.dtype;
             let element = |step: usize| {
-                let of = |value: tensmith_ir::kernel::Reg| values[value.0].at(step);
+                let of = |value: tensmith_schedule::kernel::Reg| values[value.0].at(step);
                 Ok(match instr.kind {
                     InstrKind::Const(value) => value,
                     InstrKind::Index(ref affine) => Scalar::from_int(dtype, linear(affine, step).into()),
@@ -102,7 +102,7 @@ pub(super) fn evaluate(case: &Case) -> Result<Memory, FailedCheck> {
                 _ => Row::Once(element(0)?),
             });
         }
-        let repeats = |store: &&tensmith_ir::kernel::Store| {
+        let repeats = |store: &&tensmith_schedule::kernel::Store| {
             is_serial(&store.address.affine) || store.operands().any(|x| matches!(values[x.0], Row::Each(_)))
         };
         let each = (0..steps.len())

@@ -1,7 +1,7 @@
 //! Every pointwise operation, reduction and conversion, on the awkward values of every dtype.
 
-use tensmith_ir::kernel::{InstrKind, Reg};
 use tensmith_ir::{BinaryOp, CompareOp, DType, ReduceOp, Scalar, UnaryOp, dims};
+use tensmith_schedule::kernel::{InstrKind, Reg};
 
 use super::{Case, affine, check};
 

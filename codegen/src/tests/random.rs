@@ -5,8 +5,8 @@
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use tensmith_ir::kernel::{Address, Affine, InstrKind, Reg, Store};
 use tensmith_ir::{BinaryOp, CompareOp, DType, Dim, ReduceOp, Scalar};
+use tensmith_schedule::kernel::{Address, Affine, InstrKind, Reg, Store};
 
 use super::operations::{EXACT_UNARY, awkward};
 use super::{Case, check, size, unknown};

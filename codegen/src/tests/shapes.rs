@@ -1,11 +1,11 @@
 //! Kernels of the shapes that models have, and of the shapes that strain the generator.
 
-use tensmith_ir::kernel::{Address, InstrKind, Reg, Store};
-use tensmith_ir::{BinaryOp, DType, Dim, Isa, ReduceOp, Scalar, UnaryOp, dims};
+use tensmith_ir::{BinaryOp, DType, Dim, ReduceOp, Scalar, UnaryOp, dims};
+use tensmith_schedule::kernel::{Address, InstrKind, Reg, Store};
 
 use super::run::{Split, run};
 use super::{Case, affine, check, check_with, naive, same, unknown};
-use crate::{FailedCheck, Module, host_isa};
+use crate::{FailedCheck, Isa, Module, host_isa};
 
 fn wave(at: usize) -> f64 {
     (at as f64 * 0.7).sin() * 6.0

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use super::assemble::Arg;
 use super::function::{Function, STAGING_SLOT};
 use super::memory::{LOAD, STORE};
-use super::step::{Masking, Operand, Step, Value};
+use super::step::{Masking, Operand, Value, WideStep};
 
 /// A value in memory is worth a free register if it has this many uses among as many next steps.
 const BURST: usize = 3;
@@ -28,7 +28,7 @@ struct Allocator<'f, 's> {
     held: Vec<Value>,
 }
 
-pub(super) fn emit(function: &mut Function, steps: &[Step]) {
+pub(super) fn emit(function: &mut Function, steps: &[WideStep]) {
     let mut uses: FxHashMap<Value, Vec<usize>> = FxHashMap::default();
     for (position, step) in steps.iter().enumerate().rev() {
         step.uses().into_iter().for_each(|value| uses.entry(value).or_default().push(position));
@@ -61,10 +61,10 @@ pub(super) fn emit(function: &mut Function, steps: &[Step]) {
 }
 
 impl Allocator<'_, '_> {
-    fn step(&mut self, step: &Step) {
+    fn step(&mut self, step: &WideStep) {
         match *step {
-            Step::Plain(code, ref operands, masking) => self.plain(code, operands, masking),
-            Step::Commutative(code, [result, a, b]) => {
+            WideStep::Plain(code, ref operands, masking) => self.plain(code, operands, masking),
+            WideStep::Commutative(code, [result, a, b]) => {
                 let [a, b] = self.resident_first(a, b);
                 self.plain(
                     code,
@@ -72,8 +72,10 @@ impl Allocator<'_, '_> {
                     Masking::None,
                 );
             }
-            Step::MultiplyAdd(forms, values) => self.multiply_add(forms, values),
-            Step::Stage(elements) | Step::Unstage(elements) => self.function.copy_tail(step, elements),
+            WideStep::MultiplyAdd(forms, values) => self.multiply_add(forms, values),
+            WideStep::LaneStage(elements) | WideStep::Unstage(elements) => {
+                self.function.copy_tail(step, elements)
+            }
         }
     }
 

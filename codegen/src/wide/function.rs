@@ -15,10 +15,10 @@ use iced_x86::{MemoryOperand, Register};
 use super::assemble::{Arg, Assembler};
 use super::memory::{LOAD, STORE, TAIL};
 use super::select::{self, Extent};
-use super::step::{Elements, Step, Value, pressure};
+use super::step::{Elements, Value, WideStep, pressure};
 use super::{Extension, allocate, input_offset, record_bytes, result_offset};
 use crate::lane::{Op, Ty};
-use crate::plan::{Caching, Stage};
+use crate::plan::{Caching, LaneStage};
 
 // The arguments, in the order of the System V convention.
 const RECORD: Register = RDI;
@@ -26,6 +26,8 @@ const LAST_RECORD: Register = RSI;
 const START: Register = RDX;
 const END: Register = RCX;
 const LANE: Register = RAX;
+/// Its low half.
+pub(super) const NARROW_LANE: Register = Register::EAX;
 /// The bound of a loop, or the counter of a tail's copy.
 const LIMIT: Register = R10;
 /// A pointer that has no register of its own.
@@ -53,13 +55,13 @@ pub(super) struct Function<'s> {
     pub pinned: Vec<Value>,
     /// How many stack slots are needed.
     pub slots: usize,
-    stage: &'s Stage,
+    stage: &'s LaneStage,
     /// The positions of the inputs that are pointers, and of those that are values.
     pointers: Vec<usize>,
     uniforms: Vec<usize>,
 }
 
-pub(super) fn emit(stage: &Stage, extension: Extension) -> Assembler {
+pub(super) fn emit(stage: &LaneStage, extension: Extension) -> Assembler {
     let single = select::body(stage, extension, Extent::Copies(1));
     let folds = stage.folds().len();
     let locals = pressure(&single);
@@ -97,11 +99,11 @@ pub(super) fn emit(stage: &Stage, extension: Extension) -> Assembler {
 }
 
 /// The values that steps read but do not change, the most read first.
-fn invariants_by_use(steps: &[Step]) -> Vec<Value> {
+fn invariants_by_use(steps: &[WideStep]) -> Vec<Value> {
     let mut counts: BTreeMap<Value, usize> = BTreeMap::new();
     for value in steps
         .iter()
-        .flat_map(Step::uses)
+        .flat_map(WideStep::uses)
         .filter(|value| !matches!(value, Value::Local(_) | Value::Partial { .. }))
     {
         *counts.entry(value).or_default() += 1;
@@ -136,6 +138,7 @@ impl Function<'_> {
         let lanes = self.extension.lanes();
         let words: Vec<u32> = match value {
             Value::Splat(bits) => vec![bits; lanes],
+            Value::Counting(first) => (first..first + lanes).map(|lane| lane as u32).collect(),
             Value::LowBytes(size) => {
                 let source = |byte: usize| ((byte % 16 / size * 4 + byte % size) % 16) as u8;
                 (0..lanes)
@@ -179,7 +182,7 @@ impl Function<'_> {
     }
 
     /// Copies the elements of a tail to or from the staging slot, one by one.
-    pub fn copy_tail(&mut self, step: &Step, elements: Elements) {
+    pub fn copy_tail(&mut self, step: &WideStep, elements: Elements) {
         let memory = self.address(elements);
         self.asm.emit(Lea_r64_m, &[BORROWED.into(), memory.into()]);
         self.asm.emit(Mov_r64_rm64, &[LIMIT.into(), END.into()]);
@@ -188,7 +191,8 @@ impl Function<'_> {
         let [memory, staging] = [BORROWED, RSP].map(|base| {
             MemoryOperand::with_base_index_scale_displ_size(base, LIMIT, size, -i64::from(size), 1)
         });
-        let (from, to) = if matches!(step, Step::Stage(_)) { (memory, staging) } else { (staging, memory) };
+        let (from, to) =
+            if matches!(step, WideStep::LaneStage(_)) { (memory, staging) } else { (staging, memory) };
         let (load, store, element) =
             if size == 1 { (Movzx_r32_rm8, Mov_rm8_r8, R9L) } else { (Movzx_r32_rm16, Mov_rm16_r16, R9W) };
         let again = self.asm.label_here();

@@ -8,7 +8,7 @@ use iced_x86::{Code, Register};
 
 use super::select::{Extent, Selector};
 use super::step::Operand::{Any, Def, Immediate, Use};
-use super::step::{Elements, Masking, Operand, Step, Value};
+use super::step::{Elements, Masking, Operand, Value, WideStep};
 use super::{Encodings, Extension};
 use crate::lane::Storage;
 use crate::plan::Caching;
@@ -53,7 +53,7 @@ impl Selector<'_> {
                 self.define(VEX_Vmaskmovps_ymm_ymm_m256, &[Use(Value::TailMask, 4), memory])
             }
             _ => {
-                self.steps.push(Step::Stage(elements));
+                self.steps.push(WideStep::LaneStage(elements));
                 self.define(code, &[Operand::Staging])
             }
         }
@@ -88,20 +88,21 @@ impl Selector<'_> {
         let to = |targets: &[Operand]| [targets, sources].concat();
         let memory = Operand::Elements(elements);
         match (self.extent, self.extension) {
-            (Extent::Copies(_), _) => self.steps.push(Step::Plain(code, to(&[memory]), Masking::None)),
+            (Extent::Copies(_), _) => self.steps.push(WideStep::Plain(code, to(&[memory]), Masking::None)),
             (Extent::Tail, Extension::Avx512) => {
-                self.steps.push(Step::Plain(code, to(&[memory]), Masking::Merge(TAIL)))
+                self.steps.push(WideStep::Plain(code, to(&[memory]), Masking::Merge(TAIL)))
             }
             _ if elements.size == 4 => {
-                self.steps.push(Step::Plain(
+                self.steps.push(WideStep::Plain(
                     VEX_Vmaskmovps_m256_ymm_ymm,
                     to(&[memory, Use(Value::TailMask, 4)]),
                     Masking::None,
                 ));
             }
-            _ => self
-                .steps
-                .extend([Step::Plain(code, to(&[Operand::Staging]), Masking::None), Step::Unstage(elements)]),
+            _ => self.steps.extend([
+                WideStep::Plain(code, to(&[Operand::Staging]), Masking::None),
+                WideStep::Unstage(elements),
+            ]),
         }
     }
 
@@ -117,7 +118,7 @@ impl Selector<'_> {
     /// An instruction that gives two bytes for each lane.
     fn narrowed(&mut self, code: Code, operands: &[Operand]) -> Value {
         let result = self.local();
-        self.steps.push(Step::Plain(code, [&[Def(result, 2)], operands].concat(), Masking::None));
+        self.steps.push(WideStep::Plain(code, [&[Def(result, 2)], operands].concat(), Masking::None));
         result
     }
 

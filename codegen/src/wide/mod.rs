@@ -17,7 +17,7 @@ mod step;
 use iced_x86::{Code, Register};
 
 use crate::CodegenError;
-use crate::plan::{Stage, Width};
+use crate::plan::{LaneStage, Width};
 pub(crate) use assemble::Assembled;
 
 /// Every fold keeps a register to itself.
@@ -63,7 +63,7 @@ impl Extension {
 
 /// A stage that is to run at full width.
 pub(crate) struct WideLoop {
-    pub stage: Stage,
+    pub stage: LaneStage,
     pub extension: Extension,
 }
 
@@ -73,7 +73,7 @@ impl WideLoop {
     }
 }
 
-pub(crate) fn can_run(stage: &Stage) -> bool {
+pub(crate) fn can_run(stage: &LaneStage) -> bool {
     stage.width == Width::Vector && stage.folds().len() <= MOST_FOLDS
 }
 
@@ -81,10 +81,10 @@ pub(crate) fn input_offset(position: usize) -> i32 {
     8 * position as i32
 }
 
-pub(crate) fn result_offset(stage: &Stage, fold: usize) -> i32 {
+pub(crate) fn result_offset(stage: &LaneStage, fold: usize) -> i32 {
     input_offset(stage.inputs.len() + fold)
 }
 
-pub(crate) fn record_bytes(stage: &Stage) -> usize {
+pub(crate) fn record_bytes(stage: &LaneStage) -> usize {
     result_offset(stage, stage.folds().len()) as usize
 }

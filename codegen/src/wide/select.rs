@@ -6,11 +6,12 @@
 use iced_x86::Code::*;
 use iced_x86::{Code, MemoryOperand, Register};
 
+use super::function::NARROW_LANE;
 use super::step::Operand::{Any, Def, Immediate, Use};
-use super::step::{Masking, Operand, Step, Value};
+use super::step::{Masking, Operand, Value, WideStep};
 use super::{Encodings, Extension};
 use crate::lane::{Bin, Cmp, Id, Node, Op, Shift, Storage, Ty, Un};
-use crate::plan::Stage;
+use crate::plan::LaneStage;
 
 const CONDITION: Register = Register::K2;
 
@@ -23,15 +24,15 @@ pub(super) enum Extent {
 }
 
 pub(super) struct Selector<'a> {
-    pub stage: &'a Stage,
+    pub stage: &'a LaneStage,
     pub extension: Extension,
     pub extent: Extent,
-    pub steps: Vec<Step>,
+    pub steps: Vec<WideStep>,
     locals: usize,
 }
 
 /// The steps of one trip of a loop.
-pub(super) fn body(stage: &Stage, extension: Extension, extent: Extent) -> Vec<Step> {
+pub(super) fn body(stage: &LaneStage, extension: Extension, extent: Extent) -> Vec<WideStep> {
     let mut selector = Selector { stage, extension, extent, steps: Vec::new(), locals: 0 };
     let initial = |node: &Node| match node.op {
         Op::Const(bits) => Value::Splat(bits as u32),
@@ -52,11 +53,11 @@ pub(super) fn body(stage: &Stage, extension: Extension, extent: Extent) -> Vec<S
 
 /// The steps that combine the partial results of every fold, and write each to `result_of(fold)`.
 pub(super) fn totals(
-    stage: &Stage,
+    stage: &LaneStage,
     extension: Extension,
     copies: usize,
     result_of: &dyn Fn(usize) -> MemoryOperand,
-) -> Vec<Step> {
+) -> Vec<WideStep> {
     let mut selector =
         Selector { stage, extension, extent: Extent::Copies(copies), steps: Vec::new(), locals: 0 };
     for (fold, (_, op, ty)) in stage.folds().into_iter().enumerate() {
@@ -82,7 +83,7 @@ pub(super) fn totals(
             total = selector.binary(op, ty, total, swapped);
         }
         let store = extension.pick([VEX_Vmovss_m32_xmm, EVEX_Vmovss_m32_k1_xmm]);
-        selector.steps.push(Step::Plain(
+        selector.steps.push(WideStep::Plain(
             store,
             vec![Operand::Memory(result_of(fold)), Use(total, 1)],
             Masking::None,
@@ -151,7 +152,7 @@ impl Selector<'_> {
 
     pub fn define_masked(&mut self, code: Code, operands: &[Operand], masking: Masking) -> Value {
         let result = self.local();
-        self.steps.push(Step::Plain(code, [&[Def(result, 4)], operands].concat(), masking));
+        self.steps.push(WideStep::Plain(code, [&[Def(result, 4)], operands].concat(), masking));
         result
     }
 
@@ -174,6 +175,7 @@ impl Selector<'_> {
                 let partial = Value::Partial { fold, copy };
                 self.binary_into(partial, op, node.ty, partial, value)
             }
+            (Op::Lane, []) => self.lane_counters(copy),
             (Op::Un(op), &[x]) => self.unary(op, x),
             (Op::Bin(op), &[a, b]) => self.binary(op, node.ty, a, b),
             (Op::Cmp(op), &[a, b]) => self.compare(op, nodes[node.args[0]].ty, a, b),
@@ -188,6 +190,24 @@ impl Selector<'_> {
             }
             _ => unreachable!("{node:?} is not in vector stages"),
         }
+    }
+
+    /// The low 32 bits of each lane's counter.
+    fn lane_counters(&mut self, copy: usize) -> Value {
+        let counter = Operand::Register(NARROW_LANE);
+        let first = match self.extension {
+            Extension::Avx512 => self.define(EVEX_Vpbroadcastd_zmm_k1z_r32, &[counter]),
+            Extension::Avx2 => {
+                let low = self.local();
+                self.steps.push(WideStep::Plain(
+                    VEX_Vmovd_xmm_rm32,
+                    vec![Def(low, 1), counter],
+                    Masking::None,
+                ));
+                self.define(VEX_Vpbroadcastd_ymm_xmmm32, &[Use(low, 1)])
+            }
+        };
+        self.binary(Bin::Add, Ty::I32, first, Value::Counting(copy * self.extension.lanes()))
     }
 
     fn unary(&mut self, op: Un, x: Value) -> Value {
@@ -254,9 +274,9 @@ impl Selector<'_> {
         let code = self.extension.pick(encodings);
         self.steps.push(match (op, ty) {
             (Bin::Sub | Bin::Div, _) | (Bin::Max | Bin::Min, Ty::F32) => {
-                Step::Plain(code, vec![Def(result, 4), Use(a, 4), Any(b)], Masking::None)
+                WideStep::Plain(code, vec![Def(result, 4), Use(a, 4), Any(b)], Masking::None)
             }
-            _ => Step::Commutative(code, [result, a, b]),
+            _ => WideStep::Commutative(code, [result, a, b]),
         });
         result
     }
@@ -275,7 +295,8 @@ impl Selector<'_> {
             ],
         };
         let result = self.local();
-        self.steps.push(Step::MultiplyAdd(forms.map(|form| self.extension.pick(form)), [result, a, b, c]));
+        self.steps
+            .push(WideStep::MultiplyAdd(forms.map(|form| self.extension.pick(form)), [result, a, b, c]));
         result
     }
 
@@ -318,7 +339,7 @@ impl Selector<'_> {
     fn set_condition(&mut self, op: Cmp, ty: Ty, a: Value, b: Value) {
         let (code, mut operands) = self.comparison(op, ty, a, b);
         operands.insert(0, Operand::Register(CONDITION));
-        self.steps.push(Step::Plain(code, operands, Masking::None));
+        self.steps.push(WideStep::Plain(code, operands, Masking::None));
     }
 
     fn blend(&mut self, then: Value, otherwise: Value) -> Value {
@@ -334,7 +355,7 @@ impl Selector<'_> {
             return self
                 .define(VEX_Vblendvps_ymm_ymm_ymmm256_ymm, &[Use(otherwise, 4), Any(then), Use(mask, 4)]);
         }
-        self.steps.push(Step::Plain(
+        self.steps.push(WideStep::Plain(
             EVEX_Vpmovd2m_kr_zmm,
             vec![Operand::Register(CONDITION), Use(mask, 4)],
             Masking::None,

@@ -10,6 +10,8 @@ pub(super) enum Value {
     Local(usize),
     /// These bits in every lane.
     Splat(u32),
+    /// This number in the first lane, and one more in each of the others.
+    Counting(usize),
     /// The `vpshufb` control that gathers this many low bytes of each lane, within each 128 bits.
     LowBytes(usize),
     /// The `vpermd` control that then joins the halves.
@@ -59,7 +61,7 @@ pub(super) enum Masking {
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum Step {
+pub(super) enum WideStep {
     Plain(Code, Vec<Operand>, Masking),
     /// `[result, a, b]`, where `a` and `b` may change places.
     Commutative(Code, [Value; 3]),
@@ -67,15 +69,15 @@ pub(super) enum Step {
     /// `a · b + mem` and `c + a · mem`.
     MultiplyAdd([Code; 3], [Value; 4]),
     /// Copies the elements of a tail to the staging slot.
-    Stage(Elements),
+    LaneStage(Elements),
     /// Copies them back.
     Unstage(Elements),
 }
 
-impl Step {
+impl WideStep {
     pub fn uses(&self) -> Vec<Value> {
         match self {
-            Step::Plain(_, operands, _) => operands
+            WideStep::Plain(_, operands, _) => operands
                 .iter()
                 .filter_map(|operand| {
                     if let Operand::Use(value, _) | Operand::Any(value) = operand {
@@ -85,28 +87,28 @@ impl Step {
                     }
                 })
                 .collect(),
-            Step::Commutative(_, [_, uses @ ..]) => uses.to_vec(),
-            Step::MultiplyAdd(_, [_, uses @ ..]) => uses.to_vec(),
-            Step::Stage(_) | Step::Unstage(_) => Vec::new(),
+            WideStep::Commutative(_, [_, uses @ ..]) => uses.to_vec(),
+            WideStep::MultiplyAdd(_, [_, uses @ ..]) => uses.to_vec(),
+            WideStep::LaneStage(_) | WideStep::Unstage(_) => Vec::new(),
         }
     }
 }
 
 /// The most locals that are alive at once.
-pub(super) fn pressure(steps: &[Step]) -> usize {
+pub(super) fn pressure(steps: &[WideStep]) -> usize {
     let mut alive = std::collections::BTreeSet::new();
     let mut most = 1;
     for step in steps.iter().rev() {
         match step {
-            Step::Plain(_, operands, _) => {
+            WideStep::Plain(_, operands, _) => {
                 if let Some(Operand::Def(result, _)) = operands.first() {
                     alive.remove(result);
                 }
             }
-            Step::Commutative(_, [result, ..]) | Step::MultiplyAdd(_, [result, ..]) => {
+            WideStep::Commutative(_, [result, ..]) | WideStep::MultiplyAdd(_, [result, ..]) => {
                 _ = alive.remove(result)
             }
-            Step::Stage(_) | Step::Unstage(_) => {}
+            WideStep::LaneStage(_) | WideStep::Unstage(_) => {}
         }
         alive.extend(step.uses().into_iter().filter(|value| matches!(value, Value::Local(_))));
         most = most.max(alive.len());

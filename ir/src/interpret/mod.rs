@@ -12,12 +12,14 @@ mod products;
 mod reference;
 mod rows;
 mod sample;
+mod unrounded;
 
 pub use compare::{Comparison, Difference, Tolerance, compare_tensors};
 pub use element::{binary, compare, unary};
 pub use ops::evaluate;
 pub use reference::Reference;
 pub use sample::{Values, lay_out, sample_inputs, sample_tensor};
+pub use unrounded::unrounded;
 
 use crate::{Bindings, DimError, Graph, Node, Op, Tensor, TensorError, Type, TypeError, Value};
 

@@ -1,15 +1,23 @@
 //! The normalisations and attention in terms of primitives. Each computes wide; the caller rounds once.
 
-use tensmith_ir::{AttentionSpec, Dim, Expr, Op, ReduceOp};
+use tensmith_ir::{AttentionSpec, CompareOp, Dim, Expr, Op, ReduceOp};
 
 use super::Decomposer;
+use super::attention::Softmax;
 
 impl<'g> Decomposer<'g, '_> {
     pub(super) fn composite(&self, op: &Op, operands: &[Expr<'g>]) -> Option<Expr<'g>> {
         let wide = |position: usize| operands[position].cast(operands[position].dtype().widened());
+        // A mask is often far smaller than the scores that it is broadcast to.
+        let wide_mask = || match operands[3].dtype() {
+            dtype if dtype.is_half() => {
+                self.pointwise(&Op::Cast(dtype.widened()), &operands[3..], &operands[3].shape())
+            }
+            _ => operands[3],
+        };
         Some(match *op {
             Op::Mean { ref axes } => self.mean(wide(0), axes),
-            Op::Softmax { axis } => self.softmax(wide(0), axis),
+            Op::Softmax { axis } => self.softmax(Softmax { input: wide(0), axis, is_in_attention: false }),
             Op::LogSoftmax { axis } => {
                 let shifted = wide(0) - self.reduce(ReduceOp::Max, wide(0), &[axis]);
                 shifted - self.reduce(ReduceOp::Sum, shifted.exp(), &[axis]).log()
@@ -20,7 +28,7 @@ impl<'g> Decomposer<'g, '_> {
             }
             Op::RmsNorm { axis, epsilon } => self.rms_norm(wide(0), axis, epsilon.get()),
             Op::Attention(spec) => {
-                self.attention([0, 1, 2].map(wide), (operands.len() > 3).then(|| wide(3)), spec)
+                self.attention([0, 1, 2].map(wide), (operands.len() > 3).then(wide_mask), spec)
             }
             _ => return None,
         })
@@ -31,16 +39,20 @@ impl<'g> Decomposer<'g, '_> {
         self.reduce(ReduceOp::Sum, x, axes) / axes.iter().fold(Dim::ONE, |count, &axis| count * shape[axis])
     }
 
-    fn softmax(&self, x: Expr<'g>, axis: usize) -> Expr<'g> {
-        let powers = (x - self.reduce(ReduceOp::Max, x, &[axis])).exp();
+    fn softmax(&self, softmax: Softmax<'g>) -> Expr<'g> {
+        let Softmax { input, axis, .. } = softmax;
+        let powers = (input - self.reduce(ReduceOp::Max, input, &[axis])).exp();
         // The sum is at least 1, so its reciprocal is safe, and costs one division for the row.
-        powers * (1.0 / self.reduce(ReduceOp::Sum, powers, &[axis]))
+        let weights = powers * (1.0 / self.reduce(ReduceOp::Sum, powers, &[axis]));
+        self.notes.borrow_mut().softmaxes.extend(weights.value().map(|value| (value, softmax)));
+        weights
     }
 
     fn rms_norm(&self, x: Expr<'g>, axis: usize, epsilon: f64) -> Expr<'g> {
         x * (self.mean(x * x, &[axis]) + epsilon).rsqrt()
     }
 
+    /// The second product finds the rest again, if the device can do it all in one step.
     fn attention(&self, [q, k, v]: [Expr<'g>; 3], mask: Option<Expr<'g>>, spec: AttentionSpec) -> Expr<'g> {
         let (heads, queries, keys) = (q.dim(-3), q.dim(-2), k.dim(-2));
         let for_each_head = |x: Expr<'g>| {
@@ -53,18 +65,24 @@ impl<'g> Decomposer<'g, '_> {
         let mut scores =
             self.apply(matmul.clone(), &[q, for_each_head(k).transpose(-1, -2)]) * spec.scale.get();
         if let Some(mask) = mask {
-            scores = if spec.mask_fills { mask.eq(0.0).select(scores, mask) } else { scores + mask };
+            scores = if spec.mask_fills {
+                let zero = mask.scalar_like(0.0).broadcast(mask.shape());
+                self.pointwise(&Op::Compare(CompareOp::Eq), &[mask, zero], &mask.shape()).select(scores, mask)
+            } else {
+                scores + mask
+            };
         }
         if spec.causal {
             let visible = self.g.iota(keys).le(self.g.iota(queries).unsqueeze(1) + (keys - queries));
             scores = visible.select(scores, f64::NEG_INFINITY);
         }
-        let mut weights = self.softmax(scores, q.rank() - 1);
+        let mut weights = self.softmax(Softmax { input: scores, axis: q.rank() - 1, is_in_attention: true });
         if spec.zero_nan_rows {
             weights = weights.eq(weights).select(weights, 0.0);
         }
-        if !spec.causal {
-            return self.apply(matmul, &[weights, for_each_head(v)]);
+        let result = self.apply(matmul.clone(), &[weights, for_each_head(v)]);
+        if !spec.causal || self.is_attention_step(result) {
+            return result;
         }
         // A weight of 0 would not hide a NaN or an infinity, so those are summed apart, up to each query.
         let is_finite = v.abs().lt(f64::INFINITY);

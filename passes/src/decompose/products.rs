@@ -1,31 +1,86 @@
-//! Products that a device has no call for, each in terms of the next simpler one:
+//! Offers each product to the back end, and writes those that it refuses in terms of the next simpler one:
 //! convolution and biased products become matmul, and matmul becomes a sum of products.
 
-use std::sync::Arc;
-
-use tensmith_ir::{ConvSpec, DType, Dim, Epilogues, Expr, Op, ReduceOp};
+use tensmith_ir::{Bindings, ConvSpec, DType, Dim, Expr, Op, ReduceOp};
+use tensmith_schedule::{Encoding, Kind, Need, Query};
 
 use super::Decomposer;
+use crate::contraction::{Attention, Sources};
 
 impl<'g> Decomposer<'g, '_> {
-    /// With fused epilogues a call yields its accumulator, and a kernel does the rounding.
-    pub(super) fn library_call(&self, op: Op, operands: &[Expr<'g>], out: DType) -> Expr<'g> {
-        let op = match op {
-            // A BLAS rounds only to the dtype of its operands.
-            Op::MatMul { out }
-                if self.target.epilogues == Epilogues::Library && out != operands[0].dtype() =>
-            {
-                Op::MatMul { out: out.widened() }
+    /// `op` whole, if it is a product that the back end takes so.
+    pub(super) fn contraction(&self, op: &Op, operands: &[Expr<'g>], out: DType) -> Option<Expr<'g>> {
+        let (sources, attention) = match (op, operands) {
+            (Op::MatMul { .. }, &[a, b]) => {
+                (self.accepted(op, out, &[a, b.transpose(-1, -2)], None)?, self.attention_sources(op, a, b))
             }
-            _ if self.target.epilogues != Epilogues::Fused => op,
-            Op::MatMul { out } => Op::MatMul { out: out.widened() },
-            Op::Conv(spec) => Op::Conv(Arc::new(ConvSpec { out: out.widened(), ..(*spec).clone() })),
-            _ => op,
+            (Op::Conv(_), _) => (self.accepted(op, out, operands, None)?, None),
+            // Where there are epilogues, a bias is an addition like any other.
+            (Op::AddMm { beta, .. } | Op::BAddBmm { beta, .. }, &[bias, a, b])
+                if !self.fuses_epilogue(&Kind::Matmul) =>
+            {
+                let mut sources = self.accepted(op, out, &[a, b.transpose(-1, -2)], None)?;
+                if beta.get() != 0.0 {
+                    sources.also_read(bias.value()?, Need::Strided);
+                }
+                (sources, None)
+            }
+            _ => return None,
         };
-        self.g.apply(op, operands).cast(out)
+        let result = self.g.apply(op.clone(), operands);
+        let value = result.value()?;
+        let mut notes = self.notes.borrow_mut();
+        // An equal node may have been built before, ahead of what these sources name.
+        if !notes.sources.contains_key(&value) {
+            if attention.is_some() {
+                notes.unfused.push((value, sources.clone()));
+            }
+            notes.sources.insert(value, attention.unwrap_or(sources));
+        }
+        Some(result)
     }
 
-    pub(super) fn product(&self, op: &Op, operands: &[Expr<'g>]) -> Option<Expr<'g>> {
+    /// The operands in the narrowest encodings for which the back end has a method.
+    pub(super) fn accepted(
+        &self,
+        op: &Op,
+        out: DType,
+        operands: &[Expr<'g>],
+        attention: Option<Attention>,
+    ) -> Option<Sources> {
+        let plain: Vec<_> = operands.iter().map(|&x| (x, Encoding::Plain(x.dtype()))).collect();
+        let narrow = operands.iter().zip(&plain).map(|(&x, &plain)| self.narrow_storage(x).unwrap_or(plain));
+        let narrow: Vec<_> = narrow.collect();
+        let mut tried = Vec::new();
+        // All that can be narrow, then all but the left one, and then none.
+        for first_narrow in [0, 1, operands.len()] {
+            let loads = plain[..first_narrow].iter().chain(&narrow[first_narrow..]);
+            let loads: Vec<_> =
+                loads.map(|(x, encoding)| Some((x.value()?, *encoding))).collect::<Option<_>>()?;
+            if tried.contains(&loads) {
+                continue;
+            }
+            tried.push(loads.clone());
+            let mut sources = Sources::new(loads, attention.clone());
+            let product = self.g.inspect(|graph| sources.plain_product(graph, op, out));
+            let query = Query {
+                product: &product,
+                epilogue: None,
+                numerics: self.numerics,
+                typical: &Bindings::new(),
+            };
+            let backend = &self.target.backend;
+            if !backend.candidates(&query).is_empty() {
+                sources.needs = (0..operands.len()).map(|at| backend.layout_for(&product, at)).collect();
+                sources.takes_epilogue = self.fuses_epilogue(&product.kind);
+                return Some(sources);
+            }
+        }
+        None
+    }
+
+    /// A product in terms of simpler ops, before it is rounded.
+    pub(super) fn product_in_parts(&self, op: &Op, operands: &[Expr<'g>]) -> Option<Expr<'g>> {
         Some(match (op, operands) {
             (Op::MatMul { out }, &[a, b]) => {
                 let wide = if a.dtype() == DType::F64 { DType::F64 } else { out.widened() };

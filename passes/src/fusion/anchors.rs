@@ -5,6 +5,7 @@
 
 use rustc_hash::FxHashSet;
 use tensmith_ir::{Dim, Op, Symbol, Value, View};
+use tensmith_schedule::Need;
 
 use super::{Class, Fusion, Usage};
 use crate::cost::lane_ops;
@@ -38,7 +39,7 @@ pub(super) fn choose(placed: &Placed<'_>, fusion: Fusion) -> Vec<Usage> {
             _ => false,
         };
         usage[value.0].inlined = inlined;
-        for (position, &operand) in node.operands.iter().enumerate() {
+        for (position, &operand) in placed.reads(value).iter().enumerate() {
             let (base, view) = placed.under_view(operand);
             let spreads = view.is_some_and(|view| expands(view, &graph[base].ty.shape));
             repeated[base.0] |=
@@ -63,7 +64,8 @@ pub(super) fn choose(placed: &Placed<'_>, fusion: Fusion) -> Vec<Usage> {
     usage
 }
 
-fn count_uses(placed: &Placed<'_>) -> Vec<Usage> {
+/// What the readers of each value alone decide.
+pub(crate) fn count_uses(placed: &Placed<'_>) -> Vec<Usage> {
     let graph = &placed.graph;
     let mut usage: Vec<Usage> =
         graph.constant_values().into_iter().map(|constant| Usage { constant, ..Usage::default() }).collect();
@@ -77,7 +79,7 @@ fn count_uses(placed: &Placed<'_>) -> Vec<Usage> {
         if usage[value.0].uses == 0 || Class::of(&node.op) == Class::View {
             continue;
         }
-        for (position, &operand) in node.operands.iter().enumerate() {
+        for (position, &operand) in placed.reads(value).iter().enumerate() {
             let base = &mut usage[placed.under_view(operand).0.0];
             // A kernel computes the operand of `x * x` once.
             base.uses += u32::from(!node.op.is_pointwise() || !node.operands[..position].contains(&operand));
@@ -128,10 +130,10 @@ fn find_homes(placed: &Placed<'_>, usage: &mut [Usage]) {
     let graph = &placed.graph;
     let late: Vec<Symbol> = graph.nodes().flat_map(|(_, node)| node.op.binds()).copied().collect();
     // Results have buffers of their own, and these readers would need a copy that is row-major.
-    let row_major = graph.nodes().filter(|(value, node)| {
-        usage[value.0].uses > 0 && (matches!(node.op, Op::Conv(_)) || Class::of(&node.op) == Class::Control)
-    });
-    let apart = row_major.flat_map(|(_, node)| node.operands.iter().copied()).chain(graph.results());
+    let live = graph.nodes().filter(|(value, _)| usage[value.0].uses > 0);
+    let needs = live.flat_map(|(value, _)| placed.needs(value));
+    let row_major = needs.filter(|(_, need)| matches!(need, Need::RowMajor | Need::Whole));
+    let apart = row_major.map(|(operand, _)| operand).chain(graph.results());
     let apart: FxHashSet<Value> = apart.map(|value| placed.under_view(value).0).collect();
     let mut nesting = vec![0; graph.len()];
     for (value, node) in graph.nodes() {
@@ -153,9 +155,7 @@ fn find_homes(placed: &Placed<'_>, usage: &mut [Usage]) {
             let (base, view) = placed.under_view(operand);
             let own = usage[base.0];
             let in_a_kernel = match graph[base].op {
-                Op::MatMul { .. } | Op::Conv(_) => {
-                    placed.target(base).epilogues == tensmith_ir::Epilogues::Fused
-                }
+                _ if placed.takes_epilogue(base) => true,
                 Op::Concat { .. } => nesting[base.0] < MAX_NESTED_HOMES,
                 ref op => matches!(Class::of(op), Class::Element | Class::Row),
             };

@@ -9,10 +9,10 @@ use petgraph::Direction::{Incoming, Outgoing};
 use petgraph::algo::has_path_connecting;
 use petgraph::graph::{DiGraph, NodeIndex};
 use rustc_hash::FxHashMap;
-use tensmith_ir::{Dim, Epilogues, Node, Numerics, Op, UnaryOp, Value, View};
+use tensmith_ir::{Dim, Op, Value, View};
 
 use super::reads::{Reads, space};
-use super::{Class, Fusion, Group, Member, Plan, Usage};
+use super::{Class, Fusion, Group, Grouping, Member, Usage};
 use crate::decompose::Placed;
 
 /// Only this many of the newest groups take members, which keeps the search for cycles short.
@@ -22,10 +22,9 @@ const MAX_KERNEL_OPS: usize = 384;
 /// More streams than this defeat the prefetcher, and overflow a GPU's argument space.
 const MAX_KERNEL_LOADS: usize = 32;
 
-pub(super) fn group(placed: &Placed<'_>, usage: Vec<Usage>, fusion: Fusion, numerics: Numerics) -> Plan {
+pub(super) fn group(placed: &Placed<'_>, usage: Vec<Usage>, fusion: Fusion) -> Grouping {
     let mut grouper = Grouper {
         placed,
-        numerics,
         anchored: vec![None; usage.len()],
         usage,
         dag: DiGraph::new(),
@@ -49,12 +48,11 @@ pub(super) fn group(placed: &Placed<'_>, usage: Vec<Usage>, fusion: Fusion, nume
             grouper.first_open = grouper.dag.node_count();
         }
     }
-    Plan { groups: in_order(grouper.dag), usage: grouper.usage }
+    Grouping { groups: in_order(grouper.dag), usage: grouper.usage }
 }
 
 struct Grouper<'a> {
     placed: &'a Placed<'a>,
-    numerics: Numerics,
     usage: Vec<Usage>,
     dag: DiGraph<Group, ()>,
     /// The group of each anchored value, and its position among the members.
@@ -160,25 +158,17 @@ impl Grouper<'_> {
             && self.usage[leader.0].constant == self.usage[value.0].constant
             && self.placed.devices[leader.0] == self.placed.devices[value.0];
         let is_element = Class::of(op) == Class::Element;
-        is_open
-            && match (&graph[leader].op, self.placed.target(leader).epilogues) {
-                (Op::MatMul { .. } | Op::Conv(_), Epilogues::Fused) | (Op::Scan { .. }, _) => {
-                    produces && is_element
-                }
-                (Op::MatMul { .. } | Op::AddMm { .. } | Op::BAddBmm { .. }, Epilogues::Library) => {
-                    let is_only_reader = graph[value].operands == [leader] && self.usage[leader.0].uses == 1;
-                    is_only_reader
-                        && self.usage[value.0].home.is_none()
-                        && library_activation(&graph[value], self.numerics).is_some()
-                }
-                (op, _) => matches!(Class::of(op), Class::Element | Class::Row),
-            }
+        let leading = &graph[leader].op;
+        if self.placed.takes_epilogue(leader) || matches!(leading, Op::Scan { .. }) {
+            return is_open && produces && is_element;
+        }
+        is_open && matches!(Class::of(leading), Class::Element | Class::Row)
     }
 
     /// Whether, under `frame`, the value reads the group's members just where they are computed.
     fn fits(&self, index: NodeIndex, value: Value, frame: &View, reads: &Reads) -> bool {
         let (graph, group) = (&self.placed.graph, &self.dag[index]);
-        let is_epilogue = Class::of(&graph[group.leader()].op) == Class::Library;
+        let is_epilogue = Class::of(&graph[group.leader()].op) == Class::Call;
         let reads_fit = reads.reads.iter().all(|read| match (self.anchored[read.value.0], &read.view) {
             (Some((source, member)), view) if source == index => {
                 view.as_ref().is_some_and(|view| view.then(frame) == group.members[member].placement)
@@ -205,18 +195,6 @@ impl Grouper<'_> {
         self.dag.neighbors_directed(index, Outgoing).next().is_some()
             && sources
                 .any(|(source, _)| source != index && has_path_connecting(&self.dag, index, source, None))
-    }
-}
-
-/// The activation that a library's matmul applies in place of `node`.
-pub(crate) fn library_activation(node: &Node, numerics: Numerics) -> Option<UnaryOp> {
-    match node.op {
-        // The library applies it before rounding to half, which is not what the interpreter does.
-        _ if numerics == Numerics::Exact => None,
-        Op::Unary(op @ (UnaryOp::Relu | UnaryOp::GeluTanh)) => Some(op),
-        Op::Unary(UnaryOp::Gelu) if numerics >= Numerics::Approximate => Some(UnaryOp::GeluTanh),
-        Op::Unary(op @ (UnaryOp::Gelu | UnaryOp::Silu)) if node.ty.dtype.is_half() => Some(op),
-        _ => None,
     }
 }
 

@@ -1,19 +1,19 @@
-//! Groups the ops of a decomposed graph into kernels and library calls.
+//! Groups the ops of a decomposed graph into kernels and contractions.
 //!
 //! A value is either *inlined*, and computed wherever it is read, or *anchored* in exactly one group.
 //! A group has a *domain*, its loop nest, and each member has a *placement*: the view that says which
 //! of its elements each point of the domain computes. A value joins a group if it reads the group's
 //! members at just their placements, so that nothing has to pass through memory.
 //!
-//! Invariant: `Plan::groups` is in an order in which every group follows those that it reads.
+//! Invariant: `Grouping::groups` is in an order in which every group follows those that it reads.
 
 mod anchors;
 mod grouping;
 mod reads;
 
-pub(crate) use grouping::library_activation;
+pub(crate) use anchors::count_uses;
 pub(crate) use reads::{Piece, pieces};
-use tensmith_ir::{Dim, Numerics, Op, Value, View};
+use tensmith_ir::{Dim, Op, Value, View};
 
 use crate::decompose::Placed;
 
@@ -41,8 +41,8 @@ pub(crate) enum Class {
     Row,
     /// Writes its operands into parts of one buffer.
     Assembly,
-    /// A call that reads its operands from memory.
-    Library,
+    /// A product or a sort, which reads its operands from memory.
+    Call,
     /// Runs in the executor.
     Control,
 }
@@ -58,13 +58,13 @@ impl Class {
             Op::Reduce { .. } | Op::Scan { .. } => Class::Row,
             Op::Concat { .. } | Op::Pad { .. } | Op::Update { .. } | Op::Scatter { .. } => Class::Assembly,
             Op::BindDim(_) | Op::If(_) | Op::Loop(_) | Op::Result { .. } => Class::Control,
-            _ => Class::Library,
+            _ => Class::Call,
         }
     }
 
     /// Whether an op reads its operand at `position` from memory, and not element by element.
     pub fn reads_memory(op: &Op, position: usize) -> bool {
-        matches!(Class::of(op), Class::Library | Class::Control)
+        matches!(Class::of(op), Class::Call | Class::Control)
             || (matches!(op, Op::Gather { .. }) && position == 0)
     }
 }
@@ -116,11 +116,12 @@ impl Group {
     }
 }
 
-pub(crate) struct Plan {
+/// How the values of a graph are computed.
+pub(crate) struct Grouping {
     pub usage: Vec<Usage>,
     pub groups: Vec<Group>,
 }
 
-pub(crate) fn plan(placed: &Placed<'_>, fusion: Fusion, numerics: Numerics) -> Plan {
-    grouping::group(placed, anchors::choose(placed, fusion), fusion, numerics)
+pub(crate) fn plan(placed: &Placed<'_>, fusion: Fusion) -> Grouping {
+    grouping::group(placed, anchors::choose(placed, fusion), fusion)
 }

@@ -44,7 +44,7 @@ impl Reads {
         let (node, count) = (&placed.graph[value], Dim::product(view.shape()));
         self.size += 1;
         self.work.push((count, lane_ops(&node.op)));
-        for (position, &operand) in node.operands.iter().enumerate() {
+        for (position, &operand) in placed.reads(value).iter().enumerate() {
             if Class::reads_memory(&node.op, position) {
                 let count = if Class::of(&node.op) == Class::Element {
                     count

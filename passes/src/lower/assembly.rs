@@ -1,11 +1,11 @@
 //! Lowers concat, pad, update and scatter: one kernel for each part of the result that is not yet in place.
 
-use tensmith_ir::schedule::Action;
 use tensmith_ir::{Dim, Op, ReduceOp, Value, View};
+use tensmith_schedule::{Action, Need};
 
 use super::Lowering;
 use super::draft::{Draft, Loops, Write};
-use super::storage::{Need, Storage, layout_like};
+use super::storage::{Storage, layout_like};
 use crate::fusion::{Piece, pieces};
 
 impl Lowering<'_> {

@@ -1,9 +1,8 @@
 //! Lowers the ops that the executor runs itself: binding a size, `if` and `loop`.
 
-use tensmith_ir::schedule::{Action, Buffer, DeviceId, IfCall, LoopCall, Port, Role};
-use tensmith_ir::{Graph, Op, Schedule, Value, View};
+use tensmith_ir::{Graph, Op, Value, View};
+use tensmith_schedule::{Action, Buffer, DeviceId, IfCall, LoopCall, Need, Port, Role, Schedule};
 
-use super::storage::Need;
 use super::{LowerError, Lowering, lower};
 
 impl Lowering<'_> {

@@ -6,18 +6,23 @@
 use std::sync::Arc;
 
 use indexmap::IndexSet;
-use tensmith_ir::kernel::{InstrKind, Reg};
-use tensmith_ir::schedule::BufferId;
 use tensmith_ir::{DType, Dim, Layer, ReduceOp, View};
+use tensmith_schedule::BufferId;
+use tensmith_schedule::kernel::{InstrKind, Reg};
 
 use super::storage::Storage;
+
+/// Loops are split no further than this.
+const MOST_LOOPS: usize = 16;
 
 /// How freely the loops can be rearranged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Loops {
     Free,
-    /// The library decides the order, and the last loop runs over its columns.
+    /// The product decides the order, and the last loop runs over its columns.
     Epilogue,
+    /// They are those of attention's scores, and stay just as they are.
+    Scores,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -51,6 +56,8 @@ pub(super) struct Draft {
     pub serial: Vec<bool>,
     pub body: Vec<(DType, Drafted)>,
     pub writes: Vec<Write>,
+    /// The value that a kernel on scores gives, in place of any store.
+    pub result: Option<Reg>,
     pub checks: Checks,
     /// The body as first drafted, to find repeats.
     drafted: IndexSet<(DType, Drafted)>,
@@ -65,6 +72,7 @@ impl Draft {
             serial,
             body: Vec::new(),
             writes: Vec::new(),
+            result: None,
             checks: Vec::new(),
             drafted: IndexSet::new(),
         }
@@ -176,7 +184,7 @@ impl Draft {
 
     /// Splits loops until the views are affine, where that is possible: division in a loop is slow.
     fn split_loops(&mut self) {
-        while self.serial.len() < 16 {
+        while self.serial.len() < MOST_LOOPS && self.loops != Loops::Scores {
             let splittable = self.serial.len() - usize::from(self.loops == Loops::Epilogue);
             let Some((axis, inner)) =
                 self.views().filter_map(View::axis_to_split).find(|&(axis, _)| axis < splittable)

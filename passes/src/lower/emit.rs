@@ -1,15 +1,17 @@
 //! Writes the arithmetic of a kernel: the element of a value that a view picks at each point.
 //!
-//! A register for a half-precision value may hold `f32`. Under `reassociate` the rounding after each
-//! op is skipped, but an explicit cast, a bitcast and a store always round.
+//! A register for a half-precision value may hold `f32`, where [`super::rounding`] lets its rounding be
+//! skipped. An explicit cast, a bitcast and a store always round.
 
 use rustc_hash::FxHashMap;
-use tensmith_ir::kernel::{InstrKind, Reg};
-use tensmith_ir::{BinaryOp, DType, Dim, Graph, Numerics, Op, Scalar, Value, View};
+use tensmith_ir::{BinaryOp, DType, Dim, Graph, Op, Real, Scalar, Value, View};
+use tensmith_schedule::Need;
+use tensmith_schedule::kernel::{InstrKind, Reg};
 
 use super::Lowering;
 use super::draft::Draft;
-use super::storage::{Need, Storage};
+use super::storage::Storage;
+use crate::contraction::Score;
 use crate::fusion::{Class, Member};
 
 pub(super) struct Emitter<'l, 'a> {
@@ -18,11 +20,28 @@ pub(super) struct Emitter<'l, 'a> {
     /// The members of the group so far. Fusion has made sure that they are read at their placements.
     members: FxHashMap<Value, Reg>,
     computed: Vec<Value>,
+    /// The function that is being written, if the kernel is on scores, and what there is of it so far.
+    score: Option<Score>,
+    scored: FxHashMap<(Value, View), Reg>,
 }
 
 impl<'l, 'a> Emitter<'l, 'a> {
     pub fn new(lowering: &'l mut Lowering<'a>, draft: Draft) -> Self {
-        Emitter { lowering, draft, members: FxHashMap::default(), computed: Vec::new() }
+        Emitter {
+            lowering,
+            draft,
+            members: FxHashMap::default(),
+            computed: Vec::new(),
+            score: None,
+            scored: FxHashMap::default(),
+        }
+    }
+
+    /// The value of a score function at each point of `domain`, which is the draft's.
+    pub fn score(&mut self, score: &Score, domain: &[Dim]) -> Reg {
+        self.score = Some(score.clone());
+        let result = self.read(score.root, &View::contiguous(domain));
+        self.draft.cast(result, DType::F32)
     }
 
     /// The draft, and every value that it computes.
@@ -41,8 +60,20 @@ impl<'l, 'a> Emitter<'l, 'a> {
         let placed = self.lowering.placed;
         let (base, inner) = placed.under_view(value);
         let view = inner.map_or_else(|| view.clone(), |inner| inner.then(view));
-        if self.lowering.usage[base.0].inlined {
-            return self.compute(base, &view);
+        match &self.score {
+            Some(score) if base == score.tile => {
+                let product = self.draft.push(DType::F32, InstrKind::Tile);
+                return self.rounded(base, product);
+            }
+            Some(score) if score.inlined.contains(&base) => {
+                let key = (base, view);
+                let known = self.scored.get(&key).copied();
+                let reg = known.unwrap_or_else(|| self.compute(base, &key.1));
+                self.scored.insert(key, reg);
+                return reg;
+            }
+            None if self.lowering.usage[base.0].inlined => return self.compute(base, &view),
+            _ => {}
         }
         if let Some(&reg) = self.members.get(&base) {
             return reg;
@@ -117,17 +148,40 @@ impl<'l, 'a> Emitter<'l, 'a> {
                 let (rest, offset) = self.indexed(value, &data, axis, view);
                 return self.draft.load(&rest, view, Some(offset), dtype);
             }
+            Op::AddMm { alpha, beta } | Op::BAddBmm { alpha, beta } => {
+                let product = self.draft.push(DType::F32, InstrKind::Tile);
+                let mut sum = self.scaled(product, alpha);
+                // With beta 0 the bias is not read, so its NaNs cannot appear.
+                if beta.get() != 0.0 {
+                    let bias = self.read(node.operands[0], view);
+                    let bias = self.draft.cast(bias, DType::F32);
+                    let bias = self.scaled(bias, beta);
+                    sum = self.draft.push(DType::F32, InstrKind::Binary(BinaryOp::Add, sum, bias));
+                }
+                return self.draft.cast(sum, dtype);
+            }
             ref op => {
-                debug_assert_eq!(Class::of(op), Class::Library, "only a library call leads an epilogue");
+                debug_assert_eq!(Class::of(op), Class::Call, "only a product leads an epilogue");
                 InstrKind::Tile
             }
         };
         let result = self.draft.push(dtype.widened(), kind);
-        if self.lowering.options.numerics == Numerics::Exact {
-            self.draft.cast(result, dtype)
-        } else {
-            result
+        self.rounded(value, result)
+    }
+
+    /// `wide`, which holds `value`, rounded to the value's dtype unless that may be skipped.
+    fn rounded(&mut self, value: Value, wide: Reg) -> Reg {
+        let dtype = self.lowering.placed.graph[value].ty.dtype;
+        if self.lowering.is_rounded[value.0] { self.draft.cast(wide, dtype) } else { wide }
+    }
+
+    fn scaled(&mut self, x: Reg, factor: Real) -> Reg {
+        if factor == Real::ONE {
+            return x;
         }
+        let factor =
+            self.draft.push(DType::F32, InstrKind::Const(Scalar::from_f64(DType::F32, factor.get())));
+        self.draft.push(DType::F32, InstrKind::Binary(BinaryOp::Mul, x, factor))
     }
 }
 

@@ -1,9 +1,9 @@
 //! Turns a draft into a kernel: as few loops as possible, affine addresses, and no dead code.
 
 use indexmap::IndexSet;
-use tensmith_ir::kernel::{Address, Affine, Instr, InstrKind, Reg, Store};
-use tensmith_ir::schedule::BufferId;
-use tensmith_ir::{BinaryOp, DType, Dim, Kernel, Layer, Scalar, Target, View};
+use tensmith_ir::{BinaryOp, DType, Dim, Layer, Scalar, View};
+use tensmith_schedule::kernel::{Address, Affine, Instr, InstrKind, Reg, Store};
+use tensmith_schedule::{BufferId, Kernel, Target};
 
 use super::draft::{Access, Checks, Draft, Drafted, Loops};
 
@@ -63,6 +63,7 @@ impl Draft {
         self.writes
             .iter()
             .flat_map(|write| write.access.indirect.into_iter().chain([write.value]))
+            .chain(self.result)
             .for_each(|reg| live[reg.0] = true);
         for (position, (_, drafted)) in self.body.iter().enumerate().rev() {
             match drafted {
@@ -84,11 +85,12 @@ impl Draft {
             || parts.iter().flat_map(|parts| parts.stacked.iter().map(View::top).chain(&parts.affine));
         for (axis, (&extent, &serial)) in self.frame.shape().iter().zip(&self.serial).enumerate() {
             let is_columns = self.loops == Loops::Epilogue && axis + 1 == self.serial.len();
+            let stays = is_columns || self.loops == Loops::Scores;
             let continues =
                 |outer: usize| layers().all(|layer| layer.strides[outer] == layer.strides[axis] * extent);
             match loops.last_mut() {
-                _ if extent == Dim::ONE && !is_columns => {}
-                Some(outer) if !is_columns && outer.serial == serial && outer.axis.is_some_and(continues) => {
+                _ if extent == Dim::ONE && !stays => {}
+                Some(outer) if !stays && outer.serial == serial && outer.axis.is_some_and(continues) => {
                     (outer.extent, outer.axis) = (outer.extent * extent, Some(axis));
                 }
                 _ => loops.push(MergedLoop { extent, serial, axis: Some(axis) }),

@@ -5,9 +5,9 @@
 //! Invariant: a kernel loads from a buffer that it overwrites only the element that the same point stores.
 
 use indexmap::IndexSet;
-use tensmith_ir::kernel::{Address, InstrKind};
-use tensmith_ir::schedule::{Action, BufferId, Destination, KernelId, Launch, Role, Step};
-use tensmith_ir::{Dim, Kernel, Schedule};
+use tensmith_ir::Dim;
+use tensmith_schedule::kernel::{Address, InstrKind};
+use tensmith_schedule::{BufferId, Contraction, Kernel, KernelId, Role, Schedule, Step};
 
 /// The steps from `write_backs` on each copy a new state over the old one.
 pub(super) fn reuse_buffers(schedule: &mut Schedule, write_backs: usize) {
@@ -56,11 +56,7 @@ fn move_into_states(schedule: &Schedule, write_backs: usize, homes: &mut [Buffer
 fn overwritable(schedule: &Schedule, step: &Step) -> Vec<(BufferId, BufferId)> {
     let Some(launch) = step.action.launch() else { return Vec::new() };
     let kernel = &schedule.kernels[launch.kernel.0];
-    let factors = match &step.action {
-        Action::MatMul(call) => vec![call.a.buffer, call.b.buffer],
-        Action::Conv(call) => vec![call.x.buffer, call.weights.buffer],
-        _ => Vec::new(),
-    };
+    let multiplied = step.action.contraction().map_or_else(Vec::new, Contraction::product_buffers);
     let stores_to =
         |buffer: usize| kernel.stores.iter().filter(|store| store.address.buffer == buffer).count();
     let mut pairs = Vec::new();
@@ -75,10 +71,10 @@ fn overwritable(schedule: &Schedule, step: &Step) -> Vec<(BufferId, BufferId)> {
             let ids = [read, *written].map(|position| launch.buffers[position]);
             let [old, new] = ids.map(|id| &schedule.buffers[id.0]);
             let are_alike = (old.dtype, old.len, old.device) == (new.dtype, new.len, new.device);
-            let mut own_loads = loads(kernel).filter(|load| load.buffer == read);
+            let mut own_loads = kernel.loads().filter(|load| load.buffer == read);
             if are_alike
                 && old.device == step.device
-                && !factors.contains(&ids[0])
+                && !multiplied.contains(&ids[0])
                 && own_loads.all(|load| load.affine == *affine && load.indirect.is_none())
             {
                 pairs.push((ids[0], ids[1]));
@@ -86,13 +82,6 @@ fn overwritable(schedule: &Schedule, step: &Step) -> Vec<(BufferId, BufferId)> {
         }
     }
     pairs
-}
-
-fn loads(kernel: &Kernel) -> impl Iterator<Item = &Address> {
-    kernel.body.iter().filter_map(|instr| match &instr.kind {
-        InstrKind::Load(address) => Some(address),
-        _ => None,
-    })
 }
 
 /// Replaces each buffer by its home, and drops the buffers, steps and kernels that this makes useless.
@@ -108,27 +97,24 @@ fn merge(schedule: &mut Schedule, homes: &[BufferId]) {
     for steps in [&mut schedule.prepare, &mut schedule.steps] {
         steps.retain_mut(|step| {
             step.action.buffers_mut().into_iter().for_each(rename);
-            let Some(launch) = launch_mut(&mut step.action) else { return true };
-            let kernel = with_distinct_buffers(&schedule.kernels[launch.kernel.0], &mut launch.buffers);
-            let changes_nothing = matches!((&kernel.body[..], &kernel.stores[..]), ([only], [store])
-                if store.combine.is_none() && only.kind == InstrKind::Load(store.address.clone()));
-            if !changes_nothing {
+            let is_contraction = step.action.contraction().is_some();
+            for launch in step.action.launches_mut() {
+                let kernel = with_distinct_buffers(&schedule.kernels[launch.kernel.0], &mut launch.buffers);
+                if !is_contraction && changes_nothing(&kernel) {
+                    return false;
+                }
                 launch.kernel = KernelId(kernels.insert_full(kernel).0);
             }
-            !changes_nothing
+            true
         });
     }
     schedule.kernels = kernels.into_iter().collect();
 }
 
-fn launch_mut(action: &mut Action) -> Option<&mut Launch> {
-    let destination = match action {
-        Action::Kernel(launch) => return Some(launch),
-        Action::MatMul(call) => &mut call.out,
-        Action::Conv(call) => &mut call.out,
-        _ => return None,
-    };
-    if let Destination::Epilogue(launch) = destination { Some(launch) } else { None }
+/// Whether a kernel only copies elements onto themselves.
+fn changes_nothing(kernel: &Kernel) -> bool {
+    let ([only], [store]) = (&kernel.body[..], &kernel.stores[..]) else { return false };
+    store.combine.is_none() && only.kind == InstrKind::Load(store.address.clone())
 }
 
 /// A device may assume that a kernel's buffers do not overlap, so each is passed once.

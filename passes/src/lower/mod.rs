@@ -4,35 +4,55 @@
 //! A reader that cannot use that layout gets a copy.
 
 mod assembly;
+mod contraction;
 mod control;
 mod draft;
 mod emit;
 mod finish;
 mod in_place;
-mod library;
+mod rounding;
 mod storage;
 
 use indexmap::IndexSet;
 use rustc_hash::{FxHashMap, FxHashSet};
-use tensmith_ir::schedule::{Action, DeviceId, KernelId, Launch, ScheduledOutput, Step};
-use tensmith_ir::{BuildError, DimCheck, Graph, Kernel, Numerics, Origins, Schedule, Target, Value, View};
+use tensmith_ir::{Bindings, BuildError, DimCheck, Graph, Numerics, Op, Origins, Value, View};
+use tensmith_schedule::{
+    Action, DeviceId, Kernel, KernelId, Launch, Need, Schedule, ScheduledOutput, Step, Target,
+};
 
-use crate::decompose::{Placed, decompose};
+use crate::decompose::{Freedoms, Placed, decompose};
 pub use crate::fusion::Fusion;
 use crate::fusion::{self, Class, Group, Usage};
 use draft::{Draft, Loops};
 use emit::Emitter;
-use storage::{Memory, Need, Storage};
+use storage::{Memory, Storage};
 
 /// What lowering needs to know besides the graph.
 #[derive(Clone, Debug)]
 pub struct LowerOptions {
     /// The host, then any other devices.
     pub targets: Vec<Target>,
-    /// What kernels and library calls may do to the numbers.
+    /// What kernels and methods may do to the numbers.
     pub numerics: Numerics,
     /// Whether ops may share a kernel.
     pub fusion: Fusion,
+    /// Whether attention that the graph spells out becomes one step.
+    pub finds_attention: bool,
+    /// The sizes at which methods are compared.
+    pub typical: Bindings,
+}
+
+impl LowerOptions {
+    /// The defaults for these devices.
+    pub fn new(targets: Vec<Target>) -> LowerOptions {
+        LowerOptions {
+            targets,
+            numerics: Numerics::default(),
+            fusion: Fusion::On,
+            finds_attention: true,
+            typical: Bindings::new(),
+        }
+    }
 }
 
 /// Why a graph has no schedule.
@@ -43,11 +63,14 @@ pub struct LowerError(#[from] BuildError);
 /// The schedule of a verified graph. `placement` gives each node's device; a nested graph has its node's.
 /// Steps may read buffers of other devices, since copies are inserted afterwards.
 pub fn lower(graph: &Graph, placement: &[DeviceId], options: &LowerOptions) -> Result<Schedule, LowerError> {
-    let placed = decompose(graph, &|value| placement[value.0], &options.targets)?;
-    let plan = fusion::plan(&placed, options.fusion, options.numerics);
+    let freedoms = Freedoms { numerics: options.numerics, finds_attention: options.finds_attention };
+    let placed = decompose(graph, &|value| placement[value.0], &options.targets, freedoms)?;
+    debug_assert_eq!(placed.ill_typed(), None);
+    let plan = fusion::plan(&placed, options.fusion);
     let mut lowering = Lowering {
         placed: &placed,
         usage: &plan.usage,
+        is_rounded: rounding::values_to_round(&placed, &plan.usage, options.numerics),
         options,
         memory: Memory::new(&placed, &plan.usage),
         kernels: IndexSet::new(),
@@ -57,7 +80,7 @@ pub fn lower(graph: &Graph, placement: &[DeviceId], options: &LowerOptions) -> R
     };
     for group in &plan.groups {
         match Class::of(&placed.graph[group.leader()].op) {
-            Class::Library => lowering.library_call(group),
+            Class::Call => lowering.call(group),
             Class::Assembly => lowering.assemble(group.leader()),
             Class::Control => lowering.control(group.leader())?,
             _ => lowering.fused_kernel(group),
@@ -105,6 +128,8 @@ fn checks(graph: &Graph, decomposed: &Graph) -> Vec<DimCheck> {
 struct Lowering<'a> {
     placed: &'a Placed<'a>,
     usage: &'a [Usage],
+    /// For each value of half floats, whether kernels round it before they use it.
+    is_rounded: Vec<bool>,
     options: &'a LowerOptions,
     memory: Memory<'a>,
     kernels: IndexSet<Kernel>,
@@ -155,16 +180,20 @@ impl<'a> Lowering<'a> {
         values.dedup();
         let mut origins = Origins::default();
         let mut ops = Vec::new();
-        for node in
-            values.iter().map(|&value| &graph[value]).filter(|node| Class::of(&node.op) != Class::Generated)
-        {
+        for value in values {
+            let node = &graph[value];
+            let is_copy = matches!(node.op, Op::Cast(dtype) if dtype == graph[node.operands[0]].ty.dtype);
+            match (self.placed.attention(value), Class::of(&node.op)) {
+                (Some(attention), _) => {
+                    origins.merge(&attention.origins);
+                    ops.push("attention");
+                }
+                (_, Class::Generated) => continue,
+                (_, Class::View | Class::Source) => {}
+                _ if is_copy => {}
+                _ => ops.push(node.op.name()),
+            }
             origins.merge(&node.origins);
-            let is_copy =
-                matches!(node.op, tensmith_ir::Op::Cast(dtype) if dtype == graph[node.operands[0]].ty.dtype);
-            ops.extend(
-                (!is_copy && !matches!(Class::of(&node.op), Class::View | Class::Source))
-                    .then(|| node.op.name()),
-            );
         }
         origins.merge(&graph[leader].origins);
         if ops.is_empty() {

@@ -4,8 +4,8 @@
 //! through a whole network. That is overruled only where a reader would otherwise need a copy.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tensmith_ir::schedule::{Buffer, BufferId, DeviceId, Operand, Role};
-use tensmith_ir::{DType, Dim, Epilogues, Graph, Node, Op, Value, View};
+use tensmith_ir::{Dim, Op, Value, View};
+use tensmith_schedule::{Buffer, BufferId, DeviceId, Need, Operand, Role};
 
 use super::draft::memory_order;
 use crate::decompose::Placed;
@@ -24,61 +24,6 @@ impl Storage {
     pub fn operand(&self) -> Operand {
         Operand { buffer: self.buffer, layout: self.layout.top().clone() }
     }
-}
-
-/// What a step needs of a layout. A row-major one meets them all.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Need {
-    Nothing,
-    Strided,
-    /// What a BLAS multiplies.
-    Factor,
-    /// What a BLAS adds to a product.
-    Addend,
-    /// The last axis has stride 1.
-    Rows,
-    RowMajor,
-    /// Row-major, and alone in its buffer.
-    Whole,
-}
-
-impl Need {
-    /// What `reader` needs of its operand at `position`.
-    pub fn of(placed: &Placed<'_>, reader: Value, position: usize) -> Need {
-        let (graph, node) = (&placed.graph, &placed.graph[reader]);
-        let (op, is_blas) = (&node.op, placed.target(reader).epilogues == Epilogues::Library);
-        match (op, position) {
-            _ if !Class::reads_memory(op, position) => Need::Nothing,
-            _ if Class::of(op) == Class::Control => Need::Whole,
-            (Op::Conv(_), 0) => Need::RowMajor,
-            (Op::MatMul { .. }, 1) if has_quantized_weights(graph, node) => Need::RowMajor,
-            (Op::AddMm { beta, .. } | Op::BAddBmm { beta, .. }, 0) if is_blas && beta.get() != 0.0 => {
-                Need::Addend
-            }
-            (Op::MatMul { .. }, _) | (Op::AddMm { .. } | Op::BAddBmm { .. }, 1..) if is_blas => Need::Factor,
-            (Op::Attention(_), 0..3) => Need::Rows,
-            _ => Need::Strided,
-        }
-    }
-
-    fn is_met_by(self, layout: &View) -> bool {
-        match (self, layout.as_strided()) {
-            (Need::Nothing, _) | (Need::Strided, Some(_)) => true,
-            (Need::Factor, Some(layer)) => layer.as_factor().is_some(),
-            (Need::Addend, Some(layer)) => layer.as_addend().is_some(),
-            (Need::Rows, Some(layer)) => {
-                layer.strides.last() == Some(&Dim::ONE)
-                    || layer.shape.last() == Some(&Dim::ONE)
-                    || layout.is_contiguous()
-            }
-            _ => layout.is_contiguous(),
-        }
-    }
-}
-
-/// Whether a matmul's second operand is a row of blocks for each column of the result.
-pub(super) fn has_quantized_weights(graph: &Graph, matmul: &Node) -> bool {
-    matmul.ty.dtype.is_float() && graph[matmul.operands[1]].ty.dtype == DType::U8
 }
 
 pub(super) struct Memory<'a> {
@@ -127,11 +72,9 @@ impl<'a> Memory<'a> {
             if let Op::Constant(constant) = &node.op {
                 memory.stored[value.0] = Some(memory.allocate(value, Role::Weight(constant.clone())));
             }
-            for (position, &operand) in node.operands.iter().enumerate() {
-                let ((base, view), need) = (placed.under_view(operand), Need::of(placed, value, position));
-                if need != Need::Nothing {
-                    memory.needs.entry(base).or_default().push((view, need));
-                }
+            for (operand, need) in placed.needs(value).filter(|&(_, need)| need != Need::Nothing) {
+                let (base, view) = placed.under_view(operand);
+                memory.needs.entry(base).or_default().push((view, need));
             }
         }
         memory
@@ -163,14 +106,6 @@ impl<'a> Memory<'a> {
         };
         self.alias(value, storage.clone());
         storage
-    }
-
-    /// Whether `value` would be stored row-major, if its producer proposed that.
-    pub fn stays_row_major(&self, value: Value) -> bool {
-        let row_major = View::contiguous(&self.placed.graph[value].ty.shape);
-        self.outputs.contains_key(&value)
-            || (self.usage[value.0].home.is_none()
-                && self.choose(value, row_major, Need::Nothing).is_contiguous())
     }
 
     pub fn alias(&mut self, value: Value, storage: Storage) {
@@ -210,7 +145,11 @@ impl<'a> Memory<'a> {
             return natural;
         }
         let in_readers_order = needs.iter().take(4).filter_map(|(view, _)| (*view)?.inverse(shape));
-        let candidates = [natural, View::contiguous(shape)].into_iter().chain(in_readers_order);
+        let by_columns = needs.iter().any(|(_, need)| *need == Need::Columns).then(|| column_major(shape));
+        let candidates = [natural, View::contiguous(shape)]
+            .into_iter()
+            .chain(in_readers_order)
+            .chain(by_columns.flatten());
         candidates
             .filter(|layout| need.is_met_by(layout))
             .min_by_key(unmet)
@@ -230,6 +169,13 @@ impl<'a> Memory<'a> {
         self.buffers.push(buffer);
         BufferId(self.buffers.len() - 1)
     }
+}
+
+/// The dense layout of `shape` in which the last two axes have changed places.
+fn column_major(shape: &[Dim]) -> Option<View> {
+    let mut order: Vec<usize> = (0..shape.len()).collect();
+    order.swap(shape.len().checked_sub(2)?, shape.len() - 1);
+    View::permutation(shape, &order).inverse(shape)
 }
 
 /// The dense layout of `shape` whose axes are in the same order in memory as those of `model`.

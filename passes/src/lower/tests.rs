@@ -1,5 +1,5 @@
-use tensmith_ir::schedule::{Destination, Role};
 use tensmith_ir::{Builder, DType, Dim, Expr, GpuKind, ReducedDim, Tensor, dims};
+use tensmith_schedule::Role;
 
 use super::*;
 
@@ -12,21 +12,21 @@ fn schedule(program: Program, target: Target, fusion: Fusion) -> Schedule {
         .enumerate()
         .for_each(|(position, value)| g.output(&format!("y{position}"), value));
     let graph = g.finish().unwrap();
-    let options = LowerOptions { targets: vec![target], numerics: Numerics::default(), fusion };
+    let options = LowerOptions { fusion, ..LowerOptions::new(vec![target]) };
     lower(&graph, &vec![DeviceId::HOST; graph.len()], &options).unwrap()
 }
 
 /// Asserts the ops of each step, and that no kernel divides to find an address.
 #[track_caller]
 fn check(expected: &[&str], program: Program) -> Schedule {
-    let schedule = schedule(program, Target::cpu(), Fusion::On);
+    let schedule = schedule(program, tensmith_codegen::backends::cpu(), Fusion::On);
     assert_eq!(schedule.steps.iter().map(|step| step.ops.join(" ")).collect::<Vec<_>>(), expected);
     for instr in
         schedule.kernels.iter().flat_map(|kernel| &kernel.body).filter(|instr| instr.dtype == DType::I64)
     {
         assert!(!matches!(
             instr.kind,
-            tensmith_ir::kernel::InstrKind::Binary(tensmith_ir::BinaryOp::Div, ..)
+            tensmith_schedule::kernel::InstrKind::Binary(tensmith_ir::BinaryOp::Div, ..)
         ));
     }
     schedule
@@ -57,9 +57,9 @@ fn division_for_an_address_stays_out_of_a_contiguous_loop() {
         let image = input(g, &dims![8, 8, 7, 7, 96]).permute(&[0, 2, 1, 3, 4]).reshape([56, 56, 96]);
         vec![image.slice(0, 3, 53).exp()]
     };
-    let kernel = &schedule(program, Target::cpu(), Fusion::On).kernels[0];
+    let kernel = &schedule(program, tensmith_codegen::backends::cpu(), Fusion::On).kernels[0];
     let load = kernel.body.iter().find_map(|instr| match &instr.kind {
-        tensmith_ir::kernel::InstrKind::Load(address) => Some(address),
+        tensmith_schedule::kernel::InstrKind::Load(address) => Some(address),
         _ => None,
     });
     assert_eq!(kernel.parallel, dims![53 * 8, 7 * 96]);
@@ -93,9 +93,7 @@ fn consumers_become_the_epilogue_through_a_reshape() {
         let y = weight(g, &[48]).addmm(rows, weight(g, &[32, 48]), 1.0, 1.0).reshape(dims!["b", "n", 48]);
         vec![y.gelu() * input(g, &dims!["b", 1, 1])]
     });
-    assert!(
-        matches!(&schedule.steps[0].action, Action::MatMul(call) if matches!(call.out, Destination::Epilogue(_)))
-    );
+    assert!(schedule.steps[0].action.contraction().is_some());
 }
 
 #[test]
@@ -169,13 +167,43 @@ fn work_on_weights_alone_is_prepared() {
 fn a_gpu_without_epilogues_and_unfused_code_keep_ops_apart() {
     let program: Program =
         |g| vec![(input(g, &dims![4, 8]).matmul(weight(g, &[8, 8])) + input(g, &dims![8]) * 0.2).relu()];
-    assert_eq!(schedule(program, Target::soft(GpuKind::Cuda), Fusion::On).steps.len(), 2);
-    assert_eq!(schedule(program, Target::cpu(), Fusion::Off).steps.len(), 4);
+    assert_eq!(schedule(program, tensmith_codegen::backends::soft(GpuKind::Cuda), Fusion::On).steps.len(), 2);
+    assert_eq!(schedule(program, tensmith_codegen::backends::cpu(), Fusion::Off).steps.len(), 4);
 }
 
 #[test]
 fn a_long_chain_is_cut_into_kernels_of_bounded_size() {
     let program: Program = |g| vec![(0..3000).fold(input(g, &dims![16]), |x, _| x.sin() + x)];
-    let schedule = schedule(program, Target::cpu(), Fusion::On);
+    let schedule = schedule(program, tensmith_codegen::backends::cpu(), Fusion::On);
     assert!(schedule.steps.len() < 20 && schedule.kernels.iter().all(|kernel| kernel.body.len() < 400));
+}
+
+#[test]
+fn the_verifier_names_each_kind_of_damage() {
+    fn product(schedule: &mut Schedule) -> &mut tensmith_schedule::Contraction {
+        let Action::Contraction(contraction) = &mut schedule.steps[1].action else { panic!("no product") };
+        contraction
+    }
+    let program: Program = |g| vec![input(g, &dims![4, 8]).exp().matmul(input(g, &dims![8, 16])).tanh()];
+    let sound = schedule(program, tensmith_codegen::backends::cpu(), Fusion::On);
+    assert_eq!(sound.verify(), Ok(()));
+
+    type Damage = fn(&mut Schedule);
+    let damages: [(&str, Damage); 7] = [
+        ("nothing has written", |s| s.steps.swap(0, 1)),
+        ("reaches elements", |s| product(s).product.right.layout.offset = Dim::ONE),
+        ("do not pair up", |s| product(s).product.left.layout.shape[1] = 7.into()),
+        ("no method", |s| product(s).methods.clear()),
+        ("which it does not hold", |s| {
+            product(s).product.right.encoding = tensmith_schedule::Encoding::Plain(DType::F16)
+        }),
+        ("an input or a weight", |s| s.buffers[s.outputs[0].buffer.0].role = Role::Input(2)),
+        ("not before it", |s| s.kernels[0].body.reverse()),
+    ];
+    for (cause, damage) in damages {
+        let mut damaged = sound.clone();
+        damage(&mut damaged);
+        let error = damaged.verify().expect_err(cause).to_string();
+        assert!(error.contains(cause), "{error}");
+    }
 }

@@ -16,14 +16,19 @@ use extract::{Extractor, Requests};
 pub use options::RewriteOptions;
 use saturate::Logged;
 use tensmith_ir::{Bindings, Graph, Node, Op, Region};
-use tensmith_patterns::{Forms, RuleSet, Source};
+use tensmith_patterns::{FUSE_ATTENTION, Forms, RuleSet, Source};
+use tensmith_schedule::DeviceId;
 pub use trace::{Application, NearMiss, Outcome, Refused, Trace};
+
+use crate::decompose::decompose;
 
 /// The cheapest form of a verified graph that `rules` lead to, and the record of how it was found.
 pub fn optimize(graph: &Graph, rules: &RuleSet, options: &RewriteOptions) -> (Graph, Trace) {
     let mut trace = Trace::default();
-    let optimized = Rewriter { rules, options, sizes: &graph.typical_sizes(&options.typical_sizes) }
-        .nested(graph, &mut trace);
+    let sizes = graph.typical_sizes(&options.typical_sizes);
+    let rewriter = Rewriter { rules, options, sizes: &sizes };
+    let optimized = rewriter.nested(graph, &mut trace);
+    rewriter.trace_attention(&optimized, &mut trace);
     // A rule that fired in one region has no near miss in another, and only the closest is told.
     let Trace { applications, refusals, near_misses, .. } = &mut trace;
     near_misses.sort_by(|a, b| (&a.rule, b.matched).cmp(&(&b.rule, a.matched)));
@@ -103,6 +108,32 @@ impl Rewriter<'_> {
             outcome,
         }));
         best
+    }
+
+    /// Lowering finds attention by its structure. This tells of that as of a rule that fired last.
+    fn trace_attention(&self, graph: &Graph, trace: &mut Trace) {
+        for region in graph.nodes().flat_map(|(_, node)| node.op.regions()) {
+            self.trace_attention(region, trace);
+        }
+        let has_softmax = graph.nodes().any(|(_, node)| matches!(node.op, Op::Softmax { .. }));
+        if !has_softmax || !self.options.finds_attention() {
+            return;
+        }
+        let targets = std::slice::from_ref(&self.options.target);
+        let Ok(placed) = decompose(graph, &|_| DeviceId::HOST, targets, self.options.freedoms()) else {
+            return;
+        };
+        for (value, node) in placed.graph.nodes() {
+            if let Some(attention) = placed.attention(value).filter(|attention| attention.is_found) {
+                let mut nodes = node.origins.clone();
+                nodes.merge(&attention.origins);
+                trace.applications.push(Application {
+                    rule: FUSE_ATTENTION.into(),
+                    nodes,
+                    outcome: Outcome::Kept,
+                });
+            }
+        }
     }
 }
 

@@ -1,7 +1,10 @@
 //! What a caller can choose about rewriting.
 
-use tensmith_ir::{Numerics, Target};
-use tensmith_patterns::Rule;
+use tensmith_ir::Numerics;
+use tensmith_patterns::{ATTENTION_FAMILY, FUSE_ATTENTION, Rule};
+use tensmith_schedule::Target;
+
+use crate::decompose::Freedoms;
 
 /// The settings of [`optimize`](super::optimize). A name that no rule has is ignored here: test
 /// names with [`RuleSet::find`](tensmith_patterns::RuleSet::find), whose error gives the nearest one.
@@ -39,6 +42,17 @@ impl RewriteOptions {
             allowed: Vec::new(),
             application_limit: None,
         }
+    }
+
+    /// Whether attention that a model spells out may become one step. Its sums are then rounded otherwise.
+    pub fn finds_attention(&self) -> bool {
+        let is_among =
+            |names: &[String]| names.iter().any(|name| [FUSE_ATTENTION, ATTENTION_FAMILY].contains(&&**name));
+        !is_among(&self.disabled) && (self.numerics >= Numerics::Reassociate || is_among(&self.allowed))
+    }
+
+    pub(super) fn freedoms(&self) -> Freedoms {
+        Freedoms { numerics: self.numerics, finds_attention: self.finds_attention() }
     }
 
     pub(super) fn disables(&self, rule: &Rule) -> bool {

@@ -159,7 +159,11 @@ impl<'a> Saturation<'a, '_> {
     /// The matches that their guards admit, in order of rule.
     fn search(&mut self, changes: &[(Id, usize)]) -> Vec<(usize, Match)> {
         let (forms, options) = (&*self.forms, self.options);
-        let setting = Setting { target: &options.target, unfuse_half: options.unfuse_half };
+        let setting = Setting {
+            device: &options.target.name,
+            kind: options.target.kind,
+            unfuse_half: options.unfuse_half,
+        };
         let mut matcher = Matcher::new(forms);
         let (mut admitted, mut overwhelmed) = (Vec::new(), Vec::new());
         for &(class, distance) in changes {

@@ -27,12 +27,14 @@ use report::{Counterexample, Flaw};
 pub use report::{GuardRole, RuleCheck};
 use tensmith_ir::interpret::{Values, sample_inputs};
 use tensmith_ir::random_program::Case;
-use tensmith_ir::{Bindings, GpuKind, Graph, Target};
+use tensmith_ir::{Bindings, Graph};
 
 use crate::guards::Setting;
 use crate::replace::spliced;
 use crate::{Failure, Forms, Matcher, Rule};
 
+/// The devices that guards can tell apart.
+const DEVICES: [Setting<'static>; 3] = [Setting::CPU, Setting::SOFT, Setting::SOFT_XPU];
 /// Attempts to make one program in which a rule fires, before it is taken never to.
 const PATIENCE: usize = 10_000;
 
@@ -63,7 +65,6 @@ pub fn program_like(rule: &Rule, seed: u64) -> Option<(Graph, Bindings)> {
 struct Checker<'a> {
     rule: &'a Rule,
     palette: Palette,
-    targets: [Target; 3],
 }
 
 /// How far an attempt got. Later is better.
@@ -108,11 +109,7 @@ struct Attempt {
 
 impl<'a> Checker<'a> {
     fn new(rule: &'a Rule) -> Checker<'a> {
-        Checker {
-            rule,
-            palette: Palette::new(rule),
-            targets: [Target::cpu(), Target::soft(GpuKind::Cuda), Target::soft(GpuKind::Xpu)],
-        }
+        Checker { rule, palette: Palette::new(rule) }
     }
 
     fn check(&self, wanted: usize) -> RuleCheck {
@@ -188,11 +185,9 @@ impl<'a> Checker<'a> {
     fn attempt(&self, earlier: &Choices, seed: Option<u64>) -> Attempt {
         let (rule, mut choose) = (self.rule, Chooser::new(earlier, seed));
         let program = instance::program(rule, &self.palette, &mut choose);
-        let target = choose.below(Topic::general("device"), self.targets.len());
-        let setting = Setting {
-            target: &self.targets[target],
-            unfuse_half: choose.rarely(Topic::general("unfuse half"), 3),
-        };
+        let target = choose.below(Topic::general("device"), DEVICES.len());
+        let setting =
+            Setting { unfuse_half: choose.rarely(Topic::general("unfuse half"), 3), ..DEVICES[target] };
         let (progress, obstacle) = match program {
             Ok(_) => (
                 Progress::Unmatched,
@@ -309,7 +304,7 @@ impl<'a> Checker<'a> {
         let case = Case { graph, inputs }
             .with_plainer_inputs(&mut |case| after.is_none() || symptom_of(case).is_some());
         symptom = symptom_of(&case).unwrap_or(symptom);
-        let (device, rewritten) = (self.targets[target].name.clone(), after.as_ref().map(Graph::to_string));
+        let (device, rewritten) = (DEVICES[target].device.to_owned(), after.as_ref().map(Graph::to_string));
         Counterexample { device, program: case.to_string(), rewritten, symptom }
     }
 }

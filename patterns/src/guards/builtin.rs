@@ -57,7 +57,7 @@ fn device(arguments: &Arguments<'_>, wanted: &str, holds: bool) -> Verdict {
 }
 
 fn on_xpu(arguments: &Arguments<'_>) -> bool {
-    arguments.setting.target.kind == DeviceKind::Gpu(GpuKind::Xpu)
+    arguments.setting.kind == DeviceKind::Gpu(GpuKind::Xpu)
 }
 
 fn dtype(arguments: &Arguments<'_>, wanted: &str, test: fn(tensmith_ir::DType) -> bool) -> Verdict {

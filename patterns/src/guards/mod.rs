@@ -12,17 +12,29 @@ use std::sync::Arc;
 
 pub(crate) use builtin::builtin;
 pub use facts::{Facts, User};
-use tensmith_ir::{Refusal, Target};
+use tensmith_ir::{DeviceKind, GpuKind, Refusal};
 
 use crate::Binding;
 
 /// What guards know of the compilation.
 #[derive(Clone, Copy, Debug)]
 pub struct Setting<'a> {
-    /// The device that was asked for.
-    pub target: &'a Target,
+    /// The name of the device.
+    pub device: &'a str,
+    /// Its class.
+    pub kind: DeviceKind,
     /// Whether a half-precision bias may leave its product.
     pub unfuse_half: bool,
+}
+
+impl Setting<'static> {
+    /// The host's processor.
+    pub const CPU: Self = Setting { device: "cpu", kind: DeviceKind::Cpu, unfuse_half: false };
+    /// The soft GPU, standing in for an NVIDIA one.
+    pub const SOFT: Self = Setting { device: "soft", kind: DeviceKind::Gpu(GpuKind::Cuda), ..Setting::CPU };
+    /// The soft GPU, standing in for an Intel one.
+    pub const SOFT_XPU: Self =
+        Setting { device: "soft:xpu", kind: DeviceKind::Gpu(GpuKind::Xpu), ..Setting::CPU };
 }
 
 /// The kind of one argument of a guard.
@@ -47,12 +59,12 @@ pub struct Arguments<'a> {
 impl<'a> Arguments<'a> {
     /// Whether the program is being compiled for a GPU, real or soft.
     pub fn on_gpu(&self) -> bool {
-        self.setting.target.is_gpu()
+        self.setting.kind != DeviceKind::Cpu
     }
 
     /// The name of the device, such as `cpu` or `soft:xpu`.
     pub fn device(&self) -> &'a str {
-        &self.setting.target.name
+        self.setting.device
     }
 
     /// What is known of the tensor at `position`.

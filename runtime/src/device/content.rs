@@ -6,8 +6,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use tensmith_ir::schedule::{Action, BufferId, Launch, Role};
-use tensmith_ir::{BytesIdentity, Constant, Kernel, Schedule};
+use tensmith_ir::{BytesIdentity, Constant};
+use tensmith_schedule::{Action, BufferId, Kernel, Launch, Role, Schedule};
 
 use super::weak_map::WeakMap;
 

@@ -1,8 +1,8 @@
 //! What a launch is given: where each buffer lies, and the value of each size.
 
 use rustc_hash::FxHashMap;
-use tensmith_ir::schedule::{BufferId, Operand};
-use tensmith_ir::{DType, Dim, Schedule};
+use tensmith_ir::{DType, Dim};
+use tensmith_schedule::{BufferId, Operand, Schedule};
 
 /// Bytes in some device's address space.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -20,8 +20,8 @@ pub(crate) use content::ContentIds;
 pub use frame::{DeviceSlice, Frame, Memory, SizeId, Sizes};
 pub use host::CpuDevice;
 pub use soft::SoftDevice;
-use tensmith_ir::schedule::{BufferId, DeviceId};
-use tensmith_ir::{Op, Refusal, Schedule, Target, Type};
+use tensmith_ir::{Op, Refusal, Type};
+use tensmith_schedule::{BufferId, DeviceId, Schedule, Target};
 
 use crate::pool::Pool;
 
@@ -57,7 +57,7 @@ pub trait Device: Debug + Send + Sync {
     /// It is live memory from [`Device::allocate`], which nothing else is using.
     unsafe fn make_resident(&self, _slice: DeviceSlice) {}
 
-    /// Memory that is aligned to [`tensmith_ir::schedule::ALIGNMENT_BYTES`], and freed on drop.
+    /// Memory that is aligned to [`tensmith_schedule::ALIGNMENT_BYTES`], and freed on drop.
     fn allocate(&self, bytes: u64, contents: Contents) -> Result<Memory, DeviceError>;
 
     /// Compiles the computations that `schedule` gives to the device `id`, and enters in `sizes`

@@ -3,10 +3,10 @@
 //! A nested run writes into parcels that its machine keeps, since the sizes of its results may be
 //! known only afterwards. Invariant: a result is copied out only if it has the size of its buffer.
 
-use tensmith_ir::schedule::{Action, IfCall, LoopCall, Port};
-use tensmith_ir::{Bindings, Schedule};
+use tensmith_ir::Bindings;
+use tensmith_schedule::{Action, IfCall, LoopCall, Port, Schedule};
 
-use super::machine::{Machine, Outputs, Run, copy_bindings, grow};
+use super::machine::{Outputs, RoutineState, Run, copy_bindings, grow};
 use super::queues::HOST;
 use super::routine::{Instruction, Routine};
 use super::signature::{self, Described};
@@ -42,7 +42,7 @@ impl Outputs for Parcels<'_> {
 
 /// The machine of a nested schedule, with the values on their way in and out.
 pub(super) struct Nested {
-    pub machine: Machine,
+    pub machine: RoutineState,
     given: Bindings,
     inputs: Vec<Parcel>,
     outputs: Vec<Parcel>,
@@ -54,7 +54,7 @@ impl Nested {
     pub fn new(routine: &Routine) -> Result<Nested, RunError> {
         let Schedule { inputs, outputs, .. } = &*routine.schedule;
         Ok(Nested {
-            machine: Machine::new(routine)?,
+            machine: RoutineState::new(routine)?,
             given: Bindings::new(),
             inputs: inputs.iter().map(|_| Parcel::default()).collect(),
             outputs: outputs.iter().map(|_| Parcel::default()).collect(),
@@ -153,7 +153,7 @@ unsafe fn holds(slice: DeviceSlice) -> bool {
     unsafe { slice.host_pointer().read() != 0 }
 }
 
-impl Machine {
+impl RoutineState {
     /// # Safety
     /// The step's operands are placed and filled.
     pub(super) unsafe fn branch(

@@ -1,7 +1,8 @@
 //! Why a program could not be loaded or run.
 
-use tensmith_ir::kernel::InstrKind;
-use tensmith_ir::{DimError, Schedule, TensorError};
+use tensmith_ir::{DimError, TensorError};
+use tensmith_schedule::Schedule;
+use tensmith_schedule::kernel::InstrKind;
 
 use crate::device::DeviceError;
 

@@ -4,12 +4,12 @@
 //! to no buffer must still be poison.
 
 use super::RunError;
-use super::machine::Machine;
+use super::machine::RoutineState;
 use super::queues::HOST;
 use super::routine::Routine;
 use crate::device::{DeviceError, DeviceSlice, POISON};
 
-impl Machine {
+impl RoutineState {
     /// Fills the arena at `position`, which has just been placed.
     #[cold]
     pub(super) fn poison(&mut self, routine: &Routine, position: usize) -> Result<(), RunError> {

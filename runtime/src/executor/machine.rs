@@ -5,8 +5,8 @@
 
 use std::time::{Duration, Instant};
 
-use tensmith_ir::schedule::{Action, BufferId, padded_bytes};
 use tensmith_ir::{Bindings, DimError};
+use tensmith_schedule::{Action, BufferId, padded_bytes};
 
 use super::control::Nested;
 use super::queues::{HOST, Queues};
@@ -29,7 +29,7 @@ pub(super) struct Run<'a> {
 }
 
 /// All that changes while a routine runs.
-pub(super) struct Machine {
+pub(super) struct RoutineState {
     /// The dims that the first stage is placed for, if it is.
     placed_for: Option<Bindings>,
     /// Those, and the ones that steps have bound since.
@@ -53,9 +53,9 @@ pub(super) fn copy_bindings(from: &Bindings, to: &mut Bindings) -> Result<(), Di
     from.iter().try_for_each(|(symbol, value)| to.bind(symbol, value))
 }
 
-impl Machine {
-    pub fn new(routine: &Routine) -> Result<Machine, RunError> {
-        Ok(Machine {
+impl RoutineState {
+    pub fn new(routine: &Routine) -> Result<RoutineState, RunError> {
+        Ok(RoutineState {
             placed_for: None,
             bindings: Bindings::new(),
             sizes: routine.constant_sizes(),
@@ -118,7 +118,7 @@ impl Machine {
         }
 
         // Offsets first, and addresses only once the whole stage is known to fit.
-        let Machine { buffers, sizes, planned_bytes, outer_bytes, .. } = self;
+        let RoutineState { buffers, sizes, planned_bytes, outer_bytes, .. } = self;
         for (device, residents) in routine.plan.residents.iter().enumerate() {
             let at_start = residents.weights_bytes.saturating_add(outer_bytes[device]);
             planned_bytes[position][device] =
@@ -192,7 +192,7 @@ impl Machine {
         Ok(())
     }
 
-    /// Enters the stage that `instruction` begins, once its symbols are in [`Machine::bindings`].
+    /// Enters the stage that `instruction` begins, once its symbols are in [`RoutineState::bindings`].
     pub fn begin_stage(
         &mut self,
         routine: &Routine,
@@ -207,8 +207,8 @@ impl Machine {
     /// Runs the steps. When it returns, even with an error, no device is still at work.
     ///
     /// # Safety
-    /// [`Machine::bind`] has succeeded, and since then each input and state has been entered in
-    /// [`Machine::buffers`], aligned and with the size that the dims give it.
+    /// [`RoutineState::bind`] has succeeded, and since then each input and state has been entered in
+    /// [`RoutineState::buffers`], aligned and with the size that the dims give it.
     pub unsafe fn execute(&mut self, routine: &Routine, run: &mut Run<'_>) -> Result<(), RunError> {
         self.place_outputs(routine, 0, run.outputs)?;
         let ran = routine.instructions.iter().try_for_each(|instruction| {

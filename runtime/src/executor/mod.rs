@@ -25,8 +25,8 @@ use routine::Routine;
 pub use session::Resident;
 use session::{Names, Session};
 use tensmith_ir::fork::PerProcess;
-use tensmith_ir::schedule::MemoryPlan;
-use tensmith_ir::{Schedule, Tensor, TensorError, TensorMut, TensorRef};
+use tensmith_ir::{Tensor, TensorError, TensorMut, TensorRef};
+use tensmith_schedule::{MemoryPlan, Schedule};
 
 use crate::device::{Device, DeviceError};
 

@@ -7,8 +7,8 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use tensmith_ir::schedule::{Action, BufferId, Role, Step};
-use tensmith_ir::{Schedule, Tensor};
+use tensmith_ir::Tensor;
+use tensmith_schedule::{Action, BufferId, Role, Schedule, Step};
 
 use super::RunError;
 use super::queues::{HOST, Queues};

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tensmith_ir::schedule::{Action, Step};
+use tensmith_schedule::{Action, Step};
 
 use super::routine::Routine;
 use crate::device::{Device, DeviceError, DeviceSlice, Direction, Frame, Queue};

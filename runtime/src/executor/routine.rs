@@ -5,8 +5,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tensmith_ir::schedule::{Action, BufferId, DeviceId, MemoryPlan, Port, Role};
-use tensmith_ir::{Dim, Schedule, Symbol};
+use tensmith_ir::{Dim, Symbol};
+use tensmith_schedule::{Action, BufferId, DeviceId, MemoryPlan, Port, Role, Schedule};
 
 use super::RunError;
 use crate::device::{Code, ContentId, ContentIds, Device, Memory, SizeId, Sizes};
@@ -30,7 +30,7 @@ pub(super) struct Routine {
     pub output_shapes: Vec<Vec<SizeId>>,
     /// Those that inputs and states declare. One name may be here with several ranges, and all must hold.
     pub input_symbols: Vec<Symbol>,
-    pub stages: Vec<Stage>,
+    pub stages: Vec<StageEntry>,
     pub instructions: Vec<Instruction>,
     /// One for each of [`Schedule::nested`].
     pub nested: Vec<Routine>,
@@ -45,7 +45,7 @@ pub(super) struct Known {
 
 /// What becomes known at the start of a stage, by position.
 #[derive(Clone, Default)]
-pub(super) struct Stage {
+pub(super) struct StageEntry {
     pub sizes: Vec<SizeId>,
     pub checks: Vec<usize>,
     pub arenas: Vec<usize>,
@@ -207,9 +207,9 @@ fn check_devices(schedule: &Schedule, devices: &[Arc<dyn Device>]) -> Result<(),
     Ok(())
 }
 
-fn stages(schedule: &Schedule, plan: &MemoryPlan, dims: &[Dim]) -> Vec<Stage> {
+fn stages(schedule: &Schedule, plan: &MemoryPlan, dims: &[Dim]) -> Vec<StageEntry> {
     let order = schedule.stages();
-    let mut stages = vec![Stage::default(); order.count()];
+    let mut stages = vec![StageEntry::default(); order.count()];
     for (position, &dim) in dims.iter().enumerate().filter(|(_, dim)| dim.as_const().is_none()) {
         stages[order.of(dim)].sizes.push(SizeId(position));
     }

@@ -11,7 +11,7 @@ pub use resident::Resident;
 use rustc_hash::FxHashMap;
 use tensmith_ir::{Bindings, Input, Symbol, Tensor, TensorMut, TensorRef};
 
-use super::machine::{Machine, Outputs, Run, copy_bindings};
+use super::machine::{Outputs, RoutineState, Run, copy_bindings};
 use super::queues::HOST;
 use super::routine::Routine;
 use super::signature::{self, Described};
@@ -118,7 +118,7 @@ struct State {
 }
 
 pub(super) struct Session {
-    pub machine: Machine,
+    pub machine: RoutineState,
     /// The dims that hold for every run.
     pub fixed: Bindings,
     given: Bindings,
@@ -135,7 +135,7 @@ impl Session {
     pub fn new(routine: &Routine) -> Result<Session, RunError> {
         let (inputs, outputs) = (routine.schedule.inputs.len(), routine.schedule.outputs.len());
         Ok(Session {
-            machine: Machine::new(routine)?,
+            machine: RoutineState::new(routine)?,
             fixed: Bindings::new(),
             given: Bindings::new(),
             states: (0..inputs).map(|_| None).collect(),

@@ -5,26 +5,16 @@
 
 use std::ops::Range;
 
-use tensmith_ir::{DType, Numerics};
+use tensmith_ir::DType;
 
 use super::convert::Convert;
 use super::gemm::{Gemm, Lhs, Weights};
 use super::operands::Matrix;
-use super::simd::{Machine, Routine, Simd};
+use super::simd::{Routine, Simd};
 use super::strip::Format;
 use super::subnormals::Lifts;
 use super::weights::{FillPanel, PackedWeights};
 use super::{Library, LibraryError};
-
-/// A shallower product is bound by its output, and is often a table of angles that needs its digits.
-const MIN_DEPTH: usize = 32;
-
-impl Machine {
-    /// Whether packed weights of this depth become [`Format::BF16Pairs`].
-    pub(super) fn rounds_to_bf16(self, numerics: Numerics, depth: usize) -> bool {
-        numerics >= Numerics::Approximate && depth >= MIN_DEPTH && self.has_fast_dot_bf16()
-    }
-}
 
 impl Library {
     /// Packs weights of shape `[matrices, k, n]`, which `fill` writes as panels of [`Format::F32`].

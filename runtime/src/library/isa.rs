@@ -1,6 +1,6 @@
 //! Chooses the instruction set: the best that the processor has, within the cap `TENSMITH_ISA`.
 
-use tensmith_ir::Isa;
+use tensmith_codegen::Isa;
 
 use super::LibraryError;
 use super::simd::Machine;
@@ -14,6 +14,11 @@ pub fn host_isa() -> Result<Isa, LibraryError> {
 /// Whether the processor has `isa`, whatever the cap.
 pub fn host_supports(isa: Isa) -> bool {
     Machine::detect(isa).is_some()
+}
+
+/// Whether, with `isa`, the processor multiplies pairs of bf16 faster than f32.
+pub fn has_fast_bf16(isa: Isa) -> bool {
+    Machine::detect(isa).is_some_and(Machine::has_fast_dot_bf16)
 }
 
 fn best_within(cap: &str, supported: impl Fn(Isa) -> bool) -> Result<Isa, LibraryError> {

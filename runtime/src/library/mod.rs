@@ -29,17 +29,18 @@ mod weights;
 
 use std::sync::Arc;
 
-use tensmith_ir::{DType, Isa};
+use tensmith_codegen::Isa;
+use tensmith_ir::DType;
 
-pub use attention::{Attention, Heads, Masking, NanRows, Visibility};
+pub use attention::{Attention, KeyBound, NanRows, Scorer, Scores};
 pub use ceilings::Ceilings;
-pub use convolution::{ConvAxis, ConvShape, Convolution, Filter, FilterSource, PackedFilter};
-pub use isa::{host_isa, host_supports};
+pub use convolution::{ConvAxis, ConvMethod, ConvShape, Convolution, Filter, FilterSource, PackedFilter};
+pub use isa::{has_fast_bf16, host_isa, host_supports};
 pub use matmul::{Matmul, Rhs};
 pub use operands::{BatchAxis, Block, Destination, Matrix};
 use simd::Machine;
 pub use tensmith_ir::BlockFormat;
-pub use weights::PackedWeights;
+pub use weights::{PackedWeights, Precision};
 
 use crate::pool::{Arena, Pages, Pool};
 

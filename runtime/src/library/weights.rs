@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use tensmith_ir::{DType, Numerics};
+use tensmith_ir::DType;
 
 use super::convert::Convert;
 use super::integer::{self, is_byte};
@@ -34,12 +34,21 @@ pub struct PackedWeights {
     pub(super) is_lifted: bool,
 }
 
+/// What the operands of a product of floats are rounded to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Precision {
+    /// Nothing.
+    Full,
+    /// To bf16, which needs a processor that [`super::has_fast_bf16`].
+    Bf16,
+}
+
 /// `fill(matrix, depth, cols, to)` writes the steps `depth` of the panel that holds `cols`, from `to` on.
 pub(super) type FillPanel<'a> = dyn Fn(usize, Range<usize>, Range<usize>, *mut u8) + Sync + 'a;
 
 impl Library {
     /// Packs the `[k, n]` matrices that `batch` steps through, in parallel. An empty `batch` means one
-    /// matrix. Floats keep their dtype, unless [`Numerics::Approximate`] lets products round to bf16.
+    /// matrix. Floats keep their dtype, unless `precision` rounds them.
     ///
     /// # Safety
     /// Every element that `b` and `batch` describe is readable. It need not be aligned.
@@ -49,7 +58,7 @@ impl Library {
         batch: &[BatchAxis<1>],
         k: usize,
         n: usize,
-        numerics: Numerics,
+        precision: Precision,
     ) -> Result<PackedWeights, LibraryError> {
         let (machine, shape) = (self.machine, [BatchAxis::count(batch), k, n]);
         let filler = |format: Format| {
@@ -66,7 +75,7 @@ impl Library {
             }
         };
         if !is_byte(b.dtype) {
-            return self.pack_floats(b.dtype, shape, numerics, filler);
+            return self.pack_floats(b.dtype, shape, precision, filler);
         }
         let pack_as = |format: Format| self.pack_with(format, b.dtype, shape, &filler(format));
         if machine.fastest_byte_format() == Format::NarrowQuads {
@@ -86,11 +95,12 @@ impl Library {
         &self,
         dtype: DType,
         shape: [usize; 3],
-        numerics: Numerics,
+        precision: Precision,
         filler: impl FnOnce(Format) -> F,
     ) -> Result<PackedWeights, LibraryError> {
         let format = Format::of(dtype)?;
-        if self.machine.rounds_to_bf16(numerics, shape[1]) {
+        if precision == Precision::Bf16 {
+            assert!(self.machine.has_fast_dot_bf16(), "products in bf16 were planned for another processor");
             return self.pack_bf16_pairs(dtype, shape, &filler(Format::F32));
         }
         let fill = filler(format);

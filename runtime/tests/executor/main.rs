@@ -9,11 +9,12 @@ mod steps;
 use std::sync::{Arc, LazyLock};
 
 use tensmith_ir::interpret::{self, Tolerance, Values, compare_tensors, sample_inputs, sample_tensor};
-use tensmith_ir::{Builder, DType, Expr, GpuKind, Graph, Numerics, Schedule, Target, Tensor, TensorRef};
-use tensmith_passes::lower::{Fusion, LowerOptions, lower};
+use tensmith_ir::{Builder, DType, Expr, GpuKind, Graph, Tensor, TensorRef};
+use tensmith_passes::lower::{LowerOptions, lower};
 use tensmith_passes::{PlacementOptions, insert_transfers, place, plan_memory};
 use tensmith_runtime::pool::Pool;
 use tensmith_runtime::{CpuDevice, Device, Executable, Limits, RunError, RunOptions, SoftDevice, library};
+use tensmith_schedule::{Schedule, Target};
 
 type Program = for<'g> fn(&'g Builder) -> Vec<Expr<'g>>;
 
@@ -35,8 +36,10 @@ fn weight<'g>(g: &'g Builder, dtype: DType, shape: &[usize]) -> Expr<'g> {
 }
 
 fn soft(capacity_bytes: u64, lacks: &[&str]) -> SoftDevice {
-    let target =
-        Target { lacks_ops: lacks.iter().map(ToString::to_string).collect(), ..Target::soft(GpuKind::Cuda) };
+    let target = Target {
+        lacks_ops: lacks.iter().map(ToString::to_string).collect(),
+        ..tensmith_codegen::backends::soft(GpuKind::Cuda)
+    };
     SoftDevice::new(target, capacity_bytes, &HOST)
 }
 
@@ -48,7 +51,7 @@ fn devices(others: &[SoftDevice]) -> Vec<Arc<dyn Device>> {
 fn schedule(graph: &Graph, devices: &[Arc<dyn Device>]) -> Schedule {
     let targets: Vec<Target> = devices.iter().map(|device| device.target().clone()).collect();
     let placement = place(graph, &targets, &PlacementOptions { min_batch: 0, ..PlacementOptions::default() });
-    let options = LowerOptions { targets, numerics: Numerics::default(), fusion: Fusion::On };
+    let options = LowerOptions::new(targets);
     let mut schedule = lower(graph, &placement.devices, &options).unwrap();
     insert_transfers(&mut schedule);
     schedule

@@ -1,9 +1,9 @@
 //! The soft device is as strict as a GPU, and its memory is what the plan says.
 
 use tensmith_ir::DType::F32;
-use tensmith_ir::schedule::Action;
 use tensmith_runtime::DeviceError;
 use tensmith_runtime::device::{Contents, DeviceSlice, Direction};
+use tensmith_schedule::Action;
 
 use super::memory::layer;
 use super::*;
@@ -42,7 +42,7 @@ prepare:
   soft: b2 = kernel0(b4) over [4096]  # exp
 steps:
   soft: b5 = copy(b0)
-  soft: b6 = matmul(b5[1, 64], b2[64, 64])  # matmul
+  soft: b6 = matmul(b5[1, 64], b2[64, 64]) by library  # matmul
   soft: b3 = copy(b6)
 ";
     assert!(executable.schedule().to_string().ends_with(expected), "{}", executable.schedule());

@@ -68,7 +68,7 @@ impl Explanation {
     fn arenas(&self) -> Vec<Value> {
         let (schedule, sizes) = (&self.plan.schedule, &self.plan.typical);
         let lives = schedule.lives(&schedule.steps);
-        let describe = |arena: &tensmith_ir::schedule::Arena| {
+        let describe = |arena: &tensmith_schedule::Arena| {
             let mut buffers = Vec::new();
             let total = arena.place(sizes, |slot, offset| {
                 for id in &slot.buffers {

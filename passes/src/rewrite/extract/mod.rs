@@ -9,6 +9,7 @@
 //! Invariant: a move is made only if it is such a plain gain, or lowers the cost of its window, or a rule
 //! is forced.
 
+mod attention;
 pub(super) mod selection;
 mod window;
 

@@ -9,6 +9,7 @@ use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use tensmith_ir::{Bindings, Graph, Input, Node, Op, Origins, Output, Value};
 
+use super::attention;
 use super::selection::{Change, ClassIndex, Pick, Selection, push};
 use crate::cost;
 use crate::rewrite::RewriteOptions;
@@ -75,6 +76,7 @@ pub(super) fn around(selection: &Selection<'_>, change: &Change) -> Window {
             }
         }
     }
+    attention::complete(selection, &mut window);
     // Whether an operand is strided or constant decides much of what reading it costs.
     let (mut next, limit) = (0, window.len() + BACKDROP);
     while let Some(&class) = window.get_index(next).filter(|_| window.len() < limit) {
@@ -120,13 +122,13 @@ impl<'a> Scorer<'a> {
     /// The planner's estimate, with a charge for each node and for work on weights.
     pub fn of_graph(&self, graph: &Graph) -> u64 {
         let target = &self.options.target;
-        let mut total = cost::estimate(graph, target, self.sizes, self.options.numerics);
+        let mut total = cost::estimate(graph, target, self.sizes, self.options.freedoms());
         for ((_, node), is_constant) in graph.nodes().zip(graph.constant_values()) {
             let computes = !node.operands.is_empty() && !matches!(node.op, Op::View(_));
             let elements =
                 if is_constant && computes { node.ty.element_count().as_const().unwrap_or(0) } else { 0 };
             let traffic = (elements as u64).saturating_mul(1000 * node.ty.dtype.size_bytes() as u64)
-                / target.costs.bytes_per_ns;
+                / target.backend.costs().bytes_per_ns;
             total = total.saturating_add(
                 traffic / RUNS_PER_PREPARE + NODE_PICOSECONDS * (u64::from(computes) * 3 + 1),
             );

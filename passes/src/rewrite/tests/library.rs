@@ -21,11 +21,6 @@ pub(super) const PROGRAMS: &[(&str, &str, &str)] = &[
         "fn main(x: f32[n, 8]) { return x @ weight(f32[8, 8], 1) @ weight(f32[8, 8], 2) }",
         "matmul",
     ),
-    (
-        "attention with a scale over 1",
-        "fn main(x: f32[2, 5, 4], mask: f32[5, 5]) { return softmax(x @ transpose(x) * 20.0 + mask) @ x }",
-        "attention",
-    ),
     ("a lossless cast", "fn main(x: f16[n]) { return f64(f32(x)) }", "cast"),
     ("a cast that rounds", "fn main(x: f32[n]) { return f32(f16(x)) }", "cast cast"),
     (
@@ -53,39 +48,6 @@ pub(super) const PROGRAMS: &[(&str, &str, &str)] = &[
         "layer norm",
         "fn main(x: f32[n, 8]) { d = x - sum(x, [1]) / 8.0; return d / sqrt(mean(d * d, [1]) + 1e-5) }",
         "layer_norm",
-    ),
-    (
-        "attention with a divisor and a mask",
-        "fn main(q: f32[b, 2, n, 8], k: f32[b, 2, n, 8], v: f32[b, 2, n, 8], mask: f32[b, 1, 1, n]) {
-           s = q @ transpose(k) / sqrt(8.0) + mask
-           e = exp(s - max(s, [-1]))
-           return (e / sum(e, [-1])) @ v
-         }",
-        "attention",
-    ),
-    (
-        "grouped-query attention that clears masked rows",
-        "fn main(q: f32[1, 4, n, 8], k: f32[1, 2, n, 8], v: f32[1, 2, n, 8], mask: f32[1, 1, n, n]) {
-           k = reshape(broadcast(unsqueeze(k, 2), [1, 2, 2, n, 8]), shape(q))
-           v = reshape(broadcast(unsqueeze(v, 2), [1, 2, 2, n, 8]), shape(q))
-           p = softmax((q * 0.6) @ (transpose(k) * 0.6) + mask)
-           return select(is_nan(p), 0.0, p) @ v
-         }",
-        "attention",
-    ),
-    (
-        "attention whose scores are overwritten",
-        "fn main(q: f32[b, 2, n, 8], k: f32[b, 2, n, 8], v: f32[b, 2, n, 8], keep: bool[b, 1, n, n]) {
-           return softmax(select(keep, q @ transpose(k) * 0.35, -inf)) @ v
-         }",
-        "select attention",
-    ),
-    (
-        "the same, where the mask marks what is dropped",
-        "fn main(q: f32[b, 2, n, 8], k: f32[b, 2, n, 8], v: f32[b, 2, n, 8], drop: bool[b, 1, 1, n]) {
-           return softmax(select(drop, -1e9, q @ transpose(k) / sqrt(8.0))) @ v
-         }",
-        "select attention",
     ),
     (
         "rotary embedding",
@@ -160,8 +122,8 @@ fn gate_and_up_are_merged_unless_an_epilogue_can_join_them() {
     let program =
         "fn main(x: f32[n, 8]) { return silu(x @ weight(f32[8, 16], 1)) * (x @ weight(f32[8, 16], 2)) }";
     let on = |target| ops(&optimized(program, &RuleSet::builtin(), &RewriteOptions::new(target)).0);
-    assert_eq!(on(Target::soft(GpuKind::Cuda)), "matmul silu mul");
-    assert_eq!(on(Target::cpu()), "matmul silu matmul mul");
+    assert_eq!(on(tensmith_codegen::backends::soft(GpuKind::Cuda)), "matmul silu mul");
+    assert_eq!(on(tensmith_codegen::backends::cpu()), "matmul silu matmul mul");
 }
 
 #[test]

@@ -4,12 +4,12 @@ mod library;
 mod properties;
 
 use tensmith_ir::interpret::{self, Reference, Values, sample_inputs};
-use tensmith_ir::{GpuKind, Numerics, Target, text};
+use tensmith_ir::{GpuKind, Numerics, text};
 
 use super::*;
 
 fn on_cpu() -> RewriteOptions {
-    RewriteOptions::new(Target::cpu())
+    RewriteOptions::new(tensmith_codegen::backends::cpu())
 }
 
 fn with_library(text: &str) -> RuleSet {

@@ -7,13 +7,13 @@ use rand::SeedableRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand_chacha::ChaCha8Rng;
 use tensmith_ir::random_program::Case;
-use tensmith_ir::schedule::DeviceId;
 use tensmith_ir::{Origins, Output, Value};
 use tensmith_patterns::Form;
 use tensmith_patterns::check::{difference, program_like};
+use tensmith_schedule::DeviceId;
 
 use super::*;
-use crate::lower::{Fusion, LowerOptions, lower};
+use crate::lower::{LowerOptions, lower};
 
 /// Parts of models, programs in the shape of each rule's pattern, and programs of random ops.
 fn cases(for_each_rule: usize, random: u64) -> Vec<Case> {
@@ -35,7 +35,11 @@ fn cases(for_each_rule: usize, random: u64) -> Vec<Case> {
 }
 
 fn options(seed: usize, numerics: Numerics) -> RewriteOptions {
-    let target = if seed % 3 == 2 { Target::soft(GpuKind::Cuda) } else { Target::cpu() };
+    let target = if seed % 3 == 2 {
+        tensmith_codegen::backends::soft(GpuKind::Cuda)
+    } else {
+        tensmith_codegen::backends::cpu()
+    };
     RewriteOptions { numerics, ..RewriteOptions::new(target) }
 }
 
@@ -119,8 +123,10 @@ fn the_order_of_the_rules_changes_no_schedule() {
         let schedule = |rules: &RuleSet| {
             let (graph, trace) = optimize(&case.graph, rules, &options);
             assert!(trace.warnings.is_empty(), "{case}\n{:?}", trace.warnings);
-            let (targets, numerics) = (vec![options.target.clone()], options.numerics);
-            let lowering = LowerOptions { targets, numerics, fusion: Fusion::On };
+            let lowering = LowerOptions {
+                numerics: options.numerics,
+                ..LowerOptions::new(vec![options.target.clone()])
+            };
             lower(&graph, &vec![DeviceId::HOST; graph.len()], &lowering).unwrap().to_string()
         };
         let (actual, expected) = (schedule(&shuffled[seed % shuffled.len()]), schedule(&library));

@@ -8,6 +8,7 @@ use std::ptr::{from_ref, null_mut, without_provenance_mut};
 use std::sync::{Mutex, PoisonError};
 
 use rustc_hash::FxHashMap;
+use tensmith_codegen::cuda::ALIGNMENT_BYTES;
 use tensmith_ir::{DType, UnaryOp};
 
 use super::driver::{Gpu, Raw};
@@ -23,14 +24,12 @@ use crate::device::{Contents, DeviceError, Memory};
 const WORKSPACE_BYTES: usize = 32 << 20;
 const MAX_PLANS: usize = 4096;
 
-/// A batch of matrices, in elements.
+/// A batch of matrices, in elements. Each of its lines starts at a multiple of [`ALIGNMENT_BYTES`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Layout {
     pub stride: i64,
     pub pitch: i64,
     pub is_column_major: bool,
-    /// Of the first element, in bytes, up to 16.
-    pub alignment: u32,
 }
 
 /// What is added to the product.
@@ -49,7 +48,7 @@ pub(super) enum Addend {
 pub(super) struct Problem {
     /// The number of products, and `m`, `n` and `k`.
     pub sizes: [usize; 4],
-    pub factors: DType,
+    pub operands: DType,
     pub result: DType,
     pub allows_tf32: bool,
     pub a: Layout,
@@ -63,14 +62,14 @@ pub(super) struct Problem {
 #[derive(Default)]
 pub(super) struct Library(Mutex<Option<Raw<sys::cublasLtHandle_t>>>);
 
-/// One queue's algorithms; none for a problem that the library does not take.
+/// One queue's algorithms.
 #[derive(Default)]
-pub(super) struct Plans {
-    plans: FxHashMap<Problem, Option<Plan>>,
+pub(super) struct PreparedCalls {
+    prepared: FxHashMap<Problem, PreparedCall>,
     workspace: Option<Memory>,
 }
 
-struct Plan {
+struct PreparedCall {
     handle: Raw<sys::cublasLtHandle_t>,
     operation: Descriptor<sys::cublasLtMatmulDescOpaque_t>,
     /// In the library's order: `b`, `a`, the addend, the result.
@@ -78,14 +77,14 @@ struct Plan {
     algorithm: sys::cublasLtMatmulHeuristicResult_t,
 }
 
-impl Plans {
+impl PreparedCalls {
     pub fn held_bytes(&self) -> u64 {
         self.workspace.as_ref().map_or(0, |memory| memory.slice().bytes)
     }
 }
 
 impl Problem {
-    /// Starts the product, unless the library has no algorithm for it.
+    /// Starts the product.
     ///
     /// # Safety
     /// The context is entered, and the addresses of `a`, `b`, the addend and the result are of live
@@ -95,15 +94,15 @@ impl Problem {
         addresses: [u64; 4],
         [alpha, beta]: [f32; 2],
         launcher: &mut Launcher,
-    ) -> Result<bool, DeviceError> {
-        let (gpu, Plans { plans, workspace }) = (launcher.gpu, &mut launcher.plans);
-        if !plans.contains_key(self) {
-            if plans.len() >= MAX_PLANS {
-                plans.clear();
+    ) -> Result<(), DeviceError> {
+        let (gpu, PreparedCalls { prepared, workspace }) = (launcher.gpu, &mut launcher.prepared);
+        if !prepared.contains_key(self) {
+            if prepared.len() >= MAX_PLANS {
+                prepared.clear();
             }
-            plans.insert(*self, self.plan(gpu)?);
+            prepared.insert(*self, self.plan(gpu)?);
         }
-        let Some(Plan { handle, operation, layouts, algorithm }) = &plans[self] else { return Ok(false) };
+        let PreparedCall { handle, operation, layouts, algorithm } = &prepared[self];
         // It never moves, since graphs keep its address.
         if algorithm.workspaceSize > 0 && workspace.is_none() {
             *workspace = Some(gpu.allocate(WORKSPACE_BYTES as u64, Contents::Unspecified)?);
@@ -128,19 +127,15 @@ impl Problem {
                 handle.0, operation.handle.0, from_ref(&alpha).cast(), b, b_layout, a, a_layout, from_ref(&beta).cast(), c, c_layout,
                 out, out_layout, &algorithm.algo, pointer(scratch.address), scratch.bytes as usize, launcher.stream.0.cast(),
             );
-            if started == Status::CUBLAS_STATUS_NOT_SUPPORTED {
-                Ok(false)
-            } else {
-                check(gpu, started).map(|()| true)
-            }
+            check(gpu, started)
         }
     }
 
-    fn plan(&self, gpu: &Gpu) -> Result<Option<Plan>, DeviceError> {
+    fn plan(&self, gpu: &Gpu) -> Result<PreparedCall, DeviceError> {
         use sys::cublasComputeType_t::{CUBLAS_COMPUTE_32F, CUBLAS_COMPUTE_32F_FAST_TF32};
         use sys::cublasLtEpilogue_t as Epilogue;
         let [count, m, n, k] = self.sizes;
-        let compute = if self.allows_tf32 && self.factors == DType::F32 {
+        let compute = if self.allows_tf32 && self.operands == DType::F32 {
             CUBLAS_COMPUTE_32F_FAST_TF32
         } else {
             CUBLAS_COMPUTE_32F
@@ -152,7 +147,7 @@ impl Problem {
             (true, Some(UnaryOp::Relu)) => Epilogue::CUBLASLT_EPILOGUE_RELU_BIAS,
             (false, Some(UnaryOp::GeluTanh)) => Epilogue::CUBLASLT_EPILOGUE_GELU,
             (true, Some(UnaryOp::GeluTanh)) => Epilogue::CUBLASLT_EPILOGUE_GELU_BIAS,
-            (_, Some(_)) => return Ok(None),
+            (_, Some(op)) => unreachable!("the library is not offered `{}`", op.name()),
         };
         let addend = if let Addend::Matrices(layout) = self.addend { layout } else { self.out };
 
@@ -213,8 +208,8 @@ impl Problem {
                 Ok::<_, DeviceError>(described)
             };
             let layouts = [
-                describe(self.b, self.factors, k, n)?,
-                describe(self.a, self.factors, m, k)?,
+                describe(self.b, self.operands, k, n)?,
+                describe(self.a, self.operands, m, k)?,
                 describe(addend, self.result, m, n)?,
                 describe(self.out, self.result, m, n)?,
             ];
@@ -240,30 +235,14 @@ impl Problem {
                 Preference::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
                 in_f32 as u32,
             )?;
-            preference.set(
-                gpu,
-                set,
+            for operand in [
                 Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
-                self.b.alignment,
-            )?;
-            preference.set(
-                gpu,
-                set,
                 Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
-                self.a.alignment,
-            )?;
-            preference.set(
-                gpu,
-                set,
                 Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
-                addend.alignment,
-            )?;
-            preference.set(
-                gpu,
-                set,
                 Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
-                self.out.alignment,
-            )?;
+            ] {
+                preference.set(gpu, set, operand, ALIGNMENT_BYTES as u32)?;
+            }
 
             let ([b, a, c, d], mut algorithm, mut found) =
                 (layouts.each_ref().map(|layout| layout.handle.0), std::mem::zeroed(), 0);
@@ -279,11 +258,13 @@ impl Problem {
                 &mut algorithm,
                 &mut found,
             );
-            if matches!(searched, Status::CUBLAS_STATUS_NOT_SUPPORTED | Status::CUBLAS_STATUS_INVALID_VALUE) {
-                return Ok(None);
+            if searched != Status::CUBLAS_STATUS_SUCCESS || found == 0 {
+                let dtype = self.operands;
+                return Err(gpu.failed(format!(
+                    "cuBLASLt has no algorithm for {dtype}[{count}, {m}, {k}] @ {dtype}[{count}, {k}, {n}] ({searched:?})"
+                )));
             }
-            check(gpu, searched)?;
-            Ok((found > 0).then_some(Plan { handle, operation, layouts, algorithm }))
+            Ok(PreparedCall { handle, operation, layouts, algorithm })
         }
     }
 }

@@ -1,34 +1,42 @@
 //! A schedule's steps on one GPU, ready to launch.
 
 use std::ops::Range;
+use std::ptr::from_mut;
 use std::sync::Arc;
 
-use tensmith_codegen::cuda::Call;
-use tensmith_ir::Schedule;
-use tensmith_ir::schedule::{Action, BufferId, DeviceId};
+use tensmith_codegen::cuda::{Call, Routine};
+use tensmith_schedule::{AtMost, BufferId, DeviceId, Schedule};
 
 use super::compiler::Module;
 use super::driver::Gpu;
-use super::matmul::MatMul;
+use super::library::LibraryLaunch;
 use super::queue::{CudaQueue, Launcher};
+use super::tensor_map::Mapped;
 use crate::device::{Code, DeviceError, Frame, Queue, SizeId, Sizes, own_queue};
 
 pub(super) struct CudaCode {
     gpu: &'static Gpu,
-    /// By position in [`Schedule::all_steps`]; none for a step that is not this device's computation.
-    steps: Vec<Option<Step>>,
+    /// The methods of each of [`Schedule::all_steps`]; none for a step that is not this device's computation.
+    steps: Vec<Vec<Guarded>>,
     /// The buffers on this device.
     buffers: Vec<BufferId>,
 }
 
-enum Step {
-    Function(Launch),
-    MatMul(Box<MatMul>),
+/// A method, for use where the first of each pair of sizes is at most the second.
+struct Guarded {
+    guards: Vec<[SizeId; 2]>,
+    work: Work,
+}
+
+enum Work {
+    Functions(Vec<Launch>),
+    Library(Box<LibraryLaunch>),
 }
 
 /// A generated function, with where a frame has its arguments.
-pub(super) struct Launch {
-    pub module: Arc<Module>,
+struct Launch {
+    module: Arc<Module>,
+    tensor_maps: Vec<Mapped>,
     buffers: Vec<BufferId>,
     sizes: Vec<SizeId>,
     blocks: SizeId,
@@ -41,27 +49,22 @@ impl CudaCode {
         id: DeviceId,
         sizes: &mut Sizes,
     ) -> Result<CudaCode, DeviceError> {
-        let mut steps = Vec::new();
+        let mut steps: Vec<Vec<Guarded>> = Vec::new();
         for step in schedule.all_steps() {
             if step.device != id || !step.action.is_computation() {
-                steps.push(None);
+                steps.push(Vec::new());
                 continue;
             }
-            let compiled = match (Call::of_step(schedule, step), &step.action) {
-                (None, Action::MatMul(call)) => {
-                    MatMul::new(gpu, call, schedule, sizes).map(|call| Step::MatMul(Box::new(call)))
-                }
-                (call, _) => call.map(|call| Step::Function(Launch::new(gpu, call, sizes))),
-            };
-            steps.push(Some(
-                compiled.ok_or_else(|| gpu.failed(format!("it cannot run `{}`", schedule.describe(step))))?,
-            ));
+            let routines = Routine::of_step(schedule, step)
+                .ok_or_else(|| gpu.failed(format!("it cannot run `{}`", schedule.describe(step))))?;
+            steps.push(
+                routines
+                    .into_iter()
+                    .map(|(guards, routine)| Guarded::new(gpu, &guards, routine, sizes))
+                    .collect(),
+            );
         }
-        let likely = steps.iter().flatten().flat_map(|step| match step {
-            Step::Function(launch) => vec![&launch.module],
-            Step::MatMul(call) => call.likely_modules(),
-        });
-        Module::load_all(likely.collect())?;
+        Module::load_all(modules(&steps).collect())?;
         let buffers = (0..schedule.buffers.len())
             .filter(|&at| schedule.buffers[at].device == id)
             .map(BufferId)
@@ -84,20 +87,16 @@ impl Code for CudaCode {
         let (_entered, queue): (_, &mut CudaQueue) = (self.gpu.enter()?, own_queue(queue));
         let series = &self.steps[steps.clone()];
         let launch_each = |launcher: &mut Launcher| {
-            series.iter().zip(steps.clone()).try_for_each(|(step, position)| {
-                // SAFETY: the caller vouches for the frame, and the context is entered.
-                unsafe {
-                    match step.as_ref().expect("the executor launches only this device's computations") {
-                        Step::Function(launch) => launch.start(frame, position, launcher),
-                        Step::MatMul(call) => call.start(frame, launcher),
-                    }
-                }
-            })
+            for (methods, position) in series.iter().zip(steps.clone()) {
+                let method = methods.iter().find(|method| method.holds(frame));
+                let method = method.expect("the step is this device's, and its last method has no guards");
+                // SAFETY: the caller vouches for the frame, the context is entered, and the guards hold.
+                unsafe { method.start(frame, position, launcher) }?;
+            }
+            Ok(())
         };
-        let has_checks =
-            |step: &Step| matches!(step, Step::Function(launch) if launch.module.function.has_checks);
-        queue.begin(series.iter().flatten().any(has_checks))?;
-        if series.len() == 1 {
+        queue.begin(modules(series).any(|module| module.function.has_checks))?;
+        if series.len() == 1 && modules(series).nth(1).is_none() {
             return launch_each(&mut queue.launcher);
         }
         let addresses = self.buffers.iter().map(|buffer| frame.buffers[buffer.0].address);
@@ -106,10 +105,55 @@ impl Code for CudaCode {
     }
 }
 
+fn modules(steps: &[Vec<Guarded>]) -> impl Iterator<Item = &Arc<Module>> {
+    let launches = steps.iter().flatten().flat_map(|method| match &method.work {
+        Work::Functions(launches) => &launches[..],
+        Work::Library(_) => &[],
+    });
+    launches.map(|launch| &launch.module)
+}
+
+impl Guarded {
+    fn new(gpu: &'static Gpu, guards: &[AtMost], routine: Routine, sizes: &mut Sizes) -> Guarded {
+        let guards = guards.iter().map(|&AtMost(size, limit)| [sizes.id(size), sizes.id(limit)]).collect();
+        let work = match routine {
+            Routine::Calls(calls) => {
+                Work::Functions(calls.into_iter().map(|call| Launch::new(gpu, call, sizes)).collect())
+            }
+            Routine::Library(call) => Work::Library(Box::new(LibraryLaunch::new(*call, sizes))),
+        };
+        Guarded { guards, work }
+    }
+
+    fn holds(&self, frame: Frame<'_>) -> bool {
+        self.guards.iter().all(|[size, limit]| frame.sizes[size.0] <= frame.sizes[limit.0])
+    }
+
+    /// # Safety
+    /// As for [`Launch::start`].
+    unsafe fn start(
+        &self,
+        frame: Frame<'_>,
+        position: usize,
+        launcher: &mut Launcher,
+    ) -> Result<(), DeviceError> {
+        // SAFETY: this is the caller's promise.
+        unsafe {
+            match &self.work {
+                Work::Functions(launches) => {
+                    launches.iter().try_for_each(|launch| launch.start(frame, position, launcher))
+                }
+                Work::Library(launch) => launch.start(frame, launcher),
+            }
+        }
+    }
+}
+
 impl Launch {
-    pub fn new(gpu: &'static Gpu, call: Call, sizes: &mut Sizes) -> Launch {
+    fn new(gpu: &'static Gpu, call: Call, sizes: &mut Sizes) -> Launch {
         Launch {
             module: Module::of(gpu, call.function),
+            tensor_maps: call.tensor_maps.into_iter().map(|map| Mapped::new(map, sizes)).collect(),
             buffers: call.buffers,
             sizes: sizes.ids(&call.sizes),
             blocks: sizes.id(call.blocks),
@@ -117,8 +161,8 @@ impl Launch {
     }
 
     /// # Safety
-    /// As for [`Code::launch`], with the context entered.
-    pub unsafe fn start(
+    /// As for [`Code::launch`], with the context entered and the method's guards holding.
+    unsafe fn start(
         &self,
         frame: Frame<'_>,
         position: usize,
@@ -134,7 +178,10 @@ impl Launch {
         if self.module.function.has_checks {
             values.extend([launcher.fault_address(), position as u64]);
         }
-        let mut arguments: Vec<_> = values.iter_mut().map(|value| std::ptr::from_mut(value).cast()).collect();
+        let encoded = self.tensor_maps.iter().map(|map| map.encode(launcher.gpu, frame));
+        let mut maps = encoded.collect::<Result<Vec<_>, _>>()?;
+        let mut arguments: Vec<_> = maps.iter_mut().map(|map| from_mut(map).cast()).collect();
+        arguments.extend(values.iter_mut().map(|value| from_mut(value).cast()));
         // SAFETY: these are the parameters that the generator documents, and the caller vouches for the frame.
         unsafe { self.module.launch(blocks, &mut arguments, launcher.stream.0) }
     }

@@ -153,12 +153,21 @@ impl Module {
                 i32::MAX
             )));
         }
-        let mut starts_early = sys::CUlaunchAttribute {
-            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+        let attribute = |id| sys::CUlaunchAttribute {
+            id,
             pad: [0; 4],
             value: sys::CUlaunchAttributeValue { pad: [0; 64] },
         };
+        let mut starts_early =
+            attribute(sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
         starts_early.value.programmaticStreamSerializationAllowed = 1;
+        let mut cluster = attribute(sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
+        cluster.value.clusterDim.x = self.function.cluster_blocks;
+        cluster.value.clusterDim.y = 1;
+        cluster.value.clusterDim.z = 1;
+        // Hopper is the first to have either.
+        let mut attributes = [starts_early, cluster];
+        let used = u32::from(self.gpu.generation >= 90) + u32::from(self.function.cluster_blocks > 1);
         let config = sys::CUlaunchConfig {
             gridDimX: blocks as u32,
             gridDimY: 1,
@@ -168,8 +177,8 @@ impl Module {
             blockDimZ: 1,
             sharedMemBytes: self.function.shared_bytes,
             hStream: stream,
-            attrs: &mut starts_early,
-            numAttrs: u32::from(self.gpu.generation >= 90),
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: used,
         };
         // SAFETY: this is the caller's promise, and from Hopper on a function waits for the one before it.
         let launched =

@@ -8,10 +8,10 @@ mod code;
 mod compiler;
 mod driver;
 mod graphs;
-mod hopper;
 mod libraries;
-mod matmul;
+mod library;
 mod queue;
+mod tensor_map;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -19,8 +19,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 pub use compiler::compile_source;
 use driver::Gpu;
-use tensmith_ir::schedule::DeviceId;
-use tensmith_ir::{Schedule, Target};
+use tensmith_codegen::backends;
+use tensmith_codegen::cuda::CudaBackend;
+use tensmith_schedule::{DeviceId, Schedule, Target};
 
 use super::{Code, Contents, Device, DeviceError, Memory, Queue, Sizes};
 
@@ -41,7 +42,9 @@ impl CudaDevice {
         let name = if ordinal == 0 { "cuda".into() } else { format!("cuda:{ordinal}") };
         let gpu = Gpu::open(ordinal, &name)
             .map_err(|reason| DeviceError::Unavailable { device: name.clone(), reason })?;
-        let device = CudaDevice { target: Target { name, ..Target::cuda() }, gpu: Box::leak(Box::new(gpu)) };
+        let backend = CudaBackend { capability: gpu.generation, multiprocessors: gpu.multiprocessors };
+        let device =
+            CudaDevice { target: Target { name, ..backends::cuda(backend) }, gpu: Box::leak(Box::new(gpu)) };
         Ok(open.entry(ordinal).or_insert(Arc::new(device)).clone())
     }
 }

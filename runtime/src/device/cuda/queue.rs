@@ -6,7 +6,7 @@ use std::ptr::with_exposed_provenance_mut;
 
 use cudarc::driver::sys;
 
-use super::blas::Plans;
+use super::blas::PreparedCalls;
 use super::driver::{Gpu, Owned, Raw};
 use super::graphs::Graphs;
 use crate::device::{Contents, DeviceError, DeviceSlice, Direction, Memory, Queue};
@@ -30,7 +30,7 @@ pub(super) struct CudaQueue {
 pub(super) struct Launcher {
     pub gpu: &'static Gpu,
     pub stream: Raw<sys::CUstream>,
-    pub plans: Plans,
+    pub prepared: PreparedCalls,
     fault: Option<Memory>,
 }
 
@@ -60,7 +60,12 @@ impl CudaQueue {
             )
         };
         Ok(CudaQueue {
-            launcher: Launcher { gpu, stream: Raw(own_stream.get()), plans: Plans::default(), fault: None },
+            launcher: Launcher {
+                gpu,
+                stream: Raw(own_stream.get()),
+                prepared: PreparedCalls::default(),
+                fault: None,
+            },
             graphs: Graphs::default(),
             own_stream,
             is_captured: false,
@@ -191,7 +196,7 @@ impl Queue for CudaQueue {
     }
 
     fn held_bytes(&self) -> u64 {
-        self.launcher.plans.held_bytes()
+        self.launcher.prepared.held_bytes()
     }
 }
 

@@ -2,24 +2,27 @@
 
 use std::sync::Arc;
 
-use tensmith_ir::schedule::{BufferId, ConvCall};
-use tensmith_ir::{Dim, Numerics, Schedule};
+use tensmith_codegen::backends::cpu::CpuMethod;
+use tensmith_ir::{Dim, View};
+use tensmith_schedule::{Load, Product, Windows};
 
 use super::packing::{Form, Packed, Packer};
+use super::{Translator, precision};
 use crate::device::frame::Strided;
-use crate::device::{Frame, SizeId, Sizes, Use};
+use crate::device::{Frame, SizeId};
 use crate::library::{
-    ConvAxis, ConvShape, Convolution, Destination, Filter, FilterSource, Library, LibraryError, Matrix,
+    ConvAxis, ConvMethod, ConvShape, Convolution, Destination, Filter, FilterSource, Library, LibraryError,
+    Matrix,
 };
-
-/// The side of an image whose size is symbolic, as far as the choice of a method goes.
-const TYPICAL_SIDE: i64 = 256;
 
 pub(super) struct ConvStep {
     x: Strided,
+    /// Whether `x` lies as the library needs it. Only a schedule for a GPU, on the soft one, has it otherwise.
+    is_row_major: bool,
     weights: Strided,
     groups: usize,
     axes: Vec<Axis>,
+    method: ConvMethod,
     packed: Option<Arc<Packed>>,
 }
 
@@ -31,20 +34,32 @@ struct Axis {
 }
 
 impl ConvStep {
-    pub fn new(call: &ConvCall, schedule: &Schedule, sizes: &mut Sizes) -> ConvStep {
-        let axes = call.spec.slides.iter().zip(call.row_shape().split_off(1)).map(|(slide, output)| Axis {
+    pub fn new(
+        product: &Product,
+        windows: &Windows,
+        method: CpuMethod,
+        translator: &mut Translator<'_>,
+    ) -> ConvStep {
+        let Translator { schedule, sizes, .. } = translator;
+        let outputs = product.result_shape().split_off(1);
+        let axes = windows.slides.iter().zip(outputs).map(|(slide, output)| Axis {
             output: sizes.id(output),
             pad_before: sizes.id(slide.pad.0),
             stride: slide.stride,
             dilation: slide.dilation,
         });
         let axes = axes.collect();
-        let [x, weights] = [&call.x, &call.weights].map(|operand| Strided::new(operand, schedule, sizes));
-        ConvStep { x, weights, groups: call.spec.groups, axes, packed: None }
-    }
-
-    pub fn out_channels(&self, frame: Frame<'_>) -> usize {
-        frame.count(self.weights.shape[0])
+        let [x, weights] =
+            [&product.left, &product.right].map(|load| Strided::new(&load.operand(), schedule, sizes));
+        let input = &product.left.layout;
+        let is_row_major =
+            View::strided(input.shape.clone(), input.strides.clone(), Dim::ZERO).is_contiguous();
+        let method = match method {
+            CpuMethod::Depthwise => ConvMethod::Depthwise,
+            CpuMethod::Winograd { tile } => ConvMethod::Winograd { tile },
+            _ => ConvMethod::Direct(precision(method)),
+        };
+        ConvStep { x, is_row_major, weights, groups: windows.groups, axes, method, packed: None }
     }
 
     /// The spatial axes; the entries past the last repeat it.
@@ -66,8 +81,9 @@ impl ConvStep {
     }
 
     fn shape<'a>(&self, axes: &'a [ConvAxis; 3], images: usize, frame: Frame<'_>) -> ConvShape<'a> {
-        let ([depth], out_channels, groups) =
-            (self.weights.last_sizes(frame), self.out_channels(frame), self.groups);
+        let [depth] = self.weights.last_sizes(frame);
+        let out_channels = frame.count(self.weights.shape[0]);
+        let groups = self.groups;
         ConvShape { images, axes: &axes[..self.axes.len()], channels: depth * groups, out_channels, groups }
     }
 
@@ -83,43 +99,45 @@ impl ConvStep {
         }
     }
 
-    /// Packs the weights if they are `buffer`.
+    /// Packs the weights, and tells whether it could.
     ///
     /// # Safety
     /// As for [`crate::device::Code::adopt`].
-    pub unsafe fn adopt(
-        &mut self,
-        call: &ConvCall,
-        buffer: BufferId,
-        packer: &Packer<'_>,
-    ) -> Result<Use, LibraryError> {
-        if call.weights.buffer == buffer {
-            let typical = |dim: Dim, guess: i64| {
-                dim.substitute(&|_| Some(guess.into())).as_const().map_or(1, |size| size.max(1) as usize)
-            };
-            let (frame, rows) = (packer.frame, call.row_shape());
-            let mut axes = self.axes(frame);
-            for (axis, (&input, &output)) in
-                axes.iter_mut().zip(call.x.layout.shape[1..].iter().zip(&rows[1..]))
-            {
-                (axis.input, axis.output) = (typical(input, TYPICAL_SIDE), typical(output, TYPICAL_SIDE));
-            }
-            let shape = self.shape(&axes, typical(rows[0], 1), frame);
-            let sizes =
-                shape.axes.iter().flat_map(|axis| [axis.input, axis.output, axis.stride, axis.dilation]);
-            let numerics = packer.schedule.numerics;
-            let allowed =
-                [Numerics::Reassociate, Numerics::Approximate].map(|class| usize::from(numerics >= class));
-            let details = sizes.chain([shape.images, shape.groups]).chain(allowed).collect();
-            let pack = || {
-                // SAFETY: this runs only if the layout is constant, so the frame has its sizes; the caller
-                // vouches for the buffer.
-                unsafe { packer.library.pack_filter(&shape, self.source(frame), numerics) }.map(Form::Filter)
-            };
-            self.packed = packer.pack(call.weights.clone(), details, pack)?;
+    pub unsafe fn pack(&mut self, weights: &Load, packer: &Packer<'_>) -> Result<bool, LibraryError> {
+        let frame = packer.frame;
+        // The packed form serves an image of any size, and no size of one is known yet.
+        let axes = self.axes(frame).map(|axis| ConvAxis { input: 1, output: 1, pad_before: 0, ..axis });
+        let shape = self.shape(&axes, 1, frame);
+        let method = match self.method {
+            ConvMethod::Direct(precision) => [0, precision as usize],
+            ConvMethod::Depthwise => [1, 0],
+            ConvMethod::Winograd { tile } => [2, tile],
+        };
+        let slides = shape.axes.iter().flat_map(|axis| [axis.stride, axis.dilation]);
+        let details = slides.chain([shape.groups]).chain(method).collect();
+        // SAFETY: this runs only if the layout is constant, so the frame has its sizes; the caller vouches
+        // for the buffer.
+        let pack = || unsafe { packer.library.pack_filter(&shape, self.source(frame), self.method) };
+        self.packed = packer.pack(weights.operand(), details, || pack().map(Form::Filter))?;
+        Ok(self.packed.is_some())
+    }
+
+    /// A row-major copy of the input, in words so that it is aligned for any dtype.
+    ///
+    /// # Safety
+    /// As for [`crate::device::Code::launch`].
+    unsafe fn gathered_input(&self, frame: Frame<'_>) -> Vec<u32> {
+        let size = self.x.dtype.size_bytes();
+        let count = self.x.count(frame);
+        let mut words = vec![0u32; (count * size).div_ceil(size_of::<u32>())];
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
+        let first = self.x.start(frame).host_pointer();
+        for (index, element) in bytes.chunks_exact_mut(size).take(count).enumerate() {
+            let offset = self.x.offset_of(index, self.x.shape.len(), frame) * size as isize;
+            // SAFETY: this is an element of the operand.
+            element.copy_from_slice(unsafe { std::slice::from_raw_parts(first.offset(offset), size) });
         }
-        let is_read = call.x.buffer == buffer || (call.weights.buffer == buffer && self.packed.is_none());
-        Ok(if is_read { Use::Aligned } else { Use::None })
+        words
     }
 
     /// # Safety
@@ -128,10 +146,14 @@ impl ConvStep {
         let axes = self.axes(frame);
         let filter = match self.packed.as_ref().map(|packed| &packed.form) {
             Some(Form::Filter(filter)) => Filter::Packed(filter),
-            _ => Filter::Strided(self.source(frame)),
+            _ => Filter::Strided(self.source(frame), self.method),
         };
-        let (shape, x) =
-            (self.shape(&axes, frame.count(self.x.shape[0]), frame), self.x.start(frame).host_pointer());
+        let shape = self.shape(&axes, frame.count(self.x.shape[0]), frame);
+        // SAFETY: the caller vouches for the input.
+        let gathered = (!self.is_row_major).then(|| unsafe { self.gathered_input(frame) });
+        let x = gathered
+            .as_ref()
+            .map_or(self.x.start(frame).host_pointer().cast_const(), |copy| copy.as_ptr().cast());
         // SAFETY: these are the step's operands, which the caller vouches for.
         unsafe { library.convolution(&Convolution { shape, x, x_dtype: self.x.dtype, filter, out }) }
     }

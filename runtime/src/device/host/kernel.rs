@@ -1,12 +1,12 @@
-//! Runs a generated kernel: by itself, cut into boxes for the pool, or as a library's epilogue.
+//! Runs a generated kernel: by itself, cut into boxes for the pool, or on a block of a contraction's sums.
 
 use std::ops::Range;
 use std::sync::OnceLock;
 
 use tensmith_codegen::{CompiledKernel, FailedCheck, KernelArgs};
-use tensmith_ir::kernel::Address;
-use tensmith_ir::schedule::BufferId;
-use tensmith_ir::{DType, Kernel};
+use tensmith_ir::DType;
+use tensmith_schedule::kernel::Address;
+use tensmith_schedule::{BufferId, Kernel};
 
 use crate::device::{Frame, SizeId, Sizes};
 use crate::library::{Block, Destination, Matrix};
@@ -24,25 +24,27 @@ pub(super) struct KernelCall {
     pub buffers: Vec<BufferId>,
     sizes: Vec<SizeId>,
     parallel: Vec<SizeId>,
-    target: Option<Target>,
+    target: Option<FirstStore>,
 }
 
 /// The first store of an epilogue, where it is a matrix with the rows and columns of the library's result.
-struct Target {
+struct FirstStore {
     buffer: BufferId,
     dtype: DType,
     /// The offset, and the strides of rows and of columns.
     layout: [SizeId; 3],
 }
 
-impl Target {
-    fn of(kernel: &Kernel, buffers: &[BufferId], sizes: &mut Sizes) -> Option<Target> {
+impl FirstStore {
+    fn of(kernel: &Kernel, buffers: &[BufferId], sizes: &mut Sizes) -> Option<FirstStore> {
         let Address { buffer, affine, indirect: None } = &kernel.stores.first()?.address else { return None };
         let &[.., row_stride, col_stride] = &affine.strides[..] else { return None };
+        // A score kernel stores to the library's tile, which is none of the step's buffers.
+        let target = *buffers.get(*buffer)?;
         let is_flat = (2..kernel.parallel.len())
             .all(|axis| affine.strides[axis - 2] == affine.strides[axis - 1] * kernel.parallel[axis - 1]);
-        (kernel.is_epilogue() && is_flat).then(|| Target {
-            buffer: buffers[*buffer],
+        (kernel.is_epilogue() && is_flat).then(|| FirstStore {
+            buffer: target,
             dtype: kernel.buffers[*buffer],
             layout: [affine.offset, row_stride, col_stride].map(|dim| sizes.id(dim)),
         })
@@ -68,14 +70,15 @@ impl KernelCall {
     pub fn new(position: usize, kernel: &Kernel, buffers: Vec<BufferId>, sizes: &mut Sizes) -> KernelCall {
         KernelCall {
             kernel: position,
-            target: Target::of(kernel, &buffers, sizes),
+            target: FirstStore::of(kernel, &buffers, sizes),
             buffers,
             sizes: sizes.ids(&kernel.size_arguments()),
             parallel: sizes.ids(&kernel.parallel),
         }
     }
 
-    fn bind<'a>(
+    /// The kernel with the arguments of this frame.
+    pub fn bind<'a>(
         &self,
         code: &'a CompiledKernel,
         frame: Frame<'_>,
@@ -175,13 +178,64 @@ fn part(total: usize, grain: usize, parts: usize, index: usize) -> Range<usize> 
     border(index)..border(index + 1)
 }
 
-struct Bound<'a> {
+/// A block of a tile of `f32` that a kernel overwrites.
+pub(super) struct TileBox {
+    /// Along the kernel's last loop but one.
+    pub rows: Range<usize>,
+    /// How many of the kernel's rows come before row 0 of that loop.
+    pub rows_before: usize,
+    pub cols: Range<usize>,
+    /// The element in the first of those rows and columns.
+    pub first: *mut f32,
+    pub row_stride: usize,
+}
+
+pub(super) struct Bound<'a> {
     code: &'a CompiledKernel,
     arguments: &'a Arguments,
     fault: OnceLock<FailedCheck>,
 }
 
 impl Bound<'_> {
+    /// The scratch that [`Bound::call_in_place`] needs.
+    pub fn in_place_scratch_bytes(&self) -> usize {
+        self.addresses_bytes() + self.code.scratch_bytes(&self.arguments.sizes)
+    }
+
+    /// The room for the addresses of the buffers and of the tile, in whole cache lines.
+    fn addresses_bytes(&self) -> usize {
+        ((self.arguments.buffers.len() + 1) * size_of::<usize>()).next_multiple_of(64)
+    }
+
+    /// Runs a kernel whose last buffer, which is not among those bound, is its tile.
+    ///
+    /// # Safety
+    /// As for [`CompiledKernel::call`]. The kernel stores with the block's row stride, and cannot fault.
+    /// `scratch` is aligned for addresses.
+    pub unsafe fn call_in_place(&self, block: &TileBox, scratch: &mut [u8]) {
+        let TileBox { rows, rows_before, cols, first, row_stride } = block;
+        let (addresses, scratch) = scratch.split_at_mut(self.addresses_bytes());
+        let addresses: &mut [usize] = bytemuck::cast_slice_mut(addresses);
+        let count = self.arguments.buffers.len();
+        addresses[..count].copy_from_slice(&self.arguments.buffers);
+        // Where row 0 and column 0 would be. Only the block's elements are reached from it.
+        addresses[count] = first.wrapping_sub(rows.start * row_stride + cols.start).expose_provenance();
+        let args = KernelArgs {
+            buffers: addresses.as_ptr().cast(),
+            sizes: self.arguments.sizes.as_ptr(),
+            row_start: rows_before + rows.start,
+            row_end: rows_before + rows.end,
+            col_start: cols.start,
+            col_end: cols.end,
+            tile: first.cast(),
+            tile_row_stride: *row_stride,
+            scratch: scratch.as_mut_ptr(),
+        };
+        // SAFETY: the buffers and sizes are in the kernel's order; the caller vouches for the rest.
+        let outcome = unsafe { self.code.call(&args) };
+        debug_assert!(outcome.is_ok(), "a kernel on scores has no checks");
+    }
+
     /// # Safety
     /// As for [`CompiledKernel::call`].
     unsafe fn call(

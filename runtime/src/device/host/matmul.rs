@@ -2,32 +2,36 @@
 
 use std::sync::Arc;
 
-use tensmith_ir::schedule::{BufferId, MatMulCall};
-use tensmith_ir::{BlockFormat, DType, Dim, Numerics, Schedule};
+use tensmith_codegen::backends::cpu::CpuMethod;
+use tensmith_ir::{BlockFormat, Dim};
+use tensmith_schedule::{Encoding, Load, Product};
 
-use super::matrix;
 use super::packing::{Form, Packed, Packer};
+use super::{Translator, matrix, precision};
+use crate::device::Frame;
 use crate::device::frame::Strided;
-use crate::device::{Frame, Sizes, Use};
 use crate::library::{BatchAxis, Destination, Library, LibraryError, Matmul, Rhs};
 
 pub(super) struct MatMulStep {
     a: Strided,
+    /// With a row for each column of the result.
     b: Strided,
-    /// If `b` holds a row of blocks for each column of the result, their format.
+    /// If those rows are runs of blocks, their format.
     blocks: Option<BlockFormat>,
+    method: CpuMethod,
     /// With the stride of each batch axis, in matrices.
     packed: Option<(Arc<Packed>, Vec<isize>)>,
 }
 
 impl MatMulStep {
-    pub fn new(call: &MatMulCall, schedule: &Schedule, sizes: &mut Sizes) -> MatMulStep {
-        let [a, b] = [&call.a, &call.b].map(|operand| Strided::new(operand, schedule, sizes));
-        let (values, bytes) =
-            (call.a.layout.shape[a.shape.len() - 1], call.b.layout.shape[b.shape.len() - 2]);
-        let is_quantized = a.dtype.is_float() && b.dtype == DType::U8;
-        let blocks = is_quantized.then(|| BlockFormat::of_row(values, bytes)).flatten();
-        MatMulStep { a, b, blocks, packed: None }
+    pub fn new(product: &Product, method: CpuMethod, translator: &mut Translator<'_>) -> MatMulStep {
+        let [a, b] = [&product.left, &product.right]
+            .map(|load| Strided::new(&load.operand(), translator.schedule, translator.sizes));
+        let blocks = match product.right.encoding {
+            Encoding::Blocks(format) => Some(format),
+            Encoding::Plain(_) => None,
+        };
+        MatMulStep { a, b, blocks, method, packed: None }
     }
 
     /// All the blocks of a quantized `b`, which adjoin.
@@ -35,57 +39,55 @@ impl MatMulStep {
     /// # Safety
     /// `frame` has the buffer of `b`, and its sizes.
     unsafe fn block_bytes<'a>(&self, frame: Frame<'_>) -> &'a [u8] {
-        let [row_bytes, rows] = self.b.last_sizes(frame);
+        let [rows, row_bytes] = self.b.last_sizes(frame);
         // SAFETY: the caller's promise.
         unsafe { self.b.start(frame).part(0, (rows * row_bytes) as u64).host_bytes() }
     }
 
-    /// Packs the right operand if that is `buffer`.
+    /// Packs the right operand, and tells whether it could.
     ///
     /// # Safety
     /// As for [`crate::device::Code::adopt`].
-    pub unsafe fn adopt(
-        &mut self,
-        call: &MatMulCall,
-        buffer: BufferId,
-        packer: &Packer<'_>,
-    ) -> Result<Use, LibraryError> {
-        if call.b.buffer == buffer {
-            // Axes along which `b` repeats are left out, so their sizes need not be constant.
-            let (frame, batch_rank, mut distinct) = (packer.frame, self.b.shape.len() - 2, call.b.clone());
-            let (mut batch, mut strides, mut matrices) = (Vec::new(), vec![0; batch_rank], 1usize);
-            for axis in (0..batch_rank).rev() {
-                if call.b.layout.strides[axis] == Dim::ZERO {
-                    distinct.layout.shape.remove(axis);
-                    distinct.layout.strides.remove(axis);
-                } else {
-                    let size = frame.count(self.b.shape[axis]);
-                    batch.insert(0, BatchAxis { size, strides: [frame.stride(self.b.strides[axis])] });
-                    (strides[axis], matrices) = (matrices as isize, matrices.saturating_mul(size));
-                }
+    pub unsafe fn pack(&mut self, right: &Load, packer: &Packer<'_>) -> Result<bool, LibraryError> {
+        let frame = packer.frame;
+        let batch_rank = self.b.shape.len() - 2;
+        // Axes along which `b` repeats are left out, so their sizes need not be constant.
+        let mut distinct = right.operand();
+        let mut batch = Vec::new();
+        let mut strides = vec![0; batch_rank];
+        let mut matrices = 1usize;
+        for axis in (0..batch_rank).rev() {
+            if right.layout.strides[axis] == Dim::ZERO {
+                distinct.layout.shape.remove(axis);
+                distinct.layout.strides.remove(axis);
+            } else {
+                let size = frame.count(self.b.shape[axis]);
+                batch.insert(0, BatchAxis { size, strides: [frame.stride(self.b.strides[axis])] });
+                strides[axis] = matrices as isize;
+                matrices = matrices.saturating_mul(size);
             }
-            let [k, n] = self.b.last_sizes(frame);
-            // SAFETY: this runs only if the layout is constant, so the frame has its sizes; the caller vouches for the buffer.
-            let pack = || unsafe {
-                let Some(format) = self.blocks else {
-                    return packer.library.pack(
-                        matrix(&self.b, frame),
-                        &batch,
-                        k,
-                        n,
-                        packer.schedule.numerics,
-                    );
-                };
-                let values = k / format.block_bytes() * BlockFormat::VALUES;
-                packer.library.pack_quantized(self.block_bytes(frame), format, values, n)
-            };
-            let may_round = self.b.dtype.is_float() && packer.schedule.numerics >= Numerics::Approximate;
-            let details = vec![self.blocks.map_or(0, BlockFormat::bits), may_round.into()];
-            let packed = packer.pack(distinct, details, || pack().map(Form::Matrices))?;
-            self.packed = packed.map(|packed| (packed, strides));
         }
-        let is_read = call.a.buffer == buffer || (call.b.buffer == buffer && self.packed.is_none());
-        Ok(if is_read { Use::Aligned } else { Use::None })
+        let [n, stored_depth] = self.b.last_sizes(frame);
+        let precision = precision(self.method);
+        // SAFETY: this runs only if the layout is constant, so the frame has its sizes; the caller vouches
+        // for the buffer.
+        let pack = || unsafe {
+            let Some(format) = self.blocks else {
+                return packer.library.pack(
+                    matrix(&self.b, frame).transposed(),
+                    &batch,
+                    stored_depth,
+                    n,
+                    precision,
+                );
+            };
+            let depth = stored_depth / format.block_bytes() * BlockFormat::VALUES;
+            packer.library.pack_quantized(self.block_bytes(frame), format, depth, n)
+        };
+        let details = vec![self.blocks.map_or(0, BlockFormat::bits), precision as usize];
+        let packed = packer.pack(distinct, details, || pack().map(Form::Matrices))?;
+        self.packed = packed.map(|packed| (packed, strides));
+        Ok(self.packed.is_some())
     }
 
     /// `memory` is the operand behind `out`, unless that is an epilogue.
@@ -100,7 +102,7 @@ impl MatMulStep {
         memory: Option<&Strided>,
         out: Destination<'_>,
     ) {
-        let MatMulStep { a, b, blocks, packed } = self;
+        let MatMulStep { a, b, blocks, packed, .. } = self;
         batch.clear();
         batch.extend((0..a.shape.len() - 2).map(|axis| {
             let stride = |operand: &Strided| frame.stride(operand.strides[axis]);
@@ -110,12 +112,13 @@ impl MatMulStep {
                 strides: [stride(a), b_stride, memory.map_or(0, stride)],
             }
         }));
-        let ([m, k], [n]) = (a.last_sizes(frame), b.last_sizes(frame));
+        let [m, k] = a.last_sizes(frame);
+        let [n, _] = b.last_sizes(frame);
         let b = match (packed.as_ref().map(|(packed, _)| &packed.form), *blocks) {
             (Some(Form::Matrices(weights)), _) => Rhs::Packed(weights),
             // SAFETY: the caller vouches for the operand.
             (_, Some(format)) => Rhs::Blocks(unsafe { self.block_bytes(frame) }, format),
-            _ => Rhs::Strided(matrix(b, frame)),
+            _ => Rhs::Strided(matrix(b, frame).transposed()),
         };
         // SAFETY: these are the step's operands, which the caller vouches for.
         unsafe { library.matmul(&Matmul { batch, m, k, n, a: matrix(a, frame), b, out }) }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use tensmith_ir::schedule::ALIGNMENT_BYTES;
+use tensmith_schedule::ALIGNMENT_BYTES;
 
 use crate::device::{DeviceSlice, Memory};
 use crate::pool::Pages;

@@ -3,6 +3,7 @@
 //! Invariant: a launch has finished when it returns, and allocates nothing once its queue is warm.
 
 mod attention;
+mod contraction;
 mod convolution;
 mod kernel;
 mod matmul;
@@ -14,23 +15,21 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use attention::AttentionStep;
-use convolution::ConvStep;
+use contraction::ContractionStep;
 use kernel::{Arguments, KernelCall};
-use matmul::MatMulStep;
 use packing::Packer;
 use rustc_hash::FxHashMap;
 use sort::SortCall;
-use tensmith_codegen::{FailedCheck, Module};
-use tensmith_ir::schedule::{Action, BufferId, Destination, DeviceId, Launch, Step};
-use tensmith_ir::{DType, Isa, Kernel, Real, Schedule, Target};
+use tensmith_codegen::backends::cpu::{CpuBackend, CpuMethod};
+use tensmith_codegen::{FailedCheck, Isa, Module, backends};
+use tensmith_schedule::{Action, BufferId, DeviceId, Kernel, Launch, Schedule, Step, Target};
 
 use super::frame::Strided;
 use super::{
     Code, ContentId, Contents, Device, DeviceError, DeviceSlice, Direction, Frame, Memory, Queue, Sizes, Use,
     own_queue,
 };
-use crate::library::{self, BatchAxis, Library, LibraryError, Matrix};
+use crate::library::{self, BatchAxis, Library, LibraryError, Matrix, Precision};
 use crate::pool::{self, Pool};
 
 /// The host's processor. Programs on one device, or on clones of it, share its threads.
@@ -44,9 +43,17 @@ pub struct CpuDevice {
 impl CpuDevice {
     /// The host, using at most `isa`, such as [`library::host_isa`], and the threads of `pool`.
     pub fn new(isa: Isa, pool: Arc<Pool>) -> Result<CpuDevice, DeviceError> {
-        let target = Target::cpu();
+        let target = backends::cpu();
         let library = Library::new(isa, pool).map_err(|error| DeviceError::failed(&target, error))?;
         Ok(CpuDevice { target, isa, library })
+    }
+
+    /// The host as a target, with the methods that only some processors have.
+    pub fn host_target() -> Result<Target, DeviceError> {
+        let target = backends::cpu();
+        let isa = library::host_isa().map_err(|error| DeviceError::failed(&target, error))?;
+        let backend = CpuBackend { has_fast_bf16: library::has_fast_bf16(isa) };
+        Ok(Target { backend: Arc::new(backend), ..target })
     }
 
     /// The instruction set that its code uses.
@@ -121,21 +128,14 @@ pub(super) struct HostCode {
 
 enum Call {
     Kernel(KernelCall),
-    MatMul(Box<MatMulStep>, Output),
-    Conv(Box<ConvStep>, Output),
-    Attention(Box<AttentionStep>),
+    Contraction(Box<ContractionStep>),
     Sort(Box<SortCall>),
-}
-
-/// Where the sums of a matmul or a convolution go.
-enum Output {
-    Memory(Strided),
-    Epilogue(KernelCall),
 }
 
 /// Collects the distinct kernels of one device, and translates its steps.
 struct Translator<'a> {
     schedule: &'a Schedule,
+    library: &'a Library,
     sizes: &'a mut Sizes,
     kernels: Vec<Kernel>,
     positions: FxHashMap<Kernel, usize>,
@@ -155,42 +155,12 @@ impl Translator<'_> {
         self.kernel(&self.schedule.kernels[launch.kernel.0], launch.buffers.clone())
     }
 
-    fn output(&mut self, destination: &Destination) -> Output {
-        match destination {
-            Destination::Memory(out) => Output::Memory(Strided::new(out, self.schedule, self.sizes)),
-            Destination::Epilogue(launch) => Output::Epilogue(self.launch(launch)),
-        }
-    }
-
     fn call(&mut self, step: &Step) -> Result<Option<Call>, String> {
         let schedule = self.schedule;
-        let is_narrow = |out: BufferId| !matches!(schedule.buffers[out.0].dtype, DType::F32 | DType::I32);
         Ok(Some(match &step.action {
             Action::Kernel(launch) => Call::Kernel(self.launch(launch)),
-            Action::MatMul(call) => {
-                let is_bare = call.alpha == Real::ONE && call.bias.is_none() && call.activation.is_none();
-                let output = match &call.out {
-                    Destination::Memory(out) if !is_bare || is_narrow(out.buffer) => {
-                        let (kernel, buffers) = call.finishing_kernel(out, schedule);
-                        Output::Epilogue(self.kernel(&kernel, buffers))
-                    }
-                    _ if !is_bare => {
-                        return Err("a matmul with an epilogue takes no factor, bias or activation".into());
-                    }
-                    destination => self.output(destination),
-                };
-                Call::MatMul(Box::new(MatMulStep::new(call, schedule, self.sizes)), output)
-            }
-            Action::Conv(call) => match &call.out {
-                Destination::Memory(out) if is_narrow(out.buffer) => {
-                    return Err("a convolution writes only f32 by itself".into());
-                }
-                destination => {
-                    Call::Conv(Box::new(ConvStep::new(call, schedule, self.sizes)), self.output(destination))
-                }
-            },
-            Action::Attention(call) => {
-                Call::Attention(Box::new(AttentionStep::new(call, schedule, self.sizes)))
+            Action::Contraction(contraction) => {
+                Call::Contraction(Box::new(ContractionStep::new(contraction, self)?))
             }
             Action::ArgSort { keys, order, indices } => {
                 let [keys, indices] =
@@ -212,8 +182,13 @@ impl HostCode {
         sizes: &mut Sizes,
     ) -> Result<HostCode, DeviceError> {
         let failed = |cause: String| DeviceError::failed(&schedule.targets[id.0], cause);
-        let mut translator =
-            Translator { schedule, sizes, kernels: Vec::new(), positions: FxHashMap::default() };
+        let mut translator = Translator {
+            schedule,
+            library: &device.library,
+            sizes,
+            kernels: Vec::new(),
+            positions: FxHashMap::default(),
+        };
         let (mut calls, mut readers) = (Vec::new(), FxHashMap::<_, Vec<_>>::default());
         for (position, step) in schedule.all_steps().enumerate() {
             calls.push(if step.device == id { translator.call(step).map_err(failed)? } else { None });
@@ -245,28 +220,14 @@ impl HostCode {
         frame: Frame<'_>,
         queue: &mut HostQueue,
     ) -> Result<(), DeviceError> {
-        let (library, HostQueue { arguments, matmul_axes, attention_axes }) = (&self.device.library, queue);
+        let library = &self.device.library;
         // SAFETY: each call touches only the step's buffers, within the sizes that the schedule gives them.
         let result = unsafe {
             match self.calls[step].as_ref().expect("a device is given only its own steps") {
                 Call::Kernel(call) => {
-                    call.run(&self.module.kernels()[call.kernel], frame, arguments, library.pool())
+                    call.run(&self.module.kernels()[call.kernel], frame, &mut queue.arguments, library.pool())
                 }
-                Call::MatMul(call, output) => {
-                    let memory = if let Output::Memory(out) = output { Some(out) } else { None };
-                    let strides = memory.map_or([0, 0], |out| out.last_strides(frame));
-                    self.deliver(output, strides, frame, arguments, |out| {
-                        call.run(library, frame, matmul_axes, memory, out)
-                    })
-                }
-                Call::Conv(call, output) => {
-                    let strides = [call.out_channels(frame) as isize, 1];
-                    self.deliver(output, strides, frame, arguments, |out| call.run(library, frame, out))
-                }
-                Call::Attention(call) => {
-                    call.run(library, frame, attention_axes);
-                    Ok(())
-                }
+                Call::Contraction(step) => step.run(library, &self.module, frame, queue),
                 Call::Sort(call) => {
                     call.run(frame, library.pool());
                     Ok(())
@@ -283,34 +244,6 @@ impl HostCode {
             index,
             size,
         })
-    }
-
-    /// Calls `library` with the destination that `output` describes.
-    ///
-    /// # Safety
-    /// As for [`KernelCall::run_after`].
-    unsafe fn deliver(
-        &self,
-        output: &Output,
-        [row_stride, col_stride]: [isize; 2],
-        frame: Frame<'_>,
-        arguments: &mut Arguments,
-        library: impl FnOnce(library::Destination<'_>),
-    ) -> Result<(), FailedCheck> {
-        match output {
-            Output::Memory(out) => {
-                library(library::Destination::Memory {
-                    data: out.start(frame).host_pointer(),
-                    row_stride,
-                    col_stride,
-                });
-                Ok(())
-            }
-            // SAFETY: this is the caller's promise.
-            Output::Epilogue(call) => unsafe {
-                call.run_after(&self.module.kernels()[call.kernel], frame, arguments, library)
-            },
-        }
     }
 }
 
@@ -329,9 +262,9 @@ impl Code for HostCode {
             // SAFETY: the caller vouches for the buffer.
             let operand_need = unsafe {
                 match (&mut self.calls[position], action) {
-                    (Some(Call::MatMul(step, _)), Action::MatMul(call)) => step.adopt(call, buffer, &packer),
-                    (Some(Call::Conv(step, _)), Action::Conv(call)) => step.adopt(call, buffer, &packer),
-                    (Some(Call::Attention(_)), _) => Ok(Use::Aligned),
+                    (Some(Call::Contraction(step)), Action::Contraction(contraction)) => {
+                        step.adopt(contraction, buffer, &packer)
+                    }
                     _ => Ok(Use::Unaligned),
                 }
             };
@@ -339,12 +272,6 @@ impl Code for HostCode {
                 LibraryError::Memory { bytes, .. } => self.device.out_of_memory(bytes as u64),
                 error => DeviceError::failed(&self.device.target, error),
             })?);
-            if let Some(Call::MatMul(_, Output::Epilogue(call)) | Call::Conv(_, Output::Epilogue(call))) =
-                &self.calls[position]
-                && call.buffers.contains(&buffer)
-            {
-                need = need.max(Use::Unaligned);
-            }
         }
         Ok(need)
     }
@@ -365,8 +292,9 @@ impl Code for HostCode {
 #[derive(Default)]
 pub(super) struct HostQueue {
     arguments: Arguments,
+    score_arguments: Arguments,
     matmul_axes: Vec<BatchAxis<3>>,
-    attention_axes: Vec<BatchAxis<5>>,
+    attention_axes: Vec<BatchAxis<6>>,
 }
 
 impl Queue for HostQueue {
@@ -376,6 +304,10 @@ impl Queue for HostQueue {
         unsafe { to.host_pointer().copy_from_nonoverlapping(from.host_pointer(), from.bytes as usize) };
         Ok(())
     }
+}
+
+fn precision(method: CpuMethod) -> Precision {
+    if method == CpuMethod::Bf16Panels { Precision::Bf16 } else { Precision::Full }
 }
 
 /// The first matrix of `operand`: its last two axes.

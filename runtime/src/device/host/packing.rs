@@ -5,8 +5,9 @@
 
 use std::sync::Arc;
 
-use tensmith_ir::schedule::Operand;
-use tensmith_ir::{DType, Dim, Isa, Layer, Schedule};
+use tensmith_codegen::Isa;
+use tensmith_ir::{DType, Dim, Layer};
+use tensmith_schedule::{Operand, Schedule};
 
 use crate::device::weak_map::WeakMap;
 use crate::device::{ContentId, Frame};

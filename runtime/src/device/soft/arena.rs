@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tensmith_ir::fork::{Guard, Lock};
-use tensmith_ir::schedule::ALIGNMENT_BYTES;
+use tensmith_schedule::ALIGNMENT_BYTES;
 
 use crate::device::{Contents, DeviceError, DeviceSlice, Memory, POISON, host};
 

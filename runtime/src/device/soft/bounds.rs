@@ -2,45 +2,14 @@
 //!
 //! Accesses through an index that the kernel computes are left to the kernel's own checks.
 
-use tensmith_ir::kernel::InstrKind;
-use tensmith_ir::schedule::{Action, BufferId, Destination, Operand, Step};
-use tensmith_ir::{Layer, Schedule};
+use tensmith_schedule::{BufferId, Schedule, Step};
 
 use crate::device::Frame;
 use crate::device::frame::{Sizes, Strided};
 
 /// The strided accesses of `step`.
 pub(super) fn accesses(schedule: &Schedule, step: &Step, sizes: &mut Sizes) -> Vec<Strided> {
-    let mut operands: Vec<Operand> = match &step.action {
-        Action::MatMul(call) => {
-            [&call.a, &call.b].into_iter().chain(call.bias.iter().map(|(bias, _)| bias)).cloned().collect()
-        }
-        Action::Conv(call) => vec![call.x.clone(), call.weights.clone()],
-        Action::Attention(call) => {
-            [&call.q, &call.k, &call.v, &call.out].into_iter().chain(&call.mask).cloned().collect()
-        }
-        Action::ArgSort { keys, indices, .. } => vec![keys.clone(), indices.clone()],
-        _ => Vec::new(),
-    };
-    if let Some(Destination::Memory(out)) = step.action.destination() {
-        operands.push(out.clone());
-    }
-    if let Some(launch) = step.action.launch() {
-        let kernel = &schedule.kernels[launch.kernel.0];
-        let loads = kernel.body.iter().filter_map(|instr| match &instr.kind {
-            InstrKind::Load(address) => Some(address),
-            _ => None,
-        });
-        let addresses = loads.chain(kernel.stores.iter().map(|store| &store.address));
-        operands.extend(addresses.filter(|address| address.indirect.is_none()).map(|address| {
-            let layout = Layer {
-                shape: kernel.extents().collect(),
-                strides: address.affine.strides.clone(),
-                offset: address.affine.offset,
-            };
-            Operand { buffer: launch.buffers[address.buffer], layout }
-        }));
-    }
+    let operands = schedule.strided_accesses(step);
     operands.iter().map(|operand| Strided::new(operand, schedule, sizes)).collect()
 }
 

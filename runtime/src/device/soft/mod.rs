@@ -11,8 +11,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arena::Arena;
-use tensmith_ir::schedule::{BufferId, DeviceId};
-use tensmith_ir::{Schedule, Target};
+use tensmith_schedule::{BufferId, DeviceId, Schedule, Target};
 
 use super::frame::Strided;
 use super::host::{HostCode, HostQueue};
@@ -33,7 +32,7 @@ impl SoftDevice {
     /// A size that holds the models that the host can run. Only what is allocated costs anything.
     pub const DEFAULT_CAPACITY_BYTES: u64 = 16 << 30;
 
-    /// A device that answers to `target`, such as [`Target::soft`], and runs on the threads of `host`.
+    /// A device that answers to `target`, such as [`tensmith_codegen::backends::soft`], and runs on the threads of `host`.
     pub fn new(target: Target, capacity_bytes: u64, host: &CpuDevice) -> SoftDevice {
         SoftDevice {
             arena: Arc::new(Arena::new(target.name.clone(), capacity_bytes)),

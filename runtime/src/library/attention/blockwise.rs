@@ -7,17 +7,16 @@
 //! Invariant: the borders of key blocks and query groups depend on the shape alone.
 
 use std::array::from_fn;
-use std::cell::LazyCell;
 use std::ops::Range;
 
 use tensmith_ir::DType;
 
-use super::masks::{self, Fill, SumOfSquares};
+use super::bounds::{Hide, Span, overlap};
 use super::precise::PreciseRow;
-use super::rows::{store, widen};
+use super::rows::widen;
 use super::softmax::{ClearIdleLanes, GROUP_PANELS, Lines, Normalize, Softmax};
 use super::tiny::Tiny;
-use super::{Attention, Head, LOWEST, Masking};
+use super::{Attention, Head, LOWEST, Scores};
 use crate::library::Library;
 use crate::library::convert::Convert;
 use crate::library::operands::{Buffers, Matrix, padded_stride, piece};
@@ -30,13 +29,11 @@ use crate::library::subnormals::Floats;
 const BLOCK_SCORES: usize = 4096;
 /// The most queries in a task. They share the work of copying each block of keys and values.
 const TASK_QUERIES: usize = 384;
-/// The largest mask that a thread keeps transposed, for the next head that has the same one.
-const KEPT_MASK_SCORES: usize = 1 << 16;
 
 pub(super) unsafe fn run(library: &Library, call: &Attention<'_>) {
     let machine = library.machine;
-    let width = GROUP_PANELS * machine.panel_cols();
-    let (groups, heads) = (call.lq.div_ceil(width), call.all_heads());
+    let width = library.score_row_stride();
+    let (groups, heads) = (call.lq.div_ceil(width), call.heads());
     let threads = library.threads_for(call.multiply_adds());
     let mut parts = call.lq.div_ceil(TASK_QUERIES);
     while parts < groups && !(heads * parts).is_multiple_of(threads) && heads * parts < 8 * threads {
@@ -45,7 +42,6 @@ pub(super) unsafe fn run(library: &Library, call: &Attention<'_>) {
     let key_blocks = call.lk.div_ceil((BLOCK_SCORES / width).max(96));
     let (keys, queries) = (call.lk.div_ceil(key_blocks.max(1)), groups.div_ceil(parts) * width);
     let v_stride = padded_stride(keys);
-    let keeps_mask = call.mask.is_some() && queries * call.lk <= KEPT_MASK_SCORES;
     let buffers = Buffers([
         queries * call.d,
         queries * call.dv,
@@ -54,31 +50,22 @@ pub(super) unsafe fn run(library: &Library, call: &Attention<'_>) {
         keys * call.d.max(call.dv),
         call.dv * v_stride,
         keys * width,
-        if keeps_mask { queries * call.lk } else { keys * width },
-        PreciseRow::scratch_words(call).max(width * call.dv),
+        width * call.dv,
+        PreciseRow::scratch_words(call).max(2 * width),
     ]);
     // SAFETY: the caller vouches for the operands.
     let tiny = unsafe { Tiny::of(machine, call) };
     let count = heads * parts;
     let batches = if threads == 1 { 1 } else { count };
-    library.pool.run(batches, buffers.bytes(), &|mine, scratch| {
-        let ([q, out, max, sum, k, v, scores, mask, spare], _) = buffers.cut(scratch);
-        let mut kept = None;
+    library.pool.run(batches, buffers.bytes() + call.kernels_scratch_bytes(), &|mine, scratch| {
+        let ([q, out, max, sum, k, v, scores, results, spare], kernels_scratch) = buffers.cut(scratch);
         for index in mine.flat_map(|batch| piece(count, batches, batch)) {
             let groups = piece(groups, parts, index % parts);
-            let queries = groups.start * width..call.lq.min(groups.end * width);
-            let head = call.head(index / parts);
-            let wanted = head.mask.map(|mask| (mask.data, queries.start));
-            let mask_copy = match std::mem::replace(&mut kept, wanted) == wanted {
-                _ if !keeps_mask => MaskCopy::OneBlock,
-                true => MaskCopy::Kept,
-                false => MaskCopy::ToKeep,
-            };
             let task = Task {
                 call,
                 machine,
-                head,
-                queries,
+                head: call.head(index / parts),
+                queries: groups.start * width..call.lq.min(groups.end * width),
                 width,
                 q,
                 out,
@@ -88,9 +75,9 @@ pub(super) unsafe fn run(library: &Library, call: &Attention<'_>) {
                 v,
                 v_stride,
                 scores,
-                mask,
-                mask_copy,
+                results,
                 spare,
+                kernels_scratch: &raw mut *kernels_scratch,
                 tiny,
             };
             // SAFETY: the buffers have the sizes that the task describes, and its queries are its own.
@@ -99,16 +86,8 @@ pub(super) unsafe fn run(library: &Library, call: &Attention<'_>) {
     });
 }
 
-/// What a task's buffer for the mask holds.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum MaskCopy {
-    /// `[keys][width]`, written anew for each block.
-    OneBlock,
-    /// `[group][lk][width]`, written as the task goes.
-    ToKeep,
-    /// The same, left by the task before.
-    Kept,
-}
+/// The most groups in a task, at the narrowest width of any instruction set and with one to spare.
+const MOST_GROUPS: usize = TASK_QUERIES / (GROUP_PANELS * 2 * 4) + 1;
 
 /// Some queries of one head.
 struct Task<'a> {
@@ -133,10 +112,11 @@ struct Task<'a> {
     v_stride: usize,
     /// `[keys][width]`.
     scores: *mut f32,
-    mask: *mut f32,
-    mask_copy: MaskCopy,
-    /// Room for `[width][dv]`, or for a [`PreciseRow`].
+    /// `[width][dv]`: a group's results on their way to the epilogue.
+    results: *mut f32,
+    /// Room for the bounds of a group's lanes, or for a [`PreciseRow`].
     spare: *mut f32,
+    kernels_scratch: *mut [u8],
     tiny: Tiny,
 }
 
@@ -151,10 +131,6 @@ impl Task<'_> {
                 self.clear_idle_lanes(self.q.add(first * d), d, &queries);
                 self.clear_idle_lanes(self.out.add(first * dv), dv, &queries);
                 self.clear_idle_lanes(self.scores, lk.div_ceil(key_blocks.max(1)), &queries);
-                if self.call.keys_seen(queries.end - 1) == 0 {
-                    // No block will start these sums.
-                    self.out.add(first * dv).write_bytes(0, dv * self.width);
-                }
                 let from = self.head.q.at(queries.start, 0).transposed();
                 self.convert(from, [d, queries.len()], self.q.add(first * d), self.width);
             }
@@ -163,9 +139,17 @@ impl Task<'_> {
             q.map(self.machine, |q| q * scale);
             std::slice::from_raw_parts_mut(self.max, padded).fill(LOWEST);
             self.sum.write_bytes(0, padded);
-            for keys in (0..key_blocks).map(|block| piece(lk, key_blocks, block)) {
-                let seen_by = |last: usize| keys.start..keys.end.min(self.call.keys_seen(last));
-                let count = seen_by(self.queries.end - 1).len();
+            let mut groups = self.groups();
+            let spans: [Span; MOST_GROUPS] = from_fn(|_| {
+                let queries = groups.next().map_or(0..0, |(_, queries)| queries);
+                Span::of(queries.map(|query| self.call.keys_seen(&self.head, query)))
+            });
+            let seen = Span::of(spans.iter().map(|span| span.by_any.clone())).by_any;
+            for keys in (0..key_blocks).map(|block| overlap(&piece(lk, key_blocks, block), &seen)) {
+                let count = keys.len();
+                if count == 0 {
+                    continue;
+                }
                 let mut values = self.head.v.at(keys.start, 0);
                 // Blocks cannot be read down a column, so they are expanded first, in the keys' room.
                 if values.dtype == DType::U8 {
@@ -177,27 +161,29 @@ impl Task<'_> {
                 self.tiny.prepare_queries_or_keys(self.machine, Floats::line(self.k, count * d));
                 let values = Floats { first: self.v, rows: dv, cols: count, stride: self.v_stride };
                 self.tiny.prepare_values(self.machine, values);
-                let (head, key) = if keys.end < lk { (&self.head, keys.end) } else { (next, 0) };
-                let last_cols = |cols: usize| if keys.end < lk { 0 } else { cols };
+                let is_last = keys.end == seen.end;
+                let (head, key) = if is_last { (next, 0) } else { (&self.head, keys.end) };
+                let last_cols = |cols: usize| if is_last { cols } else { 0 };
+                let results =
+                    self.head.out.map(|out| Lines::of(out.at(self.queries.start, 0), last_cols(dv)));
                 let mut wanted = Lines::of(head.k.at(key, 0), d)
                     .chain(Lines::of(head.v.at(key, 0), dv))
                     .chain(Lines::of(next.q, last_cols(d)))
-                    .chain(Lines::of(self.head.out.at(self.queries.start, 0), last_cols(dv)));
+                    .chain(results.into_iter().flatten());
                 // Too many at once would only wait for each other.
                 let each = wanted.clone().count().div_ceil(padded / self.machine.panel_cols());
-                let key_norm = LazyCell::new(|| {
-                    self.norm(self.k, [count, d], d) + 0.0 * self.norm(self.v, [dv, count], self.v_stride)
-                });
-                for (first, queries) in self.groups() {
+                for ((first, queries), span) in self.groups().zip(&spans) {
                     let mut take = |slot: usize| (slot < each).then(|| wanted.next()).flatten();
                     let ahead = from_fn(|_| from_fn(|slot| take(slot).unwrap_or(Lines::none(self.max))));
-                    let keys = seen_by(queries.end - 1);
-                    if !keys.is_empty() {
-                        self.fold_in(first, queries, keys, &key_norm, ahead);
-                    }
+                    self.fold_in(first, queries, &keys, span, ahead);
                 }
             }
-            self.finish();
+            for ((first, queries), span) in self.groups().zip(&spans) {
+                if span.by_any.is_empty() {
+                    self.out.add(first * dv).write_bytes(0, dv * self.width);
+                }
+                self.finish(first, queries);
+            }
         }
     }
 
@@ -219,56 +205,44 @@ impl Task<'_> {
         }
     }
 
-    /// Sets to `-inf` the elements of a block `[keys][width]` whose key the query does not see.
-    unsafe fn hide(&self, block: *mut f32, queries: &Range<usize>, keys: &Range<usize>) {
-        for key in self.call.keys_seen(queries.start).max(keys.start)..keys.end {
-            let hidden_from = key + self.call.lq - self.call.lk - queries.start;
-            // SAFETY: the group's last query sees every key of the block, so these lanes are the group's.
-            unsafe {
-                std::slice::from_raw_parts_mut(block.add((key - keys.start) * self.width), hidden_from)
-            }
-            .fill(f32::NEG_INFINITY);
+    /// Sets to `-inf` the scores of the keys that a query does not see.
+    unsafe fn hide(&self, queries: &Range<usize>, keys: Range<usize>, span: &Span) {
+        if span.by_all.start <= keys.start && keys.end <= span.by_all.end {
+            return;
         }
-    }
-
-    /// The block's mask for one group, as `[keys][width]`.
-    unsafe fn mask(&self, first: usize, queries: &Range<usize>, keys: &Range<usize>) -> Option<*const f32> {
-        let from = self.head.mask?.at(queries.start, keys.start).transposed();
-        // SAFETY: the buffer has the size that `mask_copy` says.
+        let Task { machine, width, scores, .. } = *self;
+        let within_block = |key: usize| (key.clamp(keys.start, keys.end) - keys.start) as u32;
+        // SAFETY: `spare` has room for two words a lane, and the block has these keys.
         unsafe {
-            let to = match self.mask_copy {
-                MaskCopy::OneBlock => self.mask,
-                _ => self.mask.add(first * self.call.lk + keys.start * self.width),
-            };
-            if self.mask_copy != MaskCopy::Kept {
-                self.clear_idle_lanes(to, keys.len(), queries);
-                self.convert(from, [keys.len(), queries.len()], to, self.width);
-                self.hide(to, queries, keys);
+            let first = self.spare.cast::<u32>();
+            let end = first.add(width);
+            for lane in 0..width {
+                let query = queries.start + lane;
+                // Idle lanes keep their scores of 0.
+                let seen =
+                    if query < queries.end { self.call.keys_seen(&self.head, query) } else { keys.clone() };
+                *first.add(lane) = within_block(seen.start);
+                *end.add(lane) = within_block(seen.end);
             }
-            Some(to)
+            machine.run(&Hide { scores, width, keys, seen_by_all: &span.by_all, first, end });
         }
     }
 
-    /// The length of a matrix in a buffer, taken as one vector.
-    unsafe fn norm(&self, first: *const f32, shape: [usize; 2], stride: usize) -> f64 {
-        let mut sum = 0.0;
-        // SAFETY: the caller names a part of a buffer that has been written.
-        unsafe { self.machine.run(&SumOfSquares { first, shape, stride, result: &raw mut sum }) };
-        // Squares that underflow are lost, and come to less than this.
-        (f64::from(sum) + 1e-20).sqrt()
-    }
-
-    /// Adds the block's first `keys` to one group's running result. `key_norm` is that of the whole
-    /// block, or NaN if a value in it is not finite.
+    /// Adds to one group's running result those of the keys in the buffers that it sees.
     unsafe fn fold_in(
         &self,
         first: usize,
         queries: Range<usize>,
-        mut keys: Range<usize>,
-        key_norm: &LazyCell<f64, impl FnOnce() -> f64>,
+        block: &Range<usize>,
+        span: &Span,
         ahead: [[Lines; 2]; GROUP_PANELS],
     ) {
-        let (Attention { d, dv, masking, .. }, &Task { machine, width, scores, .. }) = (*self.call, self);
+        let keys = overlap(block, &span.by_any);
+        if keys.is_empty() {
+            return;
+        }
+        let Attention { d, dv, .. } = *self.call;
+        let Task { machine, width, scores, .. } = *self;
         let panels = queries.len().div_ceil(machine.panel_cols());
         let product = |[rows, depth]: [usize; 2], a, a_stride: usize, b: *mut f32, c, start| {
             let (step_bytes, panel_bytes) = (4 * width as isize, 4 * machine.panel_cols() as isize);
@@ -276,73 +250,58 @@ impl Task<'_> {
                 Panels { data: b.cast(), format: Format::F32, cols: queries.len(), step_bytes, panel_bytes };
             Product { rows, depth, a, a_stride: a_stride as isize, b, c, c_stride: width as isize, start }
         };
-        let start = if keys.start == 0 { Start::Zero } else { Start::Sums };
+        let start = if keys.start == span.by_any.start { Start::Zero } else { Start::Sums };
+        let skipped = keys.start - block.start;
         // SAFETY: every size here is one that the fields describe.
         unsafe {
-            let (q, mut mask) = (self.q.add(first * d), self.mask(first, &queries, &keys));
-            if let Some(mask) = mask {
-                let block = masks::Block { mask, keys: keys.len(), queries: queries.len(), width };
-                let greatest = std::slice::from_raw_parts(self.max.add(first), queries.len());
-                let count =
-                    block.keys_that_count(greatest, || self.norm(q, [d, queries.len()], width) * **key_norm);
-                // The first block also starts the sums.
-                keys.end = (keys.start + count).max(1);
-                if keys.is_empty() {
-                    return;
-                }
-            }
-            product([keys.len(), d], self.k, d, q, scores, Start::Zero).run(machine, None);
-            self.hide(scores, &queries, &keys);
-            if let Some(mask) = mask.take_if(|_| masking == Masking::Fill) {
-                machine.run(&Fill { mask, scores, len: keys.len() * width });
-            }
+            let q = self.q.add(first * d);
+            product([keys.len(), d], self.k.add(skipped * d), d, q, scores, Start::Zero).run(machine, None);
+            let own =
+                Scores { head: self.head.index, queries: queries.clone(), keys: keys.clone(), first: scores };
+            self.call.apply_score(own, &mut *self.kernels_scratch);
+            self.hide(&queries, keys.clone(), span);
+
             let (max, sum, out) = (self.max.add(first), self.sum.add(first), self.out.add(first * dv));
             let out_rows = if start == Start::Zero { 0 } else { dv };
-            machine.run(&Softmax { keys: keys.len(), panels, scores, mask, max, sum, out, out_rows, ahead });
-            product([dv, keys.len()], self.v, self.v_stride, scores, out, start).run(machine, None);
+            machine.run(&Softmax { keys: keys.len(), panels, scores, max, sum, out, out_rows, ahead });
+            product([dv, keys.len()], self.v.add(skipped), self.v_stride, scores, out, start)
+                .run(machine, None);
         }
     }
 
-    /// Divides by the sums, and writes the result the right way round.
-    unsafe fn finish(&self) {
-        let Task { call, machine, ref head, width, spare, .. } = *self;
-        for (first, queries) in self.groups() {
-            // SAFETY: every size here is one that the fields describe. `max` is no longer needed.
-            unsafe {
-                let out = self.out.add(first * call.dv);
-                let sums = std::slice::from_raw_parts(self.sum.add(first), width);
-                let factors = std::slice::from_raw_parts_mut(self.max.add(first), width);
-                for (factor, &sum) in factors.iter_mut().zip(sums) {
-                    *factor = call.normalizing_factor(sum);
-                }
-                machine.run(&Normalize { out, rows: call.dv, factors: factors.as_mut_ptr() });
-                self.tiny.finish(machine, Floats::line(out, call.dv * width));
-                self.write(out, &queries);
-                for ((query, probe), &sum) in queries.zip(factors).zip(sums) {
-                    if probe.is_nan() && call.is_in_doubt(sum) {
-                        machine.run(&PreciseRow { call, machine, head, query, scratch: spare });
-                    }
-                }
-            }
-        }
-    }
-
-    /// Writes a group's result `[dv][width]` to the output.
-    unsafe fn write(&self, result: *const f32, queries: &Range<usize>) {
-        let dv = self.call.dv;
-        let from = Matrix::row_major(result.cast(), DType::F32, self.width).transposed();
-        let out = self.head.out.at(queries.start, 0);
-        // SAFETY: these rows of the output are the task's own, and `spare` has room for them.
+    /// Divides a group's result by its sums, and hands it on the right way round.
+    unsafe fn finish(&self, first: usize, queries: Range<usize>) {
+        let Task { call, machine, ref head, width, spare, kernels_scratch, .. } = *self;
+        // SAFETY: every size here is one that the fields describe, and `max` is no longer needed. These
+        // rows of the result are the task's own.
         unsafe {
-            if out.dtype == DType::F32 {
-                let to = out.data.cast_mut().cast();
-                let rows = queries.len();
-                return self.machine.run(&Convert { from, rows, cols: dv, to, to_stride: out.row_stride });
+            let out = self.out.add(first * call.dv);
+            let sums = std::slice::from_raw_parts(self.sum.add(first), width);
+            let factors = std::slice::from_raw_parts_mut(self.max.add(first), width);
+            for (factor, &sum) in factors.iter_mut().zip(sums) {
+                *factor = call.normalizing_factor(sum);
             }
-            self.convert(from, [queries.len(), dv], self.spare, dv);
-            for row in 0..queries.len() {
-                store(std::slice::from_raw_parts(self.spare.add(row * dv), dv), out.at(row, 0));
+            machine.run(&Normalize { out, rows: call.dv, factors: factors.as_mut_ptr() });
+            self.tiny.finish(machine, Floats::line(out, call.dv * width));
+
+            let from = Matrix::row_major(out.cast(), DType::F32, width).transposed();
+            let (to, to_stride) = call.place_of_results(head, queries.start, self.results);
+            machine.run(&Convert { from, rows: queries.len(), cols: call.dv, to, to_stride });
+            for (lane, query) in queries.clone().enumerate() {
+                if factors[lane].is_nan() && call.is_in_doubt(sums[lane]) {
+                    let result = to.offset(lane as isize * to_stride);
+                    machine.run(&PreciseRow {
+                        call,
+                        machine,
+                        head,
+                        query,
+                        scratch: spare,
+                        kernels_scratch,
+                        result,
+                    });
+                }
             }
+            call.deliver(head, queries, self.results, &mut *kernels_scratch);
         }
     }
 }

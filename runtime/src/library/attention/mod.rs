@@ -1,28 +1,29 @@
-//! Attention, `softmax(masked(scale * q * k')) * v`, without ever holding the matrix of scores.
+//! Attention, `softmax(score(scale * q * k')) * v`, without ever holding the matrix of scores.
 //!
 //! Invariant: a row that a kernel leaves with a NaN or an infinity is done again, as it is defined.
 
 mod blockwise;
+mod bounds;
 mod exp;
-mod masks;
 mod one_query;
 mod precise;
 mod rows;
 mod softmax;
 mod tiny;
 
-use super::Library;
-use super::operands::{BatchAxis, Matrix};
+use std::ops::Range;
 
-/// One attention call. Query head `h` uses key and value head `h / (heads / kv_heads)`.
+pub use bounds::KeyBound;
+use tensmith_ir::DType;
+
+use super::Library;
+use super::operands::{BatchAxis, Block, Destination, Matrix};
+
+/// One attention call. A *head* is one point of the batch.
 #[derive(Clone, Copy)]
 pub struct Attention<'a> {
-    /// The batch axes, outermost first, with the strides of `[q, k, v, mask, out]`.
-    pub batch: &'a [BatchAxis<5>],
-    /// The heads of `q`, `mask` and `out`.
-    pub heads: usize,
-    /// The heads of `k` and `v`; it divides `heads`.
-    pub kv_heads: usize,
+    /// The batch axes, outermost first, with the strides of `[q, k, v, first_key, end_key, out]`.
+    pub batch: &'a [BatchAxis<6>],
     /// The number of queries.
     pub lq: usize,
     /// The number of keys.
@@ -31,58 +32,44 @@ pub struct Attention<'a> {
     pub d: usize,
     /// The size of a value.
     pub dv: usize,
-    /// `[lq, d]` a head: f32, f16 or bf16.
-    pub q: Heads,
-    /// `[lk, d]` a head: f32, f16 or bf16; or u8, where each row is `d / 32` adjacent blocks in Q8_0.
-    pub k: Heads,
-    /// `[lk, dv]` a head, in any of the forms of `k`.
-    pub v: Heads,
-    /// `[lq, lk]` a head: f32, f16 or bf16.
-    pub mask: Option<Heads>,
-    /// What the mask does to the scaled scores.
-    pub masking: Masking,
-    /// `[lq, dv]` a head, which the call writes: f32, f16 or bf16, with a column stride of 1.
-    pub out: Heads,
-    /// The factor on each score.
+    /// The first head's `[lq, d]`: f32, f16 or bf16.
+    pub q: Matrix,
+    /// Its `[lk, d]`: f32, f16 or bf16; or u8, where each row is `d / 32` adjacent blocks in Q8_0.
+    pub k: Matrix,
+    /// Its `[lk, dv]`, in any of the forms of `k`.
+    pub v: Matrix,
+    /// The factor on each product.
     pub scale: f32,
-    /// Which keys each query sees.
-    pub visibility: Visibility,
+    /// What makes the scores of the scaled products, unless they are the same.
+    pub score: Option<Scorer<'a>>,
+    /// The first key that each query sees. The others, and their values, do not reach it.
+    pub first_key: KeyBound,
+    /// One past the last.
+    pub end_key: KeyBound,
     /// What a query whose softmax is NaN gets.
     pub nan_rows: NanRows,
+    /// Where the result goes, with a row for each query of each head. In memory its columns are adjacent.
+    pub out: Destination<'a>,
 }
 
-/// A matrix for each head.
-#[derive(Clone, Copy, Debug)]
-pub struct Heads {
-    /// That of head 0. Any strides work; adjacent columns are fastest.
-    pub first: Matrix,
-    /// Elements from one head to the next.
-    pub head_stride: isize,
+/// A function that turns scaled products into scores, in place.
+#[derive(Clone, Copy)]
+pub struct Scorer<'a> {
+    /// How much scratch `run` needs.
+    pub scratch_bytes: usize,
+    /// It is called from several threads at once, with scratch that is aligned to 64 bytes.
+    pub run: &'a (dyn Fn(&Scores, &mut [u8]) + Sync),
 }
 
-/// What a mask does to a score.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Masking {
-    /// It is added.
-    Add,
-    /// It takes the score's place, unless it is 0.
-    Fill,
-}
-
-impl Masking {
-    #[inline(always)]
-    fn apply(self, mask: f32, score: f32) -> f32 {
-        if self == Masking::Fill && mask != 0.0 { mask } else { score + mask }
-    }
-}
-
-/// Which keys a query sees.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Visibility {
-    /// All of them.
-    Full,
-    /// Query `i` sees the keys `j <= i + lk - lq`. The others, and their values, do not reach it.
-    Causal,
+/// Some scores of one head, laid out as the method says.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Scores {
+    pub head: usize,
+    pub queries: Range<usize>,
+    pub keys: Range<usize>,
+    /// That of the first of those queries and keys.
+    pub first: *mut f32,
 }
 
 /// What a query gets if its softmax is NaN: if all its scores are `-inf`, or one is NaN or `+inf`.
@@ -95,72 +82,134 @@ pub enum NanRows {
 }
 
 impl Library {
-    /// Runs attention on the pool. It allocates nothing.
+    /// Runs attention on blocks of queries and keys. It allocates nothing.
+    ///
+    /// [`Scores`] have a query in each column, and [`Library::score_row_stride`] elements for each key.
     ///
     /// # Safety
     /// Every element that the operands describe is readable, and nothing writes to it during the
-    /// call. The elements of `out` are aligned, writable and all distinct.
+    /// call. A destination in memory is aligned and writable, and its elements are all distinct.
     ///
     /// # Panics
-    /// If a dtype is not supported, the columns of `out` are not adjacent, or the heads do not divide.
-    pub unsafe fn attention(&self, call: &Attention<'_>) {
-        if BatchAxis::count(call.batch) * call.heads * call.lq * call.dv == 0 {
-            return;
+    /// If a dtype is not supported.
+    pub unsafe fn attend_in_blocks(&self, call: &Attention<'_>) {
+        if !call.is_empty() {
+            // SAFETY: the caller's promise is passed on.
+            unsafe { blockwise::run(self, call) }
         }
-        assert!(call.heads.is_multiple_of(call.kv_heads), "{} heads in {} groups", call.heads, call.kv_heads);
-        let out = call.out.first;
-        assert!(out.col_stride == 1 || call.dv == 1, "attention's output is {out:?}");
-        // The blockwise kernel has a query in each lane, so a few would leave most lanes idle.
-        let few_queries = call.lq <= self.machine.lanes() / 2;
-        // SAFETY: the caller's promise is passed on.
-        unsafe {
-            if few_queries && call.k.first.col_stride == 1 && call.v.first.col_stride == 1 {
-                one_query::run(self, call);
-            } else {
-                blockwise::run(self, call);
-            }
+    }
+
+    /// Runs attention for one query at a time. It allocates nothing.
+    ///
+    /// [`Scores`] are those of one query, and are adjacent.
+    ///
+    /// # Safety
+    /// As for [`Library::attend_in_blocks`].
+    ///
+    /// # Panics
+    /// If a dtype is not supported, or the columns of the keys or the values are not adjacent.
+    pub unsafe fn attend_by_query(&self, call: &Attention<'_>) {
+        if !call.is_empty() {
+            assert!(
+                call.k.col_stride == 1 && call.v.col_stride == 1,
+                "rows of keys and values are contiguous"
+            );
+            // SAFETY: the caller's promise is passed on.
+            unsafe { one_query::run(self, call) }
         }
+    }
+
+    /// The elements from one key's scores to the next one's, in [`Library::attend_in_blocks`].
+    pub fn score_row_stride(&self) -> usize {
+        softmax::GROUP_PANELS * self.machine.panel_cols()
     }
 }
 
-/// The operands of one head of one batch.
+/// The operands of one head.
 struct Head {
+    index: usize,
     q: Matrix,
     k: Matrix,
     v: Matrix,
-    mask: Option<Matrix>,
-    out: Matrix,
+    first_key: KeyBound,
+    end_key: KeyBound,
+    /// Its rows of the result, if that goes straight to memory.
+    out: Option<Matrix>,
 }
 
 impl Attention<'_> {
-    fn all_heads(&self) -> usize {
-        BatchAxis::count(self.batch) * self.heads
+    fn heads(&self) -> usize {
+        BatchAxis::count(self.batch)
+    }
+
+    fn is_empty(&self) -> bool {
+        self.heads() * self.lq * self.dv == 0
+    }
+
+    /// How many heads in a row have the same keys, values and bounds.
+    fn sharing_heads(&self) -> usize {
+        let is_shared = |axis: &&BatchAxis<6>| axis.size == 1 || axis.strides[1..5] == [0; 4];
+        self.batch.iter().rev().take_while(is_shared).map(|axis| axis.size).product()
     }
 
     fn head(&self, index: usize) -> Head {
-        let [q, k, v, mask, out] = BatchAxis::offsets(self.batch, index / self.heads);
-        let head = index % self.heads;
-        let kv_head = head / (self.heads / self.kv_heads);
-        let at =
-            |heads: Heads, batch, head: usize| heads.first.offset(batch + head as isize * heads.head_stride);
+        let [q, k, v, first_key, end_key, out] = BatchAxis::offsets(self.batch, index);
+        let out = match self.out {
+            Destination::Memory { data, row_stride, .. } => {
+                Some(Matrix { data, dtype: DType::F32, row_stride, col_stride: 1 }.offset(out))
+            }
+            Destination::Epilogue { .. } => None,
+        };
         Head {
-            q: at(self.q, q, head),
-            k: at(self.k, k, kv_head),
-            v: at(self.v, v, kv_head),
-            mask: self.mask.map(|heads| at(heads, mask, head)),
-            out: at(self.out, out, head),
+            index,
+            q: self.q.offset(q),
+            k: self.k.offset(k),
+            v: self.v.offset(v),
+            first_key: self.first_key.offset(first_key),
+            end_key: self.end_key.offset(end_key),
+            out,
         }
     }
 
     fn multiply_adds(&self) -> usize {
-        [self.lq, self.lk, self.d + self.dv].into_iter().fold(self.all_heads(), usize::saturating_mul)
+        [self.lq, self.lk, self.d + self.dv].into_iter().fold(self.heads(), usize::saturating_mul)
     }
 
-    /// How many keys, from the first on, a query sees.
-    fn keys_seen(&self, query: usize) -> usize {
-        match self.visibility {
-            Visibility::Full => self.lk,
-            Visibility::Causal => (query + 1 + self.lk).saturating_sub(self.lq),
+    /// # Safety
+    /// The head has this query.
+    unsafe fn keys_seen(&self, head: &Head, query: usize) -> Range<usize> {
+        let within_keys = |bound: isize| bound.clamp(0, self.lk as isize) as usize;
+        // SAFETY: the caller's promise is passed on.
+        let [first, end] = [head.first_key, head.end_key].map(|bound| unsafe { bound.of(query) });
+        first.map_or(0, within_keys)..end.map_or(self.lk, within_keys)
+    }
+
+    /// The scratch that the score function and the epilogue need. They never run at once.
+    fn kernels_scratch_bytes(&self) -> usize {
+        self.score.map_or(0, |score| score.scratch_bytes).max(self.out.scratch_bytes())
+    }
+
+    fn apply_score(&self, scores: Scores, scratch: &mut [u8]) {
+        if let Some(score) = self.score {
+            (score.run)(&scores, scratch);
+        }
+    }
+
+    /// Where to put the results of a head's queries from `query` on, and the stride of their rows: in
+    /// memory, or else in `spare`.
+    fn place_of_results(&self, head: &Head, query: usize, spare: *mut f32) -> (*mut f32, isize) {
+        match head.out {
+            Some(out) => (out.at(query, 0).data.cast_mut().cast(), out.row_stride),
+            None => (spare, self.dv as isize),
+        }
+    }
+
+    /// Hands the results in `spare` to the epilogue, if there is one.
+    fn deliver(&self, head: &Head, queries: Range<usize>, spare: *const f32, scratch: &mut [u8]) {
+        if let Destination::Epilogue { run, .. } = self.out {
+            let first_row = head.index * self.lq;
+            let rows = first_row + queries.start..first_row + queries.end;
+            run(&Block { rows, cols: 0..self.dv, tile: spare.cast(), tile_row_stride: self.dv }, scratch);
         }
     }
 

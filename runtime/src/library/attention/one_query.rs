@@ -5,15 +5,16 @@
 //! others it is done with.
 #![allow(clippy::needless_range_loop, reason = "the indices also form addresses")]
 
-use std::ops::Range;
+use std::array::from_fn;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use tensmith_ir::DType;
 
 use super::exp::weight;
 use super::precise::PreciseRow;
-use super::rows::{Row, store, widen, with_row};
+use super::rows::{Row, widen, with_row};
 use super::tiny::Tiny;
-use super::{Attention, Head, LOWEST};
+use super::{Attention, Head, LOWEST, Scores};
 use crate::library::Library;
 use crate::library::convert::Convert;
 use crate::library::operands::{Buffers, Matrix, piece};
@@ -26,7 +27,8 @@ const KEYS: usize = 64;
 const HEADS: usize = 4;
 
 pub(super) unsafe fn run(library: &Library, call: &Attention<'_>) {
-    let (count, sharing) = (call.all_heads() * call.lq, call.heads / call.kv_heads);
+    let count = call.heads() * call.lq;
+    let sharing = call.sharing_heads();
     let buffers = Buffers([
         HEADS * call.d,
         HEADS * KEYS,
@@ -38,27 +40,23 @@ pub(super) unsafe fn run(library: &Library, call: &Attention<'_>) {
     // Each key is loaded for few multiply-adds, which makes those four times as slow.
     let threads = library.threads_for(call.multiply_adds().saturating_mul(4));
     let tasks = (threads * (count / threads / (2 * HEADS)).clamp(1, threads.min(4))).min(count);
-    library.pool.for_each(tasks, buffers.bytes(), |task, scratch| {
-        let (buffers, mut rest) = (buffers.cut(scratch).0, piece(count, tasks, task));
+    library.pool.for_each(tasks, buffers.bytes() + call.kernels_scratch_bytes(), |task, scratch| {
+        let (buffers, kernels_scratch) = buffers.cut(scratch);
+        let mut task_state = Task { machine: library.machine, call, tiny, buffers, kernels_scratch };
+        let mut rest = piece(count, tasks, task);
         while !rest.is_empty() {
-            let (member, query) = (rest.start % sharing, rest.start / sharing % call.lq);
+            let member = rest.start % sharing;
+            let query = rest.start / sharing % call.lq;
             let first = rest.start / sharing / call.lq * sharing + member;
             let together = rest.len().min(sharing - member).min(HEADS);
             let head = |index: usize| call.head(first + index);
             // SAFETY: these heads share their keys, and their rows of `out` are the task's own.
             unsafe {
                 match together {
-                    1 => attend::<1>(library.machine, call, std::array::from_fn(head), query, tiny, buffers),
-                    2 => attend::<2>(library.machine, call, std::array::from_fn(head), query, tiny, buffers),
-                    3 => attend::<3>(library.machine, call, std::array::from_fn(head), query, tiny, buffers),
-                    _ => attend::<HEADS>(
-                        library.machine,
-                        call,
-                        std::array::from_fn(head),
-                        query,
-                        tiny,
-                        buffers,
-                    ),
+                    1 => task_state.attend::<1>(from_fn(head), query),
+                    2 => task_state.attend::<2>(from_fn(head), query),
+                    3 => task_state.attend::<3>(from_fn(head), query),
+                    _ => task_state.attend::<HEADS>(from_fn(head), query),
                 }
             }
             rest.start += together;
@@ -66,70 +64,92 @@ pub(super) unsafe fn run(library: &Library, call: &Attention<'_>) {
     });
 }
 
-/// # Safety
-/// The heads share their keys and values, and the buffers have the sizes that [`run`] gives them.
-unsafe fn attend<const N: usize>(
+/// What one thread works with.
+struct Task<'a> {
     machine: Machine,
-    call: &Attention<'_>,
-    heads: [Head; N],
-    query: usize,
+    call: &'a Attention<'a>,
     tiny: Tiny,
-    [q, scores, sums, spare]: [*mut f32; 4],
-) {
-    let out: [*mut f32; N] = std::array::from_fn(|index| sums.wrapping_add(index * call.dv));
-    let (k, v) = (Rows::new(heads[0].k, call.d), Rows::new(heads[0].v, call.dv));
-    let (seen, mut softmax) = (call.keys_seen(query), [Softmax { max: LOWEST, sum: 0.0 }; N]);
-    // SAFETY: columns stay within the operands' sizes, and keys below `seen`.
-    unsafe {
-        let copy = |from: Matrix, cols: Range<usize>, to| {
-            machine.run(&Convert {
-                from: from.at(query, cols.start),
-                rows: 1,
-                cols: cols.len(),
-                to,
-                to_stride: 0,
-            });
-        };
-        for (index, head) in heads.iter().enumerate() {
-            copy(head.q, 0..call.d, q.add(index * call.d));
-            out[index].write_bytes(0, call.dv);
-        }
-        tiny.prepare_queries_or_keys(machine, Floats::line(q, N * call.d));
-        for first in (0..seen).step_by(KEYS) {
-            let keys = first..seen.min(first + KEYS);
+    /// The queries, their scores, their weighted sums, and room to spare.
+    buffers: [*mut f32; 4],
+    kernels_scratch: &'a mut [u8],
+}
+
+impl Task<'_> {
+    /// # Safety
+    /// The heads share their keys, values and bounds, and the buffers have the sizes that [`run`] gives them.
+    unsafe fn attend<const N: usize>(&mut self, heads: [Head; N], query: usize) {
+        let Task { machine, call, tiny, buffers: [q, scores, sums, spare], .. } = *self;
+        let out: [*mut f32; N] = from_fn(|index| sums.wrapping_add(index * call.dv));
+        let all_keys = Rows::new(heads[0].k, call.d);
+        let all_values = Rows::new(heads[0].v, call.dv);
+        let mut softmax = [Softmax { max: LOWEST, sum: 0.0 }; N];
+        // SAFETY: columns stay within the operands' sizes, and keys among those that the query sees.
+        unsafe {
             for (index, head) in heads.iter().enumerate() {
-                let scores = std::slice::from_raw_parts_mut(scores.add(index * KEYS), KEYS);
-                scores[keys.len()..].fill(f32::NEG_INFINITY);
-                match head.mask {
-                    Some(mask) => copy(mask, keys.clone(), scores.as_mut_ptr()),
-                    None => scores[..keys.len()].fill(0.0),
+                let to = q.add(index * call.d);
+                machine.run(&Convert { from: head.q.at(query, 0), rows: 1, cols: call.d, to, to_stride: 0 });
+                out[index].write_bytes(0, call.dv);
+            }
+            tiny.prepare_queries_or_keys(machine, Floats::line(q, N * call.d));
+            let seen = call.keys_seen(&heads[0], query);
+            for first in seen.clone().step_by(KEYS) {
+                let keys = first..seen.end.min(first + KEYS);
+                let mut k = all_keys.starting_at(first);
+                let mut v = all_values.starting_at(first);
+                if tiny.queries_or_keys {
+                    k = k.copied(machine, [keys.len(), call.d], spare);
+                    tiny.prepare_queries_or_keys(machine, Floats::line(spare, keys.len() * call.d));
                 }
+                if tiny.values {
+                    let copy = spare.add(KEYS * call.d);
+                    v = v.copied(machine, [keys.len(), call.dv], copy);
+                    tiny.prepare_values(machine, Floats::line(copy, keys.len() * call.dv));
+                }
+                let block = Block { call, q, k, v, keys: keys.len(), scores, softmax: &raw mut softmax, out };
+                machine.run(&Products(&block));
+                for (index, head) in heads.iter().enumerate() {
+                    let first = scores.add(index * KEYS);
+                    let own =
+                        Scores { head: head.index, queries: query..query + 1, keys: keys.clone(), first };
+                    call.apply_score(own, self.kernels_scratch);
+                    from_raw_parts_mut(first, KEYS)[keys.len()..].fill(f32::NEG_INFINITY);
+                }
+                machine.run(&block);
             }
-            let mut k = k.starting_at(first);
-            let mut v = v.starting_at(first);
-            if tiny.queries_or_keys {
-                k = k.copied(machine, [keys.len(), call.d], spare);
-                tiny.prepare_queries_or_keys(machine, Floats::line(spare, keys.len() * call.d));
+            for ((head, sums), Softmax { sum, .. }) in heads.iter().zip(out).zip(softmax) {
+                self.finish(head, query, sums, sum);
             }
-            if tiny.values {
-                let copy = spare.add(KEYS * call.d);
-                v = v.copied(machine, [keys.len(), call.dv], copy);
-                tiny.prepare_values(machine, Floats::line(copy, keys.len() * call.dv));
-            }
-            machine.run(&Block { call, q, k, v, keys: keys.len(), scores, softmax: &raw mut softmax, out });
         }
-        for ((head, out), Softmax { sum, .. }) in heads.iter().zip(out).zip(softmax) {
-            let factor = call.normalizing_factor(sum);
-            Floats::line(out, call.dv).map(machine, |value| value * factor);
-            tiny.finish(machine, Floats::line(out, call.dv));
-            let result = std::slice::from_raw_parts(out, call.dv);
-            let is_finite = result.iter().fold(true, |all, value| all & value.is_finite());
+    }
+
+    /// Divides a query's weighted values by the sum of its weights, and hands them on.
+    ///
+    /// # Safety
+    /// `sums` is one row of its buffer.
+    unsafe fn finish(&mut self, head: &Head, query: usize, sums: *mut f32, sum: f32) {
+        let Task { machine, call, tiny, buffers: [.., spare], .. } = *self;
+        let factor = call.normalizing_factor(sum);
+        // SAFETY: the caller's promise; the query's row of the result is this task's own.
+        unsafe {
+            Floats::line(sums, call.dv).map(machine, |value| value * factor);
+            tiny.finish(machine, Floats::line(sums, call.dv));
+            let is_finite =
+                from_raw_parts(sums, call.dv).iter().fold(true, |all, value| all & value.is_finite());
             if !is_finite && call.is_in_doubt(sum) {
-                machine.run(&PreciseRow { call, machine, head, query, scratch: spare });
-            } else {
-                store(result, head.out.at(query, 0));
+                let kernels_scratch = &raw mut *self.kernels_scratch;
+                machine.run(&PreciseRow {
+                    call,
+                    machine,
+                    head,
+                    query,
+                    scratch: spare,
+                    kernels_scratch,
+                    result: sums,
+                });
             }
+            call.place_of_results(head, query, sums).0.copy_from(sums, call.dv);
         }
+        call.deliver(head, query..query + 1, sums, self.kernels_scratch);
     }
 }
 
@@ -185,7 +205,7 @@ struct Softmax {
     sum: f32,
 }
 
-/// Adds one block of keys to the results of `N` heads.
+/// Adds the scores of one block of keys to the results of `N` heads.
 struct Block<'a, const N: usize> {
     call: &'a Attention<'a>,
     /// The queries, one after another.
@@ -193,7 +213,7 @@ struct Block<'a, const N: usize> {
     k: Rows,
     v: Rows,
     keys: usize,
-    /// [`KEYS`] for each head. It holds the mask at first, and `-inf` after the last key.
+    /// [`KEYS`] for each head. After the last key they are `-inf`.
     scores: *mut f32,
     softmax: *mut [Softmax; N],
     /// The weighted sums of the values so far.
@@ -205,35 +225,58 @@ impl<const N: usize> Routine for Block<'_, N> {
     unsafe fn run<S: Simd>(&self) {
         // SAFETY: the dtypes say what `k` and `v` hold, and `scores` has a whole block for each head.
         unsafe {
-            let greatest = with_row!(self.k.first.dtype, E => self.score::<S, E>());
             let mut kept = [0.0; N];
             for head in 0..N {
-                let (softmax, mut sum) = (&mut (*self.softmax)[head], S::splat(0.0));
+                let softmax = &mut (*self.softmax)[head];
+                let greatest = greatest_score::<S>(self.scores.add(head * KEYS), softmax.max);
+                let mut sum = S::splat(0.0);
                 for vector in 0..KEYS / S::LANES {
                     let score = self.scores.add(head * KEYS + vector * S::LANES);
-                    let weight = weight::<S>(S::sub(S::load(score), S::splat(greatest[head])));
+                    let weight = weight::<S>(S::sub(S::load(score), S::splat(greatest)));
                     S::store(score, weight);
                     sum = S::add(sum, weight);
                 }
-                kept[head] = (softmax.max - greatest[head]).exp();
-                *softmax = Softmax { max: greatest[head], sum: softmax.sum * kept[head] + S::sum(sum) };
+                kept[head] = (softmax.max - greatest).exp();
+                *softmax = Softmax { max: greatest, sum: softmax.sum * kept[head] + S::sum(sum) };
             }
             with_row!(self.v.first.dtype, E => self.mix::<S, E>(kept));
         }
     }
 }
 
-impl<const N: usize> Block<'_, N> {
-    /// Adds the scaled products to the scores, and returns each head's largest so far.
+/// The greatest of `floor` and one head's scores of a block. A NaN among them may be passed over.
+#[inline(always)]
+unsafe fn greatest_score<S: Simd>(scores: *const f32, floor: f32) -> f32 {
+    let mut lanes = [floor; KEYS];
+    // SAFETY: a block is a whole number of vectors, and so has room for one.
+    unsafe {
+        let mut greatest = S::splat(floor);
+        for vector in 0..KEYS / S::LANES {
+            greatest = S::max(S::load(scores.add(vector * S::LANES)), greatest);
+        }
+        S::store(lanes.as_mut_ptr(), greatest);
+    }
+    lanes[..S::LANES].iter().fold(floor, |greatest, &lane| if lane > greatest { lane } else { greatest })
+}
+
+/// Writes the scaled products of a block in the place of its scores.
+struct Products<'a, const N: usize>(&'a Block<'a, N>);
+
+impl<const N: usize> Routine for Products<'_, N> {
     #[inline(always)]
-    unsafe fn score<S: Simd, E: Row>(&self) -> [f32; N] {
-        let (&Block { q, k, v, keys, scores, .. }, Attention { d, scale, masking, .. }) = (self, *self.call);
-        let mut greatest = [LOWEST; N];
+    unsafe fn run<S: Simd>(&self) {
+        // SAFETY: the dtype says what `k` holds.
+        unsafe { with_row!(self.0.k.first.dtype, E => self.0.multiply::<S, E>()) }
+    }
+}
+
+impl<const N: usize> Block<'_, N> {
+    #[inline(always)]
+    unsafe fn multiply<S: Simd, E: Row>(&self) {
+        let Block { q, k, v, keys, scores, .. } = *self;
+        let Attention { d, scale, .. } = *self.call;
         // SAFETY: keys stay within the block, and columns below `d`.
         unsafe {
-            for head in 0..N {
-                greatest[head] = (*self.softmax)[head].max;
-            }
             for key in 0..keys {
                 v.prefetch::<S>(key);
                 let (row, mut sums) = (k.row(key), [S::splat(0.0); N]);
@@ -249,13 +292,10 @@ impl<const N: usize> Block<'_, N> {
                     for col in d - d % S::LANES..d {
                         product += *q.add(head * d + col) * E::get(row, col);
                     }
-                    let score = scores.add(head * KEYS + key);
-                    *score = masking.apply(*score, product * scale);
-                    greatest[head] = if *score > greatest[head] { *score } else { greatest[head] };
+                    *scores.add(head * KEYS + key) = product * scale;
                 }
             }
         }
-        greatest
     }
 
     /// Scales each head's result by `kept`, and adds the weighted values.

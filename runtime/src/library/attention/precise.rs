@@ -5,11 +5,11 @@
 
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-use super::rows::{store, widen};
-use super::{Attention, Head, LOWEST, Masking, NanRows};
+use super::rows::widen;
+use super::{Attention, Head, LOWEST, NanRows, Scores};
 use crate::library::simd::{Machine, Routine, Simd};
 
-/// Writes one row of a head's output.
+/// Computes one row of a head's result.
 pub(super) struct PreciseRow<'a> {
     pub call: &'a Attention<'a>,
     pub machine: Machine,
@@ -17,6 +17,10 @@ pub(super) struct PreciseRow<'a> {
     pub query: usize,
     /// [`PreciseRow::scratch_words`] of it, aligned for f64.
     pub scratch: *mut f32,
+    /// For the score function.
+    pub kernels_scratch: *mut [u8],
+    /// Where the row goes.
+    pub result: *mut f32,
 }
 
 impl PreciseRow<'_> {
@@ -24,25 +28,21 @@ impl PreciseRow<'_> {
         2 * call.dv + call.d + call.d.max(call.dv)
     }
 
-    /// The masked score of a key, given its product with the query.
-    #[inline(always)]
+    /// The score of a key, given its product with the query.
     unsafe fn score(&self, key: usize, product: f64) -> f32 {
-        let mut mask = 0.0;
-        if let Some(masks) = self.head.mask {
-            // SAFETY: the mask has an element for each query and key.
-            unsafe { widen(self.machine, masks.at(self.query, key), [1, 1], &raw mut mask) };
-        }
-        if self.call.masking == Masking::Fill && mask != 0.0 {
-            return mask;
-        }
-        (product * f64::from(self.call.scale) + f64::from(mask)) as f32
+        let mut score = (product * f64::from(self.call.scale)) as f32;
+        let queries = self.query..self.query + 1;
+        let scores = Scores { head: self.head.index, queries, keys: key..key + 1, first: &raw mut score };
+        // SAFETY: the scratch is the running task's own.
+        self.call.apply_score(scores, unsafe { &mut *self.kernels_scratch });
+        score
     }
 }
 
 impl Routine for PreciseRow<'_> {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self) {
-        let PreciseRow { call, machine, head, query, scratch } = *self;
+        let PreciseRow { call, machine, head, query, scratch, .. } = *self;
         let Attention { d, dv, nan_rows, .. } = *call;
         // SAFETY: the three parts make up the scratch, and each key that a query sees is a row of `k` and `v`.
         unsafe {
@@ -55,7 +55,7 @@ impl Routine for PreciseRow<'_> {
             let mut greatest = f64::from(LOWEST);
             let mut total = 0.0;
             let mut is_nan = false;
-            for key in 0..call.keys_seen(query) {
+            for key in call.keys_seen(head, query) {
                 widen(machine, head.k.at(key, 0), [1, d], row);
                 let score = f64::from(self.score(key, dot(from_raw_parts(q, d), from_raw_parts(row, d))));
                 is_nan |= score.is_nan() || score == f64::INFINITY;
@@ -77,11 +77,9 @@ impl Routine for PreciseRow<'_> {
             }
 
             let factor = if is_nan || total == 0.0 { call.weightless_factor().into() } else { total.recip() };
-            let result = from_raw_parts_mut(row, dv);
-            for (result, sum) in result.iter_mut().zip(sums) {
+            for (result, sum) in from_raw_parts_mut(self.result, dv).iter_mut().zip(sums) {
                 *result = (*sum * factor) as f32;
             }
-            store(result, head.out.at(query, 0));
         }
     }
 }

@@ -1,10 +1,8 @@
 //! The forms that a row can have in memory: floats, or for keys and values also blocks in Q8_0.
 
 use std::marker::PhantomData;
-use std::slice::from_raw_parts_mut;
 
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
+use half::f16;
 use tensmith_ir::{BlockFormat, DType};
 
 use crate::library::convert::Convert;
@@ -102,23 +100,6 @@ pub(super) unsafe fn widen(machine: Machine, from: Matrix, [rows, cols]: [usize;
     let convert = Convert { from, rows, cols, to, to_stride: cols as isize };
     // SAFETY: this is the caller's promise.
     unsafe { if from.dtype == DType::U8 { machine.run(&Expand(convert)) } else { machine.run(&convert) } }
-}
-
-/// Writes the first row of `to`, rounded to its dtype.
-///
-/// # Safety
-/// That row has so many adjacent columns, which are aligned and the caller's own.
-pub(super) unsafe fn store(row: &[f32], to: Matrix) {
-    let first = to.data.cast_mut();
-    // SAFETY: this is the caller's promise, and the dtype says what a column holds.
-    unsafe {
-        match to.dtype {
-            DType::F32 => from_raw_parts_mut(first.cast(), row.len()).copy_from_slice(row),
-            DType::F16 => from_raw_parts_mut(first.cast::<f16>(), row.len()).convert_from_f32_slice(row),
-            DType::BF16 => from_raw_parts_mut(first.cast::<bf16>(), row.len()).convert_from_f32_slice(row),
-            dtype => panic!("attention cannot write {dtype}"),
-        }
-    }
 }
 
 struct Expand(Convert);

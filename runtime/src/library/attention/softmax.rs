@@ -12,7 +12,6 @@ pub(super) struct Softmax {
     pub keys: usize,
     pub panels: usize,
     pub scores: *mut f32,
-    pub mask: Option<*const f32>,
     pub max: *mut f32,
     pub sum: *mut f32,
     pub out: *mut f32,
@@ -48,7 +47,7 @@ impl Lines {
 impl Routine for Softmax {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self) {
-        let Softmax { keys, panels, scores, mask, out, out_rows, ahead, .. } = *self;
+        let Softmax { keys, panels, scores, out, out_rows, ahead, .. } = *self;
         let width = GROUP_PANELS * 2 * S::LANES;
         for panel in 0..panels {
             let lanes = [2 * panel * S::LANES, (2 * panel + 1) * S::LANES];
@@ -58,13 +57,7 @@ impl Routine for Softmax {
                 let mut max = old_max;
                 for key in 0..keys {
                     for v in 0..2 {
-                        let at = key * width + lanes[v];
-                        let mut score = S::load(scores.add(at));
-                        if let Some(mask) = mask {
-                            score = S::add(score, S::load(mask.add(at)));
-                            S::store(scores.add(at), score);
-                        }
-                        max[v] = S::max(max[v], score);
+                        max[v] = S::max(max[v], S::load(scores.add(key * width + lanes[v])));
                     }
                 }
                 let mut sum = [S::splat(0.0); 2];

@@ -26,8 +26,7 @@ impl Tiny {
     /// The operands are readable.
     pub(super) unsafe fn of(machine: Machine, call: &Attention<'_>) -> Tiny {
         let finds = |operand: fn(Head) -> Matrix, [rows, cols]: [usize; 2], limit: f32| {
-            let sample =
-                Sample { multiply_adds: call.multiply_adds(), matrices: call.all_heads(), rows, cols };
+            let sample = Sample { multiply_adds: call.multiply_adds(), matrices: call.heads(), rows, cols };
             // SAFETY: each head's operand has this shape.
             unsafe { sample.finds_under(machine, limit, |head| operand(call.head(head))) }
         };

@@ -22,12 +22,10 @@ const BLOCK_CHANNELS: usize = 256;
 ///
 /// # Safety
 /// Every element of `source` is readable.
-pub(super) unsafe fn applies(machine: Machine, window: &Window, source: FilterSource) -> bool {
-    window.groups == window.channels
-        && window.groups == window.out_channels
-        && window.groups >= machine.lanes()
-        // SAFETY: the caller's promise is passed on.
-        && unsafe { count_weights(machine, window, source, |weight| !weight.is_finite()) } == 0
+pub(super) unsafe fn has_finite_weights(machine: Machine, window: &Window, source: FilterSource) -> bool {
+    assert!(window.groups == window.channels && window.groups == window.out_channels, "one filter a channel");
+    // SAFETY: the caller's promise is passed on.
+    unsafe { count_weights(machine, window, source, |weight| !weight.is_finite()) == 0 }
 }
 
 /// # Safety
@@ -94,7 +92,8 @@ pub(super) unsafe fn run(
     taps: Taps<'_>,
     out: Destination<'_>,
 ) {
-    let (machine, channels, rows) = (library.machine, window.channels, window.rows());
+    let (channels, rows) = (window.channels, window.rows());
+    let machine = library.machine.filled_by(channels);
     let [planes, height, width] = window.axes;
     let line_tiles = width.output.div_ceil(TILE_PIXELS);
     let tiles = rows / width.output * line_tiles;

@@ -4,8 +4,6 @@
 
 use std::ops::Range;
 
-use tensmith_ir::Numerics;
-
 use super::FilterSource;
 use super::window::Window;
 use crate::library::convert::Convert;
@@ -16,16 +14,16 @@ use crate::library::simd::Machine;
 use crate::library::strip::Format;
 use crate::library::subnormals::Lifts;
 use crate::library::weights::{PackedWeights, pack_panel};
-use crate::library::{Library, LibraryError};
+use crate::library::{Library, LibraryError, Precision};
 
 pub(super) unsafe fn pack(
     library: &Library,
     window: &Window,
     source: FilterSource,
-    numerics: Numerics,
+    precision: Precision,
 ) -> Result<PackedWeights, LibraryError> {
     // SAFETY: the caller vouches for the source.
-    library.pack_floats(source.first_tap.dtype, packed_shape(window), numerics, |format| unsafe {
+    library.pack_floats(source.first_tap.dtype, packed_shape(window), precision, |format| unsafe {
         panel_filler(library.machine, window, source, format)
     })
 }

@@ -1,7 +1,7 @@
 //! Convolution over one to three spatial axes, with channels last.
 //!
 //! The result is a matrix: a row for each output pixel of each image, and a column for each output
-//! channel. One of three methods is chosen when the filter is packed.
+//! channel. The caller names one of three methods.
 
 mod depthwise;
 mod depthwise_line;
@@ -11,11 +11,11 @@ mod winograd;
 mod winograd_outliers;
 mod winograd_transforms;
 
-use tensmith_ir::{DType, Numerics};
+use tensmith_ir::DType;
 
 use super::operands::{Destination, Matrix};
 use super::strip::Format;
-use super::weights::PackedWeights;
+use super::weights::{PackedWeights, Precision};
 use super::{Library, LibraryError};
 use window::Window;
 
@@ -76,7 +76,24 @@ pub enum Filter<'a> {
     /// Weights that [`Library::pack_filter`] has laid out.
     Packed(&'a PackedFilter),
     /// Weights that are laid out anew, block by block, during the call.
-    Strided(FilterSource),
+    Strided(FilterSource, ConvMethod),
+}
+
+/// A way to do a convolution.
+///
+/// Where a weight is not finite, the last two would not give the NaNs that the definition does, so such
+/// a filter is done directly.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ConvMethod {
+    /// As a product of patches by weights. Only packed weights can be rounded.
+    Direct(Precision),
+    /// For one filter a channel, and at least four channels.
+    Depthwise,
+    /// For packed filters of 3 by 3, in one group, with no stride or dilation. Its error is a few times larger.
+    Winograd {
+        /// The side of the square of outputs that it makes at once: 2 or 4.
+        tile: usize,
+    },
 }
 
 /// Weights `[out_channels, taps.., channels / groups]` in memory.
@@ -104,11 +121,7 @@ enum Method {
 }
 
 impl Library {
-    /// Packs a filter, in parallel. The images, inputs and outputs in `shape` only guide the choice
-    /// of method, and may be typical sizes: the result serves any.
-    ///
-    /// [`Numerics::Reassociate`] allows Winograd's method. Its error is a few times larger.
-    /// [`Numerics::Approximate`] also lets the direct method round its operands to bf16.
+    /// Packs a filter, in parallel. The result serves any images, inputs and outputs.
     ///
     /// # Safety
     /// Every element of `source` is readable. It need not be aligned.
@@ -116,20 +129,24 @@ impl Library {
         &self,
         shape: &ConvShape<'_>,
         source: FilterSource,
-        numerics: Numerics,
+        method: ConvMethod,
     ) -> Result<PackedFilter, LibraryError> {
         // Every method takes the same dtypes.
         Format::of(source.first_tap.dtype)?;
         let window = Window::new(shape);
-        let tile = winograd::best_tile(self.machine, &window).filter(|_| numerics >= Numerics::Reassociate);
         // SAFETY: the caller's promise is passed on.
         let method = unsafe {
-            match tile {
-                _ if depthwise::applies(self.machine, &window, source) => {
+            match method {
+                ConvMethod::Depthwise if depthwise::has_finite_weights(self.machine, &window, source) => {
                     Method::Depthwise(depthwise::pack(self, &window, source)?)
                 }
-                Some(tile) => winograd::pack(self, &window, source, tile)?,
-                None => Method::Direct(direct::pack(self, &window, source, numerics)?),
+                ConvMethod::Winograd { tile } => winograd::pack(self, &window, source, tile)?,
+                ConvMethod::Direct(precision) => {
+                    Method::Direct(direct::pack(self, &window, source, precision)?)
+                }
+                ConvMethod::Depthwise => {
+                    Method::Direct(direct::pack(self, &window, source, Precision::Full)?)
+                }
             }
         };
         Ok(PackedFilter { method, key: window.filter_key() })
@@ -152,10 +169,12 @@ impl Library {
         // SAFETY: the caller's promise is passed on.
         unsafe {
             match call.filter {
-                Filter::Strided(source) if depthwise::applies(self.machine, &window, source) => {
+                Filter::Strided(source, ConvMethod::Depthwise)
+                    if depthwise::has_finite_weights(self.machine, &window, source) =>
+                {
                     depthwise::run(self, &window, x, depthwise::Taps::Strided(source), call.out);
                 }
-                Filter::Strided(source) => direct::run_strided(self, &window, x, source, call.out),
+                Filter::Strided(source, _) => direct::run_strided(self, &window, x, source, call.out),
                 Filter::Packed(PackedFilter { method, key }) => {
                     assert_eq!(*key, window.filter_key(), "the filter was packed for another convolution");
                     match method {

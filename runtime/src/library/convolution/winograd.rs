@@ -48,27 +48,6 @@ pub(super) struct Filter {
     sizes: WeightSizes,
 }
 
-/// The side of the tile that is fastest, if any beats direct convolution.
-pub(super) fn best_tile(machine: Machine, window: &Window) -> Option<usize> {
-    // In multiply-adds: reading a weight from memory, and transforming one point of one channel.
-    const READ: usize = 11;
-    const TRANSFORM: usize = 24;
-    let Window { images, axes: [_, height, width], channels, out_channels, groups, .. } = *window;
-    let flat = window.rank == 2;
-    let plain = [height, width].iter().all(|axis| (axis.taps, axis.stride, axis.dilation) == (3, 1, 1));
-    if !flat || !plain || groups != 1 || channels < machine.lanes() {
-        return None;
-    }
-    let product = |rows: usize| rows.max(READ) as f64 * (channels * out_channels) as f64;
-    let cost = |tile: usize| {
-        let tiles = images * height.output.div_ceil(tile) * width.output.div_ceil(tile);
-        (tile + 2).pow(2) as f64
-            * (1.1 * product(tiles) + (TRANSFORM * tiles * (channels + out_channels)) as f64)
-    };
-    let tile = if cost(4) < cost(2) { 4 } else { 2 };
-    (cost(tile) < 9.0 * product(window.rows())).then_some(tile)
-}
-
 /// Falls back on the direct method if a weight is huge or not finite: here it would turn its whole channel to NaN.
 pub(super) unsafe fn pack(
     library: &Library,
@@ -113,8 +92,8 @@ pub(super) unsafe fn run(
     assert_eq!(filter.weights.machine, library.machine, "the filter was packed for another instruction set");
     // SAFETY: the caller vouches for the input.
     let lifts = Lifts { a: unsafe { window.input_looks_tiny(library.machine, x) }, b: filter.is_lifted };
-    let plan = Plan::new(library, window, x, filter, lifts);
-    let Plan { tile, points, input_step, sum_step, block_tiles, cols, .. } = plan;
+    let plan = Tiling::new(library, window, x, filter, lifts);
+    let Tiling { tile, points, input_step, sum_step, block_tiles, cols, .. } = plan;
     let buffers = Buffers([
         points * input_step,
         points * sum_step,
@@ -148,7 +127,7 @@ pub(super) unsafe fn run(
     );
 }
 
-struct Plan<'a> {
+struct Tiling<'a> {
     machine: Machine,
     window: &'a Window,
     x: Matrix,
@@ -172,8 +151,8 @@ struct Plan<'a> {
     sum_step: usize,
 }
 
-impl<'a> Plan<'a> {
-    fn new(library: &Library, window: &'a Window, x: Matrix, filter: &'a Filter, lifts: Lifts) -> Plan<'a> {
+impl<'a> Tiling<'a> {
+    fn new(library: &Library, window: &'a Window, x: Matrix, filter: &'a Filter, lifts: Lifts) -> Tiling<'a> {
         let machine = library.machine;
         let tile = filter.tile;
         let grid = [1, 2].map(|axis| window.axes[axis].output.div_ceil(tile));
@@ -196,7 +175,7 @@ impl<'a> Plan<'a> {
             (tiles.div_ceil(tile_blocks), panels.div_ceil(col_blocks) * machine.panel_cols());
         let (input_step, sum_step) =
             (padded_stride(block_tiles * window.channels), padded_stride(block_tiles * cols));
-        Plan {
+        Tiling {
             machine,
             window,
             x,
@@ -361,7 +340,7 @@ impl<'a> Plan<'a> {
         [sums, pixels, copies]: [*mut f32; 3],
         mut deliver: impl FnMut(Block),
     ) {
-        let (&Window { axes: [_, height, width], out_channels, .. }, &Plan { tile, cols: stride, .. }) =
+        let (&Window { axes: [_, height, width], out_channels, .. }, &Tiling { tile, cols: stride, .. }) =
             (self.window, self);
         let (panels, panel_cols) = (self.panels(col_block), self.machine.panel_cols());
         let cols = panels.start * panel_cols..out_channels.min(panels.end * panel_cols);

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use super::plan::{Plan, Task};
+use super::plan::{Blocking, Task};
 use super::{Weights, Worker};
 use crate::library::convert::Convert;
 use crate::library::operands::{Block, Matrix};
@@ -14,7 +14,7 @@ use crate::library::subnormals::{Floats, LIFT, Lifts, lifted, lowered};
 
 impl Worker<'_> {
     pub(super) unsafe fn run_lifted(&mut self, index: usize) {
-        let Plan { gemm, machine, tile_stride, .. } = *self.plan;
+        let Blocking { gemm, machine, tile_stride, .. } = *self.plan;
         let task = self.plan.task(index);
         let cols = self.plan.cols(&task);
         let sums = Floats { first: self.tile, rows: task.rows.len(), cols: cols.len(), stride: tile_stride };
@@ -35,7 +35,7 @@ impl Worker<'_> {
 
     /// Writes the task's sums to `tile`, with these operands lifted.
     unsafe fn multiply(&mut self, index: usize, task: &Task, lifts: Lifts, tile: *mut f32) {
-        let Plan { gemm, machine, depth_blocks, tile_stride, .. } = *self.plan;
+        let Blocking { gemm, machine, depth_blocks, tile_stride, .. } = *self.plan;
         // SAFETY: the caller's promise is passed on. A plan with lifts always has A copied.
         unsafe {
             let held = self.copied;
@@ -63,7 +63,7 @@ impl Worker<'_> {
 
     /// A block of B that is lifted if `lifts` says so, and plain if not.
     unsafe fn lifted_block_of_b(&mut self, task: &Task, depth: &Range<usize>, lifts: Lifts) -> Panels {
-        let Plan { gemm, machine, .. } = *self.plan;
+        let Blocking { gemm, machine, .. } = *self.plan;
         let width = machine.panel_cols();
         let panel_len = depth.len() * width;
         let copy = Floats::line(self.b, task.panels.len() * panel_len);

@@ -9,7 +9,7 @@ mod plan;
 
 use std::ops::Range;
 
-use plan::{Plan, Task};
+use plan::{Blocking, Task};
 
 use super::Library;
 use super::convert::Convert;
@@ -86,7 +86,7 @@ impl Library {
             let steps = weights.k.div_ceil(weights.format.depth_per_step());
             assert_eq!((weights.machine, steps, weights.n), (self.machine, gemm.k, gemm.n), "{weights:?}");
         }
-        let plan = Plan::new(self, gemm);
+        let plan = Blocking::new(self, gemm);
         let scratch_bytes = plan.buffers.bytes() + gemm.out.scratch_bytes();
         self.pool.run(plan.tasks(), scratch_bytes, &|tasks, scratch| {
             let ([a, b, tile, shifted_zeros, col_terms, plain_tile], scratch) = plan.buffers.cut(scratch);
@@ -116,7 +116,7 @@ impl Library {
 
 /// One thread's part in a call.
 struct Worker<'a> {
-    plan: &'a Plan<'a>,
+    plan: &'a Blocking<'a>,
     /// A task's rows of A, if they are copied.
     a: *mut f32,
     /// A block of B, unless it is packed.
@@ -135,7 +135,7 @@ struct Worker<'a> {
 
 impl Worker<'_> {
     unsafe fn run(&mut self, index: usize) {
-        let Plan { gemm, machine, depth_blocks, tile_stride, band_strips, written_cols, .. } = *self.plan;
+        let Blocking { gemm, machine, depth_blocks, tile_stride, band_strips, written_cols, .. } = *self.plan;
         let shifted = gemm.shifts != Shifts::default();
         let task = self.plan.task(index);
         let cols = self.plan.cols(&task);
@@ -208,7 +208,7 @@ impl Worker<'_> {
     /// Runs strips and, after the last block, any extra steps. Their rows of A start at `first_step`.
     #[inline]
     unsafe fn run_strips(&self, task: &Task, strips: &Strips, last: bool, first_step: *const f32) {
-        let Plan { gemm, machine, panels, .. } = *self.plan;
+        let Blocking { gemm, machine, panels, .. } = *self.plan;
         // SAFETY: the caller's promise is passed on.
         unsafe {
             machine.run(strips);
@@ -222,7 +222,7 @@ impl Worker<'_> {
 
     /// The task's rows of A as adjacent 32-bit words, and their stride.
     unsafe fn rows_of_a(&mut self, task: &Task) -> (*const f32, isize) {
-        let Plan { gemm, machine, copy_stride, .. } = *self.plan;
+        let Blocking { gemm, machine, copy_stride, .. } = *self.plan;
         let rows = |a: Matrix| a.offset(task.place.a).at(task.rows.start, 0);
         if let (Lhs::Strided(a), None) = (gemm.a, copy_stride) {
             return (rows(a).data.cast(), a.row_stride);

@@ -26,7 +26,7 @@ const BAND_SUMS: usize = 2048;
 const TASKS_PER_THREAD: usize = 16;
 const FEW_ROWS: usize = 4 * STRIP_ROWS;
 
-pub(super) struct Plan<'a> {
+pub(super) struct Blocking<'a> {
     pub gemm: &'a Gemm<'a>,
     pub machine: Machine,
     pub panels: usize,
@@ -54,8 +54,8 @@ pub(super) struct Task {
     pub panels: Range<usize>,
 }
 
-impl<'a> Plan<'a> {
-    pub(super) fn new(library: &Library, gemm: &'a Gemm<'a>) -> Plan<'a> {
+impl<'a> Blocking<'a> {
+    pub(super) fn new(library: &Library, gemm: &'a Gemm<'a>) -> Blocking<'a> {
         let (&Gemm { batches, m, k, n, .. }, machine) = (gemm, library.machine);
         let (format, granule) = match gemm.b {
             Weights::Packed(weights) => (weights.format, 1),
@@ -131,7 +131,7 @@ impl<'a> Plan<'a> {
             col_terms,
             if gemm.lifts.any() { rows * tile_stride } else { 0 },
         ]);
-        Plan {
+        Blocking {
             gemm,
             machine,
             panels,

@@ -15,7 +15,7 @@ mod portable;
 
 use half::{bf16, f16};
 use portable::Portable;
-use tensmith_ir::Isa;
+use tensmith_codegen::Isa;
 
 /// The side of the square that [`Simd::transpose`] takes.
 pub(super) const SQUARE: usize = 8;
@@ -231,6 +231,16 @@ impl Machine {
 
     pub(super) fn lanes(self) -> usize {
         with_simd!(self, S => S::LANES)
+    }
+
+    /// The widest instruction set, of this one and those within it, whose vectors `count` elements fill.
+    pub(super) fn filled_by(self, count: usize) -> Machine {
+        match self.0 {
+            _ if self.lanes() <= count => self,
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512 if avx2::detected() => Machine(Kind::Avx2).filled_by(count),
+            _ => Machine(Kind::Portable),
+        }
     }
 
     pub(super) fn registers(self) -> usize {

@@ -15,6 +15,31 @@ enum Mask {
     Future(f32),
 }
 
+/// What a mask does to a score.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Masking {
+    Add,
+    /// It takes the score's place, unless it is 0.
+    Fill,
+}
+
+impl Masking {
+    fn apply(self, mask: f32, score: f32) -> f32 {
+        if self == Masking::Fill && mask != 0.0 { mask } else { score + mask }
+    }
+}
+
+/// Which keys a query sees.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Visibility {
+    Full,
+    Causal,
+    /// So many, up to the last that a causal query sees.
+    Window(isize),
+    /// A random run for each query, which may be empty or stick out.
+    Scattered,
+}
+
 #[derive(Clone, Copy, Debug)]
 struct Case {
     batch: usize,
@@ -93,6 +118,26 @@ fn check_case(case: Case, random: &mut Random) {
     };
     let mask = Data::new(DType::F32, &(0..heads * lq * lk).map(mask_value).collect::<Vec<_>>());
 
+    let ahead = lk as isize - lq as isize + 1;
+    let stored = [(); 2].map(|()| Vec::from_iter((0..lq).map(|_| random.below(lk + 20) as i32 - 10)));
+    let [first_key, end_key] = match visibility {
+        Visibility::Full => [KeyBound::Open; 2],
+        Visibility::Causal => [KeyBound::Open, KeyBound::Diagonal(ahead)],
+        Visibility::Window(len) => [KeyBound::Diagonal(ahead - len), KeyBound::Diagonal(ahead)],
+        Visibility::Scattered => {
+            stored.each_ref().map(|all| KeyBound::Stored { first: all.as_ptr(), stride: 1 })
+        }
+    };
+    let sees = |query: usize, key: usize| {
+        let behind = query as isize + ahead - key as isize;
+        match visibility {
+            Visibility::Full => true,
+            Visibility::Causal => behind > 0,
+            Visibility::Window(len) => behind > 0 && behind <= len,
+            Visibility::Scattered => (stored[0][query]..stored[1][query]).contains(&(key as i32)),
+        }
+    };
+
     let mut expected = Vec::new();
     for index in 0..batch * lq * heads {
         let (image, query, head) = (index / heads / lq, index / heads % lq, index % heads);
@@ -100,48 +145,77 @@ fn check_case(case: Case, random: &mut Random) {
         let score = |key: usize| {
             let product: f64 = (0..d).map(|i| q.values[index * d + i] * k.values[kv_row(key) * d + i]).sum();
             let mask = mask.values[head * mask_head + query * mask_row + key] as f32;
-            let is_filled = case.masking == Masking::Fill && mask != 0.0;
-            f64::from(if is_filled { mask } else { (product * f64::from(SCALE)) as f32 + mask })
+            f64::from(case.masking.apply(mask, (product * f64::from(SCALE)) as f32))
         };
-        let seen = if visibility == Visibility::Causal { (query + 1 + lk).saturating_sub(lq) } else { lk };
-        let weights = weights((0..seen).map(score).collect(), nan_rows);
-        let start = if seen == 0 && lk > 0 && nan_rows == NanRows::Propagate { f64::NAN } else { 0.0 };
-        let term = |key: usize, i: usize| weights[key] * v.values[kv_row(key) * dv + i];
-        expected.extend((0..dv).map(|i| (0..seen).fold(start, |sum, key| sum + term(key, i))));
+        let seen: Vec<usize> = (0..lk).filter(|&key| sees(query, key)).collect();
+        let weights = weights(seen.iter().copied().map(score).collect(), nan_rows);
+        let start = if seen.is_empty() && lk > 0 && nan_rows == NanRows::Propagate { f64::NAN } else { 0.0 };
+        let term = |(&key, weight): (&usize, &f64), i: usize| weight * v.values[kv_row(key) * dv + i];
+        expected
+            .extend((0..dv).map(|i| seen.iter().zip(&weights).fold(start, |sum, pair| sum + term(pair, i))));
     }
 
-    let split = |first: Matrix, heads: usize, size: usize| Heads {
-        first: Matrix { row_stride: (heads * size) as isize, ..first },
-        head_stride: size as isize,
+    let axis = |size: usize, [q, k, v, out]: [usize; 4]| BatchAxis {
+        size,
+        strides: [q, k, v, 0, 0, out].map(|s| s as isize),
     };
-    let strides =
-        [lq * heads * d, lk * kv_heads * d, lk * kv_heads * dv, 0, lq * heads * dv].map(|s| s as isize);
-    let mask = Heads { first: mask.matrix([mask_row as isize, 1]), head_stride: mask_head as isize };
-    check(&case, &expected, 3e-6 * f64::from(case.sizes[2]) + LEAST_SUBNORMAL, |library| {
-        through_memory(batch * lq * heads, dv, [dv, 1], |out| {
-            let Destination::Memory { data, .. } = out else { unreachable!() };
-            let call = Attention {
-                batch: &[BatchAxis { size: batch, strides }],
-                heads,
-                kv_heads,
-                lq,
-                lk,
-                d,
-                dv,
-                q: split(q.matrix([0, 1]), heads, d),
-                k: split(k.matrix([0, 1]), kv_heads, d),
-                v: split(v.matrix([0, 1]), kv_heads, dv),
-                mask: (case.mask != Mask::None).then_some(mask),
-                out: split(Matrix::row_major(data, DType::F32, 0), heads, dv),
-                masking: case.masking,
-                scale: SCALE,
-                visibility,
-                nan_rows,
-            };
-            // SAFETY: the operands were made with these sizes and strides.
-            unsafe { library.attention(&call) }
-        })
-    });
+    let sharing = heads / kv_heads;
+    let axes = [
+        axis(batch, [lq * heads * d, lk * kv_heads * d, lk * kv_heads * dv, lq * heads * dv]),
+        axis(kv_heads, [sharing * d, d, dv, sharing * dv]),
+        axis(sharing, [d, 0, 0, dv]),
+    ];
+    // Many queries one at a time would only repeat what a few show.
+    for is_by_query in [false, true].into_iter().filter(|&is_by_query| !is_by_query || lq < 20) {
+        check(
+            &(case, is_by_query),
+            &expected,
+            3e-6 * f64::from(case.sizes[2]) + LEAST_SUBNORMAL,
+            |library| {
+                let [query_stride, key_stride] =
+                    if is_by_query { [0, 1] } else { [1, library.score_row_stride()] };
+                let run = |block: &Scores, _: &mut [u8]| {
+                    for (row, query) in block.queries.clone().enumerate() {
+                        for (col, key) in block.keys.clone().enumerate() {
+                            let mask =
+                                mask.values[block.head % heads * mask_head + query * mask_row + key] as f32;
+                            // SAFETY: the block has this score, in the layout of its method.
+                            let score =
+                                unsafe { &mut *block.first.add(row * query_stride + col * key_stride) };
+                            *score = case.masking.apply(mask, *score);
+                        }
+                    }
+                };
+                through_memory(batch * lq * heads, dv, [dv, 1], |out| {
+                    let Destination::Memory { data, .. } = out else { unreachable!() };
+                    let call = Attention {
+                        batch: &axes,
+                        lq,
+                        lk,
+                        d,
+                        dv,
+                        q: q.matrix([(heads * d) as isize, 1]),
+                        k: k.matrix([(kv_heads * d) as isize, 1]),
+                        v: v.matrix([(kv_heads * dv) as isize, 1]),
+                        scale: SCALE,
+                        score: (case.mask != Mask::None).then_some(Scorer { scratch_bytes: 0, run: &run }),
+                        first_key,
+                        end_key,
+                        nan_rows,
+                        out: Destination::Memory { data, row_stride: (heads * dv) as isize, col_stride: 1 },
+                    };
+                    // SAFETY: the operands were made with these sizes and strides.
+                    unsafe {
+                        if is_by_query {
+                            library.attend_by_query(&call)
+                        } else {
+                            library.attend_in_blocks(&call)
+                        }
+                    }
+                })
+            },
+        );
+    }
 }
 
 #[test]
@@ -164,7 +238,12 @@ fn random_sizes_and_masks() {
                 Mask::Full(f32::NEG_INFINITY),
             ]),
             masking: random.pick(&[Masking::Add, Masking::Fill]),
-            visibility: random.pick(&[Visibility::Full, Visibility::Causal]),
+            visibility: random.pick(&[
+                Visibility::Full,
+                Visibility::Causal,
+                Visibility::Window(9),
+                Visibility::Scattered,
+            ]),
             nan_rows: random.pick(&[NanRows::Propagate, NanRows::ZeroWeights]),
             ..PLAIN
         };
@@ -175,9 +254,13 @@ fn random_sizes_and_masks() {
 #[test]
 fn several_blocks_of_keys_and_queries() {
     let mut random = Random(5);
-    for (lq, lk, visibility) in
-        [(530, 300, Visibility::Causal), (40, 600, Visibility::Full), (290, 290, Visibility::Causal)]
-    {
+    for (lq, lk, visibility) in [
+        (530, 300, Visibility::Causal),
+        (40, 600, Visibility::Full),
+        (290, 290, Visibility::Causal),
+        (420, 420, Visibility::Window(130)),
+        (100, 300, Visibility::Scattered),
+    ] {
         check_case(Case { lq, lk, d: 8, dv: 9, mask: Mask::Shared, visibility, ..PLAIN }, &mut random);
     }
 }
@@ -198,7 +281,7 @@ fn rows_whose_softmax_is_nan() {
 }
 
 #[test]
-fn masked_keys_are_left_out_only_if_they_cannot_count() {
+fn masked_keys_within_the_bounds_still_count() {
     let mut random = Random(11);
     // A key so long that it outweighs a mild mask, and keys and values that spoil a row from behind any.
     for last in [[0.5, 0.5], [3e7, 0.5], [f32::NAN, 0.5], [0.5, f32::INFINITY]] {
@@ -251,32 +334,29 @@ fn operands_at_both_ends_of_the_range() {
     }
 }
 
-/// One head of size 1 whose queries are all 1, with its result as a `T`.
-fn attend_to<T: bytemuck::Pod>(library: &Library, lq: usize, k: &Data, v: &Data, dtype: DType) -> Vec<T> {
+/// One head of size 1 whose queries are all 1, through an epilogue.
+fn attend_to(library: &Library, lq: usize, k: &Data, v: &Data) -> Vec<f32> {
     let q = Data::new(DType::F32, &[1.0]);
-    let mut out = vec![T::zeroed(); lq];
-    let heads = |first: Matrix| Heads { first, head_stride: 0 };
-    let call = Attention {
-        batch: &[],
-        heads: 1,
-        kv_heads: 1,
-        lq,
-        lk: k.values.len(),
-        d: 1,
-        dv: 1,
-        q: heads(q.matrix([0, 1])),
-        k: heads(k.matrix([1, 1])),
-        v: heads(v.matrix([1, 1])),
-        mask: None,
-        out: heads(Matrix::row_major(out.as_mut_ptr().cast(), dtype, 1)),
-        masking: Masking::Add,
-        scale: 1.0,
-        visibility: Visibility::Full,
-        nan_rows: NanRows::Propagate,
-    };
-    // SAFETY: the operands were made with these sizes and strides.
-    unsafe { library.attention(&call) };
-    out
+    through_epilogue(lq, 1, |out| {
+        let call = Attention {
+            batch: &[],
+            lq,
+            lk: k.values.len(),
+            d: 1,
+            dv: 1,
+            q: q.matrix([0, 1]),
+            k: k.matrix([1, 1]),
+            v: v.matrix([1, 1]),
+            scale: 1.0,
+            score: None,
+            first_key: KeyBound::Open,
+            end_key: KeyBound::Open,
+            nan_rows: NanRows::Propagate,
+            out,
+        };
+        // SAFETY: the operands were made with these sizes and strides.
+        unsafe { if lq == 1 { library.attend_by_query(&call) } else { library.attend_in_blocks(&call) } }
+    })
 }
 
 #[test]
@@ -291,21 +371,7 @@ fn a_subnormal_weight_counts() {
         let [k, v] = [keys, values].map(|elements| Data::new(DType::F32, &elements));
         let expected = (-90f64).exp() * 1e20;
         check(&(lq, greatest_at), &vec![expected; lq], 1e-5 * expected, |library| {
-            attend_to::<f32>(library, lq, &k, &v, DType::F32)
-        });
-    }
-}
-
-#[test]
-fn half_floats_are_written_rounded() {
-    let k = Data::new(DType::F32, &[0.0; 3]);
-    let v = Data::new(DType::F32, &[1.0, 0.0, 0.0]);
-    for lq in [1, 70] {
-        check(&lq, &vec![f16::from_f32(1.0 / 3.0).into(); lq], 0.0, |library| {
-            attend_to::<f16>(library, lq, &k, &v, DType::F16)
-        });
-        check(&lq, &vec![bf16::from_f32(1.0 / 3.0).into(); lq], 0.0, |library| {
-            attend_to::<bf16>(library, lq, &k, &v, DType::BF16)
+            attend_to(library, lq, &k, &v)
         });
     }
 }

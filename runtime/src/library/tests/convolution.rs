@@ -10,8 +10,8 @@ struct Case {
     channels: [usize; 2],
     groups: usize,
     dtypes: [DType; 2],
-    /// `None` leaves the filter unpacked.
-    numerics: Option<Numerics>,
+    method: ConvMethod,
+    is_packed: bool,
 }
 
 fn axis(input: usize, taps: usize, stride: usize, dilation: usize, pads: [usize; 2]) -> ConvAxis {
@@ -37,9 +37,9 @@ fn check_case(case: &Case, random: &mut Random) -> Vec<&'static str> {
     let &Case { images, ref axes, channels: [c, o], groups, .. } = case;
     let product = |size: fn(&ConvAxis) -> usize| axes.iter().map(size).product::<usize>();
     let (taps, rows, cols) = (product(|axis| axis.taps), images * product(|axis| axis.output), groups * o);
-    let numerics = case.numerics.unwrap_or_default();
-    let x = random.data_for(numerics, case.dtypes[0], images * product(|axis| axis.input) * groups * c);
-    let w = random.data_for(numerics, case.dtypes[1], cols * c * taps);
+    let precision = if let ConvMethod::Direct(precision) = case.method { precision } else { Precision::Full };
+    let x = random.data_for(precision, case.dtypes[0], images * product(|axis| axis.input) * groups * c);
+    let w = random.data_for(precision, case.dtypes[1], cols * c * taps);
     let mut expected = vec![0.0; rows * cols];
     for (row, tap) in (0..rows * taps).map(|index| (index / taps, index % taps)) {
         let Some(pixel) = input_pixel(axes, row, tap) else { continue };
@@ -56,11 +56,14 @@ fn check_case(case: &Case, random: &mut Random) -> Vec<&'static str> {
     let strides = random.pick(&[None, Some([cols, 1]), Some([1, rows])]);
     let methods = Mutex::new(Vec::new());
     check(case, &expected, 4e-6 * ((taps * c) as f64).sqrt(), |library| {
+        let method = match case.method {
+            ConvMethod::Direct(wanted) => ConvMethod::Direct(precision_on(library, wanted)),
+            other => other,
+        };
         // SAFETY: the operands were made with these sizes and strides.
-        let packed =
-            case.numerics.map(|numerics| unsafe { library.pack_filter(&shape, source, numerics) }.unwrap());
+        let packed = case.is_packed.then(|| unsafe { library.pack_filter(&shape, source, method) }.unwrap());
         methods.lock().unwrap().extend(packed.as_ref().map(PackedFilter::method));
-        let filter = packed.as_ref().map_or(Filter::Strided(source), Filter::Packed);
+        let filter = packed.as_ref().map_or(Filter::Strided(source, method), Filter::Packed);
         let (x, x_dtype) = (x.words.as_ptr().cast(), x.dtype);
         // SAFETY: likewise.
         let call = |out: Destination<'_>| unsafe {
@@ -93,52 +96,56 @@ fn random_windows_and_groups() {
             (1, [0, 2]),
             (3, [2, 4]),
             (3, [1, 1]),
+            (4, [1, 1]),
+            (11, [1, 1]),
             (19, [1, 1]),
             (40, [1, 1]),
             (5, [1, 2]),
         ]);
         let (images, dtypes) = (random.pick(&[0, 1, 1, 1, 2]), [(); 2].map(|()| random.pick(&FLOATS)));
-        let numerics = random.pick(&[None, Some(Numerics::Exact)]);
-        check_case(&Case { images, axes, channels, groups, dtypes, numerics }, &mut random);
+        let is_depthwise = groups >= 4 && channels == [1, 1];
+        let method = if is_depthwise { ConvMethod::Depthwise } else { ConvMethod::Direct(Precision::Full) };
+        let is_packed = random.pick(&[false, true]);
+        check_case(&Case { images, axes, channels, groups, dtypes, method, is_packed }, &mut random);
     }
 }
 
 #[test]
-fn each_method_is_chosen_where_it_wins() {
-    use {DType::*, Numerics::*};
+fn each_method_gives_the_definition() {
+    use {ConvMethod::*, DType::*, Precision::*};
     let same = |size| axis(size, 3, 1, 1, [1, 1]);
     let cases = [
-        (1, [same(23), same(26)], [35, 70], 1, F32, Reassociate, "winograd 4x4"),
+        (1, [same(23), same(26)], [35, 70], 1, F32, Winograd { tile: 4 }, "winograd 4x4"),
         (
             2,
             [axis(12, 3, 1, 1, [0, 2]), axis(14, 3, 1, 1, [0, 0])],
             [48, 33],
             1,
             F16,
-            Reassociate,
+            Winograd { tile: 4 },
             "winograd 4x4",
         ),
-        (1, [same(6), same(7)], [100, 130], 1, F32, Reassociate, "winograd 2x2"),
-        (1, [same(12), same(12)], [48, 48], 1, F32, Exact, "direct"),
-        (1, [axis(40, 7, 2, 1, [3, 3]); 2], [3, 64], 1, F32, Reassociate, "direct"),
-        (1, [axis(40, 7, 2, 1, [3, 3]); 2], [3, 64], 1, F32, Approximate, "direct"),
-        (2, [axis(15, 1, 1, 1, [0, 0]); 2], [33, 20], 2, F32, Approximate, "direct"),
-        (1, [axis(9, 3, 2, 1, [1, 0]); 2], [5, 20], 3, F16, Approximate, "direct"),
-        (1, [same(23), same(26)], [35, 70], 1, F32, Approximate, "winograd 4x4"),
-        (2, [axis(15, 1, 1, 1, [0, 0]); 2], [24, 20], 2, F32, Reassociate, "direct"),
-        (1, [same(30), same(30)], [1, 1], 72, F32, Reassociate, "depthwise"),
+        (1, [same(6), same(7)], [100, 130], 1, F32, Winograd { tile: 2 }, "winograd 2x2"),
+        (1, [same(12), same(12)], [48, 48], 1, F32, Direct(Full), "direct"),
+        (1, [axis(40, 7, 2, 1, [3, 3]); 2], [3, 64], 1, F32, Direct(Full), "direct"),
+        (1, [axis(40, 7, 2, 1, [3, 3]); 2], [3, 64], 1, F32, Direct(Bf16), "direct"),
+        (2, [axis(15, 1, 1, 1, [0, 0]); 2], [33, 20], 2, F32, Direct(Bf16), "direct"),
+        (1, [axis(9, 3, 2, 1, [1, 0]); 2], [5, 20], 3, F16, Direct(Bf16), "direct"),
+        (2, [axis(15, 1, 1, 1, [0, 0]); 2], [24, 20], 2, F32, Direct(Full), "direct"),
+        (1, [same(30), same(30)], [1, 1], 72, F32, Depthwise, "depthwise"),
     ];
     let mut random = Random(8);
-    for (images, axes, channels, groups, dtype, numerics, method) in cases {
+    for (images, axes, channels, groups, dtype, method, name) in cases {
         let case = Case {
             images,
             axes: axes.to_vec(),
             channels,
             groups,
             dtypes: [dtype; 2],
-            numerics: Some(numerics),
+            method,
+            is_packed: true,
         };
-        assert_eq!(check_case(&case, &mut random), [method], "{case:?}");
+        assert_eq!(check_case(&case, &mut random), [name], "{case:?}");
     }
 }
 
@@ -151,8 +158,16 @@ fn depthwise_lines_of_every_kind() {
         // Tiles that meet both borders, one, and none; and an image that is shared out by channels.
         for (size, groups, pad) in [([3, 4], 16, 9), ([5, 45], 21, taps / 2), ([7, 7], 530, taps / 2)] {
             let axes = size.map(|size| axis(size, taps, stride, dilation, [pad; 2])).to_vec();
-            let (dtypes, numerics) = ([DType::F32; 2], Some(Numerics::Exact));
-            let case = Case { images: 2, axes, channels: [1, 1], groups, dtypes, numerics };
+            let dtypes = [DType::F32; 2];
+            let case = Case {
+                images: 2,
+                axes,
+                channels: [1, 1],
+                groups,
+                dtypes,
+                method: ConvMethod::Depthwise,
+                is_packed: true,
+            };
             assert_eq!(check_case(&case, &mut random), ["depthwise"], "{case:?}");
         }
     }
@@ -160,8 +175,8 @@ fn depthwise_lines_of_every_kind() {
 
 #[test]
 fn winograd_is_not_used_on_a_weight_that_is_not_finite() {
-    for (side, tap) in [6, 24].into_iter().flat_map(|side| (0..9).map(move |tap| (side, tap))) {
-        let axes = [axis(side, 3, 1, 1, [1, 1]); 2];
+    for (tile, tap) in [2, 4].into_iter().flat_map(|tile| (0..9).map(move |tap| (tile, tap))) {
+        let axes = [axis(6, 3, 1, 1, [1, 1]); 2];
         let shape = ConvShape { images: 1, axes: &axes, channels: 128, out_channels: 128, groups: 1 };
         let method = |weight: f32| {
             let mut weights = vec![0.5; 128 * 128 * 9];
@@ -169,7 +184,9 @@ fn winograd_is_not_used_on_a_weight_that_is_not_finite() {
             let weights = Data::new(DType::F32, &weights);
             let source = FilterSource { first_tap: weights.matrix([128 * 9, 9]), tap_strides: [3, 1, 0] };
             // SAFETY: the weights were made with these sizes and strides.
-            unsafe { LIBRARIES[0][0].pack_filter(&shape, source, Numerics::Reassociate) }.unwrap().method()
+            unsafe { LIBRARIES[0][0].pack_filter(&shape, source, ConvMethod::Winograd { tile }) }
+                .unwrap()
+                .method()
         };
         assert!(method(0.5).starts_with("winograd"));
         assert_eq!(method(f32::INFINITY), "direct");

@@ -59,7 +59,7 @@ fn subnormals_count_in_a_matmul() {
             for is_packed in [false, true] {
                 // SAFETY: the operands were made with these sizes and strides.
                 check_sums(&(a_sizes, b_sizes, m, is_packed), &expected, |library| unsafe {
-                    let packed = library.pack(b, &[], k, n, Numerics::Reassociate).unwrap();
+                    let packed = library.pack(b, &[], k, n, Precision::Full).unwrap();
                     let b = if is_packed { Rhs::Packed(&packed) } else { Rhs::Strided(b) };
                     through_memory(m, n, [n, 1], |out| {
                         library.matmul(&Matmul { batch: &[], m, k, n, a, b, out })
@@ -79,7 +79,7 @@ fn weights_are_lifted_if_that_pays_and_loses_none() {
         let weights = Data::new(DType::F32, &weights);
         // SAFETY: the weights were made with these sizes and strides.
         let packed =
-            unsafe { LIBRARIES[0][1].pack(weights.matrix([512, 1]), &[], 512, 512, Numerics::Exact) };
+            unsafe { LIBRARIES[0][1].pack(weights.matrix([512, 1]), &[], 512, 512, Precision::Full) };
         packed.unwrap().is_lifted
     };
     assert!(is_lifted(512, 1.0));
@@ -112,15 +112,15 @@ struct Square {
     side: usize,
     channels: usize,
     groups: usize,
-    numerics: Numerics,
-    method: &'static str,
+    method: ConvMethod,
 }
 
 const LARGE_TILES: Square =
-    Square { side: 18, channels: 40, groups: 1, numerics: Numerics::Reassociate, method: "winograd 4x4" };
-const SMALL_TILES: Square = Square { side: 7, channels: 100, method: "winograd 2x2", ..LARGE_TILES };
-const DIRECT: Square = Square { side: 6, numerics: Numerics::Exact, method: "direct", ..LARGE_TILES };
-const DEPTHWISE: Square = Square { groups: 40, method: "depthwise", ..LARGE_TILES };
+    Square { side: 18, channels: 40, groups: 1, method: ConvMethod::Winograd { tile: 4 } };
+const SMALL_TILES: Square =
+    Square { side: 7, channels: 100, method: ConvMethod::Winograd { tile: 2 }, ..LARGE_TILES };
+const DIRECT: Square = Square { side: 6, method: ConvMethod::Direct(Precision::Full), ..LARGE_TILES };
+const DEPTHWISE: Square = Square { groups: 40, method: ConvMethod::Depthwise, ..LARGE_TILES };
 
 impl Square {
     fn input_len(self) -> usize {
@@ -146,8 +146,8 @@ impl Square {
         let source = FilterSource { first_tap: w.matrix([9 * depth, 1]), tap_strides: [3 * depth, depth, 0] };
         // SAFETY: the operands were made with these sizes and strides.
         unsafe {
-            let packed = library.pack_filter(&shape, source, self.numerics).unwrap();
-            assert_eq!(packed.method(), self.method);
+            let packed = library.pack_filter(&shape, source, self.method).unwrap();
+            assert_eq!(packed.method() == "direct", matches!(self.method, ConvMethod::Direct(_)));
             let filter = Filter::Packed(&packed);
             through_memory(side * side, channels, [channels, 1], |out| {
                 library.convolution(&Convolution {

@@ -31,7 +31,7 @@ struct Case {
     a: (DType, Layout),
     b: (DType, Layout),
     packed: bool,
-    numerics: Numerics,
+    precision: Precision,
     /// `None` for an epilogue.
     out: Option<Layout>,
 }
@@ -44,7 +44,7 @@ const PLAIN: Case = Case {
     a: (DType::F32, Layout::Rows),
     b: (DType::F32, Layout::Rows),
     packed: true,
-    numerics: Numerics::Finite,
+    precision: Precision::Full,
     out: None,
 };
 
@@ -53,7 +53,7 @@ fn check_case(case: Case, random: &mut Random) {
     let mut operand = |(dtype, layout): (DType, Layout), count: usize, rows: usize, cols: usize| {
         let strides = layout.strides(rows, cols);
         let step = (rows * strides[0]).max(cols * strides[1]);
-        (random.data_for(case.numerics, dtype, count * step), strides, step)
+        (random.data_for(case.precision, dtype, count * step), strides, step)
     };
     let (a, a_strides, a_step) = operand(case.a, inner, m, k);
     let (b, b_strides, b_step) = operand(case.b, outer, k, n);
@@ -71,8 +71,10 @@ fn check_case(case: Case, random: &mut Random) {
     check(&case, &expected, if integers { 0.0 } else { 1e-6 * k as f64 }, |library| {
         let (a, b) = (a.matrix(signed(a_strides)), b.matrix(signed(b_strides)));
         let b_batch = [BatchAxis { size: outer, strides: [b_step as isize] }];
-        // SAFETY: the operands were made with these sizes and strides.
-        let packed = case.packed.then(|| unsafe { library.pack(b, &b_batch, k, n, case.numerics) }.unwrap());
+        let packed = case.packed.then(|| {
+            // SAFETY: the operands were made with these sizes and strides.
+            unsafe { library.pack(b, &b_batch, k, n, precision_on(library, case.precision)) }.unwrap()
+        });
         let (b, b_step) =
             packed.as_ref().map_or((Rhs::Strided(b), b_step), |packed| (Rhs::Packed(packed), 1));
         let out_step = m * out_strides.map_or(0, |strides| strides[0]);
@@ -139,7 +141,7 @@ fn random_layouts_and_sizes() {
             a: (random.pick(dtypes), random.pick(&[Rows, Rows, Columns, Spaced, Broadcast])),
             b: (random.pick(dtypes), random.pick(&[Rows, Rows, Columns, Spaced, Broadcast])),
             packed: random.pick(&[true, false]),
-            numerics: random.pick(&[Numerics::Finite, Numerics::Approximate]),
+            precision: random.pick(&[Precision::Full, Precision::Bf16]),
             out: random.pick(&[None, None, Some(Rows), Some(Columns), Some(Spaced)]),
         };
         check_case(case, &mut random);
@@ -148,36 +150,33 @@ fn random_layouts_and_sizes() {
 
 #[test]
 fn approximate_products_of_every_shape() {
-    let (mut random, numerics) = (Random(11), Numerics::Approximate);
+    let (mut random, precision) = (Random(11), Precision::Bf16);
     let small = (1..=7).map(|m| [m, 31 + m, 150]);
     for mkn in small.chain([[300, 65, 40], [14, 3301, 130], [1, 900, 700]]) {
         for (dtype, layout) in FLOATS.into_iter().zip([Layout::Rows, Layout::Columns, Layout::Rows]) {
             let b = (random.pick(&FLOATS), random.pick(&[Layout::Rows, Layout::Columns]));
             let out = random.pick(&[None, Some(Layout::Rows)]);
-            check_case(Case { mkn, a: (dtype, layout), b, numerics, out, ..PLAIN }, &mut random);
+            check_case(Case { mkn, a: (dtype, layout), b, precision, out, ..PLAIN }, &mut random);
         }
     }
 }
 
 #[test]
-fn only_deep_approximate_products_round_their_operands() {
+fn products_round_their_operands_only_if_asked() {
     // In bf16, the first rounds up and the second down.
     let [a, b] = [1.0 + 3.0 / 512.0, 1.0 + 1.0 / 512.0].map(|value| Data::new(DType::F32, &[value]));
     let (precise, rounded) = (a.values[0] * b.values[0], 1.0 + 1.0 / 128.0);
     for [library, _] in LIBRARIES.iter() {
-        for (k, numerics, may_round) in [
-            (32, Numerics::Finite, false),
-            (31, Numerics::Approximate, false),
-            (32, Numerics::Approximate, true),
-        ] {
+        for (k, wanted) in [(32, Precision::Full), (31, Precision::Bf16), (32, Precision::Bf16)] {
+            let precision = precision_on(library, wanted);
             // SAFETY: both operands repeat their one element.
             let sums = through_epilogue(1, 1, |out| unsafe {
-                let packed = library.pack(b.matrix([0, 0]), &[], k, 1, numerics).unwrap();
+                let packed = library.pack(b.matrix([0, 0]), &[], k, 1, precision).unwrap();
                 let (a, b) = (a.matrix([0, 0]), Rhs::Packed(&packed));
                 library.matmul(&Matmul { batch: &[], m: 1, k, n: 1, a, b, out })
             });
-            let each = if may_round && library.machine.has_fast_dot_bf16() { rounded } else { precise };
-            assert_eq!(f64::from(sums[0]), k as f64 * each, "{k}, {numerics:?}, {:?}", library.machine);
+            let each = if precision == Precision::Bf16 { rounded } else { precise };
+            assert_eq!(f64::from(sums[0]), k as f64 * each, "{k}, {precision:?}, {:?}", library.machine);
         }
     }
 }
@@ -274,7 +273,7 @@ fn small_weights_with_a_few_large_ones() {
         check(&(m, a_dtype, b_dtype), &(0..m * n).map(element).collect::<Vec<_>>(), 0.0, |library| {
             // SAFETY: `b` has `k * n` elements.
             let packed =
-                unsafe { library.pack(b.matrix([1, k as isize]), &[], k, n, Numerics::Exact) }.unwrap();
+                unsafe { library.pack(b.matrix([1, k as isize]), &[], k, n, Precision::Full) }.unwrap();
             let narrow = library.machine.has_dot_narrow_quads() && !library.machine.has_dot_quads();
             assert_eq!(packed.remainders.is_some(), narrow);
             let (a, b) = (a.matrix([k as isize, 1]), Rhs::Packed(&packed));

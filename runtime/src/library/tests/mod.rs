@@ -9,7 +9,8 @@ mod matmul;
 use std::sync::{Arc, LazyLock, Mutex};
 
 use half::{bf16, f16};
-use tensmith_ir::{DType, Isa, Numerics};
+use tensmith_codegen::Isa;
+use tensmith_ir::DType;
 
 use super::simd::Machine;
 use super::*;
@@ -79,9 +80,9 @@ impl Random {
         Data::new(dtype, &(0..len).map(&mut value).collect::<Vec<_>>())
     }
 
-    /// Values that `numerics` leaves as they are, so that a test can keep its tight tolerance.
-    fn data_for(&mut self, numerics: Numerics, dtype: DType, len: usize) -> Data {
-        let drawn = if numerics == Numerics::Approximate && dtype.is_float() { DType::BF16 } else { dtype };
+    /// Values that `precision` leaves as they are, so that a test can keep its tight tolerance.
+    fn data_for(&mut self, precision: Precision, dtype: DType, len: usize) -> Data {
+        let drawn = if precision == Precision::Bf16 && dtype.is_float() { DType::BF16 } else { dtype };
         Data::new(dtype, &self.data(drawn, len).values.iter().map(|&value| value as f32).collect::<Vec<_>>())
     }
 }
@@ -160,4 +161,9 @@ fn through_memory(
     let out = (0..rows * cols).map(take).collect();
     assert!(memory.iter().all(|&value| value == UNTOUCHED), "wrote outside the destination");
     out
+}
+
+/// `wanted` if the library can round so, and otherwise no rounding.
+fn precision_on(library: &Library, wanted: Precision) -> Precision {
+    if library.machine.has_fast_dot_bf16() { wanted } else { Precision::Full }
 }

@@ -1,0 +1,103 @@
+// Attention for few rows, which shares out the keys: among a block's warps, and among `splits` blocks.
+// The parts of a row are merged in a fixed order, those of different blocks by a second launch.
+
+#pragma once
+#include "attention/warps.cuh"
+
+namespace attention {
+
+// One row's softmax and sums over some of the keys, in memory.
+template <int WIDTH> struct alignas(16) Part {
+  f32 sums[padded(WIDTH, 16)];
+  f32 top, total;
+};
+
+// Several parts as one, across a whole warp.
+template <int WIDTH> struct Merged {
+  f32 top = -INFINITE, total = 0;
+  WarpSums<WIDTH> sums;
+
+  template <class Problem> INLINE Merged(const Problem& problem, const Part<WIDTH>* parts, int count) {
+    for (int at = threadIdx.x % 32; at < count; at += 32) top = fmaxf(top, parts[at].top);
+    top = across_warp(top, [](f32 a, f32 b) { return fmaxf(a, b); });
+    const f32 shift = problem.shift_for(top);
+    _Pragma("unroll 8") for (int at = 0; at < count; at++) {
+      const f32 factor = problem.rescaling(parts[at].top, shift);
+      total = fmaf(parts[at].total, factor, total);
+      UNROLL for (int run = 0; run < sums.RUNS; run++) {
+        // Threads past the last column read the first, so that no branch keeps the loads apart.
+        const int column = sums.column(run) < WIDTH ? sums.column(run) : 0;
+        const union { float4 word; f32 lanes[STORED_RUN]; } added = {*(const float4*)&parts[at].sums[column]};
+        UNROLL for (int e = 0; e < STORED_RUN; e++) sums.runs[run][e] = fmaf(added.lanes[e], factor, sums.runs[run][e]);
+      }
+    }
+  }
+
+  INLINE void save(Part<WIDTH>& part) const {
+    UNROLL for (int run = 0; run < sums.RUNS; run++) {
+      const f32(&lanes)[STORED_RUN] = sums.runs[run];
+      if (sums.column(run) < padded(WIDTH, 16)) *(float4*)&part.sums[sums.column(run)] = make_float4(lanes[0], lanes[1], lanes[2], lanes[3]);
+    }
+    if (threadIdx.x % 32 == 0) *(float2*)&part.top = make_float2(top, total);
+  }
+
+  template <class Problem> INLINE void finish(const Problem& problem, u32 head, u32 row) {
+    f32 zero = 0;
+    UNROLL for (int e = 0; e < sums.RUNS * STORED_RUN; e++) zero = fmaf(sums.runs[e / STORED_RUN][e % STORED_RUN], 0, zero);
+    if (__all_sync(WHOLE_WARP, zero == 0) && is_sound(top, total)) {
+      sums.store(problem, head, row, normalizer(problem, total));
+    } else {
+      redo_row(problem, head, row);
+    }
+  }
+};
+
+// A block has one band and one split of its keys. `scratch` has `splits` parts for each row, unless that is 1.
+template <class Products, int TILE_KEYS, class Problem> INLINE void attend_in_splits(const Problem& problem, u32 splits, void* scratch) {
+  constexpr int WIDTH = Problem::WIDTH, WARP_KEYS = TILE_KEYS / WARPS;
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  u32 rest = blockIdx.x;
+  const u32 first_row = peel(rest, maximum((problem.rows + BAND_ROWS - 1) / BAND_ROWS, 1u)) * BAND_ROWS;
+  const u32 split = peel(rest, splits);
+  const u32 head = rest;
+  const Range wanted = problem.template seen_by_any<BAND_ROWS>(head, first_row);
+  const Range all_tiles = tiles_of<TILE_KEYS>(wanted);
+  const int share = (all_tiles.end - all_tiles.first + splits - 1) / splits;
+  const int first_tile = all_tiles.first + split * share;
+  const Range tiles = {first_tile, minimum(first_tile + share, all_tiles.end)};
+  Bands<1, WIDTH> mine;
+  sweep<Products, BAND_ROWS, TILE_KEYS, WARP_KEYS>(problem, head, first_row, wanted, tiles, 0, warp * WARP_KEYS, mine);
+
+  // The warps' parts take the place of the tiles.
+  __syncthreads();
+  Part<WIDTH>* const parts = (Part<WIDTH>*)shared_words;
+  UNROLL for (int half = 0; half < 2; half++) {
+    Part<WIDTH>& part = parts[(lane / 4 + 8 * half) * WARPS + warp];
+    UNROLL for (int sum = 0; sum < padded(WIDTH, 16) / 8; sum++) {
+      *(float2*)&part.sums[sum * 8 + lane % 4 * 2] = make_float2(mine.sums[0][sum][2 * half], mine.sums[0][sum][2 * half + 1]);
+    }
+    const f32 total = sum_of_quad(mine.rows[0][half].total);
+    if (lane % 4 == 0) *(float2*)&part.top = make_float2(mine.rows[0][half].top, total);
+  }
+  __syncthreads();
+
+  _Pragma("unroll 1") for (int line = warp; line < BAND_ROWS && first_row + line < problem.rows; line += WARPS) {
+    const u32 row = first_row + line;
+    Merged<WIDTH> merged(problem, parts + line * WARPS, WARPS);
+    if (splits == 1) {
+      merged.finish(problem, head, row);
+    } else {
+      merged.save(((Part<WIDTH>*)scratch)[(head * problem.rows + row) * splits + split]);
+    }
+  }
+}
+
+// The second launch: a block of one warp for each row.
+template <class Problem> INLINE void merge_splits(const Problem& problem, u32 splits, const void* scratch) {
+  u32 head = blockIdx.x;
+  const u32 row = peel(head, maximum(problem.rows, 1u));
+  Merged<Problem::WIDTH> merged(problem, (const Part<Problem::WIDTH>*)scratch + blockIdx.x * splits, splits);
+  merged.finish(problem, head, row);
+}
+
+}  // namespace attention

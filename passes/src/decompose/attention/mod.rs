@@ -1,0 +1,180 @@
+//! Finds attention by its structure: a product, any pointwise work, a softmax, and a second product.
+//!
+//! The search starts at the second product and walks back. Every expression here is seen through the
+//! views on the way, so it has the shape of the scores: `[batch.., queries, keys]`.
+//!
+//! Invariant: the graph keeps the unfused nodes. They are dead unless something else reads them.
+
+mod bounds;
+mod indices;
+mod operands;
+mod score;
+mod spine;
+
+use tensmith_ir::{BinaryOp, CompareOp, Dim, Expr, Numerics, Op, UnaryOp, View};
+use tensmith_schedule::Need;
+
+use self::operands::Operands;
+use self::score::ScoreWriter;
+use self::spine::Spine;
+use super::{Decomposer, under_view};
+use crate::contraction::{Attention, Bound, Sources};
+
+/// A softmax that has been decomposed.
+#[derive(Clone, Copy)]
+pub(super) struct Softmax<'g> {
+    pub input: Expr<'g>,
+    pub axis: usize,
+    /// Whether it is a part of an attention op.
+    pub is_in_attention: bool,
+}
+
+/// The weights of attention, as the softmax of some scores.
+struct Weights<'g> {
+    scores: Expr<'g>,
+    zero_nan_rows: bool,
+    is_found: bool,
+}
+
+impl<'g> Decomposer<'g, '_> {
+    /// What one step would read to compute `weights @ values`, if that is attention and the device has it.
+    pub(super) fn attention_sources(&self, op: &Op, weights: Expr<'g>, values: Expr<'g>) -> Option<Sources> {
+        let Op::MatMul { out } = op else { return None };
+        let Weights { scores, zero_nan_rows, is_found } = self.softmax_under(weights)?;
+        if is_found && !self.finds_attention {
+            return None;
+        }
+        let first = Spine::of(self, scores)?;
+        let mut operands = Operands::of(&first, values)?;
+        // The operands may need the batch as more axes than the second product has.
+        let spine = if operands.domain == scores.shape() {
+            first
+        } else {
+            Spine::of(self, scores.reshape(&operands.domain))?
+        };
+        let mut scale = spine.scale;
+        if self.numerics >= Numerics::Reassociate {
+            scale = operands.take_scales(scale);
+        }
+
+        let mut writer = ScoreWriter::new(self, &spine);
+        let [first_key, end_key] = writer.bounds();
+        let score = writer.finish();
+        let attention = Attention {
+            scale,
+            score: score.clone(),
+            first_key,
+            end_key,
+            zero_nan_rows,
+            absorbed: spine.absorbed.clone(),
+            origins: self.origins_of(spine.absorbed.iter().copied().chain(under_view(weights).0.value())),
+            is_found,
+        };
+        let Operands { queries, keys, values, .. } = operands;
+        let mut sources = self.accepted(op, *out, &[queries, keys, values], Some(attention))?;
+        for bound in [first_key, end_key] {
+            if let Bound::Stored(value) = bound {
+                sources.also_read(value, Need::Strided);
+            }
+        }
+        for leaf in score.into_iter().flat_map(|score| score.leaves) {
+            sources.also_read(leaf, self.target.backend.layout_for_scores());
+        }
+        Some(sources)
+    }
+
+    /// Whether `result` comes from a step that does the whole of attention.
+    pub(super) fn is_attention_step(&self, result: Expr<'g>) -> bool {
+        let notes = self.notes.borrow();
+        let sources = under_view(result).0.value().and_then(|value| notes.sources.get(&value));
+        sources.is_some_and(|sources| sources.attention.is_some())
+    }
+
+    /// Looks through casts, and through a guard that turns NaN weights into 0, for a softmax over the keys.
+    fn softmax_under(&self, mut weights: Expr<'g>) -> Option<Weights<'g>> {
+        let mut zero_nan_rows = false;
+        loop {
+            let (base, view) = under_view(weights);
+            if !base.dtype().is_float() || !self.is_here(base) {
+                return None;
+            }
+            if let Some(softmax) = self.notes.borrow().softmaxes.get(&base.value()?) {
+                let is_over_keys = is_whole(weights) && runs_along_last(&view, &base.shape(), softmax.axis);
+                return (is_over_keys && !view.shape().contains(&Dim::ZERO)).then(|| Weights {
+                    scores: softmax.input.view(view),
+                    zero_nan_rows,
+                    is_found: !softmax.is_in_attention,
+                });
+            }
+            weights = match pointwise_parts(weights)? {
+                (Op::Cast(_), operands) => operands[0],
+                (Op::Select, operands) => {
+                    zero_nan_rows = true;
+                    without_nan_guard(operands[0], operands[1], operands[2])?
+                }
+                _ => return None,
+            };
+        }
+    }
+}
+
+/// `x`, if the selection gives it where it is a number and 0 where it is NaN.
+fn without_nan_guard<'g>(condition: Expr<'g>, if_true: Expr<'g>, if_false: Expr<'g>) -> Option<Expr<'g>> {
+    let (op, operands) = pointwise_parts(condition)?;
+    let (kept, zero) = match op {
+        Op::Unary(UnaryOp::Not) => return without_nan_guard(operands[0], if_false, if_true),
+        Op::Compare(CompareOp::Eq) => (if_true, if_false),
+        Op::Compare(CompareOp::Ne) => (if_false, if_true),
+        _ => return None,
+    };
+    let tests_itself = operands.iter().all(|operand| operand.value() == kept.value());
+    (tests_itself && splat(zero) == Some(0.0)).then_some(kept)
+}
+
+/// Whether the last axis of a view counts along `axis` of its source, and no other does.
+fn runs_along_last(view: &View, source: &[Dim], axis: usize) -> bool {
+    let counting = |shape: &[Dim], axis: usize| {
+        let unit = |other: usize| if other == axis { Dim::ONE } else { Dim::ZERO };
+        View::strided(shape.to_vec(), (0..shape.len()).map(unit).collect(), Dim::ZERO)
+    };
+    let last = view.shape().len() - 1;
+    source[axis] == view.shape()[last] && counting(source, axis).then(view) == counting(view.shape(), last)
+}
+
+/// Whether `x` has each element of the value under its view exactly once.
+fn is_whole(x: Expr<'_>) -> bool {
+    let (base, view) = under_view(x);
+    view.inverse(&base.shape()).is_some()
+}
+
+/// If the value under `x` is pointwise, its op, and its operands as `x` sees them.
+fn pointwise_parts(x: Expr<'_>) -> Option<(Op, Vec<Expr<'_>>)> {
+    let (base, view) = under_view(x);
+    let (op, operands) = base.definition().filter(|(op, _)| op.is_pointwise())?;
+    Some((op, operands.into_iter().map(|operand| operand.view(view.clone())).collect()))
+}
+
+/// The number that every element of `x` is.
+fn splat(x: Expr<'_>) -> Option<f64> {
+    match under_view(x).0.definition()? {
+        (Op::Scalar(number), _) => Some(number.to_f64()),
+        _ => None,
+    }
+}
+
+/// `x` as another expression times a factor that keeps its precision in `f32`.
+fn as_scaled(x: Expr<'_>) -> Option<(Expr<'_>, f64)> {
+    let (scaled, factor) = match pointwise_parts(x).filter(|_| x.dtype().is_float())? {
+        (Op::Binary(BinaryOp::Mul), both) => match splat(both[1]) {
+            Some(factor) => (both[0], factor),
+            None => (both[1], splat(both[0])?),
+        },
+        (Op::Binary(BinaryOp::Div), both) => (both[0], splat(both[1])?.recip()),
+        _ => return None,
+    };
+    is_scale(factor).then_some((scaled, factor))
+}
+
+fn is_scale(factor: f64) -> bool {
+    (factor as f32).is_normal()
+}

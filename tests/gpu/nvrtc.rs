@@ -1,0 +1,80 @@
+//! What is generated compiles, which takes no GPU.
+
+use tensmith::{DType, Listing, Model};
+use tensmith_ir::{BinaryOp, ReduceOp, UnaryOp};
+use tensmith_runtime::device::cuda::compile_source;
+
+use crate::Test;
+use crate::attention::ATTENTIONS;
+use crate::programs::{PRODUCTS, PROGRAMS, on_gpu, text};
+
+pub const TESTS: &[Test] = tests![programs_compile, attention_compiles, every_op_compiles];
+
+/// The programs take these in turn.
+const ARCHITECTURES: [&str; 5] = ["sm_90a", "sm_80", "sm_120", "sm_89", "sm_100"];
+
+pub fn is_installed() -> bool {
+    compile_source("", "sm_80").is_some()
+}
+
+fn compile_all(sources: &[(String, &str)]) {
+    let compile = |(text, architecture): &(String, &str)| {
+        let planned = tensmith::explain(Model::parse(text).unwrap(), &on_gpu()).unwrap();
+        let compiled = compile_source(&planned.listing(Listing::Cuda).unwrap(), architecture);
+        let code = compiled.expect("NVRTC is installed").unwrap_or_else(|log| panic!("{text}\n{log}"));
+        assert!(code.starts_with(b"\x7fELF"));
+    };
+    std::thread::scope(|scope| {
+        for share in sources.chunks(sources.len().div_ceil(4)) {
+            scope.spawn(move || share.iter().for_each(compile));
+        }
+    });
+}
+
+fn programs_compile() {
+    let dtypes = ["bf16", "f32"].into_iter().cycle();
+    let small = PROGRAMS.iter().zip(dtypes).map(|((_, program), dtype)| text(program, dtype));
+    let mut sources: Vec<(String, &str)> = small.zip(ARCHITECTURES.into_iter().cycle()).collect();
+    for ((dtype, method, program), other) in PRODUCTS.iter().zip(ARCHITECTURES.into_iter().cycle()) {
+        let is_portable = ["mma.sync", "FFMA", "gathering", "direct", "few rows"].contains(method);
+        sources.push((text(program, dtype), if is_portable { other } else { "sm_90a" }));
+    }
+    compile_all(&sources);
+}
+
+fn attention_compiles() {
+    let mut sources = Vec::new();
+    for ((dtype, method, program), other) in ATTENTIONS.iter().zip(ARCHITECTURES.into_iter().cycle()) {
+        sources.push((text(program, dtype), if method.contains("wgmma") { "sm_90a" } else { other }));
+    }
+    compile_all(&sources);
+}
+
+fn every_op_compiles() {
+    let mut sources = Vec::new();
+    // Every operation on every dtype, in a few kernels for each.
+    for &dtype in DType::ALL {
+        let unary = UnaryOp::ALL
+            .iter()
+            .filter(|op| op.domain().contains(dtype))
+            .map(|op| format!("{}(x)", op.name()));
+        let binary = BinaryOp::ALL
+            .iter()
+            .filter(|op| op.domain().contains(dtype))
+            .map(|op| format!("{}(x, y)", op.name()));
+        let reductions = ReduceOp::ALL
+            .iter()
+            .filter(|op| op.domain().contains(dtype))
+            .map(|op| format!("{}(z)", op.name()));
+        let casts = DType::ALL.iter().map(|to| format!("cast(x, {to})"));
+        let all = unary
+            .chain(binary)
+            .chain(reductions)
+            .chain(casts)
+            .chain(["select(x < y, x, 1)".into()])
+            .collect::<Vec<_>>()
+            .join(", ");
+        sources.push((text(&format!("x: T[3], y: T[3], z: T[n]) {{ return {all}"), dtype.name()), "sm_80"));
+    }
+    compile_all(&sources);
+}
