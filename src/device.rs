@@ -8,7 +8,7 @@ use std::sync::{Arc, Once, OnceLock};
 
 use tensmith_codegen::cuda::CudaBackend;
 use tensmith_codegen::{Isa, backends};
-use tensmith_ir::text::Function;
+use tensmith_ir::registry::{Function, Language};
 use tensmith_ir::{DType, GpuKind, Numerics};
 use tensmith_runtime::{CpuDevice, SoftDevice};
 use tensmith_schedule::Target;
@@ -181,7 +181,7 @@ impl Device {
 
     /// The device, unless it is said to lack something that it cannot lack.
     fn checked(self) -> Result<Device> {
-        let ops = || Function::all().map(|function| function.name);
+        let ops = || Function::all(Language::Programs).filter(|x| !x.is_expansion).map(|x| x.name);
         if let Some(unknown) = self.lacks_ops.iter().find(|&name| ops().all(|op| op != name)) {
             return Err(Error::unknown("op", unknown, ops()));
         }

@@ -52,10 +52,11 @@ pub use options::{Options, ThreadPool};
 pub use profile::Profile;
 pub use program::{Inputs, Program, RunOptions, compile};
 pub use rules::Rules;
+pub use tensmith_ir::registry::Datum;
 pub use tensmith_ir::{
     AttentionSpec, BlockFormat, BuildError, Builder, DType, Dim, Element, Expr, IntoExpr, Numerics, ReduceOp,
     ReducedDim, Scalar, SharedBytes, SortOrder, StoredBytes, Symbol, Tensor, TensorError, TensorMut,
-    TensorRef, Type, dims,
+    TensorRef, Type, Value, dims,
 };
 pub use tensmith_patterns::check::{GuardRole, RuleCheck};
 pub use tensmith_runtime::CancelToken;
@@ -71,14 +72,6 @@ pub use verify::Verification;
 #[doc = include_str!("../docs/rules.md")]
 #[doc = include_str!("../docs/snapshots.md")]
 struct Manual;
-
-/// For front ends that call ops by name, as the Python package does. It is not stable.
-#[doc(hidden)]
-pub mod front_end {
-    pub use tensmith_ir::builder::expand::{PadCount, PoolAxis, Rounding};
-    pub use tensmith_ir::text::{Datum, Function, Item};
-    pub use tensmith_ir::{ConvSpec, Slide, Value};
-}
 
 /// What a guard written in Rust sees and says. See [`Rules::with_guard`].
 pub mod guard {

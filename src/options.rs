@@ -36,6 +36,7 @@ pub struct Options {
     pub(crate) forced: Vec<String>,
     pub(crate) allowed: Vec<String>,
     pub(crate) rewrite: bool,
+    pub(crate) merge_siblings: bool,
     pub(crate) fuse: bool,
     pub(crate) max_specializations: usize,
     pub(crate) seed: Option<u64>,
@@ -69,6 +70,7 @@ impl Default for Options {
             forced: Vec::new(),
             allowed: Vec::new(),
             rewrite: true,
+            merge_siblings: true,
             fuse: true,
             max_specializations: 16,
             seed: None,
@@ -210,6 +212,12 @@ impl Options {
     pub fn allow_rule(mut self, name: &str) -> Options {
         self.allowed.push(name.to_owned());
         self
+    }
+
+    /// Applies no rule with several roots. Those merge ops that share an operand, as projections do, and a
+    /// merged weight is shared only with programs that merge the same ones.
+    pub fn no_merging(self) -> Options {
+        Options { merge_siblings: false, ..self }
     }
 
     /// Applies no rules.

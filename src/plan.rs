@@ -130,7 +130,7 @@ impl Planner {
     }
 
     pub(crate) fn rewrite_options(&self) -> RewriteOptions {
-        let mut disabled = self.options.disabled.clone();
+        let mut disabled = self.disabled_rules();
         if !self.options.fuse {
             disabled.push(FUSE_ATTENTION.into());
         }
@@ -186,12 +186,22 @@ impl Planner {
         Ok((schedule, memory, fallbacks))
     }
 
+    fn disabled_rules(&self) -> Vec<String> {
+        let mut names = self.options.disabled.clone();
+        if !self.options.merge_siblings {
+            let merging = self.rules.rules().iter().filter(|rule| rule.roots.len() > 1);
+            names.extend(merging.map(|rule| rule.name.to_string()));
+        }
+        names
+    }
+
     fn own_rules(&self) -> Vec<Arc<str>> {
-        let (builtin, options) = (RuleSet::builtin(), &self.options);
+        let builtin = RuleSet::builtin();
+        let disabled = self.disabled_rules();
         let own = self.rules.rules().iter().filter(|rule| {
-            options.rewrite
+            self.options.rewrite
                 && !builtin.rules().iter().any(|other| Arc::ptr_eq(rule, other))
-                && !options.disabled.iter().any(|name| rule.answers_to(name))
+                && !disabled.iter().any(|name| rule.answers_to(name))
         });
         own.map(|rule| rule.name.clone()).collect()
     }

@@ -2,7 +2,7 @@
 //!
 //! Invariant: the sizes at which a stage's bytes are counted are those that it reserves when loaded.
 
-use tensmith::{BlockFormat, Explanation, Instance, MemoryUse, Tensor};
+use tensmith::{BlockFormat, Explanation, Instance, Launch, MemoryUse, Tensor};
 
 use crate::checkpoint::Checkpoint;
 use crate::config::{Config, Family};
@@ -42,7 +42,7 @@ impl Layout {
 pub(crate) struct Blueprint {
     /// The head, then the layers in order. They are loaded so, since the head's matrix is the largest
     /// and needs room to be converted in.
-    pub stages: Vec<Stage>,
+    pub stages: Vec<PlannedPart>,
     pub embeddings: Tensor,
     pub hidden: usize,
     pub vocabulary: usize,
@@ -56,13 +56,12 @@ pub(crate) struct Blueprint {
 }
 
 /// One program.
-pub(crate) struct Stage {
+pub(crate) struct PlannedPart {
     pub part: Part,
     /// The position in [`Settings::devices`].
     pub device: usize,
     pub has_last_layer: bool,
     explanation: Explanation,
-    matrix_weights: u64,
 }
 
 impl Blueprint {
@@ -80,15 +79,14 @@ impl Blueprint {
             first += count;
         }
         let stage = |(part, device): (Part, usize)| {
-            let (model, matrix_weights) =
-                network::build(checkpoint, &part, settings.weights.into(), settings.cache.into())?;
+            let model = network::build(checkpoint, &part, settings.weights.into(), settings.cache.into())?;
             let has_last_layer = matches!(&part, Part::Layers(layers) if layers.end == config.layers);
             let mut options = settings.options.clone().device(settings.devices[device].clone());
             for (name, size) in sizes(&part, TYPICAL_TOKENS, 4 * TYPICAL_TOKENS) {
                 options = options.typical_dim(name, size);
             }
             let explanation = tensmith::explain(&model, &options)?;
-            Ok(Stage { part, device, has_last_layer, explanation, matrix_weights })
+            Ok(PlannedPart { part, device, has_last_layer, explanation })
         };
         let mut blueprint = Blueprint {
             embeddings: checkpoint.embeddings()?,
@@ -100,13 +98,13 @@ impl Blueprint {
             logit_rows,
             notes: Vec::new(),
         };
-        blueprint.notes = blueprint.general_paths(config, settings)?;
+        blueprint.notes = blueprint.general_paths(config, settings);
         blueprint.notes.iter_mut().for_each(|note| *note = format!("`{}`: {note}", checkpoint.name));
         Ok(blueprint)
     }
 
     /// The largest sizes at which a stage runs in this context.
-    fn largest_sizes(&self, stage: &Stage, context: usize) -> Vec<(&'static str, usize)> {
+    fn largest_sizes(&self, stage: &PlannedPart, context: usize) -> Vec<(&'static str, usize)> {
         let reach = self.learned_positions.map_or(context, |positions| positions.min(context));
         let tokens = if let Part::Head = stage.part { self.logit_rows } else { self.chunk.min(reach) };
         let mut sizes = sizes(&stage.part, tokens, reach);
@@ -115,7 +113,7 @@ impl Blueprint {
     }
 
     /// A stage's bytes on the host, and then on its device if that is another.
-    pub fn bytes(&self, stage: &Stage, context: usize) -> Result<Vec<MemoryUse>> {
+    pub fn bytes(&self, stage: &PlannedPart, context: usize) -> Result<Vec<MemoryUse>> {
         Ok(stage.explanation.planned_bytes(&self.largest_sizes(stage, context))?)
     }
 
@@ -133,7 +131,7 @@ impl Blueprint {
     pub fn compile(&self, notes: &mut Vec<String>) -> Result<Vec<Instance>> {
         // Runs look tokens up in it, whatever has become of its file.
         self.embeddings.keep()?;
-        let load = |stage: &Stage| {
+        let load = |stage: &PlannedPart| {
             let program = stage.explanation.compile()?;
             notes.extend(program.notes());
             Ok(program.instance()?)
@@ -150,7 +148,7 @@ impl Blueprint {
     }
 
     /// Says where storage is not used as it stands.
-    fn general_paths(&self, config: &Config, settings: &Settings) -> Result<Vec<String>> {
+    fn general_paths(&self, config: &Config, settings: &Settings) -> Vec<String> {
         let (weights, cache) = (Storage::from(settings.weights), Storage::from(settings.cache));
         let rows = [config.hidden, config.inner, config.heads * config.head_size]
             .map(|length| ("weights", weights, length));
@@ -165,22 +163,21 @@ impl Blueprint {
             }
         }
         for stage in self.stages.iter().filter(|stage| matches!(stage.part, Part::Layers(_))) {
-            let at = |context| -> Result<MemoryUse> {
-                let mut uses = stage.explanation.planned_bytes(&sizes(&stage.part, 1, context))?;
-                Ok(uses.swap_remove(uses.len() - 1))
-            };
-            let (short, long) = (at(1)?, at(1 << 20)?);
-            let general = |what: &str| format!("{} takes the general path for {what}", short.device);
-            if weights != Storage::AsGiven && short.weights >= 4 * stage.matrix_weights {
+            let launches = stage.explanation.launches();
+            let of_kind = |kind: &'static str| launches.iter().filter(move |launch| launch.kind == kind);
+            let is_narrow = |launch: &Launch| launch.encodings.iter().any(|&encoding| encoding != "f32");
+            let Some(product) = of_kind("matmul").next() else { continue };
+            let general = |what: &str| format!("{} takes the general path for {what}", product.device);
+            if weights != Storage::AsGiven && !of_kind("matmul").any(is_narrow) {
                 notes.push(general("narrow weights: they are rounded as asked, but held as f32"));
             }
-            if long.workspace > short.workspace {
+            if !of_kind("attention").any(|launch| cache == Storage::AsGiven || is_narrow(launch)) {
                 notes.push(general(
                     "the cache: one layer's is expanded at a time, so the workspace grows with the context",
                 ));
             }
         }
-        Ok(notes)
+        notes
     }
 }
 

@@ -14,7 +14,7 @@ use crate::network::{INPUT, OUTPUT, SIZES};
 
 pub(crate) struct Decoder {
     embeddings: Embeddings,
-    stages: Vec<Stage>,
+    stages: Vec<LoadedLayers>,
     head: Instance,
     /// After [`Decoder::feed`], the first holds the rows that were kept. More than two make a pipeline.
     buffers: Vec<Vec<f32>>,
@@ -26,7 +26,7 @@ pub(crate) struct Decoder {
     pub reach: usize,
 }
 
-struct Stage {
+struct LoadedLayers {
     instance: Instance,
     has_last_layer: bool,
     hidden: usize,
@@ -54,7 +54,11 @@ impl Decoder {
         Ok(Decoder {
             embeddings: Embeddings::new(blueprint.embeddings.clone()),
             stages: stages
-                .map(|(instance, stage)| Stage { instance, has_last_layer: stage.has_last_layer, hidden })
+                .map(|(instance, stage)| LoadedLayers {
+                    instance,
+                    has_last_layer: stage.has_last_layer,
+                    hidden,
+                })
                 .collect(),
             head,
             buffers: vec![vec![0.0; blueprint.buffer_len(context)]; blueprint.buffer_count(is_pipelined)],
@@ -152,7 +156,7 @@ impl Decoder {
     }
 }
 
-impl Stage {
+impl LoadedLayers {
     fn run(&mut self, chunk: Chunk<'_>, input: &[f32], output: &mut [f32]) -> Result<()> {
         let (rows, hidden) = (chunk.tokens.len(), self.hidden);
         let kept = if self.has_last_layer { chunk.kept } else { rows };

@@ -3,7 +3,6 @@
 //! Every graph takes `f32[tokens, hidden]` as [`INPUT`] and gives [`OUTPUT`]. All sizes that change are
 //! symbolic, so each graph is compiled once.
 
-use std::cell::Cell;
 use std::ops::Range;
 
 use tensmith::{AttentionSpec, BlockFormat, Builder, DType, Dim, Expr, Model, Symbol, Tensor, dims};
@@ -36,26 +35,21 @@ pub(crate) enum Part {
     Head,
 }
 
-/// The graph of `part`, and the number of weights in its matrices.
-pub(crate) fn build(
-    checkpoint: &Checkpoint,
-    part: &Part,
-    weights: Storage,
-    cache: Storage,
-) -> Result<(Model, u64)> {
-    let mut outcome = Ok(0);
+/// The graph of `part`.
+pub(crate) fn build(checkpoint: &Checkpoint, part: &Part, weights: Storage, cache: Storage) -> Result<Model> {
+    let mut outcome = Ok(());
     let model = Model::build(|g| {
         let config = &checkpoint.config;
-        let network = Network { g, checkpoint, config, weights, cache, matrix_weights: Cell::new(0) };
+        let network = Network { g, checkpoint, config, weights, cache };
         let input = g.input(INPUT, DType::F32, dims![positive(TOKENS), config.hidden]);
         let output = match part {
             Part::Layers(layers) => network.layers(input, layers.clone()),
             Part::Head => network.head(input),
         };
-        outcome = output.map(|output| g.output(OUTPUT, output)).map(|()| network.matrix_weights.get());
+        outcome = output.map(|output| g.output(OUTPUT, output));
     });
-    let matrix_weights = outcome?;
-    Ok((model?, matrix_weights))
+    outcome?;
+    Ok(model?)
 }
 
 fn positive(name: &str) -> Dim {
@@ -68,7 +62,6 @@ struct Network<'g> {
     config: &'g Config,
     weights: Storage,
     cache: Storage,
-    matrix_weights: Cell<u64>,
 }
 
 impl<'g> Network<'g> {
@@ -114,8 +107,7 @@ impl<'g> Network<'g> {
             if llama.normalizes_heads {
                 rows = self.norm(rows, &name(&format!("self_attn.{role}_norm")))?;
             }
-            let halves = rows.reshape(dims![x.dim(0), heads, 2, head_size / 2]);
-            Ok((halves * cos + halves.flip(2) * sin).reshape(rows.shape()))
+            Ok(self.g.call("turn_pairs", &[rows, cos, sin], &[]))
         };
         let (q, k, v) = (turned("q", heads)?, turned("k", kv_heads)?, project("v", kv_heads)?);
         let [x, mixed] =
@@ -154,18 +146,19 @@ impl<'g> Network<'g> {
         let pieces = (0..vocabulary).step_by(rows).filter_map(piece);
         let stored: Vec<Expr<'g>> =
             pieces.map(|piece| storage.store(self.g.weight("lm_head.weight", piece))).collect();
-        Ok(self.multiply(normed, self.g.concat(0, &stored), storage, matrix.len()))
+        Ok(multiply(normed, self.g.concat(0, &stored), storage))
     }
 
-    /// The factors on a head's two halves, and on the two exchanged, as `[tokens, 1, 2, pairs]`.
+    /// The cosine and the sine for each feature of a head, as `[tokens, 1, features]`.
     fn rotation(&self, llama: &Llama) -> Result<[Expr<'g>; 2]> {
-        let (g, pairs, tokens) = (self.g, llama.frequencies.len(), positive(TOKENS));
+        let g = self.g;
+        let tokens = positive(TOKENS);
         g.set_origin("rotary_emb");
         // The first half turns the other way, and only the sine tells that.
         let both: Vec<f32> =
             llama.frequencies.iter().map(|angle| -angle).chain(llama.frequencies.clone()).collect();
-        let positions = (g.iota(tokens) + Dim::named(PAST)).cast(DType::F32).reshape(dims![tokens, 1, 1, 1]);
-        let angles = positions * g.weight("frequencies", Tensor::new(&[2, pairs], &both)?);
+        let positions = (g.iota(tokens) + Dim::named(PAST)).cast(DType::F32).reshape(dims![tokens, 1, 1]);
+        let angles = positions * g.weight("frequencies", Tensor::new(&[both.len()], &both)?);
         Ok([angles.cos(), angles.sin()])
     }
 
@@ -211,14 +204,8 @@ impl<'g> Network<'g> {
             Family::Llama(_) => self.weight(&weight, &[outputs, inputs])?,
             Family::Gpt2 => self.weight(&weight, &[inputs, outputs])?.transpose(0, 1),
         };
-        let product = self.multiply(x, self.weights.store(rows), self.weights, inputs * outputs);
+        let product = multiply(x, self.weights.store(rows), self.weights);
         Ok(if has_bias { product + self.vector(&format!("{name}.bias"), outputs)? } else { product })
-    }
-
-    /// `stored` has a row for each column of the result.
-    fn multiply(&self, x: Expr<'g>, stored: Expr<'g>, storage: Storage, weights: usize) -> Expr<'g> {
-        self.matrix_weights.set(self.matrix_weights.get() + weights as u64);
-        storage.pad(x).matmul(storage.expand(stored).transpose(0, 1))
     }
 
     fn vector(&self, name: &str, length: usize) -> Result<Expr<'g>> {
@@ -228,6 +215,11 @@ impl<'g> Network<'g> {
     fn weight(&self, name: &str, shape: &[usize]) -> Result<Expr<'g>> {
         Ok(self.g.weight(name, self.checkpoint.tensor(name, shape)?))
     }
+}
+
+/// `stored` has a row for each column of the result.
+fn multiply<'g>(x: Expr<'g>, stored: Expr<'g>, storage: Storage) -> Expr<'g> {
+    storage.pad(x).matmul(storage.expand(stored).transpose(0, 1))
 }
 
 fn width(x: Expr<'_>) -> usize {

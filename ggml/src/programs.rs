@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use tensmith::{Options, Program, Rules, Tensor, ThreadPool};
+use tensmith::{Options, Program, Tensor, ThreadPool};
 
 use crate::Error;
 use crate::borrowed::{Borrowed, Loan};
@@ -57,10 +57,7 @@ struct Weight {
 impl Programs {
     pub fn new(options: Options) -> Programs {
         // Merged weights would belong to one program, and be packed again for each other that uses them.
-        let rules = Rules::builtin();
-        let merging =
-            rules.names().filter(|name| name.starts_with("merge_") && name.ends_with("_projections"));
-        let options = merging.fold(options, Options::disable_rule).idle_memory_limit(IDLE_BYTES);
+        let options = options.no_merging().idle_memory_limit(IDLE_BYTES);
         Programs {
             options,
             threads: None,

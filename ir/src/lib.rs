@@ -17,6 +17,7 @@ mod op;
 mod pointwise;
 #[doc(hidden)]
 pub mod random_program;
+pub mod registry;
 mod scalar;
 mod setting;
 mod specialise;
@@ -26,6 +27,7 @@ mod verify;
 mod view;
 
 pub use blocks::BlockFormat;
+pub use builder::expand::NanRows;
 pub use builder::{BuildError, Builder, Expr, IntoExpr, ReducedDim};
 pub use dim::{Answer, Bindings, Dim, DimCheck, DimError, Relation, Symbol};
 pub use dtype::DType;

@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use crate::builder::expand::NanRows;
 use crate::{
     BinaryOp, BlockFormat, CompareOp, Constant, DType, Dim, Real, ReduceOp, Region, Scalar, Symbol, Type,
     UnaryOp, View,
@@ -220,6 +221,12 @@ impl AttentionSpec {
     /// Attention with this factor on the scores, and every other attribute off.
     pub fn new(scale: f64) -> AttentionSpec {
         AttentionSpec { scale: scale.into(), causal: false, zero_nan_rows: false, mask_fills: false }
+    }
+
+    /// What becomes of a row whose softmax is NaN.
+    #[doc(hidden)]
+    pub fn nan_rows(self) -> NanRows {
+        if self.zero_nan_rows { NanRows::Zero } else { NanRows::Keep }
     }
 
     /// Sets [`causal`](field@Self::causal).

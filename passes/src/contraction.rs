@@ -3,7 +3,7 @@
 //! A step may read other values than its node's operands: their narrow storage, or for attention the
 //! queries and keys. That is kept here, beside the graph, so the graph itself stays well typed.
 
-use tensmith_ir::{DType, Dim, Graph, Layer, Op, Origins, Type, Value, View};
+use tensmith_ir::{DType, Dim, Graph, Layer, NanRows, Op, Origins, Type, Value, View};
 use tensmith_schedule::{BufferId, Encoding, KeyBound, Kind, Load, Need, Operand, Product, Windows};
 
 /// The values that the step for a matmul, a biased matmul or a convolution reads.
@@ -27,7 +27,7 @@ pub(crate) struct Attention {
     pub score: Option<Score>,
     pub first_key: Bound,
     pub end_key: Bound,
-    pub zero_nan_rows: bool,
+    pub nan_rows: NanRows,
     /// The values of the size of the scores that the step makes needless, unless something else reads them.
     pub absorbed: Vec<Value>,
     /// The user's nodes that those stand for.
@@ -89,7 +89,7 @@ impl Sources {
                 score: None,
                 first_key: locate_bound(attention.first_key),
                 end_key: locate_bound(attention.end_key),
-                zero_nan_rows: attention.zero_nan_rows,
+                nan_rows: attention.nan_rows,
             }
         });
         let right = loads.remove(1);
@@ -124,7 +124,7 @@ pub(crate) fn product_of_types(op: &Op, operands: &[&Type], result: &Type) -> Op
                 score: None,
                 first_key: KeyBound::Open,
                 end_key: if spec.causal { diagonal } else { KeyBound::Open },
-                zero_nan_rows: spec.zero_nan_rows,
+                nan_rows: spec.nan_rows(),
             };
             (load(q), load(k), Some(attention))
         }

@@ -5,7 +5,8 @@
 use std::cell::{Cell, OnceCell};
 use std::sync::Arc;
 
-use tensmith_ir::text::{Datum, Diagnostic, Form, Item, Name, Scope, SourceSpan, Syntax};
+use tensmith_ir::registry::{Datum, Item};
+use tensmith_ir::text::{Diagnostic, Form, Name, Scope, SourceSpan, Syntax};
 use tensmith_ir::{Answer, Builder, Refusal};
 
 use crate::guards::{Arguments, Guard, Parameter, Setting};
@@ -69,7 +70,7 @@ impl Clause {
             _ => return Err(syntax.span.error("expected a guard or a comparison")),
         };
         let is_flag = |&at: &usize| {
-            variables[at].kind == VariableKind::Attribute(tensmith_ir::text::AttributeKind::Flag)
+            variables[at].kind == VariableKind::Attribute(tensmith_ir::registry::AttributeKind::Flag)
         };
         let condition = match (name.text.as_str(), &syntax.children()[..]) {
             ("and", [a, b]) => Condition::And(Box::new([inner(a)?, inner(b)?])),

@@ -20,7 +20,6 @@
 pub mod check;
 mod condition;
 mod forms;
-mod functions;
 pub mod guards;
 mod matcher;
 mod parse;

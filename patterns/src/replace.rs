@@ -2,11 +2,12 @@
 //!
 //! Invariant: a replacement has the type of its root, and needs no condition on sizes.
 
-use tensmith_ir::text::{Diagnostic, Item, Scope, Syntax, TextError};
+use tensmith_ir::registry::{Item, Language};
+use tensmith_ir::text::{Diagnostic, Scope, Syntax, TextError};
 use tensmith_ir::{Builder, Expr, Graph, Node, Op, Output, Refusal, Type, Value};
 
 use crate::guards::Setting;
-use crate::{Binding, Forms, Match, Matcher, Rule, functions};
+use crate::{Binding, Forms, Match, Matcher, Rule};
 
 /// Why a match has no replacement.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -50,7 +51,7 @@ impl Rule {
 
     /// A scope in which each variable has its binding.
     pub(crate) fn scope<'g>(&self, g: &'g Builder, forms: &Forms<'_>, found: &Match) -> Scope<'g> {
-        let mut scope = functions::scope(g);
+        let mut scope = empty_scope(g);
         for (position, variable) in self.variables.iter().enumerate() {
             match found.binding(position) {
                 Binding::Value(class) => {
@@ -89,6 +90,15 @@ impl Rule {
         }
         Ok(rewritten)
     }
+}
+
+/// A scope that knows the functions of rules, and `pi`.
+pub(crate) fn empty_scope(g: &Builder) -> Scope<'_> {
+    g.set_origins(Default::default());
+    let mut scope = Scope::new(g);
+    scope.language = Language::Rules;
+    scope.data.insert("pi".into(), std::f64::consts::PI.into());
+    scope
 }
 
 /// A number fills the root's shape. Anything else must have its type.

@@ -7,7 +7,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use tensmith_ir::Numerics;
-use tensmith_ir::text::{AttributeKind, Datum, Diagnostic, Function, Name, SourceSpan, Syntax, TextError};
+use tensmith_ir::registry::{AttributeKind, Datum, Function};
+use tensmith_ir::text::{Diagnostic, Name, SourceSpan, Syntax, TextError};
 
 use crate::Clause;
 

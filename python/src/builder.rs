@@ -1,4 +1,4 @@
-//! The graph builder, with every op called by name: the functions of the text form, and the expansions.
+//! The graph builder, with every op called by its name in the text form.
 //!
 //! Invariant: a mistake raises at once and leaves the builder usable, so a caller can try an op.
 
@@ -6,12 +6,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt, PyString};
-use tensmith::front_end::{Datum, Function, Item, Value};
-use tensmith::{DType, Expr, Scalar};
+use tensmith::{DType, Datum, Expr, Scalar, Value};
 
 use crate::dim::{Dim, Size};
 use crate::error::{ModelError, UnsupportedError, raise};
-use crate::expansions::expand;
 use crate::model::Model;
 use crate::weights::Weight;
 
@@ -66,16 +64,7 @@ impl Builder {
 
     fn call(&self, name: &str, operands: Vec<usize>, attributes: Vec<Bound<'_, PyAny>>) -> PyResult<usize> {
         let attributes = attributes.iter().map(datum).collect::<PyResult<Vec<_>>>()?;
-        self.add(&operands, |g, operands| match Function::named(name) {
-            Some(function) => function.build(
-                g,
-                &operands.iter().copied().map(Item::Tensor).collect::<Vec<_>>(),
-                &attributes,
-                name,
-            ),
-            None => expand(name, operands, &attributes)
-                .ok_or_else(|| format!("`{name}` cannot take these arguments")),
-        })
+        self.add(&operands, |g, operands| Ok(g.call(name, operands, &attributes)))
     }
 
     fn type_of(&self, value: usize) -> (&'static str, Vec<Size>) {

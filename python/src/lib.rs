@@ -8,7 +8,6 @@ mod builder;
 mod dim;
 mod dlpack;
 mod error;
-mod expansions;
 mod interrupt;
 mod model;
 mod options;

@@ -197,7 +197,7 @@ impl Bench {
             score: None,
             first_key: KeyBound::Open,
             end_key: KeyBound::Open,
-            nan_rows: NanRows::ZeroWeights,
+            nan_rows: NanRows::Zero,
             out: Destination::Memory {
                 data: out.as_mut_ptr(),
                 row_stride: (heads * d) as isize,

@@ -4,7 +4,7 @@
 //! Invariant: the result is a matrix. Its columns are the last axis of [`Product::result_shape`], and its
 //! rows are the other axes, flattened in row-major order. The epilogue runs once for each element.
 
-use tensmith_ir::{BlockFormat, DType, Dim, Layer, Real, Slide, View};
+use tensmith_ir::{BlockFormat, DType, Dim, Layer, NanRows, Real, Slide, View};
 
 use crate::backend::Choice;
 use crate::kernel::{Address, InstrKind};
@@ -74,8 +74,8 @@ pub struct Attention {
     pub first_key: KeyBound,
     /// One past the last key that it sees. It may be at or before the first.
     pub end_key: KeyBound,
-    /// Whether a query whose softmax is NaN, as when it sees no key, gets weights of 0.
-    pub zero_nan_rows: bool,
+    /// The weights of a query whose softmax is NaN, as when it sees no key.
+    pub nan_rows: NanRows,
 }
 
 /// One end of the keys that each query sees. It may lie outside the keys.

@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 
 use tensmith_ir::dim::{Dims, write_name};
-use tensmith_ir::{Dim, Layer, Real, SortOrder, View};
+use tensmith_ir::{Dim, Layer, NanRows, Real, SortOrder, View};
 
 use crate::{
     Action, Attention, BufferId, Contraction, Encoding, KeyBound, Kind, Launch, Load, Operand, Port, Product,
@@ -116,7 +116,11 @@ impl Schedule {
             attention.score.as_ref().map(|score| format!("score = {}", self.describe_launch(score))),
             bound("first_key", &attention.first_key),
             bound("end_key", &attention.end_key),
-            attention.zero_nan_rows.then(|| "zero_nan_rows".into()),
+            match attention.nan_rows {
+                NanRows::Keep => None,
+                NanRows::ZeroIfHidden => Some("zero_hidden_rows".into()),
+                NanRows::Zero => Some("zero_nan_rows".into()),
+            },
         ];
         attributes.into_iter().flatten().collect()
     }

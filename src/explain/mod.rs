@@ -64,6 +64,8 @@ pub struct Launch {
     pub ops: Vec<&'static str>,
     /// The nodes of the model whose work it does.
     pub nodes: Vec<String>,
+    /// How each operand of a product is stored, such as `f32` or `q4_0`. Other steps have none.
+    pub encodings: Vec<&'static str>,
 }
 
 impl Explanation {
@@ -120,6 +122,7 @@ impl Explanation {
             device: self.plan.schedule.targets[step.device.0].name.clone(),
             ops: step.ops.clone(),
             nodes: names(&step.origins),
+            encodings: encodings(step),
         };
         self.plan.schedule.steps.iter().map(describe).collect()
     }
@@ -158,6 +161,11 @@ impl Explanation {
         };
         self.plan.schedule.steps.iter().map(rules).collect()
     }
+}
+
+fn encodings(step: &Step) -> Vec<&'static str> {
+    let loads = step.action.contraction().into_iter().flat_map(|contraction| contraction.product.loads());
+    loads.map(|load| load.encoding.name()).collect()
 }
 
 fn names(origins: &Origins) -> Vec<String> {

@@ -1,3 +1,4 @@
+use tensmith_ir::registry::{Function, Language};
 use tensmith_ir::{BinaryOp, DType};
 use tensmith_schedule::Role;
 use tensmith_schedule::kernel::InstrKind;
@@ -88,11 +89,14 @@ fn every_op_has_a_case() {
         .map(OpCase::graph)
         .collect();
     let reached: Vec<&str> = graphs.iter().flat_map(Graph::nodes).map(|(_, node)| node.op.name()).collect();
-    // These functions of the text form are views, or stand for other ops.
-    let spellings = "weight gt ge is_nan quantize reshape broadcast permute transpose unsqueeze squeeze flip slice windows take bmm";
-    for function in tensmith_ir::text::Function::all() {
-        let is_spelling = spellings.split(' ').any(|name| name == function.name);
-        assert!(is_spelling || reached.contains(&function.name), "{}", function.name);
+    // These stand for other ops.
+    let spellings = ["weight", "windows", "take", "bmm"];
+    for function in Function::all(Language::Programs) {
+        let is_another_op = function.is_expansion
+            || function.spelling.is_some()
+            || function.movement().is_some()
+            || spellings.contains(&function.name);
+        assert!(is_another_op || reached.contains(&function.name), "{}", function.name);
     }
     assert_eq!(cases.iter().filter(|case| case.op().ends_with("_pool")).count(), 216);
 }

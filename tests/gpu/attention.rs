@@ -79,10 +79,14 @@ type Fill<'a> = &'a (dyn Fn(usize, usize) -> f64 + Sync);
 /// Runs each main loop on causal attention, and compares every result with `expected(position)`.
 /// Positions count back from the last query and the last key, so a query sees the keys from its own on.
 fn check_loops(attributes: &str, fills: [Fill<'_>; 3], expected: Fill<'_>) {
+    check_expression(&format!("attention(q, k, v, causal = true{attributes})"), fills, expected);
+}
+
+fn check_expression(expression: &str, fills: [Fill<'_>; 3], expected: Fill<'_>) {
     assert_no_faults(&LOOPS, |&(dtype, numerics, [heads, queries, keys])| {
         let program = format!(
             "q: T[{heads}, {queries}, {FEATURES}], k: T[{heads}, {keys}, {FEATURES}], v: T[{heads}, {keys}, {FEATURES}]) \
-             {{ return attention(q, k, v, causal = true{attributes})"
+             {{ return {expression}"
         );
         let element =
             |fill: Fill<'_>, count: usize, at: usize| fill(count - 1 - at / FEATURES % count, at % FEATURES);
@@ -141,4 +145,11 @@ fn rows_with_no_softmax_are_nan_or_zero() {
         let expected = |position, _| if (1..=3).contains(&position) { spoiled } else { 2.0 };
         check_loops(attributes, [&queries, &|_, _| 0.5, &|_, _| 2.0], &expected);
     }
+    let zero_if_hidden = |position, _| match position {
+        1 | 2 => f64::NAN,
+        3 => 0.0,
+        _ => 2.0,
+    };
+    let in_stages = "attention_result(attention_scores(q, k), v)";
+    check_expression(in_stages, [&queries, &|_, _| 0.5, &|_, _| 2.0], &zero_if_hidden);
 }

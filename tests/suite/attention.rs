@@ -216,3 +216,37 @@ fn it_stays_unfused_where_the_weights_are_read_or_it_is_turned_off() {
     assert_eq!(kinds(&plain, &Options::new().numerics(tensmith::Numerics::Exact)), unfused);
     assert_eq!(kinds(&plain.replace("return y =", "return p = softmax(s), y ="), &Options::new()), unfused);
 }
+
+/// Query 0 sees no key, and query 1 has a score of NaN.
+fn with_odd_rows(dtype: &str, result: &str) -> String {
+    format!(
+        "fn main(q: {dtype}[2, 4, n, 8], k: {dtype}[2, 2, n, 8], v: {dtype}[2, 2, n, 8]) {{
+           i = unsqueeze(iota(n), 1); j = iota(n)
+           s = select(j < i, attention_scores(q, k) + select(i == 1, f32(nan), 0), -inf)
+           return y = {result}
+         }}"
+    )
+}
+
+#[test]
+fn a_guard_for_hidden_rows_fuses_and_keeps_other_nans() {
+    for (dtype, result) in [
+        ("f32", "attention_result(s, v)"),
+        ("bf16", "attention_result(s, v)"),
+        ("f32", "select(max(s, [-1]) == -inf, 0, softmax(s)) @ repeat_heads(v, 4)"),
+    ] {
+        let step = check(&with_odd_rows(dtype, result));
+        assert!(step.contains("zero_hidden_rows"), "{step}");
+    }
+}
+
+#[test]
+fn a_guard_on_anything_else_is_not_dropped() {
+    for condition in
+        ["max(s, [-2]) == -inf", "min(s, [-1]) == -inf", "max(s, [-1]) != -inf", "max(s, [-1]) == 0"]
+    {
+        let text = with_odd_rows("f32", &format!("select({condition}, 0, softmax(s)) @ repeat_heads(v, 4)"));
+        let explanation = tensmith::explain(Model::parse(&text).unwrap(), &Options::new()).unwrap();
+        assert!(explanation.launches().iter().all(|launch| launch.kind != "attention"), "{condition}");
+    }
+}

@@ -86,3 +86,18 @@ fn misaligned_weights_that_pass_through_the_same_memory_are_told_apart() {
         assert_eq!(numbers(&outputs[&format!("y{layer}")]), [2.0 * SIDE as f64 * f64::from(layer); 2 * SIDE]);
     }
 }
+
+#[test]
+fn projections_can_keep_their_own_weights() {
+    let source = "fn main(x: f32[8, 64]) {
+        return x @ weight(f32[64, 32], seed = 1), relu(x * 1) @ weight(f32[64, 8], seed = 2), x @ weight(f32[64, 16], seed = 3)
+    }";
+    let model = Model::parse(source).unwrap();
+    let merges = |options: Options| {
+        let explanation = tensmith::explain(&model, &options).unwrap();
+        assert!(!explanation.fired().is_empty());
+        explanation.fired().contains_key("merge_two_projections")
+    };
+    assert!(merges(Options::new()));
+    assert!(!merges(Options::new().no_merging()));
+}

@@ -29,14 +29,14 @@ pub(crate) struct Explain {
 
     /// Print what one stage made of the model, in place of the report
     #[arg(long, value_name = "STAGE")]
-    emit: Option<Stage>,
+    emit: Option<Emitted>,
 
     #[command(flatten)]
     flags: CompileFlags,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Stage {
+enum Emitted {
     /// The graph as it was given
     Ir,
     /// The graph after rewriting
@@ -59,7 +59,7 @@ impl Explain {
         let model = self.subject.open_sparing(output, &self.flags)?;
         let mut options = self.flags.options()?;
         let mut processor =
-            self.target.as_deref().or(matches!(self.emit, Some(Stage::Cuda)).then_some("cuda"));
+            self.target.as_deref().or(matches!(self.emit, Some(Emitted::Cuda)).then_some("cuda"));
         if let Some(device) = processor.and_then(|name| name.parse::<Device>().ok()) {
             (options, processor) = (options.device(device), None);
         }
@@ -75,13 +75,13 @@ impl Explain {
             None if self.json => return say(explanation.to_json()),
             None if self.html.is_some() => return say(explanation.summary()),
             None => return say(explanation),
-            Some(Stage::Ir) => Listing::Ir,
-            Some(Stage::Optimized) => Listing::Optimized,
-            Some(Stage::Schedule) => Listing::Schedule,
-            Some(Stage::Kernels) => Listing::Kernels,
-            Some(Stage::Clif) => Listing::Clif(processor),
-            Some(Stage::Asm) => Listing::Asm(processor),
-            Some(Stage::Cuda) => Listing::Cuda,
+            Some(Emitted::Ir) => Listing::Ir,
+            Some(Emitted::Optimized) => Listing::Optimized,
+            Some(Emitted::Schedule) => Listing::Schedule,
+            Some(Emitted::Kernels) => Listing::Kernels,
+            Some(Emitted::Clif) => Listing::Clif(processor),
+            Some(Emitted::Asm) => Listing::Asm(processor),
+            Some(Emitted::Cuda) => Listing::Cuda,
         };
         say(explanation.listing(listing)?)
     }

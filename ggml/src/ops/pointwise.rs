@@ -1,6 +1,6 @@
 //! Arithmetic, activations and gated units. An activation's first parameter says which it is.
 
-use tensmith::Expr;
+use tensmith::{Datum, Expr};
 
 use super::call::tile;
 use super::{Call, Kind, Op, Shapes};
@@ -18,24 +18,24 @@ pub const OPS: &[Op] = &[
     Op::new("LOG", 0, |c| c.x(0).log()),
     Op::new("SIN", 0, |c| c.x(0).sin()),
     Op::new("COS", 0, |c| c.x(0).cos()),
-    Op::new("LEAKY_RELU", 1, |c| c.x(0).gt(0.0).select(c.x(0), c.x(0) * c.params.float(0))),
+    Op::new("LEAKY_RELU", 1, leaky_relu),
     Op::new("ABS", 1, |c| c.x(0).abs()),
     Op::new("SGN", 1, |c| step(c.x(0)) - step(-c.x(0))),
     Op::new("NEG", 1, |c| -c.x(0)),
     Op::new("STEP", 1, |c| step(c.x(0))),
     Op::new("TANH", 1, |c| c.x(0).tanh()),
-    Op::new("ELU", 1, |c| c.x(0).gt(0.0).select(c.x(0), c.x(0).expm1())),
+    Op::new("ELU", 1, |c| applied("elu", c.x(0), &[])),
     Op::new("RELU", 1, |c| c.x(0).relu()),
     Op::new("SIGMOID", 1, |c| c.x(0).sigmoid()),
     Op::new("GELU", 1, |c| c.x(0).gelu_tanh()),
     Op::new("GELU_ERF", 1, |c| c.x(0).gelu()),
     Op::new("GELU_QUICK", 1, |c| gelu_quick(c.x(0))),
     Op::new("SILU", 1, |c| c.x(0).silu()),
-    Op::new("HARDSWISH", 1, |c| c.x(0) * hard_sigmoid(c.x(0))),
-    Op::new("HARDSIGMOID", 1, |c| hard_sigmoid(c.x(0))),
+    Op::new("HARDSWISH", 1, |c| applied("hard_swish", c.x(0), &[])),
+    Op::new("HARDSIGMOID", 1, |c| applied("hard_sigmoid", c.x(0), &[1.0 / 6.0, 0.5])),
     Op::new("EXP", 1, |c| c.x(0).exp()),
     Op::new("EXPM1", 1, |c| c.x(0).expm1()),
-    Op::new("SOFTPLUS", 1, |c| c.x(0).relu() + (-c.x(0).abs()).exp().log1p()),
+    Op::new("SOFTPLUS", 1, |c| applied("softplus", c.x(0), &[])),
     Op::new("XIELU", 5, xielu),
     Op::new("FLOOR", 1, |c| c.x(0).floor()),
     Op::new("CEIL", 1, |c| c.x(0).ceil()),
@@ -81,9 +81,20 @@ fn gate<'g>(c: &Call<'g>, activation: fn(Expr<'g>) -> Expr<'g>) -> Expr<'g> {
 }
 
 fn swiglu_oai<'g>(c: &Call<'g>) -> Expr<'g> {
-    let ((activated, linear), alpha, limit) = (halves(c), c.params.float(2), c.params.float(3));
-    let x = activated.minimum(limit);
-    x * (x * alpha).sigmoid() * (clamp(linear, -limit, limit) + 1.0)
+    let (activated, linear) = halves(c);
+    let alpha = c.params.float(2);
+    let limit = c.params.float(3);
+    applied("swish", activated.minimum(limit), &[alpha]) * (clamp(linear, -limit, limit) + 1.0)
+}
+
+/// A function of the text form, on one tensor and some numbers.
+fn applied<'g>(function: &str, x: Expr<'g>, numbers: &[f64]) -> Expr<'g> {
+    let attributes: Vec<Datum> = numbers.iter().map(|&number| number.into()).collect();
+    x.builder().call(function, &[x], &attributes)
+}
+
+fn leaky_relu<'g>(c: &Call<'g>) -> Expr<'g> {
+    c.g.call("leaky_relu", &[c.x(0), c.x(0).scalar_like(c.params.float(0))], &[])
 }
 
 fn scale<'g>(c: &Call<'g>) -> Expr<'g> {
@@ -96,6 +107,7 @@ fn xielu<'g>(c: &Call<'g>) -> Expr<'g> {
     x.gt(0.0).select(x * x * above, (x.minimum(cap).expm1() - x) * below) + x * slope
 }
 
+/// If the limits cross, `low` wins.
 fn clamp(x: Expr<'_>, low: f64, high: f64) -> Expr<'_> {
     x.minimum(high).maximum(low)
 }
@@ -105,11 +117,7 @@ fn step(x: Expr<'_>) -> Expr<'_> {
 }
 
 fn gelu_quick(x: Expr<'_>) -> Expr<'_> {
-    x * (x * 1.702).sigmoid()
-}
-
-fn hard_sigmoid(x: Expr<'_>) -> Expr<'_> {
-    clamp((x + 3.0) / 6.0, 0.0, 1.0)
+    applied("swish", x, &[1.702])
 }
 
 /// C's `round`, in which ties go away from zero.

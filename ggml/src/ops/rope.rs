@@ -125,10 +125,12 @@ fn relate(sizes: &mut Sizes, of: &Shapes<'_>, result: Shape) {
     of.0[2].inspect(|divisors| sizes.fix(divisors));
 }
 
-/// Each feature becomes `x * cos + partner * sin`. The first of a pair has its angle negated.
+/// Makes a table of angles for each feature, in which the first of a pair has its angle negated.
 fn rope<'g>(c: &Call<'g>) -> Expr<'g> {
-    let (rope, x, [sequences, tokens, heads, features]) = (Rope::new(&c.params), c.x(0), c.shape);
-    let (pairs, is_adjacent) = (rope.pairs(), rope.mode == ROPE_TYPE_NORMAL);
+    let rope = Rope::new(&c.params);
+    let [_, tokens, _, features] = c.shape;
+    let pairs = rope.pairs();
+    let is_adjacent = rope.mode == ROPE_TYPE_NORMAL;
     let width = 2 * pairs;
     let members: Vec<(usize, f32)> = (0..width)
         .map(|at| if is_adjacent { (at / 2, at % 2) } else { (at % pairs, at / pairs) })
@@ -149,20 +151,8 @@ fn rope<'g>(c: &Call<'g>) -> Expr<'g> {
     let angles = positions.transpose(0, 1) * c.optional(2).map_or(frequencies, divided);
     let [cos, sin] = [angles.cos(), angles.sin()].map(|table| (table * rope.magnitude()).unsqueeze(1));
 
-    let part = |start: usize, len: usize| x.slice(-1, rope.skipped + start, len);
-    let turn = |start: usize, len: usize, partners: Expr<'g>| {
-        part(start, len) * cos.slice(-1, start, len) + partners * sin.slice(-1, start, len)
-    };
-    let turned = if is_adjacent {
-        // Choosing between the row shifted each way reads only adjacent elements, and so vectorises.
-        let signs = c.table("signs", &Vec::from_iter(members.iter().map(|&(_, sign)| sign)));
-        let inner = width - 2;
-        let partners = signs.slice(0, 1, inner).gt(0.0).select(part(0, inner), part(2, inner));
-        vec![turn(0, 1, part(1, 1)), turn(1, inner, partners), turn(width - 1, 1, part(inner, 1))]
-    } else {
-        let halves = part(0, width).reshape([sequences, tokens, heads, 2.into(), pairs.into()]);
-        vec![turn(0, width, halves.flip(-2).reshape([sequences, tokens, heads, width.into()]))]
-    };
-    let rest = part(width, fixed(features) - rope.skipped - width);
-    c.g.concat(-1, &[&[x.slice(-1, 0, rope.skipped)], &turned[..], &[rest]].concat())
+    let x = c.x(0);
+    let end = rope.skipped + width;
+    let turned = c.g.call("turn_pairs", &[x.slice(-1, rope.skipped, width), cos, sin], &[is_adjacent.into()]);
+    c.g.concat(-1, &[x.slice(-1, 0, rope.skipped), turned, x.slice(-1, end, fixed(features) - end)])
 }

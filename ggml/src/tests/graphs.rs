@@ -109,6 +109,26 @@ fn rows_set_in_a_cache_are_seen_by_the_nodes_after() {
     assert_eq!(y.values(), [1.0, 2.0, 9.0, 9.0, 0.0, 0.0]);
 }
 
+#[test]
+fn activations_follow_their_definitions() {
+    type Definition = fn(f32) -> f32;
+    let cases: [(&str, Definition); 6] = [
+        ("ELU", |x| if x > 0.0 { x } else { x.exp_m1() }),
+        ("GELU_QUICK", |x| x / (1.0 + (-1.702 * x).exp())),
+        ("HARDSIGMOID", |x| ((x + 3.0) / 6.0).clamp(0.0, 1.0)),
+        ("HARDSWISH", |x| x * ((x + 3.0) / 6.0).clamp(0.0, 1.0)),
+        ("LEAKY_RELU", |x| x.max(0.25 * x)),
+        ("SOFTPLUS", |x| x.exp().ln_1p()),
+    ];
+    for (name, definition) in cases {
+        let x = Node::input(&[11], pattern(0));
+        let y = Node::op(name, &[x]).with(|raw| raw.op_params[0] = 0.25f32.to_bits().cast_signed());
+        Client::new().compute(&[y]).unwrap();
+        let agrees = |(&y, x): (&f32, f32)| (y - definition(x)).abs() < 1e-5;
+        assert!(y.values().iter().zip(x.values()).all(agrees), "{name}: {:?}", y.values());
+    }
+}
+
 /// ggml 1 can leave some features before those that turn.
 #[test]
 fn a_rotation_may_start_within_a_row() {

@@ -52,15 +52,15 @@ impl<'g> Expr<'g> {
     pub fn dim(self, axis: isize) -> Dim {
         self.axis(axis).and_then(|axis| self.read(|node| node.ty.shape[axis])).unwrap_or(Dim::ONE)
     }
+
+    /// A handle that does not borrow the builder, unless this is a placeholder.
+    pub fn value(self) -> Option<Value> {
+        self.value
+    }
 }
 
 #[doc(hidden)]
 impl<'g> Expr<'g> {
-    /// The value in the graph, unless this is a placeholder.
-    pub fn value(self) -> Option<Value> {
-        self.value
-    }
-
     /// The op and operands that give this value.
     pub fn definition(self) -> Option<(Op, Vec<Expr<'g>>)> {
         self.read(|node| (node.op.clone(), node.operands.iter().map(|&x| self.builder.expr(x)).collect()))

@@ -37,6 +37,8 @@ pub use expr::{Expr, IntoExpr};
 pub use layers::ReducedDim;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::registry::{Datum, Function, Item, Language};
+use crate::text::nearest_name;
 use crate::{
     Answer, Constant, DType, Dim, DimCheck, Graph, Input, Node, Op, Origins, Output, Region, Relation,
     Scalar, Symbol, Tensor, Type, Value,
@@ -220,6 +222,25 @@ impl Builder {
         }
     }
 
+    /// Calls a function of the text form by its name. Attributes are in the order of its signature, and
+    /// those that are left out or [`Datum::Absent`] have their defaults.
+    #[track_caller]
+    pub fn call<'g>(&'g self, name: &str, operands: &[Expr<'g>], attributes: &[Datum]) -> Expr<'g> {
+        if self.status().is_err() {
+            return Expr::failed(self);
+        }
+        let Some(function) = Function::named(name, Language::Programs) else {
+            let nearest = nearest_name(name, Function::all(Language::Programs).map(|function| function.name));
+            let help = nearest.map(|nearest| format!("\nhelp: did you mean `{nearest}`?"));
+            return self.fail(format!("there is no function `{name}`{}", help.unwrap_or_default()));
+        };
+        let operands: Vec<Item<'g>> = operands.iter().copied().map(Item::Tensor).collect();
+        match function.build(self, &operands, attributes, name) {
+            Ok(result) => result,
+            Err(cause) => self.fail(cause),
+        }
+    }
+
     /// Names the node of the user's model that the next ops come from. Until then it is the caller's line.
     pub fn set_origin(&self, name: &str) {
         self.set_origins(Origins::named(name));
@@ -239,6 +260,16 @@ impl Builder {
     /// The first mistake so far.
     pub fn status(&self) -> Result<(), BuildError> {
         self.state.borrow().error.clone().map_or(Ok(()), Err)
+    }
+
+    /// Forgets the first mistake and returns it, so that building can go on.
+    pub fn take_error(&self) -> Option<BuildError> {
+        self.state.borrow_mut().error.take()
+    }
+
+    /// The expression for what [`Expr::value`] gave, which must be of this builder.
+    pub fn expr(&self, value: Value) -> Expr<'_> {
+        Expr { builder: self, value: Some(value) }
     }
 }
 
@@ -292,11 +323,6 @@ impl Builder {
             .map_or_else(|| caller.to_string(), |origin| format!("node `{}`", origin.first()));
         state.error.get_or_insert(BuildError { place, cause });
         Expr::failed(self)
-    }
-
-    /// Forgets the first mistake and returns it, so that building can go on.
-    pub fn take_error(&self) -> Option<BuildError> {
-        self.state.borrow_mut().error.take()
     }
 
     /// Whether the condition can hold. If it depends on the sizes, each run tests it.
@@ -373,11 +399,6 @@ impl Builder {
             .origin
             .clone()
             .unwrap_or_else(|| Origins::named(format!("{}:{}", caller.file(), caller.line())))
-    }
-
-    /// The expression for a value of this graph.
-    pub fn expr(&self, value: Value) -> Expr<'_> {
-        Expr { builder: self, value: Some(value) }
     }
 
     /// Reads the graph as it stands. `read` must not build.

@@ -6,7 +6,8 @@ use rand_chacha::ChaCha8Rng;
 
 use super::style::Style;
 use crate::interpret::{Values, sample_tensor};
-use crate::text::{Datum, Item, Parser, Scope, Syntax};
+use crate::registry::{Datum, Item};
+use crate::text::{Parser, Scope, Syntax};
 use crate::{
     BinaryOp, Bindings, BlockFormat, Builder, DType, Dim, Expr, Graph, Node, Op, ReduceOp, Symbol, Type,
     UnaryOp, contiguous_strides,
@@ -55,7 +56,7 @@ pub(super) struct Draft<'g, 'r> {
 }
 
 /// What the names of one step have to agree on.
-struct Step<'g> {
+struct Agreement<'g> {
     x: Expr<'g>,
     axis: usize,
     /// The new size of `axis`, and the last size of a product.
@@ -156,7 +157,8 @@ impl<'g> Draft<'g, '_> {
         let text = text.replace("BINARY", self.pick(BinaryOp::ALL).name());
         let channels = x.shape().last().and_then(|size| size.as_const()).unwrap_or(1);
         let groups = self.pick(&[1, 1, 2, channels.max(1)]);
-        let step = Step { x, axis: self.random.random_range(0..x.rank().max(1)), size: self.size(), groups };
+        let step =
+            Agreement { x, axis: self.random.random_range(0..x.rank().max(1)), size: self.size(), groups };
         let first_new = self.g.inspect(Graph::len);
         let result = match text.as_str() {
             "IF" | "LOOP" | "BIND" if self.depth > 1 => None,
@@ -175,7 +177,7 @@ impl<'g> Draft<'g, '_> {
         self.pool.extend(result.filter(|result| is_sound && self.fits(&result.shape())));
     }
 
-    fn expression(&mut self, text: &str, step: &Step<'g>) -> Option<Expr<'g>> {
+    fn expression(&mut self, text: &str, step: &Agreement<'g>) -> Option<Expr<'g>> {
         let syntax = Parser::new(text).and_then(|mut parser| parser.expression()).expect("a step parses");
         let (mut scope, mut pending): (_, Vec<&Syntax>) = (Scope::new(self.g), vec![&syntax]);
         while let Some(part) = pending.pop() {
@@ -191,7 +193,7 @@ impl<'g> Draft<'g, '_> {
     }
 
     /// The meaning of a name in a step, unless `x` has too few axes for it.
-    fn provide(&mut self, name: &str, step: &Step<'g>) -> Option<Item<'g>> {
+    fn provide(&mut self, name: &str, step: &Agreement<'g>) -> Option<Item<'g>> {
         let (dtype, shape, size) = (step.x.dtype(), step.x.shape(), step.size);
         let leading = |dropped: usize| shape.get(..shape.len().checked_sub(dropped)?);
         let resized = || Some([shape.get(..step.axis)?, &[size], shape.get(step.axis + 1..)?].concat());
@@ -257,7 +259,7 @@ impl<'g> Draft<'g, '_> {
         }))
     }
 
-    fn attribute(&mut self, name: &str, step: &Step<'g>) -> Option<Datum> {
+    fn attribute(&mut self, name: &str, step: &Agreement<'g>) -> Option<Datum> {
         let (mut shape, rank) = (step.x.shape(), step.x.rank());
         let mut list = |len: usize, choices: &[usize]| {
             Datum::list((0..len).map(|_| self.pick(choices)).collect::<Vec<_>>())

@@ -16,7 +16,8 @@ use rand_chacha::ChaCha8Rng;
 
 use self::style::Style;
 use crate::interpret::{self, Values};
-use crate::text::{Datum, Detail, print};
+use crate::registry::Datum;
+use crate::text::{Detail, print};
 use crate::{Graph, Symbol, Tensor};
 
 /// A program, and one tensor for each of its inputs. It prints as `.tir`, with the inputs' first elements in comments.

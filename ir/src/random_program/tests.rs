@@ -1,6 +1,7 @@
 use super::*;
 use crate::interpret::{Reference, Tolerance, compare_tensors};
-use crate::text::{Function, parse};
+use crate::registry::{Function, Language};
+use crate::text::parse;
 use crate::{Op, UnaryOp};
 
 #[test]
@@ -27,7 +28,7 @@ fn text_round_trips_and_keeps_the_answer() {
 #[test]
 fn damaged_text_is_refused_without_a_panic() {
     let mut random = ChaCha8Rng::seed_from_u64(1);
-    let mut words: Vec<&str> = Function::all().map(|function| function.name).collect();
+    let mut words: Vec<&str> = Function::all(Language::Programs).map(|function| function.name).collect();
     words.extend(
         ["0", "-1", "9223372036854775807", "-9223372036854775808", "[]", "nan", "x", "\"", "}", ""]
             .repeat(20),

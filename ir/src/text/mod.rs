@@ -7,24 +7,19 @@
 //! ```
 //!
 //! Invariant: text is built through the [`Builder`](crate::Builder), so both broadcast and fail alike.
+//! Its functions are those of the [registry](crate::registry).
 
-mod datum;
-mod describe;
+mod arguments;
 mod diagnostic;
-mod function;
 mod lexer;
 mod parser;
 mod print;
 mod program;
 mod scope;
 mod syntax;
-mod table;
-mod weights;
 
-pub use datum::{Datum, Item};
-pub use describe::{Described, describe};
+pub use arguments::Arguments;
 pub use diagnostic::{Diagnostic, SourceSpan, TextError, nearest_name};
-pub use function::{Arguments, Arity, Attribute, AttributeKind, Function};
 pub use lexer::{Lexer, Token};
 pub use parser::{MAX_DEPTH, MAX_SOURCE_BYTES, Parser};
 pub use print::{Detail, print};

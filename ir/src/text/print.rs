@@ -6,11 +6,9 @@ use std::fmt::{self, Write};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::describe::describe_layer;
 use super::syntax::{INFIX, PREFIX};
-use super::weights::to_hex;
-use super::{AttributeKind, Datum, Described, describe};
 use crate::dim::{Dims, write_name};
+use crate::registry::{AttributeKind, Datum, Described, describe, describe_layer, to_hex};
 use crate::{Constant, Dim, Graph, Node, Op, Scalar, Symbol, Type, Value, View};
 
 /// How much to print.

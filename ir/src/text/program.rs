@@ -6,9 +6,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::{
-    Argument, AttributeKind, Datum, Diagnostic, Form, Name, Parser, Scope, SourceSpan, Syntax, Token,
-};
+use super::{Argument, Diagnostic, Form, Name, Parser, Scope, SourceSpan, Syntax, Token};
+use crate::registry::{AttributeKind, Datum};
 use crate::{
     Branches, Builder, DType, Dim, Expr, Graph, LoopSpec, MAX_NESTING, Op, Region, Relation, Symbol, Type,
 };

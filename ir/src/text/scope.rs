@@ -4,7 +4,8 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Argument, AttributeKind, Datum, Diagnostic, Form, Function, Item, Name, SourceSpan, Syntax};
+use super::{Argument, Diagnostic, Form, Name, SourceSpan, Syntax};
+use crate::registry::{AttributeKind, Datum, Function, Item, Language};
 use crate::{Builder, DType, Dim, Expr, Type};
 
 /// The names that expressions can use. A tensor and a size may share a name.
@@ -16,8 +17,8 @@ pub struct Scope<'g> {
     pub data: FxHashMap<String, Datum>,
     /// The name for a weight that an expression makes.
     pub label: String,
-    /// Functions beside those of the table.
-    pub functions: &'static [Function],
+    /// Whose functions can be called.
+    pub language: Language,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -34,7 +35,7 @@ impl<'g> Scope<'g> {
             tensors: FxHashMap::default(),
             data: FxHashMap::default(),
             label: String::new(),
-            functions: &[],
+            language: Language::Programs,
         }
     }
 
@@ -166,7 +167,7 @@ impl<'g> Scope<'g> {
         if let Some(item) = self.built_in(name, arguments, wanted)? {
             return Ok(item);
         }
-        let function = Function::find_among(name, self.functions)?;
+        let function = Function::find(name, self.language)?;
         let sorted = function.sort(name, arguments)?;
         let operands = sorted
             .operands
@@ -184,7 +185,7 @@ impl<'g> Scope<'g> {
         built.map(Item::Tensor).map_err(|cause| name.span.error(cause))
     }
 
-    /// The calls that are not in the table: conversions such as `f32(2)`, questions about a tensor's
+    /// The calls that are not in the registry: conversions such as `f32(2)`, questions about a tensor's
     /// type, and `min` and `max` of sizes.
     fn built_in(
         &self,

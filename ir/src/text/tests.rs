@@ -62,9 +62,9 @@ fn other_encodings_of_space_and_comments_load() {
 
 #[test]
 fn an_error_shows_its_line_and_the_nearest_name() {
-    let error = parse_file("a.tir", "fn main(x: f32[2]) {\r\n  y = glu(x)\r\n  return y\r\n}").unwrap_err();
+    let error = parse_file("a.tir", "fn main(x: f32[2]) {\r\n  y = gelo(x)\r\n  return y\r\n}").unwrap_err();
     let expected =
-        "a.tir:2:7: unknown function `glu`\n 2 |   y = glu(x)\n   |       ^^^\nhelp: did you mean `gelu`?";
+        "a.tir:2:7: unknown function `gelo`\n 2 |   y = gelo(x)\n   |       ^^^^\nhelp: did you mean `gelu`?";
     assert_eq!(error.to_string(), expected);
 }
 

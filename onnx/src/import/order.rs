@@ -10,12 +10,12 @@ use crate::ImportError;
 use crate::proto::{GraphProto, NodeProto};
 
 /// The nodes to import, and every name that they or the caller read.
-pub struct Plan<'m> {
+pub struct ImportOrder<'m> {
     pub nodes: Vec<&'m NodeProto>,
     pub read: FxHashSet<&'m str>,
 }
 
-pub fn plan<'m>(nodes: &'m [NodeProto], wanted: &[&'m str]) -> Result<Plan<'m>> {
+pub fn plan<'m>(nodes: &'m [NodeProto], wanted: &[&'m str]) -> Result<ImportOrder<'m>> {
     let mut producers = FxHashMap::default();
     for (position, node) in nodes.iter().enumerate() {
         for name in node.output.iter().filter(|name| !name.is_empty()) {
@@ -62,7 +62,7 @@ pub fn plan<'m>(nodes: &'m [NodeProto], wanted: &[&'m str]) -> Result<Plan<'m>> 
             }
         }
     }
-    Ok(Plan { nodes: order, read })
+    Ok(ImportOrder { nodes: order, read })
 }
 
 fn reads(node: &NodeProto) -> impl Iterator<Item = &str> {

@@ -1,7 +1,7 @@
 //! The standard's attention ops, and the core that they share with those of `com.microsoft`.
 
-use tensmith_ir::ReducedDim::{Drop, Keep};
-use tensmith_ir::builder::expand::{RopePairs, Step, Trips};
+use tensmith_ir::ReducedDim::Drop;
+use tensmith_ir::builder::expand::{AttentionStages, Iteration, NanRows, RopePairs, Trips};
 use tensmith_ir::{AttentionSpec, DType, Dim, Expr};
 
 use super::control::{nth, tensors};
@@ -45,7 +45,8 @@ impl<'g> Attend<'g> {
 
     pub fn result(mut self, n: &Node<'_, 'g>) -> Expr<'g> {
         if self.softcap > 0.0 {
-            return self.weighted(self.stages(n)[3]);
+            let [.., weights] = self.stages(n);
+            return AttentionStages::PLAIN.result(weights, self.v);
         }
         let is_aligned = n.known_size(self.offset) == Some(self.k.dim(2) - self.q.dim(2));
         let causal = is_aligned && self.reach[1].take_if(|after| *after == 0).is_some();
@@ -67,21 +68,12 @@ impl<'g> Attend<'g> {
         self.bias.into_iter().chain(hidden).reduce(|a, b| a + b)
     }
 
-    fn per_query_head(&self, x: Expr<'g>) -> Expr<'g> {
-        x.repeat_each(1, self.q.dim(1).floor_div(x.dim(1)))
-    }
-
     /// The scores, then after the cap, after the mask, and after the softmax; all of them wide.
     fn stages(&self, n: &Node<'_, 'g>) -> [Expr<'g>; 4] {
-        let scores = self.q.matmul_to(self.per_query_head(self.k).transpose(2, 3), self.q.dtype().widened())
-            * self.scale;
+        let scores = AttentionStages::PLAIN.scores(self.q, self.k, self.scale);
         let capped = if self.softcap > 0.0 { (scores / self.softcap).tanh() * self.softcap } else { scores };
         let masked = self.mask(n).map_or(capped, |mask| capped + mask.widen());
-        [scores, capped, masked, masked.max(&[3], Keep).ne(f64::NEG_INFINITY).select(masked.softmax(3), 0)]
-    }
-
-    fn weighted(&self, weights: Expr<'g>) -> Expr<'g> {
-        weights.matmul(self.per_query_head(self.v).cast(weights.dtype())).cast(self.v.dtype())
+        [scores, capped, masked, AttentionStages::PLAIN.weights(masked, NanRows::ZeroIfHidden)]
     }
 }
 
@@ -138,8 +130,9 @@ fn attention<'g>(n: &Node<'_, 'g>) -> Result<Vec<Expr<'g>>> {
 
 fn flex_attention<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     let attend = Attend::new(n, n.input(0), n.input(1), n.input(2))?;
-    let (precision, [of_scores, of_weights]) =
-        (n.dtype("softmax_precision"), ["score_mod", "prob_mod"].map(|name| n.graph(name)));
+    let precision = n.dtype("softmax_precision");
+    let of_scores = n.graph("score_mod");
+    let of_weights = n.graph("prob_mod");
     if of_scores.is_none() && of_weights.is_none() {
         return Ok(attend.result(n));
     }
@@ -147,9 +140,11 @@ fn flex_attention<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
         Some(graph) => nth(n, &tensors(n, &n.scope.inline(graph, vec![Item::Tensor(x)])?)?, 0),
         None => Ok(x),
     };
-    let scores = attend.stages(n)[0];
-    let weights = modified(of_scores, scores.cast(precision.unwrap_or(scores.dtype())))?.softmax(3);
-    Ok(attend.weighted(modified(of_weights, weights)?))
+    let stages = AttentionStages::PLAIN;
+    let scores = stages.scores(attend.q, attend.k, attend.scale);
+    let scores = modified(of_scores, scores.cast(precision.unwrap_or(scores.dtype())))?;
+    let weights = modified(of_weights, stages.weights(scores, NanRows::Keep))?;
+    Ok(stages.result(weights, attend.v))
 }
 
 fn linear_attention<'g>(n: &Node<'_, 'g>) -> Result<Vec<Expr<'g>>> {
@@ -191,9 +186,9 @@ fn linear_attention<'g>(n: &Node<'_, 'g>) -> Result<Vec<Expr<'g>>> {
             let state = state + k.unsqueeze(3) * v.unsqueeze(2);
             let output =
                 (q.unflatten(1, &[heads, q.dim(1).floor_div(heads)]).matmul(state) * scale).flatten_from(1);
-            Result::Ok(Step {
+            Result::Ok(Iteration {
                 stacked: [output].into_iter().chain(keeps_states.then_some(state)).collect(),
-                ..Step::carrying(vec![state])
+                ..Iteration::carrying(vec![state])
             })
         },
     )?;

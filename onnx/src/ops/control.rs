@@ -1,7 +1,7 @@
 //! `If`, `Loop` and `Scan`, as regions of the IR or, where the import can decide them, in line.
 
 use indexmap::IndexSet;
-use tensmith_ir::builder::expand::{Arm, Step, Trips};
+use tensmith_ir::builder::expand::{Arm, Iteration, Trips};
 use tensmith_ir::{Builder, CompareOp, DType, Dim, Expr, Op};
 
 use super::{Row, items, many};
@@ -147,7 +147,7 @@ fn repeat<'g>(n: &Node<'_, 'g>) -> Result<Vec<Item<'g>>> {
         let outputs =
             captures.import(g, body, Some(step), &[&counters(body, step)[..], carried].concat(), passed)?;
         let (carried, stacked) = outputs[1..].split_at(carried.len());
-        Result::Ok(Step {
+        Result::Ok(Iteration {
             proceed: condition.map(|_| outputs[0].item()),
             carried: carried.to_vec(),
             stacked: stacked.to_vec(),
@@ -231,7 +231,7 @@ fn scanned<'g>(n: &Node<'_, 'g>, inputs: &[Expr<'g>], directions: &str) -> Resul
         let inputs: Vec<Expr<'_>> =
             carried.iter().copied().chain(passed[..count].iter().map(|x| x.take(0, step))).collect();
         let mut outputs = captures.import(step.builder(), body, Some(step), &inputs, &passed[count..])?;
-        Result::Ok(Step { stacked: outputs.split_off(carried.len()), ..Step::carrying(outputs) })
+        Result::Ok(Iteration { stacked: outputs.split_off(carried.len()), ..Iteration::carrying(outputs) })
     })?;
     n.ignore(&["scan_output_axes", "scan_output_directions"]);
     for (position, stacked) in results.iter_mut().skip(initial.len()).enumerate() {

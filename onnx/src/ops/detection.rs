@@ -1,7 +1,7 @@
 //! The ops of object detectors, which work on boxes.
 
 use tensmith_ir::ReducedDim::{Drop, Keep};
-use tensmith_ir::builder::expand::{Edge, Filter, Step, Trips};
+use tensmith_ir::builder::expand::{Edge, Filter, Iteration, Trips};
 use tensmith_ir::{DType, Dim, Expr, ReduceOp};
 
 use super::{Row, one};
@@ -35,7 +35,7 @@ fn non_max_suppression<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
             let overlap = shared / (area(high - low) + area(picked_high - picked_low) - shared);
             let next = alive & !overlap.gt(overlap_limit) & alive.positions(2).ne(pick);
             let stacked = vec![alive.max(&[2], Keep).select(pick, -1).squeeze(2)];
-            Result::Ok(Step { proceed: Some(next.max(&[0, 1, 2], Drop)), carried: vec![next], stacked })
+            Result::Ok(Iteration { proceed: Some(next.max(&[0, 1, 2], Drop)), carried: vec![next], stacked })
         })?;
 
     let picks = super::control::nth(n, &results, 1)?.move_axis(0, 2);

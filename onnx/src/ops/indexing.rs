@@ -1,7 +1,7 @@
 //! Gathers, scatters, and ops that select by order or by condition.
 
 use tensmith_ir::ReducedDim::Drop;
-use tensmith_ir::builder::expand::{Step, Trips};
+use tensmith_ir::builder::expand::{Iteration, Trips};
 use tensmith_ir::{DType, Dim, Expr, ReduceOp, SortOrder};
 
 use super::{Row, many, one};
@@ -132,7 +132,7 @@ fn sorted_order<'g>(n: &Node<'_, 'g>, rows: Expr<'g>) -> Result<Expr<'g>> {
     let results =
         n.g.repeat(Trips::Exactly(rows.dim(1)), &[n.g.iota(rows.dim(0))], &[rows], &|step, order, rows| {
             let keys = rows[0].take(1, !step).take(0, order[0]);
-            Result::Ok(Step::carrying(vec![order[0].take(0, keys.argsort(0, SortOrder::Ascending))]))
+            Result::Ok(Iteration::carrying(vec![order[0].take(0, keys.argsort(0, SortOrder::Ascending))]))
         })?;
     super::control::nth(n, &results, 0)
 }

@@ -1,7 +1,7 @@
 //! Matrix products and determinants.
 
 use tensmith_ir::ReducedDim::Keep;
-use tensmith_ir::builder::expand::{Step, Trips};
+use tensmith_ir::builder::expand::{Iteration, Trips};
 use tensmith_ir::{Expr, ReduceOp};
 
 use super::quantized::quantized_product;
@@ -66,7 +66,7 @@ fn determinant<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
         let pivot = matrix.take(-2, at).take(-1, at);
         let factors = (rows.gt(step) & pivot.ne(0)).select(matrix.take(-1, at) / pivot, 0);
         let product = product * best.eq(step).select(pivot, -pivot);
-        Result::Ok(Step::carrying(vec![product, matrix - factors * matrix.take(-2, at)]))
+        Result::Ok(Iteration::carrying(vec![product, matrix - factors * matrix.take(-2, at)]))
     })?;
     Ok(super::control::nth(n, &results, 0)?.reshape(outer).cast(x.dtype()))
 }

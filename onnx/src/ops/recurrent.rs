@@ -1,6 +1,6 @@
 //! RNN, GRU and LSTM: one product for the inputs of all steps, then a loop over the steps.
 
-use tensmith_ir::builder::expand::{Step, Trips};
+use tensmith_ir::builder::expand::{Iteration, Trips};
 use tensmith_ir::{DType, Dim, Expr};
 
 use super::control::nth;
@@ -144,7 +144,7 @@ fn recurrent<'g>(
                 output = active.select(output, 0);
             }
             let next = next.into_iter().map(|state| state.coerce(&[batch, hidden])).collect();
-            Result::Ok(Step { stacked: vec![output], ..Step::carrying(next) })
+            Result::Ok(Iteration { stacked: vec![output], ..Iteration::carrying(next) })
         })?;
         let stacked = nth(n, &results, state_count)?;
         outputs[0].push(if is_backward { stacked.flip(0) } else { stacked }.unsqueeze(1));

@@ -1,7 +1,7 @@
 //! Reductions, running totals and losses.
 
 use tensmith_ir::ReducedDim::{Drop, Keep};
-use tensmith_ir::builder::expand::{Step, Trips};
+use tensmith_ir::builder::expand::{Iteration, Trips};
 use tensmith_ir::{DType, Dim, Expr, ReduceOp, ReducedDim};
 
 use super::{Row, many, one};
@@ -64,7 +64,7 @@ fn log_cum_sum_exp<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     let nothing = terms.scalar_like(f64::NEG_INFINITY).broadcast(terms.shape().into_iter().skip(1));
     let results = n.g.repeat(Trips::Exactly(x.dim(axis)), &[nothing], &[terms], &|step, total, terms| {
         let total = vec![total[0].log_add_exp(terms[0].take(0, step))];
-        Result::Ok(Step { stacked: total.clone(), ..Step::carrying(total) })
+        Result::Ok(Iteration { stacked: total.clone(), ..Iteration::carrying(total) })
     })?;
     Ok(super::control::nth(n, &results, 1)?.move_axis(0, axis).cast(x.dtype()))
 }

@@ -1,11 +1,11 @@
 //! Builds one call of a pattern: what to ask of its operands, and values for its attributes.
 
-use tensmith_ir::text::{AttributeKind, Datum, Function, Item, SourceSpan};
-use tensmith_ir::{BinaryOp, BlockFormat, CompareOp, DType, Dim, Expr, ReduceOp, Type, UnaryOp};
+use tensmith_ir::registry::{AttributeKind, Batching, Datum, Fit, Function, Item};
+use tensmith_ir::text::SourceSpan;
+use tensmith_ir::{BlockFormat, DType, Dim, Expr, Type};
 
 use super::choices::Topic;
 use super::instance::Instance;
-use crate::functions::is_view;
 use crate::{AttributePattern, Part, Pattern};
 
 /// A call, and the values of its attributes so far.
@@ -44,14 +44,17 @@ impl<'g> Instance<'_, '_, 'g> {
         wanted: &Type,
     ) -> Option<Expr<'g>> {
         let site = &mut Site { span, function, operands, attributes, values: vec![None; attributes.len()] };
-        let built = match function.name {
-            _ if is_view(function) => vec![self.viewed(site, wanted)?],
-            "matmul" | "bmm" | "addmm" | "baddbmm" => self.factors(site, wanted)?,
-            "conv" => self.convolved(site, wanted)?,
-            "dequantize" => vec![self.blocks(site, wanted)?],
-            "attention" => self.attended(site, wanted)?,
-            "concat" | "gather" | "scatter" | "update" | "pad" => self.moved(site, wanted)?,
-            _ => self.elementwise(site, wanted)?,
+        let built = match function.fit? {
+            Fit::Elementwise | Fit::Converting => self.elementwise(site, wanted)?,
+            Fit::View(movement) => vec![self.viewed(site, movement, wanted)?],
+            Fit::Product(batching) => self.factors(site, batching, wanted)?,
+            Fit::Convolution => self.convolved(site, wanted)?,
+            Fit::Attention => self.attended(site, wanted)?,
+            Fit::Blocks => vec![self.blocks(site, wanted)?],
+            Fit::Pad => self.padded(site, wanted)?,
+            fit @ (Fit::Concat | Fit::Gather | Fit::Scatter | Fit::Update) => {
+                self.moved(site, fit, wanted)?
+            }
         };
         let first = built.first().map_or(wanted.clone(), |first| first.ty());
         for (position, attribute) in function.attributes.iter().enumerate() {
@@ -60,8 +63,8 @@ impl<'g> Instance<'_, '_, 'g> {
                 self.attribute(site, attribute.name, proposal);
             }
         }
-        let (built, values): (Vec<Item<'g>>, Vec<Datum>) =
-            (built.into_iter().map(Item::Tensor).collect(), site.values.drain(..).flatten().collect());
+        let built: Vec<Item<'g>> = built.into_iter().map(Item::Tensor).collect();
+        let values: Vec<Datum> = site.values.drain(..).flatten().collect();
         let result = function.build(self.g, &built, &values, "").ok()?;
         self.calls += 1;
         Some(result)
@@ -134,23 +137,20 @@ impl<'g> Instance<'_, '_, 'g> {
             AttributeKind::Real => self.number(topic, &[]).into(),
             AttributeKind::Flag => Datum::Bool(attribute.name == "keep" || self.choose.rarely(topic, 2)),
             AttributeKind::DType => Datum::DType(wanted.dtype),
-            AttributeKind::Name => Datum::Name(match site.function.name {
-                "unary" => self.choose.pick(topic, UnaryOp::ALL).name().into(),
-                "binary" => self.choose.pick(topic, BinaryOp::ALL).name().into(),
-                _ if self.choose.rarely(topic.nth(0), 2) => {
-                    self.choose.pick(topic, ReduceOp::ALL).name().into()
-                }
-                _ => return Datum::Absent,
-            }),
+            AttributeKind::Name => {
+                let is_given = attribute.default.is_none() || self.choose.rarely(topic.nth(0), 2);
+                (is_given && !attribute.choices.is_empty())
+                    .then(|| self.choose.pick(topic, &attribute.choices))
+                    .into()
+            }
             _ => Datum::Integer(1),
         }
     }
 
     /// Pointwise ops, and those that work along an axis. Numbers come last, to take the others' dtype.
     fn elementwise(&mut self, site: &Site<'_>, wanted: &Type) -> Option<Vec<Expr<'g>>> {
-        let name = site.function.name;
         let mut asked = wanted.clone();
-        if matches!(name, "cast" | "bitcast" | "argsort") || CompareOp::from_name(name).is_some() {
+        if site.function.fit == Some(Fit::Converting) {
             asked.dtype = self.dtype(site.topic("operand"));
         }
         let mut built = vec![None; site.operands.len()];
@@ -208,14 +208,17 @@ impl<'g> Instance<'_, '_, 'g> {
         Some(asked)
     }
 
-    fn factors(&mut self, site: &Site<'_>, wanted: &Type) -> Option<Vec<Expr<'g>>> {
-        let (name, [bias @ .., a, b]) = (site.function.name, site.operands) else { return None };
+    fn factors(&mut self, site: &Site<'_>, batching: Batching, wanted: &Type) -> Option<Vec<Expr<'g>>> {
+        let [bias @ .., a, b] = site.operands else { return None };
         let depth = self.size(site.topic("depth"));
         let asked = self.multiplied(site, wanted, depth).filter(|asked| asked.rank() >= 2)?;
         let a = self.part(a, &asked)?;
         let [ref batch @ .., _, depth] = a.shape()[..] else { return None };
-        let is_batched = matches!(name, "bmm" | "baddbmm")
-            || (name == "matmul" && self.choose.rarely(site.topic("batched"), 2));
+        let is_batched = match batching {
+            Batching::Never => false,
+            Batching::Sometimes => self.choose.rarely(site.topic("batched"), 2),
+            Batching::Always => true,
+        };
         let columns = [depth, *wanted.shape.last()?];
         let b = self.part(b, &Type::new(a.dtype(), batch.iter().filter(|_| is_batched).chain(&columns)))?;
         let product = resized(&a.ty(), a.rank() - 1, *b.shape().last()?)?;
@@ -271,31 +274,34 @@ impl<'g> Instance<'_, '_, 'g> {
         self.part(&site.operands[0], &Type::new(DType::U8, rows.shape))
     }
 
-    /// The ops whose operands agree on every axis but one, and `pad`.
-    fn moved(&mut self, site: &mut Site<'_>, wanted: &Type) -> Option<Vec<Expr<'g>>> {
-        let (first, rest) = site.operands.split_first()?;
-        if site.function.name == "pad" {
-            let x = self.part(first, wanted)?;
-            for side in ["before", "after"] {
-                let widths: Vec<usize> = (0..x.rank())
-                    .map(|axis| self.choose.pick(site.topic(side).nth(axis), &[0, 0, 0, 1, 2]))
-                    .collect();
-                self.attribute(site, side, Datum::list(widths));
-            }
-            return Some(vec![x, self.part(&rest[0], &Type::scalar(x.dtype()))?]);
+    fn padded(&mut self, site: &mut Site<'_>, wanted: &Type) -> Option<Vec<Expr<'g>>> {
+        let [x, fill] = site.operands else { return None };
+        let x = self.part(x, wanted)?;
+        for side in ["before", "after"] {
+            let width = |axis: usize| self.choose.pick(site.topic(side).nth(axis), &[0, 0, 0, 1, 2]);
+            let widths: Vec<usize> = (0..x.rank()).map(width).collect();
+            self.attribute(site, side, Datum::list(widths));
         }
+        Some(vec![x, self.part(fill, &Type::scalar(x.dtype()))?])
+    }
+
+    /// The ops whose operands agree on every axis but one.
+    fn moved(&mut self, site: &mut Site<'_>, fit: Fit, wanted: &Type) -> Option<Vec<Expr<'g>>> {
+        let (first, rest) = site.operands.split_first()?;
         let axis = self.axis(site, "axis", wanted.rank())?;
-        let (whole, pieces) = (wanted.shape[axis], site.operands.len());
-        let (own, other) = match site.function.name {
-            "gather" => (self.size(site.topic("data")), whole),
-            "concat"
+        let whole = wanted.shape[axis];
+        let pieces = site.operands.len();
+        // The size on that axis of the first operand, and of the others.
+        let (own, other) = match fit {
+            Fit::Gather => (self.size(site.topic("data")), whole),
+            Fit::Concat
                 if let Some(share) =
                     whole.exact_div(pieces).filter(|_| !self.choose.rarely(site.topic("uneven"), 3)) =>
             {
                 (share, share)
             }
-            "concat" => ((whole - (pieces - 1)).maximum(1), Dim::ONE),
-            "update" => (whole, whole.floor_div(2)),
+            Fit::Concat => ((whole - (pieces - 1)).maximum(1), Dim::ONE),
+            Fit::Update => (whole, whole.floor_div(2)),
             _ => (whole, self.size(site.topic("count"))),
         };
         let start = self.choose.pick(site.topic("start"), &[Dim::ZERO, own - other]);

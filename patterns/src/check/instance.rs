@@ -4,7 +4,7 @@
 //! A program that comes out ill-typed, or that the pattern does not match, is simply not used.
 
 use tensmith_ir::interpret::{Values, sample_tensor};
-use tensmith_ir::text::{Datum, Item};
+use tensmith_ir::registry::{Datum, Item};
 use tensmith_ir::{Bindings, Builder, DType, Dim, Expr, Graph, Type, contiguous_strides};
 
 use super::choices::{Chooser, Topic};

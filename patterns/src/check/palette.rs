@@ -1,9 +1,11 @@
 //! The numbers and sizes that the programs for one rule are made of, the simplest first.
 
-use tensmith_ir::text::{Item, Syntax};
+use tensmith_ir::registry::Item;
+use tensmith_ir::text::Syntax;
 use tensmith_ir::{Builder, Dim, Numerics, Symbol};
 
-use crate::{Clause, Condition, Rule, functions};
+use crate::replace::empty_scope;
+use crate::{Clause, Condition, Rule};
 
 /// The most elements of any one value, unless a guard asks for more. It keeps the interpreter quick.
 const MAX_ELEMENTS: i64 = 400;
@@ -44,7 +46,7 @@ impl Palette {
 
 fn mentioned(clause: &Clause) -> Vec<f64> {
     fn within(syntax: &Syntax) -> Vec<f64> {
-        match functions::scope(&Builder::new()).item(syntax) {
+        match empty_scope(&Builder::new()).item(syntax) {
             Ok(Item::Datum(datum)) if let Some(number) = datum.as_real() => vec![number],
             _ => syntax.children().into_iter().flat_map(within).collect(),
         }

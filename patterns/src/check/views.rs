@@ -1,28 +1,36 @@
 //! Builds the operand of a view in a pattern, with attributes that take it to the type that is wanted.
 
-use tensmith_ir::text::Datum;
+use tensmith_ir::registry::{Datum, Movement};
 use tensmith_ir::{Dim, Expr, Span, Type, View};
 
 use super::calls::{Site, resized};
 use super::instance::Instance;
 
 /// What a view that the pattern leaves open is made to be.
-const KINDS: &[&str] = &["reshape", "reshape", "permute", "permute", "slice", "broadcast", "flip"];
+const KINDS: &[Movement] = &[
+    Movement::Reshape,
+    Movement::Reshape,
+    Movement::Permute,
+    Movement::Permute,
+    Movement::Slice,
+    Movement::Broadcast,
+    Movement::Flip,
+];
 
 impl<'g> Instance<'_, '_, 'g> {
-    pub fn viewed(&mut self, site: &mut Site<'_>, wanted: &Type) -> Option<Expr<'g>> {
-        let (name, rank) = (site.function.name, wanted.rank());
+    pub fn viewed(&mut self, site: &mut Site<'_>, movement: Movement, wanted: &Type) -> Option<Expr<'g>> {
+        let rank = wanted.rank();
         let with_shape = |shape: Vec<Dim>| Type::new(wanted.dtype, shape);
-        let asked = match name {
-            "unsqueeze" => {
+        let asked = match movement {
+            Movement::Unsqueeze => {
                 let axis = self.axis(site, "axis", rank)?;
                 with_shape([&wanted.shape[..axis], &wanted.shape[axis + 1..]].concat())
             }
-            "squeeze" => {
+            Movement::Squeeze => {
                 let axis = self.axis(site, "axis", rank + 1)?;
                 with_shape([&wanted.shape[..axis], &[Dim::ONE], &wanted.shape[axis..]].concat())
             }
-            "transpose" => {
+            Movement::Transpose => {
                 let (first, second) =
                     (self.axis(site, "first", rank.checked_sub(1)?), self.axis(site, "second", rank)?);
                 // A negative axis in the pattern counts from the back of all the axes.
@@ -30,13 +38,13 @@ impl<'g> Instance<'_, '_, 'g> {
                 shape.swap(first, second);
                 with_shape(shape)
             }
-            "repeat" => {
+            Movement::Repeat => {
                 let (axis, times) =
                     (self.axis(site, "axis", rank)?, self.choose.pick(site.topic("times"), &[2usize, 3]));
                 let times = self.attribute(site, "times", times.into()).as_size()?;
                 resized(wanted, axis, wanted.shape[axis].exact_div(times)?)?
             }
-            "rows" => {
+            Movement::Rows => {
                 let (&width, leading) = wanted.shape.split_last()?;
                 let kind = self.choose.pick(site.topic("kind"), KINDS);
                 let source = self.source_shape(site, kind, leading)?;
@@ -46,10 +54,9 @@ impl<'g> Instance<'_, '_, 'g> {
                 return Some(x);
             }
             _ => {
-                let kind = if matches!(name, "view" | "viewed") {
-                    self.choose.pick(site.topic("kind"), KINDS)
-                } else {
-                    name
+                let kind = match movement {
+                    Movement::Strided | Movement::Any => self.choose.pick(site.topic("kind"), KINDS),
+                    _ => movement,
                 };
                 let source = self.source_shape(site, kind, &wanted.shape)?;
                 let x = self.part(&site.operands[0], &with_shape(source))?;
@@ -87,20 +94,20 @@ impl<'g> Instance<'_, '_, 'g> {
     }
 
     /// A shape that a view of this kind can take to `shape`.
-    fn source_shape(&mut self, site: &mut Site<'_>, kind: &str, shape: &[Dim]) -> Option<Vec<Dim>> {
+    fn source_shape(&mut self, site: &mut Site<'_>, kind: Movement, shape: &[Dim]) -> Option<Vec<Dim>> {
         let (mut source, rank) = (shape.to_vec(), shape.len());
         match kind {
-            "broadcast" => source = self.narrowed(site.topic("narrow"), shape),
-            "permute" => self
+            Movement::Broadcast => source = self.narrowed(site.topic("narrow"), shape),
+            Movement::Permute => self
                 .permutation(site, rank)?
                 .into_iter()
                 .zip(shape)
                 .for_each(|(axis, &size)| source[axis] = size),
-            "slice" => {
+            Movement::Slice => {
                 let (axis, (start, step, rest)) = (self.axis(site, "axis", rank)?, self.margins(site)?);
                 source[axis] = start + shape[axis] * step + rest;
             }
-            "reshape" => source = self.regrouped(site, shape),
+            Movement::Reshape => source = self.regrouped(site, shape),
             _ => {}
         }
         Some(source)
@@ -124,13 +131,13 @@ impl<'g> Instance<'_, '_, 'g> {
     fn view_toward(
         &mut self,
         site: &mut Site<'_>,
-        kind: &str,
+        kind: Movement,
         source: &[Dim],
         wanted: &[Dim],
     ) -> Option<View> {
         Some(match kind {
-            "permute" => View::permutation(source, &self.permutation(site, source.len())?),
-            "broadcast" => {
+            Movement::Permute => View::permutation(source, &self.permutation(site, source.len())?),
+            Movement::Broadcast => {
                 let fits = source.len() <= wanted.len()
                     && source.iter().rev().zip(wanted.iter().rev()).all(|(a, b)| a == b || *a == Dim::ONE);
                 View::broadcast(
@@ -138,7 +145,7 @@ impl<'g> Instance<'_, '_, 'g> {
                     &if fits { wanted.to_vec() } else { [&[Dim::from(2)], source].concat() },
                 )
             }
-            "slice" => {
+            Movement::Slice => {
                 let (axis, (start, step, rest)) =
                     (self.axis(site, "axis", source.len())?, self.margins(site)?);
                 let len = (source[axis] - start - rest).floor_div(step);
@@ -148,7 +155,7 @@ impl<'g> Instance<'_, '_, 'g> {
                     .filter(|len| len.at_least(0).is_yes())?;
                 View::slice(source, axis, Span { start, len, step })
             }
-            "flip" => {
+            Movement::Flip => {
                 let axis = self.axis(site, "axis", source.len())?;
                 View::slice(source, axis, Span { start: source[axis] - 1, len: source[axis], step: -1 })
             }

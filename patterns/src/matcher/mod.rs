@@ -14,7 +14,8 @@ use readings::Reading;
 pub(crate) use readings::Readings;
 use rustc_hash::FxHashMap;
 use tensmith_ir::Op;
-use tensmith_ir::text::{AttributeKind, Datum, Function, SourceSpan};
+use tensmith_ir::registry::{AttributeKind, Datum, Function, Movement};
+use tensmith_ir::text::SourceSpan;
 
 use crate::condition::equals;
 use crate::{AttributePattern, Form, Forms, Part, Pattern, Rule};
@@ -138,7 +139,7 @@ impl Rule {
 
 fn may_match(pattern: &Pattern, op: &Op) -> bool {
     match &pattern.part {
-        Part::Call(function, ..) => readings::may_read(function, op),
+        Part::Call(function, ..) => function.may_read(op),
         _ => pattern.children().iter().any(|inner| may_match(inner, op)),
     }
 }
@@ -148,7 +149,7 @@ fn may_pass(forms: &Forms<'_>, pattern: &Pattern, form: &Form) -> bool {
         return pattern.children().iter().any(|inner| may_pass(forms, inner, form));
     };
     let (op, classes) = (forms.op(form), form.operands());
-    if !readings::may_read(function, op) {
+    if !function.may_read(op) {
         return false;
     }
     if operands.iter().any(is_number) && classes.iter().all(|&class| forms.splat(class).is_none()) {
@@ -160,7 +161,7 @@ fn may_pass(forms: &Forms<'_>, pattern: &Pattern, form: &Form) -> bool {
     let mut calls = operands.iter().enumerate().filter(|(_, operand)| is_computed(operand)).peekable();
     // The operand of a slice need not be the form's own.
     calls.peek().is_none()
-        || function.name == "slice"
+        || function.movement() == Some(Movement::Slice)
         || calls.any(|(position, call)| places(position).iter().any(|&class| may_hold(forms, call, class)))
 }
 
@@ -170,7 +171,9 @@ fn may_hold(forms: &Forms<'_>, pattern: &Pattern, class: Id) -> bool {
     let is_view_of_op = |form: &Form| matches!(forms.op(form), Op::View(_)) && has_op(form.operands()[0]);
     match &pattern.part {
         Part::Call(function, ..) => {
-            function.name == "viewed" || has_op(class) || forms.of(class).iter().any(is_view_of_op)
+            function.movement() == Some(Movement::Any)
+                || has_op(class)
+                || forms.of(class).iter().any(is_view_of_op)
         }
         Part::Named(..) | Part::Either(_) => pattern.children().iter().any(|x| may_hold(forms, x, class)),
         _ => true,
@@ -260,7 +263,7 @@ impl<'a, 'r> Attempt<'_, 'a, 'r> {
         self.miss(pattern, class, None);
         // A form that reads its own class, as `zeros * 2` does, would give up a factor again and again.
         let is_candidate =
-            |form: &&Form| readings::may_read(function, forms.op(form)) && !form.operands().contains(&class);
+            |form: &&Form| function.may_read(forms.op(form)) && !form.operands().contains(&class);
         for form in candidates.iter().filter(is_candidate) {
             for reading in self.matcher.read(function, form) {
                 self.matched.push(form);
@@ -268,7 +271,7 @@ impl<'a, 'r> Attempt<'_, 'a, 'r> {
                 self.matched.pop();
             }
         }
-        if function.name == "viewed" && !is_root {
+        if function.movement() == Some(Movement::Any) && !is_root {
             let attributes_of_none = vec![Datum::View(tensmith_ir::View::contiguous(&forms.ty(class).shape))];
             let reading = Reading {
                 operands: &[],
@@ -296,7 +299,7 @@ impl<'a, 'r> Attempt<'_, 'a, 'r> {
         let rank = first.rank().max(forms.ty(class).rank());
         let values = function.attributes.iter().zip(&reading.attributes[reading.which]);
         let differs = attributes.iter().zip(values).find(|(wanted, (attribute, value))| match wanted {
-            AttributePattern::Default => !readings::is_default(attribute, value, first),
+            AttributePattern::Default => !attribute.is_default(value, first),
             _ => !self.attribute(
                 wanted,
                 value,

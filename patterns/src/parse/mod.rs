@@ -17,10 +17,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use pattern::Resolver;
-use tensmith_ir::text::{AttributeKind, Diagnostic, Form, Function, Parser, Syntax, Token};
+use tensmith_ir::registry::{AttributeKind, Function, Language};
+use tensmith_ir::text::{Diagnostic, Form, Parser, Syntax, Token};
 use tensmith_ir::{DType, Numerics};
 
-use crate::functions::FUNCTIONS;
 use crate::{Clause, FOLD_CONSTANTS, Rule, RuleError, RuleSet};
 
 /// The rules in `text`, resolved against the guards of `set`.
@@ -182,7 +182,7 @@ pub(crate) fn check_names(syntax: &Syntax, bound: &[String]) -> Result<(), Diagn
                 .with_help(nearest.unwrap_or_else(|| format!("the names here are: {}", bound.join(", ")))))
         }
         Form::Call(name, arguments) if !is_built_in(&name.text, arguments.len()) => {
-            let function = Function::find_among(name, &FUNCTIONS)?;
+            let function = Function::find(name, Language::Rules)?;
             let sorted = function.sort(name, arguments)?;
             for (given, attribute) in sorted.attributes.iter().zip(&function.attributes) {
                 match given {

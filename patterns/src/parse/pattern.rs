@@ -1,11 +1,10 @@
 //! Turns the items of `match` into patterns.
 
-use tensmith_ir::text::{
-    Argument, Arity, AttributeKind, Diagnostic, Form, Function, Item, Name, SourceSpan, Syntax,
-};
+use tensmith_ir::registry::{Arity, AttributeKind, Function, Item, Language, Movement, Spelling};
+use tensmith_ir::text::{Argument, Diagnostic, Form, Name, SourceSpan, Syntax};
 use tensmith_ir::{Builder, DType};
 
-use crate::functions::{self, FUNCTIONS};
+use crate::replace::empty_scope;
 use crate::{AttributePattern, Part, Pattern, Variable, VariableKind};
 
 /// The most parts in one rule's patterns, counting a named one wherever it is used. Matching recurses on them.
@@ -71,7 +70,7 @@ impl Resolver {
     fn pattern(&mut self, syntax: &Syntax) -> Result<Pattern, Diagnostic> {
         self.count(1, syntax.span)?;
         let part = match &syntax.form {
-            _ if is_closed(syntax) => match functions::scope(&Builder::new()).item(syntax)? {
+            _ if is_closed(syntax) => match empty_scope(&Builder::new()).item(syntax)? {
                 Item::Datum(datum) if datum.to_scalar(DType::F64).is_ok() => Part::Literal(datum),
                 _ => return Err(syntax.span.error("a literal in a pattern must be one number")),
             },
@@ -98,16 +97,13 @@ impl Resolver {
             "const" => return self.only_name(name, arguments, VariableKind::Number).map(Part::Number),
             "either" => return self.either(name, arguments),
             "optional" => return Err(name.span.error("only the mask of `attention` can be optional")),
-            "take" | "windows" | "weight" | "constant" | "bind_dim" | "unflatten" | "line" | "like"
-            | "shape" | "rank" | "dim" | "dtype" => {
-                let error = name.span.error(format!("`{}` cannot stand in a pattern", name.text));
-                return Err(
-                    error.with_help("`tensmith explain --emit ir` shows the ops that a program is made of")
-                );
-            }
+            "shape" | "rank" | "dim" | "dtype" => return Err(unmatchable(name)),
             _ => {}
         }
-        let function = Function::find_among(name, &FUNCTIONS)?;
+        let function = Function::find(name, Language::Rules)?;
+        if function.fit.is_none() && function.spelling.is_none() {
+            return Err(unmatchable(name));
+        }
         let sorted = function.sort(name, arguments)?;
         let mut operands = Vec::with_capacity(sorted.operands.len());
         for (position, operand) in sorted.operands.iter().enumerate() {
@@ -135,27 +131,28 @@ impl Resolver {
             });
         }
         let spelled = |name: &str, operands| {
-            Part::Call(Function::named(name).expect("a comparison"), operands, Vec::new())
+            let other = Function::named(name, Language::Programs).expect("a spelling names a function");
+            Part::Call(other, operands, Vec::new())
         };
-        Ok(match (function.name, &operands[..]) {
-            ("gt", [a, b]) => spelled("lt", vec![b.clone(), a.clone()]),
-            ("ge", [a, b]) => spelled("le", vec![b.clone(), a.clone()]),
-            ("is_nan", [x @ Pattern { part: Part::Tensor(_) | Part::Named(..), .. }]) => {
+        match (function.spelling, &operands[..]) {
+            (Some(Spelling::Swapped(other)), [a, b]) => Ok(spelled(other, vec![b.clone(), a.clone()])),
+            (
+                Some(Spelling::Doubled(other)),
+                [x @ Pattern { part: Part::Tensor(_) | Part::Named(..), .. }],
+            ) => {
                 self.count(size(x), x.span)?;
-                spelled("ne", vec![x.clone(), x.clone()])
+                Ok(spelled(other, vec![x.clone(), x.clone()]))
             }
-            ("is_nan", [x]) => {
-                return Err(x
-                    .span
-                    .error("`is_nan` takes a name here")
-                    .with_help("name this part in an earlier item"));
+            (Some(Spelling::Doubled(_)), [x]) => {
+                let error = x.span.error(format!("`{}` takes a name here", function.name));
+                Err(error.with_help("name this part in an earlier item"))
             }
-            ("repeat", [x]) if !matches!(x.part, Part::Any) => {
+            (_, [x]) if function.movement() == Some(Movement::Repeat) && !matches!(x.part, Part::Any) => {
                 let error = x.span.error("what `repeat` repeats need not be a value of the program");
-                return Err(error.with_help("write `_`, name the whole, and `slice` it in the replacement"));
+                Err(error.with_help("write `_`, name the whole, and `slice` it in the replacement"))
             }
-            _ => Part::Call(function, operands, attributes),
-        })
+            _ => Ok(Part::Call(function, operands, attributes)),
+        }
     }
 
     fn only_name(
@@ -198,7 +195,9 @@ impl Resolver {
             AttributeKind::Sizes => Some(AttributeKind::Size),
             _ => None,
         };
-        let is_word = |name: &str| kind == AttributeKind::Name && Function::named(name).is_some();
+        // Where a name is wanted, that of an op stands for itself, and any other is a variable.
+        let is_op = |name: &str| Function::named(name, Language::Programs).is_some_and(|x| !x.is_expansion);
+        let is_word = |name: &str| kind == AttributeKind::Name && is_op(name);
         Ok(match (&syntax.form, item) {
             (Form::Name(name), _) if name == "_" => AttributePattern::Any,
             (Form::Name(name), _) if !is_closed(syntax) && !is_word(name) => {
@@ -208,7 +207,7 @@ impl Resolver {
                 items.iter().map(|x| self.attribute(x, item)).collect::<Result<_, _>>()?,
             ),
             _ if is_closed(syntax) || syntax.as_name().is_some() => {
-                AttributePattern::Literal(functions::scope(&Builder::new()).attribute(syntax, kind)?)
+                AttributePattern::Literal(empty_scope(&Builder::new()).attribute(syntax, kind)?)
             }
             _ => {
                 return Err(syntax
@@ -218,6 +217,11 @@ impl Resolver {
             }
         })
     }
+}
+
+fn unmatchable(name: &Name) -> Diagnostic {
+    let error = name.span.error(format!("`{}` cannot stand in a pattern", name.text));
+    error.with_help("`tensmith explain --emit ir` shows the ops that a program is made of")
 }
 
 /// Whether an expression is made of literals alone.
@@ -261,7 +265,7 @@ fn bound_by(pattern: &Pattern) -> Vec<usize> {
 }
 
 fn own_depth(pattern: &Pattern) -> usize {
-    usize::from(matches!(pattern.part, Part::Call(function, ..) if !functions::is_view(function)))
+    usize::from(matches!(pattern.part, Part::Call(function, ..) if function.movement().is_none()))
 }
 
 pub(super) fn depth(pattern: &Pattern) -> usize {

@@ -12,7 +12,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from tensmith.errors import UnsupportedError
@@ -86,6 +86,11 @@ class Translation:
     def _value(self, node: Node) -> Any:
         if node in self._values:
             return self._values[node]
+        if node.op == "get_attr":
+            # A function that a higher-order op calls.
+            attribute = getattr(node.graph.owning_module, str(node.target))
+            if isinstance(attribute, GraphModule):
+                return attribute
         value = self._weights[node].tensor if node in self._weights else node.meta.get("val")
         if isinstance(value, torch.SymInt):
             return self.dims.of(value)

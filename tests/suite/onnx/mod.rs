@@ -1,5 +1,6 @@
 //! ONNX models, from the bytes of their files to their results.
 
+mod attention;
 mod control;
 mod files;
 mod fused;

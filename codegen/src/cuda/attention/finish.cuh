@@ -15,7 +15,7 @@ INLINE bool is_sound(f32 top, f32 total) { return top == -INFINITE ? total == 0 
 // The factor that turns a sound row's sums into its result.
 template <class Problem> INLINE f32 normalizer(const Problem& problem, f32 total) {
   if (total > 0) return __fdividef(1, total);
-  return Problem::ZERO_NAN_ROWS || problem.keys == 0 ? 0 : NOT_A_NUMBER;
+  return Problem::ZERO_HIDDEN_ROWS || problem.keys == 0 ? 0 : NOT_A_NUMBER;
 }
 
 // A row's sums across a whole warp, in runs of adjacent columns.
@@ -73,7 +73,7 @@ template <class Problem> INLINE void redo_row(const Problem& problem, u32 head, 
   }
   total = across_warp(total, [](f32 a, f32 b) { return a + b; });
   const bool is_nan = !(fabsf(top) < INFINITE);
-  const bool gives_nan = is_nan && !Problem::ZERO_NAN_ROWS;
+  const bool gives_nan = is_nan && !(top == -INFINITE ? Problem::ZERO_HIDDEN_ROWS : Problem::ZERO_NAN_ROWS);
 
   const auto values = problem.values_of(head);
   WarpSums<Problem::WIDTH> sums;

@@ -1,6 +1,6 @@
 //! Writes attention's functions. Each builds the `Problem` of `problem.cuh`, and hands it to a main loop.
 
-use tensmith_ir::{DType, Dim, Layer, Scalar};
+use tensmith_ir::{DType, Dim, Layer, NanRows, Scalar};
 use tensmith_schedule::{Attention, Contraction, Encoding, KeyBound, Load, Method, Schedule};
 
 use super::method::{Arithmetic, AttentionMethod, CHUNK_BYTES, Folding, MainLoop, WARPS};
@@ -111,12 +111,13 @@ impl Writer {
         writer.store(schedule, contraction);
 
         let constants = format!(
-            "attention::Constants<{}, {}, {}, {}, {}>()",
+            "attention::Constants<{}, {}, {}, {}, {}, {}>()",
             folding.depth,
             folding.width,
             method.scored_run(),
             product.loads().all(is_aligned),
-            attention.zero_nan_rows
+            attention.nan_rows != NanRows::Keep,
+            attention.nan_rows == NanRows::Zero
         );
         let sizes = writer.signature.sizes(&[folding.heads, folding.rows, folding.keys]);
         let scale = scalar::constant(Scalar::from_f64(DType::F32, attention.scale.get()));

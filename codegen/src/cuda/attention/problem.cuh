@@ -38,9 +38,11 @@ template <class T> INLINE f32 feature(const T* line, int at) { return expanded(l
 
 // `IS_ALIGNED` says that every line of every operand starts at a multiple of 16 bytes.
 // The score kernel takes `SCORED_RUN` adjacent keys at a time.
-template <int DEPTH_, int WIDTH_, int SCORED_RUN_, bool IS_ALIGNED_, bool ZERO_NAN_ROWS_> struct Constants {
+// The last two say whether weights are 0 in a row whose scores are all -inf, and in one with a NaN or +inf.
+template <int DEPTH_, int WIDTH_, int SCORED_RUN_, bool IS_ALIGNED_, bool ZERO_HIDDEN_ROWS_, bool ZERO_NAN_ROWS_>
+struct Constants {
   static constexpr int DEPTH = DEPTH_, WIDTH = WIDTH_, SCORED_RUN = SCORED_RUN_;
-  static constexpr bool IS_ALIGNED = IS_ALIGNED_, ZERO_NAN_ROWS = ZERO_NAN_ROWS_;
+  static constexpr bool IS_ALIGNED = IS_ALIGNED_, ZERO_HIDDEN_ROWS = ZERO_HIDDEN_ROWS_, ZERO_NAN_ROWS = ZERO_NAN_ROWS_;
 };
 
 // The two halves of a score kernel.

@@ -55,7 +55,16 @@ impl<'g> Expr<'g> {
 
     /// `alpha · (eˣ - 1)` below 0, and `x` elsewhere.
     pub fn elu(self, alpha: f64) -> Expr<'g> {
-        self.widely(|x| x.lt(0).select(x.expm1() * alpha, x))
+        self.scaled_elu(alpha, 1.0, 1.0)
+    }
+
+    /// `scale · alpha · (exp(input_scale · x) - 1)` below 0, and `scale · x` elsewhere.
+    pub fn scaled_elu(self, alpha: f64, scale: f64, input_scale: f64) -> Expr<'g> {
+        let times = |x: Expr<'g>, factor: f64| if factor == 1.0 { x } else { x * factor };
+        self.widely(|x| {
+            let below = times(times(x, input_scale).expm1(), alpha * scale);
+            x.lt(0).select(below, times(x, scale))
+        })
     }
 
     /// `max(0, x) + min(0, alpha · (exp(x / alpha) - 1))`.

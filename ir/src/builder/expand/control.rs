@@ -25,7 +25,7 @@ pub enum Trips<'g> {
 }
 
 /// What one iteration gives.
-pub struct Step<'r> {
+pub struct Iteration<'r> {
     /// Whether to go on, under `Trips::While`.
     pub proceed: Option<Expr<'r>>,
     /// The next carried values.
@@ -34,16 +34,16 @@ pub struct Step<'r> {
     pub stacked: Vec<Expr<'r>>,
 }
 
-impl<'r> Step<'r> {
-    /// A step that stacks nothing and always goes on.
-    pub fn carrying(carried: Vec<Expr<'r>>) -> Step<'r> {
-        Step { proceed: None, carried, stacked: Vec::new() }
+impl<'r> Iteration<'r> {
+    /// An iteration that stacks nothing and always goes on.
+    pub fn carrying(carried: Vec<Expr<'r>>) -> Iteration<'r> {
+        Iteration { proceed: None, carried, stacked: Vec::new() }
     }
 }
 
 type BuildArm<'f, E> = dyn for<'r> Fn(Arm, &'r Builder, &[Expr<'r>]) -> Result<Vec<Expr<'r>>, E> + 'f;
 /// Takes the number of the iteration, the carried values and the captured ones.
-type BuildStep<'f, E> = dyn for<'r> Fn(Expr<'r>, &[Expr<'r>], &[Expr<'r>]) -> Result<Step<'r>, E> + 'f;
+type BuildStep<'f, E> = dyn for<'r> Fn(Expr<'r>, &[Expr<'r>], &[Expr<'r>]) -> Result<Iteration<'r>, E> + 'f;
 
 #[doc(hidden)]
 impl Builder {

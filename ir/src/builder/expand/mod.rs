@@ -4,6 +4,7 @@
 //! here are channels-first, `[batch, channels, spatial..]`, as in the models that importers read.
 
 mod activations;
+mod attention;
 mod control;
 mod convolution;
 mod einsum;
@@ -16,12 +17,14 @@ mod powers;
 mod quantized;
 mod random;
 mod resize;
+mod rope;
 mod sample;
 mod shapes;
 mod transposed;
 
-pub use control::{Arm, Step, Trips};
-pub use heads::RopePairs;
+pub use attention::{AttentionStages, NanRows};
+pub use control::{Arm, Iteration, Trips};
 pub use pooling::{PadCount, PoolAxis, Rounding};
 pub use resize::{Coordinates, Nearest, ResizeAxis, ResizeSpec};
+pub use rope::RopePairs;
 pub use sample::{Edge, Filter};

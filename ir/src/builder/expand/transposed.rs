@@ -7,6 +7,9 @@
 
 use crate::{ConvSpec, Dim, Expr, Op, Slide};
 
+/// The greatest stride or dilation, so that products of them do not overflow.
+const LONGEST_STEP: usize = 1 << 20;
+
 #[doc(hidden)]
 impl<'g> Expr<'g> {
     /// The transposed convolution of `[n, c, spatial..]` with `weights[c, o / groups, taps..]`.
@@ -19,6 +22,9 @@ impl<'g> Expr<'g> {
         }
         if spec.slides.iter().any(|slide| slide.stride == 0 || slide.dilation == 0) {
             return self.fail("the strides and dilations of a transposed convolution must be at least 1");
+        }
+        if spec.slides.iter().any(|slide| slide.stride.max(slide.dilation) > LONGEST_STEP) {
+            return self.fail(format!("a transposed convolution takes steps of {LONGEST_STEP} at most"));
         }
         let groups = Dim::from(spec.groups);
         let kernel = weights.unflatten(0, &[groups, weights.dim(0).floor_div(groups)]);

@@ -10,13 +10,15 @@ mod indices;
 mod operands;
 mod score;
 mod spine;
+mod weights;
 
-use tensmith_ir::{BinaryOp, CompareOp, Dim, Expr, Numerics, Op, UnaryOp, View};
+use tensmith_ir::{BinaryOp, Expr, Numerics, Op};
 use tensmith_schedule::Need;
 
 use self::operands::Operands;
 use self::score::ScoreWriter;
 use self::spine::Spine;
+use self::weights::Weights;
 use super::{Decomposer, under_view};
 use crate::contraction::{Attention, Bound, Sources};
 
@@ -29,18 +31,11 @@ pub(super) struct Softmax<'g> {
     pub is_in_attention: bool,
 }
 
-/// The weights of attention, as the softmax of some scores.
-struct Weights<'g> {
-    scores: Expr<'g>,
-    zero_nan_rows: bool,
-    is_found: bool,
-}
-
 impl<'g> Decomposer<'g, '_> {
     /// What one step would read to compute `weights @ values`, if that is attention and the device has it.
     pub(super) fn attention_sources(&self, op: &Op, weights: Expr<'g>, values: Expr<'g>) -> Option<Sources> {
         let Op::MatMul { out } = op else { return None };
-        let Weights { scores, zero_nan_rows, is_found } = self.softmax_under(weights)?;
+        let Weights { scores, nan_rows, is_found } = self.softmax_under(weights)?;
         if is_found && !self.finds_attention {
             return None;
         }
@@ -65,7 +60,7 @@ impl<'g> Decomposer<'g, '_> {
             score: score.clone(),
             first_key,
             end_key,
-            zero_nan_rows,
+            nan_rows,
             absorbed: spine.absorbed.clone(),
             origins: self.origins_of(spine.absorbed.iter().copied().chain(under_view(weights).0.value())),
             is_found,
@@ -89,56 +84,6 @@ impl<'g> Decomposer<'g, '_> {
         let sources = under_view(result).0.value().and_then(|value| notes.sources.get(&value));
         sources.is_some_and(|sources| sources.attention.is_some())
     }
-
-    /// Looks through casts, and through a guard that turns NaN weights into 0, for a softmax over the keys.
-    fn softmax_under(&self, mut weights: Expr<'g>) -> Option<Weights<'g>> {
-        let mut zero_nan_rows = false;
-        loop {
-            let (base, view) = under_view(weights);
-            if !base.dtype().is_float() || !self.is_here(base) {
-                return None;
-            }
-            if let Some(softmax) = self.notes.borrow().softmaxes.get(&base.value()?) {
-                let is_over_keys = is_whole(weights) && runs_along_last(&view, &base.shape(), softmax.axis);
-                return (is_over_keys && !view.shape().contains(&Dim::ZERO)).then(|| Weights {
-                    scores: softmax.input.view(view),
-                    zero_nan_rows,
-                    is_found: !softmax.is_in_attention,
-                });
-            }
-            weights = match pointwise_parts(weights)? {
-                (Op::Cast(_), operands) => operands[0],
-                (Op::Select, operands) => {
-                    zero_nan_rows = true;
-                    without_nan_guard(operands[0], operands[1], operands[2])?
-                }
-                _ => return None,
-            };
-        }
-    }
-}
-
-/// `x`, if the selection gives it where it is a number and 0 where it is NaN.
-fn without_nan_guard<'g>(condition: Expr<'g>, if_true: Expr<'g>, if_false: Expr<'g>) -> Option<Expr<'g>> {
-    let (op, operands) = pointwise_parts(condition)?;
-    let (kept, zero) = match op {
-        Op::Unary(UnaryOp::Not) => return without_nan_guard(operands[0], if_false, if_true),
-        Op::Compare(CompareOp::Eq) => (if_true, if_false),
-        Op::Compare(CompareOp::Ne) => (if_false, if_true),
-        _ => return None,
-    };
-    let tests_itself = operands.iter().all(|operand| operand.value() == kept.value());
-    (tests_itself && splat(zero) == Some(0.0)).then_some(kept)
-}
-
-/// Whether the last axis of a view counts along `axis` of its source, and no other does.
-fn runs_along_last(view: &View, source: &[Dim], axis: usize) -> bool {
-    let counting = |shape: &[Dim], axis: usize| {
-        let unit = |other: usize| if other == axis { Dim::ONE } else { Dim::ZERO };
-        View::strided(shape.to_vec(), (0..shape.len()).map(unit).collect(), Dim::ZERO)
-    };
-    let last = view.shape().len() - 1;
-    source[axis] == view.shape()[last] && counting(source, axis).then(view) == counting(view.shape(), last)
 }
 
 /// Whether `x` has each element of the value under its view exactly once.

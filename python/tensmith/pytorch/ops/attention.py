@@ -41,18 +41,11 @@ def _attend(q: Expr, k: Expr, v: Expr, mask: Expr | None, causal: bool, scale: f
 
 def _per_query_head(x: Expr, q: Expr) -> Expr:
     """Keys or values, repeated for each head of the group that they serve."""
-    batch, groups, *rest = x.shape
-    heads = q.shape[1]
-    return (
-        x.widen()
-        .unsqueeze(2)
-        .broadcast([batch, groups, heads // groups, *rest])
-        .reshape([batch, heads, *rest])
-    )
+    return x.widen().call("repeat_heads", q.shape[1])
 
 
 def _scores(q: Expr, k: Expr, mask: Expr | None, causal: bool, scale: float | None) -> Expr:
-    scores = q.widen().matmul(_per_query_head(k, q).transpose()) * _scale(q, scale)
+    scores = q.graph.call("attention_scores", [q, k], _scale(q, scale))
     mask = _with_causality(q, k, mask) if causal else mask
     return scores if mask is None else scores + mask.cast(scores.dtype)
 

@@ -106,7 +106,7 @@ def _batched(rank: int, x: Expr) -> Expr:
 def _windows(
     rank: int, taps: list[int], strides: Sequence[int], padding: int, dilations: int, ceil: bool
 ) -> list[object]:
-    return [*(_each(x, rank) for x in (strides or taps, dilations, padding, padding, taps)), ceil]
+    return [*(_each(x, rank) for x in (taps, strides or taps, dilations, padding, padding)), ceil]
 
 
 def _max_pool(

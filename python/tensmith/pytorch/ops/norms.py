@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 
 from tensmith.pytorch.expr import Expr, Shape, product
@@ -23,8 +21,7 @@ def log_softmax(site: Site, x: Expr, axis: int, _half_to_float: bool) -> Expr:
 
 @lowers(aten._safe_softmax)
 def safe_softmax(site: Site, x: Expr, axis: int, _dtype: object = None) -> Expr:
-    x = x.cast(site.dtype).at_least_1d()
-    return x.reduce("max", axis).eq(-math.inf).select(0, x.call("softmax", axis)).reshape(site.shape)
+    return x.cast(site.dtype).at_least_1d().call("safe_softmax", axis).reshape(site.shape)
 
 
 def _affine(x: Expr, gain: Expr | None, shift: Expr | None) -> Expr:

@@ -257,14 +257,12 @@ def gelu(site: Site, x: Expr, approximate: str = "none") -> Expr:
 
 @lowers(aten.leaky_relu)
 def leaky_relu(site: Site, x: Expr, slope: Operand = 0.01) -> Expr:
-    x = x.widen()
-    return (x > 0).select(x, x * unrounded(site, slope))
+    return x.widen().combine("leaky_relu", unrounded(site, slope))
 
 
 @lowers(aten.elu)
 def elu(site: Site, x: Expr, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Expr:
-    x = x.widen()
-    return (x > 0).select(x * scale, (x * input_scale).call("expm1") * (float(alpha) * float(scale)))
+    return x.call("elu", alpha, scale, input_scale)
 
 
 @lowers(aten.where.self)

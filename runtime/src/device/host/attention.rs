@@ -63,7 +63,7 @@ impl AttentionStep {
             bounds,
             score,
             scale: attention.scale.get() as f32,
-            nan_rows: if attention.zero_nan_rows { NanRows::ZeroWeights } else { NanRows::Propagate },
+            nan_rows: attention.nan_rows,
             is_by_query,
         }
     }

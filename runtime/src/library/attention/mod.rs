@@ -16,6 +16,8 @@ use std::ops::Range;
 pub use bounds::KeyBound;
 use tensmith_ir::DType;
 
+pub use tensmith_ir::NanRows;
+
 use super::Library;
 use super::operands::{BatchAxis, Block, Destination, Matrix};
 
@@ -46,7 +48,7 @@ pub struct Attention<'a> {
     pub first_key: KeyBound,
     /// One past the last.
     pub end_key: KeyBound,
-    /// What a query whose softmax is NaN gets.
+    /// The weights of a query whose softmax is NaN. Zeros still multiply the values that it sees.
     pub nan_rows: NanRows,
     /// Where the result goes, with a row for each query of each head. In memory its columns are adjacent.
     pub out: Destination<'a>,
@@ -70,15 +72,6 @@ pub struct Scores {
     pub keys: Range<usize>,
     /// That of the first of those queries and keys.
     pub first: *mut f32,
-}
-
-/// What a query gets if its softmax is NaN: if all its scores are `-inf`, or one is NaN or `+inf`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum NanRows {
-    /// NaN.
-    Propagate,
-    /// The values that it sees, weighted by zeros.
-    ZeroWeights,
 }
 
 impl Library {
@@ -213,9 +206,9 @@ impl Attention<'_> {
         }
     }
 
-    /// The factor on the weighted values of a query whose softmax is NaN.
+    /// The factor on the weighted values of a query whose scores are all `-inf`.
     fn weightless_factor(&self) -> f32 {
-        if self.nan_rows == NanRows::Propagate && self.lk > 0 { f32::NAN } else { 0.0 }
+        if self.nan_rows == NanRows::Keep && self.lk > 0 { f32::NAN } else { 0.0 }
     }
 
     /// The factor that turns a query's weighted values into its result, given the sum of its weights.

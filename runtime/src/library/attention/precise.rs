@@ -59,7 +59,7 @@ impl Routine for PreciseRow<'_> {
                 widen(machine, head.k.at(key, 0), [1, d], row);
                 let score = f64::from(self.score(key, dot(from_raw_parts(q, d), from_raw_parts(row, d))));
                 is_nan |= score.is_nan() || score == f64::INFINITY;
-                if is_nan && nan_rows == NanRows::Propagate {
+                if is_nan && nan_rows != NanRows::Zero {
                     break;
                 }
                 if !is_nan && score > greatest {
@@ -76,7 +76,12 @@ impl Routine for PreciseRow<'_> {
                 }
             }
 
-            let factor = if is_nan || total == 0.0 { call.weightless_factor().into() } else { total.recip() };
+            let factor = match (is_nan, nan_rows) {
+                (true, NanRows::Zero) => 0.0,
+                (true, _) => f64::NAN,
+                _ if total == 0.0 => call.weightless_factor().into(),
+                _ => total.recip(),
+            };
             for (result, sum) in from_raw_parts_mut(self.result, dv).iter_mut().zip(sums) {
                 *result = (*sum * factor) as f32;
             }

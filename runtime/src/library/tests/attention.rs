@@ -72,7 +72,7 @@ const PLAIN: Case = Case {
     mask: Mask::None,
     masking: Masking::Add,
     visibility: Visibility::Full,
-    nan_rows: NanRows::Propagate,
+    nan_rows: NanRows::Keep,
     first_value: 0.5,
     last: [0.5; 2],
     sizes: [1.0; 3],
@@ -85,11 +85,9 @@ fn weights(scores: Vec<f64>, nan_rows: NanRows) -> Vec<f64> {
     let max = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
     let sum: f64 = scores.iter().map(|score| (score - max).exp()).sum();
     let weight = |score: &f64| (score - max).exp() / sum;
-    scores
-        .iter()
-        .map(weight)
-        .map(|w| if w.is_nan() && nan_rows == NanRows::ZeroWeights { 0.0 } else { w })
-        .collect()
+    let is_hidden = scores.iter().all(|&score| score == f64::NEG_INFINITY);
+    let zeroes_nan = nan_rows == NanRows::Zero || (nan_rows == NanRows::ZeroIfHidden && is_hidden);
+    scores.iter().map(weight).map(|w| if w.is_nan() && zeroes_nan { 0.0 } else { w }).collect()
 }
 
 /// The operands are `[batch, length, heads, size]`, as they come from a projection.
@@ -149,7 +147,7 @@ fn check_case(case: Case, random: &mut Random) {
         };
         let seen: Vec<usize> = (0..lk).filter(|&key| sees(query, key)).collect();
         let weights = weights(seen.iter().copied().map(score).collect(), nan_rows);
-        let start = if seen.is_empty() && lk > 0 && nan_rows == NanRows::Propagate { f64::NAN } else { 0.0 };
+        let start = if seen.is_empty() && lk > 0 && nan_rows == NanRows::Keep { f64::NAN } else { 0.0 };
         let term = |(&key, weight): (&usize, &f64), i: usize| weight * v.values[kv_row(key) * dv + i];
         expected
             .extend((0..dv).map(|i| seen.iter().zip(&weights).fold(start, |sum, pair| sum + term(pair, i))));
@@ -244,7 +242,7 @@ fn random_sizes_and_masks() {
                 Visibility::Window(9),
                 Visibility::Scattered,
             ]),
-            nan_rows: random.pick(&[NanRows::Propagate, NanRows::ZeroWeights]),
+            nan_rows: random.pick(&[NanRows::Keep, NanRows::Zero]),
             ..PLAIN
         };
         check_case(case, &mut random);
@@ -269,7 +267,7 @@ fn several_blocks_of_keys_and_queries() {
 fn rows_whose_softmax_is_nan() {
     let mut random = Random(6);
     for value in [f32::NEG_INFINITY, f32::INFINITY, f32::NAN, f32::MIN] {
-        for nan_rows in [NanRows::Propagate, NanRows::ZeroWeights] {
+        for nan_rows in [NanRows::Keep, NanRows::ZeroIfHidden, NanRows::Zero] {
             for (lq, first_value) in [(2, 0.5), (20, 0.5), (2, f32::NAN), (20, f32::NAN)] {
                 check_case(
                     Case { lq, lk: 270, mask: Mask::Full(value), nan_rows, first_value, ..PLAIN },
@@ -308,7 +306,7 @@ fn a_hidden_value_does_not_reach_earlier_queries() {
     let mut random = Random(13);
     for (lq, lk) in [(2, 9), (70, 70), (40, 150), (30, 20)] {
         for last in [[0.5, f32::NAN], [0.5, f32::NEG_INFINITY], [f32::NAN, f32::INFINITY]] {
-            for nan_rows in [NanRows::Propagate, NanRows::ZeroWeights] {
+            for nan_rows in [NanRows::Keep, NanRows::ZeroIfHidden, NanRows::Zero] {
                 let visibility = Visibility::Causal;
                 check_case(Case { lq, lk, last, visibility, nan_rows, ..PLAIN }, &mut random);
             }
@@ -351,7 +349,7 @@ fn attend_to(library: &Library, lq: usize, k: &Data, v: &Data) -> Vec<f32> {
             score: None,
             first_key: KeyBound::Open,
             end_key: KeyBound::Open,
-            nan_rows: NanRows::Propagate,
+            nan_rows: NanRows::Keep,
             out,
         };
         // SAFETY: the operands were made with these sizes and strides.

@@ -13,8 +13,9 @@ pub enum Item<'g> {
     Datum(Datum),
 }
 
-/// An attribute's value, or a literal that has no dtype yet.
+/// An attribute's value, or a literal that has no dtype yet. Most are made with `into`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 #[allow(missing_docs)]
 pub enum Datum {
     Integer(i128),
@@ -50,6 +51,36 @@ impl From<f64> for Datum {
     }
 }
 
+impl From<Real> for Datum {
+    fn from(value: Real) -> Datum {
+        Datum::Float(value)
+    }
+}
+
+impl From<bool> for Datum {
+    fn from(value: bool) -> Datum {
+        Datum::Bool(value)
+    }
+}
+
+impl From<DType> for Datum {
+    fn from(dtype: DType) -> Datum {
+        Datum::DType(dtype)
+    }
+}
+
+impl From<&str> for Datum {
+    fn from(name: &str) -> Datum {
+        Datum::Name(name.into())
+    }
+}
+
+impl<T: Into<Datum>> From<Option<T>> for Datum {
+    fn from(value: Option<T>) -> Datum {
+        value.map_or(Datum::Absent, Into::into)
+    }
+}
+
 /// The shortest spelling that converts back to the same element.
 impl From<Scalar> for Datum {
     fn from(element: Scalar) -> Datum {
@@ -72,7 +103,11 @@ impl Datum {
     pub fn list(items: impl IntoIterator<Item = impl Into<Datum>>) -> Datum {
         Datum::List(items.into_iter().map(Into::into).collect())
     }
+}
 
+/// What the parsers and the registry ask of a value.
+#[doc(hidden)]
+impl Datum {
     /// An integer that fits 64 bits.
     pub fn as_integer(&self) -> Option<i64> {
         if let Datum::Integer(value) = *self { value.try_into().ok() } else { None }
