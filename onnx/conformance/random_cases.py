@@ -267,7 +267,8 @@ def cast(g: Graph, x: Value) -> Value:
 def clip(g: Graph, x: Value) -> Value:
     low, high = g.scalar(x.dtype), g.scalar(x.dtype)
     # A missing bound is the greatest finite number to ONNX Runtime, and none to the standard.
-    return g.apply("Clip", x, *(g.pick([bound, None]) if x.is_finite else bound for bound in (low, high)))
+    is_finite = x.is_finite and np.isfinite(low)
+    return g.apply("Clip", x, *(g.pick([bound, None]) if is_finite else bound for bound in (low, high)))
 
 
 def choose(g: Graph, x: Value) -> Value:
@@ -371,7 +372,9 @@ def slides(g: Graph, taps: Sequence[int]) -> dict[str, Any]:
 def pool(g: Graph, x: Value) -> Value:
     need(x.rank == 4)
     taps = [g.between(1, 3), g.between(1, 4)]
-    attributes = slides(g, taps) | {"kernel_shape": taps, "ceil_mode": g.pick([0, 1])}
+    attributes = slides(g, taps)
+    attributes["kernel_shape"] = taps
+    attributes["ceil_mode"] = g.pick([0, 1])
     op = g.pick(["MaxPool", "AveragePool", "LpPool"])
     if op == "MaxPool":
         need(x.is_finite)

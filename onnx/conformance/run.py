@@ -95,7 +95,7 @@ def schemas() -> dict[tuple[str, str], list[Any]]:
     standard = onnx.defs.get_all_schemas_with_history()
     own = [schema for schema in state.get_all_operator_schema() if schema.domain == "com.microsoft"]
     found = defaultdict(list)
-    for schema in sorted(standard + own, key=lambda schema: -schema.since_version):
+    for schema in sorted([*standard, *own], key=lambda schema: -schema.since_version):
         found[schema.domain, schema.name].append(schema)
     return dict(found)
 
