@@ -26,6 +26,7 @@ pub struct Options {
     pub(crate) threads: Threads,
     pub(crate) memory_bytes: Option<u64>,
     pub(crate) idle_bytes: Option<u64>,
+    pub(crate) shares_equal_weights: bool,
     pub(crate) fixed_dims: BTreeMap<String, i64>,
     pub(crate) dim_maxima: BTreeMap<String, i64>,
     pub(crate) typical_dims: BTreeMap<String, i64>,
@@ -60,6 +61,7 @@ impl Default for Options {
             threads: Threads::Common,
             memory_bytes: None,
             idle_bytes: None,
+            shares_equal_weights: false,
             fixed_dims: BTreeMap::new(),
             dim_maxima: BTreeMap::new(),
             typical_dims: BTreeMap::new(),
@@ -138,9 +140,11 @@ impl Options {
         Options { idle_bytes: Some(bytes), ..self }
     }
 
-    /// Changes nothing: live programs that hold the same tensor always share its packed form.
+    /// Packs equal weights once for all live programs with this option, even if they come from separate
+    /// tensors or files, as those of two fine-tunings of one model do. Each weight is read once more, and
+    /// known by a 128-bit hash of its bytes. One tensor that several programs hold needs no option.
     pub fn share_packed_weights(self) -> Options {
-        self
+        Options { shares_equal_weights: true, ..self }
     }
 
     /// Caps how many versions are kept of a model whose inputs set its shapes. The default is 16.

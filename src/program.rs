@@ -272,7 +272,11 @@ pub(crate) fn load_planned(
 
 fn limits(planner: &Planner) -> Limits {
     let idle_bytes = planner.options.idle_bytes.unwrap_or(Limits::default().idle_bytes);
-    Limits { memory_bytes: planner.machine.memory_bytes.clone(), idle_bytes }
+    Limits {
+        memory_bytes: planner.machine.memory_bytes.clone(),
+        idle_bytes,
+        shares_equal_weights: planner.options.shares_equal_weights,
+    }
 }
 
 /// `made` holds the outputs that had no place, in the order of the schedule.

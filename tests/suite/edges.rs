@@ -51,3 +51,15 @@ fn scales_and_brackets_that_keep_f16_in_range_stay() {
         assert!(numbers(&outputs["y"]).iter().all(|&y| y == expected), "{body}: {:?}", outputs["y"].at(0));
     }
 }
+
+#[test]
+fn a_softmax_gives_subnormal_weights_their_values() {
+    let scores = [0.0f32, 0.0, 0.0, -80.0, -87.0, -88.0, -95.0, -102.0, -110.0, f32::NEG_INFINITY];
+    let program = compile("fn main(x: f32[10]) { return y = softmax(x) }", &Options::new());
+    let weights = program.run(&[("x", TensorRef::new(&[10], &scores).unwrap())]).unwrap();
+    for (score, weight) in scores.into_iter().zip(numbers(&weights["y"])) {
+        let expected = f64::from(score).exp() / 3.0;
+        let least_step = f64::from(f32::from_bits(1));
+        assert!((weight - expected).abs() <= 1e-6 * expected + least_step, "{score}: {weight:e}");
+    }
+}

@@ -35,12 +35,17 @@ impl StoredBytes for Counted {
 /// Compiles `x @ weight`, with the weight raised by `shift` beforehand, and checks it on rows of ones.
 #[track_caller]
 fn product(weight: &Tensor, shift: Option<f64>, rows: usize) -> Program {
+    product_with(&Options::new(), weight, shift, rows)
+}
+
+#[track_caller]
+fn product_with(options: &Options, weight: &Tensor, shift: Option<f64>, rows: usize) -> Program {
     let model = Model::build(|g| {
         let weight = g.weight(&format!("weight_for_{rows}"), weight.clone());
         let x = g.input("x", DType::F32, dims![rows, SIDE]);
         g.output("y", x.matmul(shift.map_or(weight, |shift| weight + shift)));
     });
-    let program = tensmith::compile(model.unwrap(), &Options::new()).unwrap();
+    let program = tensmith::compile(model.unwrap(), options).unwrap();
     let y = program.run(&[("x", filled(rows, 1.0).as_ref())]).unwrap();
     assert_eq!(numbers(&y["y"]), vec![SIDE as f64 * (1.0 + shift.unwrap_or(0.0)); rows * SIDE]);
     program
@@ -64,6 +69,25 @@ fn live_programs_pack_a_weight_once_even_if_it_is_prepared_first() {
     assert_eq!(reads(), 1);
     drop(weight);
     assert_eq!(Arc::strong_count(&file), 1);
+}
+
+#[test]
+fn on_request_equal_weights_of_separate_files_are_packed_once() {
+    let sharing = Options::new().share_packed_weights();
+    let mut programs = Vec::new();
+    // Each is read for its hash, and only the first is read to be packed.
+    for reads in [2, 1] {
+        let file = Arc::new(Counted::default());
+        let weight = Tensor::stored(DType::F32, &[SIDE, SIDE], file.clone(), 0..4 * SIDE * SIDE).unwrap();
+        programs.push(product_with(&sharing, &weight, None, 3));
+        assert_eq!(file.0.load(Ordering::Relaxed), reads);
+    }
+
+    let other = Model::build(|g| {
+        g.output("y", g.input("x", DType::F32, [3, SIDE]).matmul(g.weight("w", filled(SIDE, 2.0))));
+    });
+    let y = tensmith::compile(other.unwrap(), &sharing).unwrap().run(&[("x", filled(3, 1.0).as_ref())]);
+    assert_eq!(numbers(&y.unwrap()["y"]), vec![2.0 * SIDE as f64; 3 * SIDE]);
 }
 
 #[test]

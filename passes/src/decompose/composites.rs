@@ -1,6 +1,6 @@
 //! The normalisations and attention in terms of primitives. Each computes wide; the caller rounds once.
 
-use tensmith_ir::{AttentionSpec, CompareOp, Dim, Expr, Op, ReduceOp};
+use tensmith_ir::{AttentionSpec, CompareOp, DType, Dim, Expr, Op, ReduceOp};
 
 use super::Decomposer;
 use super::attention::Softmax;
@@ -43,7 +43,11 @@ impl<'g> Decomposer<'g, '_> {
         let Softmax { input, axis, .. } = softmax;
         let powers = (input - self.reduce(ReduceOp::Max, input, &[axis])).exp();
         // The sum is at least 1, so its reciprocal is safe, and costs one division for the row.
-        let weights = powers * (1.0 / self.reduce(ReduceOp::Sum, powers, &[axis]));
+        let share = 1.0 / self.reduce(ReduceOp::Sum, powers, &[axis]);
+        let weights = match powers.dtype() {
+            DType::F32 if !self.target.is_gpu() => scaled_down(powers, share),
+            _ => powers * share,
+        };
         self.notes.borrow_mut().softmaxes.extend(weights.value().map(|value| (value, softmax)));
         weights
     }
@@ -90,4 +94,17 @@ impl<'g> Decomposer<'g, '_> {
             (!is_finite).select(v, 0.0).cumsum(-2).pad_axis(-2, queries - keys, 0, v.scalar_like(0.0));
         self.apply(matmul, &[weights, for_each_head(is_finite.select(v, 0.0))]) + for_each_head(others)
     }
+}
+
+/// `x * factor`, for an `f32` that is not negative and a factor of at most 1. A subnormal `x` is multiplied
+/// as a count of the least step, since some processors take a hundred cycles over it as it is.
+fn scaled_down<'g>(x: Expr<'g>, factor: Expr<'g>) -> Expr<'g> {
+    /// The floats from here to twice as much are the integers, so adding it rounds to one.
+    const INTEGERS: f32 = (1 << 23) as f32;
+
+    let is_subnormal = x.lt(f64::from(f32::MIN_POSITIVE));
+    let steps = x.bitcast(DType::I32).cast(DType::F32);
+    let product = is_subnormal.select(steps, x) * factor;
+    let rounded_steps = (product + f64::from(INTEGERS)).bitcast(DType::I32) - i64::from(INTEGERS.to_bits());
+    is_subnormal.select(rounded_steps.bitcast(DType::F32), product)
 }

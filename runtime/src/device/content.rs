@@ -1,13 +1,15 @@
 //! Names the contents of constant buffers, so that work on them is done once for all live programs.
 //!
 //! Invariant: buffers with one [`ContentId`] hold the same bytes, given the same instruction set. An id
-//! comes from the identity of a weight and the kernels that were applied to it, never from an address.
+//! comes from the identity or the digest of a weight and the kernels that were applied to it, never from
+//! an address.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use tensmith_ir::{BytesIdentity, Constant};
 use tensmith_schedule::{Action, BufferId, Kernel, Launch, Role, Schedule};
+use twox_hash::XxHash3_128;
 
 use super::weak_map::WeakMap;
 
@@ -19,6 +21,7 @@ pub struct ContentId(Arc<u64>);
 #[derive(PartialEq, Eq, Hash)]
 enum Recipe {
     Weight(BytesIdentity),
+    Digest(u128),
     Literal(Vec<u8>),
     /// What the kernel leaves in its argument at `position`.
     Written {
@@ -51,10 +54,16 @@ impl ContentId {
         ContentId(KNOWN.get_or_insert(recipe, new_number()))
     }
 
-    fn of_constant(constant: &Constant) -> ContentId {
-        ContentId::of(match constant.is_literal() {
-            true => Recipe::Literal(constant.tensor().bytes().to_vec()),
-            false => Recipe::Weight(BytesIdentity::of(constant.tensor())),
+    fn of_constant(constant: &Constant, by_digest: bool) -> ContentId {
+        let tensor = constant.tensor();
+        if constant.is_literal() {
+            return ContentId::of(Recipe::Literal(tensor.bytes().to_vec()));
+        }
+        // A file that cannot be read is reported by the step that needs the weight.
+        let loaded = by_digest.then(|| tensor.loaded().ok()).flatten();
+        ContentId::of(match loaded {
+            Some(loaded) => Recipe::Digest(XxHash3_128::oneshot(loaded.bytes())),
+            None => Recipe::Weight(BytesIdentity::of(tensor)),
         })
     }
 }
@@ -73,9 +82,13 @@ pub(crate) struct ContentIds {
 
 impl ContentIds {
     /// `of_input` gives the contents of those inputs that are the same on every run.
-    pub fn new(schedule: &Schedule, of_input: impl Fn(usize) -> Option<ContentId>) -> ContentIds {
+    pub fn new(
+        schedule: &Schedule,
+        by_digest: bool,
+        of_input: impl Fn(usize) -> Option<ContentId>,
+    ) -> ContentIds {
         let at_start = schedule.buffers.iter().map(|buffer| match &buffer.role {
-            Role::Weight(constant) => Some(ContentId::of_constant(constant)),
+            Role::Weight(constant) => Some(ContentId::of_constant(constant, by_digest)),
             Role::Input(input) => of_input(*input),
             _ => None,
         });

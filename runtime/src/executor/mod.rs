@@ -66,7 +66,8 @@ impl Executable {
             limits.memory_bytes.get(position).copied().flatten().unwrap_or_else(|| device.capacity_bytes())
         };
         let limits_bytes: Vec<u64> = devices.iter().enumerate().map(limit).collect();
-        let routine = Routine::load(schedule, plan, devices, &limits_bytes, &[])?;
+        let routine =
+            Routine::load(schedule, plan, devices, &limits_bytes, limits.shares_equal_weights, &[])?;
         let names = Names::new(&routine);
         Ok(Executable(Arc::new(Loaded {
             routine,

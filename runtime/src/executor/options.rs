@@ -14,11 +14,13 @@ pub struct Limits {
     pub memory_bytes: Vec<Option<u64>>,
     /// The most workspace that is kept between runs, over all threads and devices.
     pub idle_bytes: u64,
+    /// Whether weights with equal bytes share what is prepared from them, though they are separate tensors.
+    pub shares_equal_weights: bool,
 }
 
 impl Default for Limits {
     fn default() -> Limits {
-        Limits { memory_bytes: Vec::new(), idle_bytes: 1 << 30 }
+        Limits { memory_bytes: Vec::new(), idle_bytes: 1 << 30, shares_equal_weights: false }
     }
 }
 

@@ -71,6 +71,7 @@ impl Routine {
         plan: MemoryPlan,
         devices: &[Arc<dyn Device>],
         limits_bytes: &[u64],
+        shares_equal_weights: bool,
         known: &[Option<Known>],
     ) -> Result<Routine, RunError> {
         check_devices(&schedule, devices)?;
@@ -91,7 +92,9 @@ impl Routine {
             instructions: instructions(&schedule, &code),
             dims: sizes.dims().to_vec(),
             constants: vec![None; schedule.buffers.len()],
-            contents: ContentIds::new(&schedule, |input| Some(known.get(input)?.as_ref()?.content.clone())),
+            contents: ContentIds::new(&schedule, shares_equal_weights, |input| {
+                Some(known.get(input)?.as_ref()?.content.clone())
+            }),
             input_symbols: input_symbols(&schedule),
             limits_bytes: limits_bytes.to_vec(),
             nested: Vec::new(),
@@ -121,6 +124,7 @@ impl Routine {
                     plan,
                     &routine.devices,
                     limits_bytes,
+                    shares_equal_weights,
                     &known,
                 )?);
             }
