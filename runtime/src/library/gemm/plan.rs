@@ -25,6 +25,17 @@ const BAND_SUMS: usize = 2048;
 /// With this many, a thread that has been slowed down holds up the others only briefly.
 const TASKS_PER_THREAD: usize = 16;
 const FEW_ROWS: usize = 4 * STRIP_ROWS;
+/// The most elements in a task's copy of A.
+const MAX_COPIED_ELEMENTS: usize = 1 << 20;
+/// With few rows, nothing hides the wait for a task's first block, so it gets this many elements a row.
+const BLOCK_ELEMENTS_PER_ROW: usize = 1024;
+const AVX2_LANES: usize = 8;
+const MIN_BLOCK_COLS: usize = 32;
+const MAX_BLOCK_COLS: usize = 512;
+/// Reading a weight takes as long as about this many multiply-adds.
+const MULTIPLY_ADDS_PER_READ: usize = 8;
+/// How much longer than an even share the busiest thread may take.
+const TOLERATED_IMBALANCE: f64 = 1.125;
 
 pub(super) struct Blocking<'a> {
     pub gemm: &'a Gemm<'a>,
@@ -64,7 +75,8 @@ impl<'a> Blocking<'a> {
         };
         let copied = gemm.lifts.any()
             || !matches!(gemm.a, Lhs::Strided(Matrix { dtype: DType::F32, col_stride: 1, .. }));
-        let max_rows = if copied { ((1 << 20) / k.max(1)).clamp(STRIP_ROWS, MAX_ROWS) } else { MAX_ROWS };
+        let max_rows =
+            if copied { (MAX_COPIED_ELEMENTS / k.max(1)).clamp(STRIP_ROWS, MAX_ROWS) } else { MAX_ROWS };
         let mut row_blocks = m.div_ceil(max_rows);
 
         let max_depth = match format {
@@ -77,15 +89,16 @@ impl<'a> Blocking<'a> {
         let depth = k.div_ceil(depth_blocks).next_multiple_of(granule);
         let (panels, group) = (n.div_ceil(machine.panel_cols()), machine.panels_at_once(m));
         let (groups, group_cols) = (panels.div_ceil(group), group * machine.panel_cols());
-        // With few rows, nothing hides the wait for a task's first block, so blocks are kept small.
-        let block_elements = BLOCK_ELEMENTS.min(m * 1024) * machine.lanes().div_ceil(8);
-        let max_cols = (block_elements / depth.max(1)).clamp(32, 512);
+        let block_elements =
+            BLOCK_ELEMENTS.min(m * BLOCK_ELEMENTS_PER_ROW) * machine.lanes().div_ceil(AVX2_LANES);
+        let max_cols = (block_elements / depth.max(1)).clamp(MIN_BLOCK_COLS, MAX_BLOCK_COLS);
         let fewest_col_blocks = groups.div_ceil((max_cols / group_cols).max(1));
         let mut col_blocks = fewest_col_blocks;
 
-        // Reading a weight takes as long as about eight multiply-adds.
         let threads = library.threads_for(
-            [m.max(8), k * format.words_per_step(), n].into_iter().fold(batches, usize::saturating_mul),
+            [m.max(MULTIPLY_ADDS_PER_READ), k * format.words_per_step(), n]
+                .into_iter()
+                .fold(batches, usize::saturating_mul),
         );
         // Small tasks cost little once there are strips enough to hide the prefetching of weights.
         if threads > 1 && m > FEW_ROWS && matches!(gemm.b, Weights::Packed(_)) {
@@ -112,7 +125,8 @@ impl<'a> Blocking<'a> {
         }
         // A few panels may not share out evenly, where rows always do.
         let sharers = col_blocks.min(threads);
-        let is_lopsided = 8 * groups.next_multiple_of(sharers) * group > 9 * panels;
+        let rounded_up_panels = groups.next_multiple_of(sharers) * group;
+        let is_lopsided = rounded_up_panels as f64 > TOLERATED_IMBALANCE * panels as f64;
         if is_lopsided && col_blocks > 1 && batches * row_blocks < threads && m >= FEW_ROWS * threads {
             (row_blocks, col_blocks) = (threads, fewest_col_blocks);
         }
