@@ -19,12 +19,12 @@ pub const PLANNING_TESTS: &[Test] = tests![each_program_gets_its_method];
 /// Programs with their dtype, and the words of the method that an H100 uses for each.
 #[rustfmt::skip]
 pub const ATTENTIONS: &[(&str, &str, &str)] = &[
-    ("bf16", "mma.sync 128x64", "q: T[20, 700, 128], k: T[20, 701, 128], v: T[20, 701, 128]) { return attention(q, k, v)"),
-    ("f16", "mma.sync 128x64", "q: T[2, 12, 600, 40], k: T[2, 3, 900, 40], v: T[2, 3, 900, 72]) { return attention(q, k, v, causal = true)"),
-    ("bf16", "mma.sync 64x64", "q: T[16, 1000, 64], k: T[16, 1000, 64], bias: T[1000, 1000]) { return attention(q, k, k, bias)"),
-    ("bf16", "mma.sync 64x64", "q: T[16, 1000, 256], k: T[16, 600, 256], v: T[16, 600, 192], gate: T[16, 1000, 192]) { return attention(q, k, v) * sigmoid(gate)"),
-    ("f16", "mma.sync 64x64", "q: T[16, 1000, 96], k: T[16, 1000, 96], v: T[16, 1000, 96]) { behind = unsqueeze(iota(1000), 1) - iota(1000) \n return softmax(select(behind >= 0 and behind < 700, tanh(q @ transpose(k) / 16) * 4, -inf)) @ v"),
-    ("bf16", "mma.sync 64x64", "q: T[16, 1000, 37], k: T[16, 999, 37], keep: bool[16, 1, 999]) { return softmax(select(keep, q @ transpose(k) * 0.125, -inf)) @ k"),
+    ("bf16", "wgmma 128x128", "q: T[20, 700, 128], k: T[20, 701, 128], v: T[20, 701, 128]) { return attention(q, k, v)"),
+    ("f16", "wgmma 128x128", "q: T[2, 12, 600, 40], k: T[2, 3, 900, 40], v: T[2, 3, 900, 72]) { return attention(q, k, v, causal = true)"),
+    ("bf16", "wgmma 128x128", "q: T[16, 1000, 64], k: T[16, 1000, 64], bias: T[1000, 1000]) { return attention(q, k, k, bias)"),
+    ("bf16", "wgmma 128x64", "q: T[16, 1000, 256], k: T[16, 600, 256], v: T[16, 600, 192], gate: T[16, 1000, 192]) { return attention(q, k, v) * sigmoid(gate)"),
+    ("f16", "wgmma 128x64", "q: T[16, 1000, 96], k: T[16, 1000, 96], v: T[16, 1000, 96]) { behind = unsqueeze(iota(1000), 1) - iota(1000) \n return softmax(select(behind >= 0 and behind < 700, tanh(q @ transpose(k) / 16) * 4, -inf)) @ v"),
+    ("bf16", "wgmma 128x128", "q: T[16, 1000, 37], k: T[16, 999, 37], keep: bool[16, 1, 999]) { return softmax(select(keep, q @ transpose(k) * 0.125, -inf)) @ k"),
     ("bf16", "mma.sync 64x64", "q: T[2, 50, 6, 32], k: T[2, 6, 77, 32], bias: T[6, 77, 50]) { return transpose(attention(transpose(q, 1, 2), k, k, transpose(bias), scale = -0.2), 1, 2)"),
     ("f16", "mma.sync 64x64", "q: T[3, 60, 256], k: T[3, 130, 256]) { return attention(q, k, k, scale = -0.05, causal = true)"),
     ("bf16", "split over keys", "q: T[2, 8, 1, 128], k: T[2, 2, 5001, 128], v: T[2, 2, 5001, 128]) { return attention(q, k, v)"),

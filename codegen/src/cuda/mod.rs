@@ -45,6 +45,8 @@ pub const HEADERS: &[(&str, &str)] = &[
     ("attention/multiply.cuh", include_str!("attention/multiply.cuh")),
     ("attention/warps.cuh", include_str!("attention/warps.cuh")),
     ("attention/split.cuh", include_str!("attention/split.cuh")),
+    ("attention/wgmma.cuh", include_str!("attention/wgmma.cuh")),
+    ("attention/warpgroups.cuh", include_str!("attention/warpgroups.cuh")),
 ];
 
 /// For NVRTC. Kernels never contract a product and a sum; the headers ask for that by name.

@@ -9,6 +9,8 @@ use crate::cuda::signature::{Grid, Signature};
 use crate::cuda::{Call, div_ceil, scalar};
 
 const WARP_THREADS: usize = 32;
+/// A warpgroup that copies, and two that multiply.
+const WARPGROUPS_THREADS: usize = 3 * 128;
 /// `STORED_RUN` of `problem.cuh`.
 const STORED_RUN: usize = 4;
 
@@ -59,6 +61,18 @@ pub(in crate::cuda) fn call(
                 calls.push(with_parts("merge_splits", Grid::new(merged_rows, WARP_THREADS)));
             }
             Some(calls)
+        }
+        MainLoop::Warpgroups { blocks, in_pairs, .. } => {
+            let half = contraction.product.left.encoding.name();
+            let jobs = folding.heads * div_ceil(tiles_per_head, if in_pairs { 2 } else { 1 });
+            let grid = Grid {
+                blocks: jobs.minimum(i64::from(blocks)),
+                block_threads: WARPGROUPS_THREADS,
+                resident_blocks: 1,
+                ..grid
+            };
+            let main_loop = format!("attend_by_warpgroups<{half}, {tile_keys}, {in_pairs}>(problem)");
+            Some(vec![open().close("attention/warpgroups.cuh", &main_loop, grid)])
         }
     }
 }

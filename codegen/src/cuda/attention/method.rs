@@ -13,6 +13,8 @@ use crate::cuda::div_ceil;
 pub(super) const BAND_ROWS: usize = 16;
 /// The warps of a block, one for each tensor core of a multiprocessor.
 pub(super) const WARPS: usize = 4;
+/// Two warpgroups of 64 rows. With fewer, the cache could not supply the keys fast enough.
+pub(super) const WARPGROUPS_ROWS: usize = 128;
 /// Blocks that share out keys wait on memory, which takes about this many on each multiprocessor to hide.
 const SPLIT_BLOCKS_PER_MULTIPROCESSOR: usize = 3;
 /// With fewer keys in a split, merging costs more than splitting saves.
@@ -34,6 +36,8 @@ pub(super) enum MainLoop {
     Warps { bands: usize },
     /// A block has one band, and the keys are shared out among its warps and among blocks.
     Splits { multiprocessors: u32 },
+    /// Hopper's `wgmma`, in at most `blocks` persistent blocks.
+    Warpgroups { tile_keys: usize, blocks: u32, in_pairs: bool },
 }
 
 /// How the products are formed.
@@ -87,13 +91,15 @@ impl AttentionMethod {
         match self.main_loop {
             MainLoop::Warps { bands } => WARPS * bands * BAND_ROWS,
             MainLoop::Splits { .. } => BAND_ROWS,
+            MainLoop::Warpgroups { .. } => WARPGROUPS_ROWS,
         }
     }
 
     /// The keys that a block has at a time. Tiles of `f32` have half as many, for the same bytes.
     pub fn tile_keys(self) -> usize {
-        match self.arithmetic {
-            Arithmetic::Halves(_) => 64,
+        match (self.main_loop, self.arithmetic) {
+            (MainLoop::Warpgroups { tile_keys, .. }, _) => tile_keys,
+            (_, Arithmetic::Halves(_)) => 64,
             _ => 32,
         }
     }
@@ -125,42 +131,55 @@ impl AttentionMethod {
     /// The dynamic shared memory of a block.
     pub fn shared_bytes(self, folding: &Folding) -> usize {
         let element_bytes = if let Arithmetic::Halves(_) = self.arithmetic { 2 } else { 4 };
-        let line_bytes = |features| padded(features) * element_bytes + CHUNK_BYTES;
-        let per_key = line_bytes(folding.depth) + line_bytes(folding.width);
-        let tiles = self.block_rows() * line_bytes(folding.depth) + self.tile_keys() * per_key;
+        let tiles = |line_bytes: &dyn Fn(usize) -> usize, stages: usize| {
+            let per_key = line_bytes(folding.depth) + line_bytes(folding.width);
+            self.block_rows() * line_bytes(folding.depth) + stages * self.tile_keys() * per_key
+        };
+        let padded_line = |features| padded(features, 16) * element_bytes + CHUNK_BYTES;
         match self.main_loop {
-            MainLoop::Warps { .. } => tiles,
-            MainLoop::Splits { .. } => tiles.max(BAND_ROWS * WARPS * part_bytes(folding)),
+            MainLoop::Warps { .. } => tiles(&padded_line, 1),
+            MainLoop::Splits { .. } => tiles(&padded_line, 1).max(BAND_ROWS * WARPS * part_bytes(folding)),
+            MainLoop::Warpgroups { .. } => {
+                /// For aligning the tiles to their swizzle, and for the barriers.
+                const SPARE_BYTES: usize = 1024 + 128;
+                tiles(&|features| padded(features, 64) * element_bytes, 2) + SPARE_BYTES
+            }
         }
     }
 
-    /// An estimate of the rate of one of an H100's multiprocessors, softmax included.
+    /// The rate of one of an H100's multiprocessors, softmax included.
     pub fn multiply_adds_per_ns(self) -> u64 {
         match (self.main_loop, self.arithmetic) {
+            (MainLoop::Warpgroups { .. }, _) => 2200,
             (MainLoop::Warps { bands: 2 }, _) => 1200,
             (_, Arithmetic::Halves(_)) => 1000,
             (_, Arithmetic::SplitTf32) => 200,
             (_, Arithmetic::Plain) => 60,
         }
     }
+
+    /// The part of a block's first loads and last stores that other work does not hide.
+    pub fn block_overhead_ns(self) -> u64 {
+        if let MainLoop::Warpgroups { .. } = self.main_loop { 1500 } else { 400 }
+    }
 }
 
 /// The size of the headers' `Part`: a row's sums, and its softmax in a chunk of its own.
 fn part_bytes(folding: &Folding) -> usize {
-    padded(folding.width) * size_of::<f32>() + CHUNK_BYTES
+    padded(folding.width, 16) * size_of::<f32>() + CHUNK_BYTES
 }
 
-/// A tile's lines are whole steps of `mma.sync`.
-fn padded(features: usize) -> usize {
-    features.max(1).next_multiple_of(16)
+fn padded(features: usize, multiple: usize) -> usize {
+    features.max(1).next_multiple_of(multiple)
 }
 
 impl fmt::Display for AttentionMethod {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let instruction = match self.arithmetic {
-            Arithmetic::Halves(_) => "mma.sync",
-            Arithmetic::SplitTf32 => "3xTF32",
-            Arithmetic::Plain => "fma",
+        let instruction = match (self.main_loop, self.arithmetic) {
+            (MainLoop::Warpgroups { .. }, _) => "wgmma",
+            (_, Arithmetic::Halves(_)) => "mma.sync",
+            (_, Arithmetic::SplitTf32) => "3xTF32",
+            (_, Arithmetic::Plain) => "fma",
         };
         write!(f, "{instruction} {}x{}", self.block_rows(), self.tile_keys())?;
         if let MainLoop::Splits { .. } = self.main_loop {

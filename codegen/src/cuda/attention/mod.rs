@@ -1,7 +1,7 @@
 //! Attention that never holds the scores: which main loop suits it, and what each costs.
 //!
-//! `function.rs` writes the function of a method. Of the headers, `warps.cuh` and `split.cuh` are the main
-//! loops, and the others are what those share.
+//! `function.rs` writes the function of a method. Of the headers, `warps.cuh`, `split.cuh` and
+//! `warpgroups.cuh` are the main loops, and the others are what those share.
 
 mod function;
 mod method;
@@ -10,18 +10,16 @@ pub(super) use function::call;
 use method::{Arithmetic, AttentionMethod, BAND_ROWS, Folding, MainLoop};
 use tensmith_ir::{BlockFormat, DType, Dim, Numerics};
 use tensmith_schedule::cost::picoseconds;
-use tensmith_schedule::{Candidate, Encoding, Load, Need, Product, Query};
+use tensmith_schedule::{Candidate, Encoding, KeyBound, Load, Need, Product, Query};
 
 use super::{CudaBackend, div_ceil};
 
 /// A thread keeps a 32nd of a band's sums, and has no registers for more features than this.
 const MOST_FEATURES: usize = 256;
-/// Up to this many features leave registers for a second band.
+/// Up to this many features leave registers for twice the scores: two bands, or a tile of 128 keys.
 const FEW_FEATURES: usize = 128;
 /// Sharing out the keys pays from this many on, if the rows alone leave most of the GPU idle.
 const MANY_KEYS: i64 = 1024;
-/// The part of a block's first loads and last stores that other work does not hide, as an estimate.
-const BLOCK_OVERHEAD_NS: u64 = 400;
 
 /// The main loops copy whole lines of features.
 pub(super) fn layout_for(_: &Product, _: usize) -> Need {
@@ -52,6 +50,13 @@ pub(super) fn candidates(backend: &CudaBackend, query: &Query<'_>) -> Vec<Candid
             folding.width <= FEW_FEATURES && product.attention().is_some_and(|all| all.score.is_none());
         if has_room {
             general.push(method(MainLoop::Warps { bands: 2 }));
+        }
+        if backend.is_hopper() {
+            let is_wide = has_room || folding.width <= FEW_FEATURES / 2;
+            let tile_keys = if is_wide && folding.depth <= FEW_FEATURES { 128 } else { 64 };
+            let blocks = backend.multiprocessors;
+            let in_pairs = pairs_tiles(backend, query, &folding);
+            general.push(method(MainLoop::Warpgroups { tile_keys, blocks, in_pairs }));
         }
     }
     let mut candidates: Vec<Candidate> = general.into_iter().filter(fits).map(priced).collect();
@@ -86,6 +91,15 @@ fn arithmetic(query: &Query<'_>) -> Option<Arithmetic> {
     })
 }
 
+/// Whether the tiles of rows differ in their work, and are enough for each block to take them in twos.
+fn pairs_tiles(backend: &CudaBackend, query: &Query<'_>, folding: &Folding) -> bool {
+    let is_bounded = |bound: &KeyBound| *bound != KeyBound::Open;
+    let is_uneven =
+        query.product.attention().is_some_and(|all| is_bounded(&all.first_key) || is_bounded(&all.end_key));
+    let tiles = query.count(folding.heads * div_ceil(folding.rows, method::WARPGROUPS_ROWS));
+    is_uneven && tiles > u64::from(backend.multiprocessors)
+}
+
 /// The time of the multiprocessor that has the most blocks. Tiles count as whole, whatever part is used.
 fn time(backend: &CudaBackend, query: &Query<'_>, folding: &Folding, method: AttentionMethod) -> u64 {
     let heads = query.count(folding.heads);
@@ -98,5 +112,5 @@ fn time(backend: &CudaBackend, query: &Query<'_>, folding: &Folding, method: Att
     let block_keys = keys_per_row.div_ceil(splits).next_multiple_of(method.tile_keys() as u64);
     let per_key = method.block_rows() * (folding.depth + folding.width);
     let products = picoseconds(block_keys.saturating_mul(per_key as u64), method.multiply_adds_per_ns());
-    rounds.saturating_mul(products + BLOCK_OVERHEAD_NS * 1000).min(tensmith_schedule::cost::HUGE)
+    rounds.saturating_mul(products + method.block_overhead_ns() * 1000).min(tensmith_schedule::cost::HUGE)
 }
