@@ -25,7 +25,7 @@ pub const PROGRAMS: &[(&str, &str)] = &[
     ("convolution", "x: T[n, 5, 9, 8], w: T[16, 3, 3, 8]) { return relu(conv(x, w, before = [1, 1], after = [1, 1]))"),
     ("no_terms", "a: T[5, n], b: T[n, 24], r: T[5, 24], x: T[2, 6, n], w: T[8, 3, n]) { return a @ b, sigmoid(a @ b) * r, conv(x, w) + 1"),
     ("rich_epilogues", "a: T[n, 24], b: T[24, 40], c: T[24, 40], at: i64[n], table: T[9, 40]) { y = a @ b \n return y + take(table, at), y < 0, cast(y, f64), transpose(tanh(a @ c))"),
-    ("sliding", "x: T[2, n + 9, 6], w: T[10, 3, 3], y: T[1, 3, 6, n + 4], u: T[7, 2, 3, 3]) { return conv(x, w, strides = [2], dilations = [3], before = [2], after = [1], groups = 2), permute(conv(permute(y, [0, 2, 3, 1]), u, before = [0, 2], after = [1, 0]), [0, 3, 1, 2])"),
+    ("sliding", "x: T[2, n, 6], w: T[10, 3, 3], y: T[1, 3, 6, n], u: T[7, 2, 3, 3]) { return conv(x, w, strides = [2], dilations = [3], before = [4], after = [3], groups = 2), permute(conv(permute(y, [0, 2, 3, 1]), u, before = [0, 2], after = [1, 0]), [0, 3, 1, 2])"),
     ("depthwise", "x: T[2, n, 7, 24], w: T[24, 3, 3, 1], u: T[48, 2, 2, 1]) { return relu(conv(x, w, before = [1, 1], after = [1, 1], groups = 24) + x), conv(x, u, before = [1, 0], after = [1, 0], groups = 24)"),
 ];
 pub const SIZES: [usize; 4] = [1, 0, 64, 131];
