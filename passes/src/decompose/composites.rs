@@ -1,5 +1,6 @@
 //! The normalisations and attention in terms of primitives. Each computes wide; the caller rounds once.
 
+use tensmith_ir::builder::expand::AttentionStages;
 use tensmith_ir::{AttentionSpec, CompareOp, DType, Dim, Expr, Op, ReduceOp};
 
 use super::Decomposer;
@@ -59,15 +60,11 @@ impl<'g> Decomposer<'g, '_> {
     /// The second product finds the rest again, if the device can do it all in one step.
     fn attention(&self, [q, k, v]: [Expr<'g>; 3], mask: Option<Expr<'g>>, spec: AttentionSpec) -> Expr<'g> {
         let (heads, queries, keys) = (q.dim(-3), q.dim(-2), k.dim(-2));
-        let for_each_head = |x: Expr<'g>| {
-            let (mut grouped, mut shape) = (x.unsqueeze(-3).shape(), x.shape());
-            let axis = shape.len() - 3;
-            (grouped[axis + 1], shape[axis]) = (heads.exact_div(shape[axis]).unwrap_or(Dim::ONE), heads);
-            x.unsqueeze(-3).broadcast(grouped).reshape(shape)
+        let stages = AttentionStages {
+            matmul: &|a, b| self.apply(Op::MatMul { out: q.dtype() }, &[a, b]),
+            softmax: &|input| self.softmax(Softmax { input, axis: q.rank() - 1, is_in_attention: true }),
         };
-        let matmul = Op::MatMul { out: q.dtype() };
-        let mut scores =
-            self.apply(matmul.clone(), &[q, for_each_head(k).transpose(-1, -2)]) * spec.scale.get();
+        let mut scores = stages.scores(q, k, spec.scale.get());
         if let Some(mask) = mask {
             scores = if spec.mask_fills {
                 let zero = mask.scalar_like(0.0).broadcast(mask.shape());
@@ -80,11 +77,8 @@ impl<'g> Decomposer<'g, '_> {
             let visible = self.g.iota(keys).le(self.g.iota(queries).unsqueeze(1) + (keys - queries));
             scores = visible.select(scores, f64::NEG_INFINITY);
         }
-        let mut weights = self.softmax(Softmax { input: scores, axis: q.rank() - 1, is_in_attention: true });
-        if spec.zero_nan_rows {
-            weights = weights.eq(weights).select(weights, 0.0);
-        }
-        let result = self.apply(matmul.clone(), &[weights, for_each_head(v)]);
+        let weights = stages.weights(scores, spec.nan_rows());
+        let result = stages.result(weights, v);
         if !spec.causal || self.is_attention_step(result) {
             return result;
         }
@@ -92,7 +86,7 @@ impl<'g> Decomposer<'g, '_> {
         let is_finite = v.abs().lt(f64::INFINITY);
         let others =
             (!is_finite).select(v, 0.0).cumsum(-2).pad_axis(-2, queries - keys, 0, v.scalar_like(0.0));
-        self.apply(matmul, &[weights, for_each_head(is_finite.select(v, 0.0))]) + for_each_head(others)
+        stages.result(weights, is_finite.select(v, 0.0)) + others.repeat_heads(heads)
     }
 }
 
