@@ -13,7 +13,8 @@ use crate::fusion::{self, Class, Fusion, Group, Usage};
 
 /// The cost of one run of `graph` on `target`. Work on constants alone is free.
 pub(crate) fn estimate(graph: &Graph, target: &Target, sizes: &Bindings, freedoms: Freedoms) -> u64 {
-    let Ok(placed) = decompose(graph, &|_| DeviceId::HOST, std::slice::from_ref(target), freedoms) else {
+    let Ok(placed) = decompose(graph, &|_| DeviceId::HOST, std::slice::from_ref(target), sizes, freedoms)
+    else {
         return u64::MAX;
     };
     let plan = fusion::plan(&placed, Fusion::On);

@@ -50,7 +50,11 @@ impl Schedule {
 
     /// The buffers that `step` writes, in whole or in part, sorted and without repeats.
     pub fn writes(&self, step: &Step) -> Vec<BufferId> {
-        let scratch = step.action.contraction().and_then(|contraction| contraction.scratch);
+        let scratch = match &step.action {
+            Action::Contraction(contraction) => contraction.scratch,
+            Action::ArgSort { scratch, .. } => *scratch,
+            _ => None,
+        };
         distinct(self.results(step).into_iter().chain(scratch).collect())
     }
 
@@ -214,7 +218,9 @@ impl Action {
         match self {
             Action::Kernel(launch) => launch.buffers.iter_mut().collect(),
             Action::Contraction(contraction) => contraction.buffers_mut(),
-            Action::ArgSort { keys, indices, .. } => vec![&mut keys.buffer, &mut indices.buffer],
+            Action::ArgSort { keys, indices, scratch, .. } => {
+                [&mut keys.buffer, &mut indices.buffer].into_iter().chain(scratch).collect()
+            }
             Action::Copy { from, to } => vec![from, to],
             Action::BindDim { value, .. } => vec![value],
             Action::If(call) => {

@@ -6,7 +6,7 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use tensmith_ir::{Answer, Bindings, Dim, Numerics};
+use tensmith_ir::{Answer, Bindings, DType, Dim, Numerics};
 
 use crate::{Costs, Kernel, Kind, Need, Product};
 
@@ -32,6 +32,11 @@ pub trait Backend: fmt::Debug + Send + Sync {
     /// Whether there is any must depend only on the kind, shapes and encodings, on whether one matrix serves
     /// the batch, and on the numerics. If there is any, one has no guards.
     fn candidates(&self, query: &Query<'_>) -> Vec<Candidate>;
+
+    /// The scratch memory that it needs to sort keys of this shape along their last axis.
+    fn sort_scratch_bytes(&self, _shape: &[Dim], _dtype: DType) -> Dim {
+        Dim::ZERO
+    }
 }
 
 /// A product that a back end is asked about.

@@ -142,6 +142,8 @@ pub enum Action {
         keys: Operand,
         order: SortOrder,
         indices: Operand,
+        /// Bytes for the back end's own use during the step, if it asked for any.
+        scratch: Option<BufferId>,
     },
     /// Copies a whole buffer to one of the same length, on any device.
     Copy {

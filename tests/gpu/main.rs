@@ -7,6 +7,7 @@ macro_rules! tests {
 }
 
 mod attention;
+mod long_rows;
 mod numbers;
 mod nvrtc;
 mod programs;
@@ -22,6 +23,7 @@ fn main() -> std::process::ExitCode {
     let has_gpu = tensmith::compile(probe, &programs::on_gpu()).is_ok();
     let groups = [
         (attention::TESTS, "cuda", has_gpu),
+        (long_rows::TESTS, "cuda", has_gpu),
         (attention::PLANNING_TESTS, "planning", true),
         (numbers::TESTS, "cuda", has_gpu),
         (running::TESTS, "cuda", has_gpu),

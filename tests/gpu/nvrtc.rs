@@ -6,9 +6,10 @@ use tensmith_runtime::device::cuda::compile_source;
 
 use crate::Test;
 use crate::attention::ATTENTIONS;
+use crate::long_rows::ROWS;
 use crate::programs::{PRODUCTS, PROGRAMS, on_gpu, text};
 
-pub const TESTS: &[Test] = tests![programs_compile, attention_compiles, every_op_compiles];
+pub const TESTS: &[Test] = tests![programs_compile, attention_compiles, long_rows_compile, every_op_compiles];
 
 /// The programs take these in turn.
 const ARCHITECTURES: [&str; 5] = ["sm_90a", "sm_80", "sm_120", "sm_89", "sm_100"];
@@ -47,6 +48,14 @@ fn attention_compiles() {
     for ((dtype, method, program), other) in ATTENTIONS.iter().zip(ARCHITECTURES.into_iter().cycle()) {
         sources.push((text(program, dtype), if method.contains("wgmma") { "sm_90a" } else { other }));
     }
+    compile_all(&sources);
+}
+
+fn long_rows_compile() {
+    let sorts =
+        ["bool", "f64", "i8"].map(|dtype| (dtype, "x: T[2, 3, n]) { return argsort(x, descending = true)"));
+    let texts = ROWS.iter().chain(&sorts).map(|(dtype, program)| text(program, dtype));
+    let sources: Vec<(String, &str)> = texts.zip(ARCHITECTURES.into_iter().cycle()).collect();
     compile_all(&sources);
 }
 

@@ -13,6 +13,7 @@ mod harness;
 mod integers;
 #[cfg(target_os = "linux")]
 mod long_lived;
+mod long_rows;
 #[cfg(unix)]
 mod mutation;
 mod narrow_storage;

@@ -1,8 +1,9 @@
 //! An NVIDIA GPU as planning sees it: its rates, and who offers the methods for each kind of product.
 
+use tensmith_ir::{DType, Dim};
 use tensmith_schedule::{Backend, Candidate, Costs, Kind, Need, Product, Query};
 
-use super::{attention, product};
+use super::{attention, product, sort};
 
 /// The multiprocessors of an H100, on which the rates were measured. Other GPUs are priced in proportion.
 const H100_MULTIPROCESSORS: u32 = 132;
@@ -71,5 +72,9 @@ impl Backend for CudaBackend {
             Kind::Attention(_) => attention::candidates(self, query),
             _ => product::candidates(self, query),
         }
+    }
+
+    fn sort_scratch_bytes(&self, shape: &[Dim], dtype: DType) -> Dim {
+        sort::scratch_bytes(shape, dtype)
     }
 }

@@ -7,7 +7,7 @@ use tensmith_ir::{DType, Dim, ReduceOp};
 use tensmith_schedule::kernel::{Address, Affine, Analysis, InstrKind, Reg, Store};
 use tensmith_schedule::{BufferId, Kernel};
 
-use super::mapping::{ACROSS_THREADS, Mapping};
+use super::mapping::{self, ACROSS_THREADS, Mapping};
 use super::scalar::{self, type_name};
 use super::signature::{Grid, Signature};
 use super::{Call, SizeNames, div_ceil};
@@ -38,7 +38,8 @@ pub(super) fn call(kernel: &Kernel, buffers: &[BufferId]) -> Call {
     }
     let block_threads = mapping.block_threads();
     let blocks = div_ceil(rows, block_threads / mapping.team);
-    signature.call("lanes.cuh", &writer.text, Grid::new(blocks, block_threads))
+    let header = if writer.scans_as_a_team() { "scan.cuh" } else { "lanes.cuh" };
+    signature.call(header, &writer.text, Grid::new(blocks, block_threads))
 }
 
 /// Writes a kernel's values and stores as statements.
@@ -108,6 +109,9 @@ impl<'k> Writer<'k> {
             extents.iter().enumerate().map(|(axis, &extent)| div_ceil(extent, step(axis))).collect();
         let neighbours = across.map_or(1, step);
         self.line(format!("using Lanes = Spread<{vector}, {chunks}, {team}, {neighbours}>;"));
+        if self.scans_as_a_team() {
+            self.line(format!("using Scan = Scanner<{vector}, {chunks}, {team}>;"));
+        }
         let rows = Dim::product(&counts) * neighbours;
         let counter = if rows.as_const().is_some_and(|rows| rows < 1 << 31) { "u32" } else { "u64" };
         let sharers = team * neighbours;
@@ -216,15 +220,19 @@ impl<'k> Writer<'k> {
         if !scans.is_empty() {
             self.open("");
         }
-        scans.into_iter().for_each(|(value, op)| self.start_total(value, op));
+        scans.into_iter().for_each(|(value, op)| self.start_scan(value, op));
         let extent = |writer: &Self, axis: usize| writer.sizes.of(writer.kernel.serial[axis - rank]);
         for axis in (rank..rank + self.kernel.serial.len()).filter(|&axis| axis != spread) {
             self.open(&format!("for (i64 c{axis} = 0; c{axis} < {}; c{axis}++)", extent(self, axis)));
         }
-        self.open(&format!(
-            "for (i64 c{spread} = Lanes::first(); c{spread} < {}; c{spread} += Lanes::GAP)",
-            extent(self, spread)
-        ));
+        let end = extent(self, spread);
+        self.open(&if self.scans_as_a_team() {
+            // Every member takes every step, even with no point of its own.
+            let step = "Lanes::COUNT * Scan::MEMBERS";
+            format!("for (i64 c{spread} = Lanes::first(); c{spread} - Lanes::first() < {end}; c{spread} += {step})")
+        } else {
+            format!("for (i64 c{spread} = Lanes::first(); c{spread} < {end}; c{spread} += Lanes::GAP)")
+        });
         self.count_live_lanes();
         values.into_iter().for_each(|value| self.compute(value));
         finish(self);
@@ -239,7 +247,11 @@ impl<'k> Writer<'k> {
 
     pub fn has_lanes(&self, value: Reg) -> bool {
         self.facts.varies(value).contains(self.mapping.spread)
-            && !matches!(self.kernel.body[value.0].kind, InstrKind::Scan(..))
+            && (self.mapping.team > 1 || !matches!(self.kernel.body[value.0].kind, InstrKind::Scan(..)))
+    }
+
+    fn scans_as_a_team(&self) -> bool {
+        self.mapping.team > 1 && mapping::scans(self.kernel)
     }
 
     /// The value in lane `l`.
@@ -260,6 +272,36 @@ impl<'k> Writer<'k> {
             self.line(format!("f64 wide{} = {};", value.0, scalar::constant(op.identity(DType::F64))));
         }
         self.line(format!("{} v{} = {};", type_name(dtype), value.0, scalar::constant(op.identity(dtype))));
+    }
+
+    /// A team keeps the combination of its earlier steps in `carry{value}`.
+    fn start_scan(&mut self, value: Reg, op: ReduceOp) {
+        if !self.scans_as_a_team() {
+            return self.start_total(value, op);
+        }
+        let dtype = if self.sums_widely(value, op) { DType::F64 } else { self.dtype(value) };
+        self.line(format!(
+            "{} carry{} = {};",
+            type_name(dtype),
+            value.0,
+            scalar::constant(op.identity(dtype))
+        ));
+    }
+
+    fn scan(&mut self, value: Reg, op: ReduceOp, term: Reg) {
+        if !self.scans_as_a_team() {
+            return self.accumulate(value, op, term);
+        }
+        let dtype = self.dtype(value);
+        let name = type_name(dtype);
+        let identity = scalar::constant(op.identity(dtype));
+        self.line(format!("EACH v{}[l] = Lanes::at(l) < left ? {} : {identity};", value.0, self.lane(term)));
+        let function = if op == ReduceOp::Prod && dtype.is_float() { "scan_product" } else { "scan" };
+        let combined = scalar::binary(op.binary(), dtype, "a", "b");
+        self.line(format!(
+            "Scan::{function}(v{0}, carry{0}, {identity}, []({name} a, {name} b) {{ return {combined}; }});",
+            value.0
+        ));
     }
 
     fn accumulate(&mut self, value: Reg, op: ReduceOp, term: Reg) {
@@ -381,7 +423,7 @@ impl<'k> Writer<'k> {
                     format!("checked_divisor({}, ok, fault, step, {})", self.lane(divisor), value.0);
                 if has_lanes { format!("{live} ? {checked} : {name}(1)") } else { checked }
             }
-            InstrKind::Scan(op, term) => return self.accumulate(value, op, term),
+            InstrKind::Scan(op, term) => return self.scan(value, op, term),
             InstrKind::Reduce(..) => unreachable!("the passes compute the totals"),
         };
         self.line(if has_lanes {

@@ -2,7 +2,7 @@
 //!
 //! One loop is *spread*: a thread holds several of its points in *lanes*, as `chunks` vectors of
 //! adjacent points. If it is a serial loop, a *team* of threads shares each row.
-//! Invariant: a kernel whose serial loops must run in order gets one thread and one lane a row.
+//! Invariant: a kernel whose stores must happen in order gets one thread and one lane a row.
 
 use tensmith_ir::{DType, Dim};
 use tensmith_schedule::Kernel;
@@ -18,6 +18,10 @@ const RESIDENT_VECTORS: usize = 4096;
 const MAX_INTERLEAVED_TOTALS: usize = 6;
 /// With this many rows, a thread for each keeps the GPU busy.
 const MANY_ROWS: usize = 1 << 14;
+/// This many threads, each with a few loads in flight, keep the memory busy.
+const MANY_THREADS: usize = 1 << 17;
+/// The points that a thread of a scan takes at a time: enough to pay for its exchanges with the others.
+const SCANNED_POINTS: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Mapping {
@@ -54,8 +58,9 @@ impl Mapping {
             };
         }
         let serial = rank..extents.len();
-        let is_adjacent =
-            |axis: usize| accesses(kernel).any(|(address, _)| address.affine.strides[axis] == Dim::ONE);
+        let is_adjacent = |axis: usize| {
+            accesses(kernel).any(|(address, _)| [Dim::ONE, -Dim::ONE].contains(&address.affine.strides[axis]))
+        };
         let spread = serial.clone().max_by_key(|&axis| {
             (is_adjacent(axis) && typical(extents[axis]) >= WARP_THREADS, typical(extents[axis]))
         });
@@ -68,6 +73,9 @@ impl Mapping {
         let is_short = typical(extents[spread]) < 16;
         if runs_in_order(kernel, facts) || is_short || (!is_adjacent(spread) && rows >= MANY_ROWS) {
             return single(extents.len() - 1);
+        }
+        if scans(kernel) {
+            return Mapping::of_scan(kernel, rows);
         }
         let totals = facts.reductions().concat().len();
         let is_wide = is_adjacent(rank - 1) && typical(extents[rank - 1]) >= ACROSS_THREADS;
@@ -103,6 +111,20 @@ impl Mapping {
             is_resident,
             across: None,
         }
+    }
+
+    /// The team goes along its row in steps. It is a warp, unless there are too few `rows` for that.
+    fn of_scan(kernel: &Kernel, rows: usize) -> Mapping {
+        let extent = kernel.serial[0];
+        let spread = kernel.parallel.len();
+        let vector = vector_lanes(kernel, spread, extent);
+        let chunks = (SCANNED_POINTS / vector).max(1);
+        let to_cover = extent.as_const().map_or(usize::MAX, |_| typical(extent).div_ceil(vector * chunks));
+        let has_known_rows = kernel.parallel.iter().all(|extent| extent.as_const().is_some());
+        let largest = if has_known_rows { 1024 } else { BLOCK_THREADS };
+        let team =
+            (MANY_THREADS / rows).clamp(WARP_THREADS, largest).min(to_cover).next_power_of_two().max(2);
+        Mapping { spread, vector, chunks, team, is_resident: false, across: None }
     }
 
     /// A team larger than a warp meets at barriers, so it has its block to itself.
@@ -156,7 +178,11 @@ pub(super) fn vector_lanes(kernel: &Kernel, axis: usize, extent: Dim) -> usize {
     }
 }
 
-/// Whether the kernel scans, or stores more than once to one place.
+pub(super) fn scans(kernel: &Kernel) -> bool {
+    kernel.body.iter().any(|instr| matches!(instr.kind, InstrKind::Scan(..)))
+}
+
+/// Whether the kernel stores more than once to one place, or scans along several loops.
 fn runs_in_order(kernel: &Kernel, facts: &Analysis<'_>) -> bool {
     let serial = kernel.parallel.len()..kernel.parallel.len() + kernel.serial.len();
     let overwrites = kernel.stores.iter().filter(|store| facts.repeats(store)).any(|store| {
@@ -165,5 +191,5 @@ fn runs_in_order(kernel: &Kernel, facts: &Analysis<'_>) -> bool {
         };
         store.combine.is_some() || store.address.indirect.is_some() || serial.clone().any(is_lost)
     });
-    overwrites || kernel.body.iter().any(|instr| matches!(instr.kind, InstrKind::Scan(..)))
+    overwrites || (scans(kernel) && kernel.serial.len() > 1)
 }

@@ -29,6 +29,8 @@ use tensmith_schedule::{Action, AtMost, BufferId, Choice, Contraction, Kind, Sch
 pub const HEADERS: &[(&str, &str)] = &[
     ("elements.cuh", include_str!("elements.cuh")),
     ("lanes.cuh", include_str!("lanes.cuh")),
+    ("scan.cuh", include_str!("scan.cuh")),
+    ("sort.cuh", include_str!("sort.cuh")),
     ("encodings.cuh", include_str!("encodings.cuh")),
     ("tensor_cores.cuh", include_str!("tensor_cores.cuh")),
     ("hopper.cuh", include_str!("hopper.cuh")),
@@ -129,11 +131,10 @@ impl Routine {
     /// The ways to do `step`, of which the first whose guards hold is used. There are none if it is no
     /// computation, or was planned for another kind of device.
     pub fn of_step(schedule: &Schedule, step: &Step) -> Option<Vec<(Vec<AtMost>, Routine)>> {
-        let call = match &step.action {
-            Action::Kernel(launch) => kernel::call(&schedule.kernels[launch.kernel.0], &launch.buffers),
-            Action::ArgSort { keys, order, indices } => {
-                let kernel = sort::kernel(keys, schedule.buffers[keys.buffer.0].dtype, *order, indices);
-                kernel::call(&kernel, &[keys.buffer, indices.buffer])
+        let calls = match &step.action {
+            Action::Kernel(launch) => vec![kernel::call(&schedule.kernels[launch.kernel.0], &launch.buffers)],
+            Action::ArgSort { keys, order, indices, scratch } => {
+                sort::calls(schedule, keys, *order, indices, *scratch)
             }
             Action::Contraction(contraction) => {
                 let guarded = |choice: &Choice| {
@@ -143,7 +144,7 @@ impl Routine {
             }
             _ => return None,
         };
-        Some(vec![(Vec::new(), Routine::Calls(vec![call]))])
+        Some(vec![(Vec::new(), Routine::Calls(calls))])
     }
 
     fn of_choice(schedule: &Schedule, contraction: &Contraction, choice: &Choice) -> Option<Routine> {

@@ -1,56 +1,109 @@
-//! Sorting as a kernel: each key counts the keys that go before it, and puts its position there.
-//!
-//! That is quadratic in the length of a row, but needs no scratch memory and is stable by construction.
+//! Writes the launches of `sort.cuh`: one that sorts tiles, and a pass of merging for as long as a row may
+//! have several runs. A pass that a row's length does not need has no blocks.
 
-use tensmith_ir::{BinaryOp, CompareOp, DType, Dim, Layer, ReduceOp, SortOrder, UnaryOp};
-use tensmith_schedule::kernel::{Address, Affine, Instr, InstrKind, Reg, Store};
-use tensmith_schedule::{Kernel, Operand};
+use tensmith_ir::{DType, Dim, SortOrder};
+use tensmith_schedule::{BufferId, Operand, Schedule};
 
-/// Its buffers are the keys and the indices.
-pub(super) fn kernel(keys: &Operand, dtype: DType, order: SortOrder, indices: &Operand) -> Kernel {
-    let (mut body, last) = (Vec::new(), keys.layout.shape.len() - 1);
-    let mut push = |dtype: DType, kind: InstrKind| {
-        body.push(Instr { dtype, kind });
-        Reg(body.len() - 1)
+use super::signature::{Grid, Signature};
+use super::{Call, div_ceil};
+
+// These are the header's.
+const BLOCK_THREADS: usize = 512;
+const THREAD_ITEMS: usize = 8;
+const TILE_ITEMS: usize = BLOCK_THREADS * THREAD_ITEMS;
+const WAYS: usize = 4;
+/// Positions have 32 bits.
+const LONGEST_ROW: i64 = u32::MAX as i64;
+
+/// Room for the items of rows of several tiles: twice, if they take more than one pass.
+pub(super) fn scratch_bytes(shape: &[Dim], dtype: DType) -> Dim {
+    let length = shape[shape.len() - 1];
+    let copies = exceeds(length, TILE_ITEMS) + exceeds(length, TILE_ITEMS * WAYS);
+    Dim::product(shape) * copies * item_bytes(dtype)
+}
+
+/// The launches that write to `indices` the order of each row of `keys`.
+pub(super) fn calls(
+    schedule: &Schedule,
+    keys: &Operand,
+    order: SortOrder,
+    indices: &Operand,
+    scratch: Option<BufferId>,
+) -> Vec<Call> {
+    let dtype = schedule.buffers[keys.buffer.0].dtype;
+    let (&length, outer) = keys.layout.shape.split_last().expect("a sort has an axis");
+    let rows = Dim::product(outer);
+    let bits = if dtype.size_bytes() == 8 { "u64" } else { "u32" };
+    let open = |size: Dim| {
+        let mut signature = Signature::default();
+        let index = element(&mut signature, indices, DType::I64, true);
+        let body = format!(
+            "  follow_last_launch();\n  const auto index_at = [=](u64 row, i64 at) -> i64& {{\n{}    return {};\n  }};\n",
+            index.counters, index.access
+        );
+        let sizes = signature.sizes(&[rows, length, size]);
+        let scratch = scratch.map_or_else(|| "nullptr".into(), |id| signature.buffer(id, DType::U8, true));
+        (signature, body, format!("{sizes}, {scratch}"))
     };
-    // The loop `last` runs over a row's keys, and the one after it over the keys that they meet.
-    let along = |layout: &Layer, strides: [Dim; 2]| Affine {
-        strides: [&layout.strides[..last], &strides].concat(),
-        offset: layout.offset,
+
+    let team = div_ceil(length, THREAD_ITEMS).minimum(Dim::from(BLOCK_THREADS)).maximum(1);
+    let (mut signature, mut body, arguments) = open(team);
+    let Element { counters, access } = element(&mut signature, keys, dtype, false);
+    let key = if dtype == DType::Bool { format!("{access} != 0") } else { access };
+    let reversal = if order == SortOrder::Descending { "~" } else { "" };
+    body += &format!("  const auto key_at = [=](u64 row, i64 at) {{\n{counters}");
+    body += &format!("    return {reversal}sorting::ordered({key});\n  }};\n");
+    body += &format!("  sorting::sort_tiles<{bits}>({arguments}, key_at, index_at);\n");
+    let tiles = rows * div_ceil(length, TILE_ITEMS);
+    let grid = Grid {
+        shared_bytes: (TILE_ITEMS + BLOCK_THREADS) * item_bytes(dtype),
+        ..Grid::new(tiles.ceil_div(Dim::from(BLOCK_THREADS).floor_div(team)), BLOCK_THREADS)
     };
-    let counters = Layer { shape: Vec::new(), strides: vec![Dim::ZERO; last], offset: Dim::ZERO };
-    let [(mine, my_position), (other, other_position)] = [[1, 0], [0, 1]].map(|steps| {
-        let affine = along(&keys.layout, steps.map(|step| keys.layout.strides[last] * step));
-        let key = push(dtype, InstrKind::Load(Address { buffer: 0, affine, indirect: None }));
-        (
-            push(dtype.widened(), InstrKind::Cast(key)),
-            push(DType::I64, InstrKind::Index(along(&counters, steps.map(Dim::from)))),
-        )
-    });
-    let [a, b] = if order == SortOrder::Ascending { [other, mine] } else { [mine, other] };
-    let [goes_before, goes_after] = [(a, b), (b, a)].map(|(a, b)| {
-        let is_less = push(DType::Bool, InstrKind::Compare(CompareOp::Lt, a, b));
-        let [is_number, is_nan] = [(CompareOp::Eq, a), (CompareOp::Ne, b)]
-            .map(|(op, x)| push(DType::Bool, InstrKind::Compare(op, x, x)));
-        let is_below_nan = push(DType::Bool, InstrKind::Binary(BinaryOp::And, is_number, is_nan));
-        push(DType::Bool, InstrKind::Binary(BinaryOp::Or, is_less, is_below_nan))
-    });
-    let is_earlier = push(DType::Bool, InstrKind::Compare(CompareOp::Lt, other_position, my_position));
-    let may_stay = push(DType::Bool, InstrKind::Unary(UnaryOp::Not, goes_after));
-    let counts = push(DType::Bool, InstrKind::Select(is_earlier, may_stay, goes_before));
-    let counts = push(DType::I64, InstrKind::Cast(counts));
-    let place = push(DType::I64, InstrKind::Reduce(ReduceOp::Sum, counts));
-    let stride = push(
-        DType::I64,
-        InstrKind::Index(Affine { strides: vec![Dim::ZERO; last + 2], offset: indices.layout.strides[last] }),
-    );
-    let indirect = Some(push(DType::I64, InstrKind::Binary(BinaryOp::Mul, place, stride)));
-    let address = Address { buffer: 1, affine: along(&indices.layout, [Dim::ZERO; 2]), indirect };
-    Kernel {
-        parallel: keys.layout.shape.clone(),
-        serial: vec![keys.layout.shape[last]],
-        buffers: vec![dtype, DType::I64],
-        body,
-        stores: vec![Store { address, value: my_position, combine: None }],
+    let mut calls = vec![signature.call("sort.cuh", &body, grid)];
+
+    let mut run = TILE_ITEMS;
+    while (run as i64) < LONGEST_ROW && exceeds(length, run) != Dim::ZERO {
+        // This is `run` whenever the pass has blocks. As a size that varies, it lets passes share a function.
+        let (signature, mut body, arguments) = open(length.minimum(Dim::from(run)));
+        body += &format!("  sorting::merge_runs<{bits}>({arguments}, index_at);\n");
+        let blocks = rows * div_ceil(length, BLOCK_THREADS) * exceeds(length, run);
+        calls.push(signature.call("sort.cuh", &body, Grid::new(blocks, BLOCK_THREADS)));
+        run *= WAYS;
+    }
+    calls
+}
+
+/// 1 if `length` is more than `limit`, and otherwise 0.
+fn exceeds(length: Dim, limit: usize) -> Dim {
+    (length - Dim::from(limit)).minimum(1).maximum(0)
+}
+
+/// A key and its position, each as wide as the key but at least 32 bits.
+fn item_bytes(dtype: DType) -> usize {
+    2 * dtype.size_bytes().max(4)
+}
+
+/// The element `at` of `row`, and the statements that must come before it.
+struct Element {
+    counters: String,
+    access: String,
+}
+
+fn element(signature: &mut Signature, operand: &Operand, dtype: DType, is_written: bool) -> Element {
+    let layout = &operand.layout;
+    let last = layout.shape.len() - 1;
+    let mut counters = String::new();
+    for axis in (1..last).rev() {
+        counters += &format!("    const i64 c{axis} = peel(row, {});\n", signature.size(layout.shape[axis]));
+    }
+    let counter = |axis: usize| match axis {
+        _ if axis == last => "at".into(),
+        0 => "i64(row)".into(),
+        _ => format!("c{axis}"),
+    };
+    let position = signature.sum(layout.offset, (0..=last).map(|axis| (counter(axis), layout.strides[axis])));
+    Element {
+        counters,
+        access: format!("{}[{position}]", signature.buffer(operand.buffer, dtype, is_written)),
     }
 }

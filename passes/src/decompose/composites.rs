@@ -20,8 +20,8 @@ impl<'g> Decomposer<'g, '_> {
             Op::Mean { ref axes } => self.mean(wide(0), axes),
             Op::Softmax { axis } => self.softmax(Softmax { input: wide(0), axis, is_in_attention: false }),
             Op::LogSoftmax { axis } => {
-                let shifted = wide(0) - self.reduce(ReduceOp::Max, wide(0), &[axis]);
-                shifted - self.reduce(ReduceOp::Sum, shifted.exp(), &[axis]).log()
+                let shifted = wide(0) - self.reduce_in_stages(ReduceOp::Max, wide(0), &[axis]);
+                shifted - self.reduce_in_stages(ReduceOp::Sum, shifted.exp(), &[axis]).log()
             }
             // Centring first costs a pass, but E[x²] - E[x]² cancels to noise when the mean is large.
             Op::LayerNorm { axis, epsilon } => {
@@ -37,14 +37,15 @@ impl<'g> Decomposer<'g, '_> {
 
     fn mean(&self, x: Expr<'g>, axes: &[usize]) -> Expr<'g> {
         let shape = x.shape();
-        self.reduce(ReduceOp::Sum, x, axes) / axes.iter().fold(Dim::ONE, |count, &axis| count * shape[axis])
+        self.reduce_in_stages(ReduceOp::Sum, x, axes)
+            / axes.iter().fold(Dim::ONE, |count, &axis| count * shape[axis])
     }
 
     fn softmax(&self, softmax: Softmax<'g>) -> Expr<'g> {
         let Softmax { input, axis, .. } = softmax;
-        let powers = (input - self.reduce(ReduceOp::Max, input, &[axis])).exp();
+        let powers = (input - self.reduce_in_stages(ReduceOp::Max, input, &[axis])).exp();
         // The sum is at least 1, so its reciprocal is safe, and costs one division for the row.
-        let share = 1.0 / self.reduce(ReduceOp::Sum, powers, &[axis]);
+        let share = 1.0 / self.reduce_in_stages(ReduceOp::Sum, powers, &[axis]);
         let weights = match powers.dtype() {
             DType::F32 if !self.target.is_gpu() => scaled_down(powers, share),
             _ => powers * share,

@@ -13,7 +13,7 @@ use std::cell::RefCell;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tensmith_ir::{
-    BlockFormat, BuildError, Builder, Dim, Expr, Graph, Node, Numerics, Op, Origins, Value, View,
+    Bindings, BlockFormat, BuildError, Builder, Dim, Expr, Graph, Node, Numerics, Op, Origins, Value, View,
 };
 use tensmith_schedule::{DeviceId, Kind, Need, Target};
 
@@ -89,6 +89,7 @@ pub(crate) fn decompose<'a>(
     graph: &Graph,
     device_of: &dyn Fn(Value) -> DeviceId,
     targets: &'a [Target],
+    typical: &Bindings,
     freedoms: Freedoms,
 ) -> Result<Placed<'a>, BuildError> {
     let g = Builder::new();
@@ -106,6 +107,7 @@ pub(crate) fn decompose<'a>(
             target: &targets[device_of(value).0],
             device: device_of(value),
             devices: &devices,
+            typical,
             numerics: freedoms.numerics,
             finds_attention: freedoms.finds_attention && !ends_in_weights,
             notes: &notes,
@@ -145,6 +147,8 @@ struct Decomposer<'g, 'a> {
     device: DeviceId,
     /// Of the values that earlier nodes became.
     devices: &'a [DeviceId],
+    /// The sizes that work is shared out for.
+    typical: &'a Bindings,
     numerics: Numerics,
     finds_attention: bool,
     notes: &'a RefCell<Notes<'g>>,
@@ -161,6 +165,7 @@ impl<'g> Decomposer<'g, '_> {
             Op::Dequantize(format) => self.expand(operands[0], *format),
             Op::Reduce { op, axes } => self.reduce_in_stages(*op, operands[0], axes),
             Op::Scan { axis, .. } if node.ty.shape[*axis] == Dim::ONE => operands[0],
+            Op::Scan { op, axis } => self.scan_in_stages(*op, operands[0], *axis),
             op if op.is_pointwise() => self.pointwise(op, operands, &node.ty.shape),
             op => self.apply(op.clone(), operands).coerce(&node.ty.shape),
         }

@@ -1,11 +1,20 @@
-//! Reductions, and how a few long rows are made into enough short ones to fill a device.
+//! Reductions and scans, and how a few long rows are made into enough short ones to fill a device.
 
-use tensmith_ir::{Dim, Expr, ReduceOp, ReducedDim};
+use tensmith_ir::{Dim, Expr, Op, ReduceOp, ReducedDim, Span};
+use tensmith_schedule::cost::typical_count;
 
 use super::Decomposer;
 
 /// A shorter row is done sooner than a second step could start.
 const LONG_ROW: i64 = 1 << 17;
+/// On a GPU, this many rows that lie side by side in memory share a block, and count as one longer row.
+const ROWS_SIDE_BY_SIDE: i64 = 16;
+/// Parts of a multiple of this many elements all start at whole vectors.
+const PART_MULTIPLE: i64 = 16;
+/// Equal parts are worth having this many times fewer of, since they leave no remainder to deal with.
+const WORTH_OF_EQUAL_PARTS: i64 = 4;
+/// A scan in parts reads its operand twice, which fewer parts than this do not make up for.
+const FEWEST_SCANNED_PARTS: i64 = 8;
 
 impl<'g> Decomposer<'g, '_> {
     pub(super) fn reduce(&self, op: ReduceOp, x: Expr<'g>, axes: &[usize]) -> Expr<'g> {
@@ -19,24 +28,101 @@ impl<'g> Decomposer<'g, '_> {
         x.reduce(op, &long, ReducedDim::Keep)
     }
 
-    /// A row runs on one thread, so a few very long rows are first reduced in parts.
+    /// A row runs on one thread or in one block, so a few very long rows are first reduced in parts.
     pub(super) fn reduce_in_stages(&self, op: ReduceOp, x: Expr<'g>, axes: &[usize]) -> Expr<'g> {
-        let enough_rows = self.target.backend.costs().rows_to_fill;
-        let mut shape = x.shape();
-        let length = axes.iter().fold(Dim::ONE, |length, &axis| length * shape[axis]);
-        let rows = Dim::product(&shape).exact_div(length).and_then(Dim::as_const).filter(|&rows| rows > 0);
-        let first = axes.iter().position(|&axis| shape[axis] != Dim::ONE);
-        if let (Some(rows), Some(first), Some(LONG_ROW..)) = (rows, first, length.as_const()) {
-            let axis = axes[first];
-            if let Some((parts, part)) =
-                (2..=enough_rows / rows).rev().find_map(|n| Some((n, shape[axis].exact_div(n)?)))
-            {
-                shape.splice(axis..=axis, [parts.into(), part]);
-                let inner: Vec<usize> = axes[first..].iter().map(|axis| axis + 1).collect();
-                let partial = self.reduce(op, x.cast(x.dtype().widened()).reshape(shape), &inner);
-                return self.reduce(op, partial.squeeze(axis as isize + 1), &[axis]).cast(x.dtype());
-            }
+        let wanted = self.parts_to_fill(&x.shape(), axes);
+        if wanted < 2 {
+            return self.reduce(op, x, axes);
         }
-        self.reduce(op, x, axes)
+        let partial = self.reduce_parts(op, x.cast(x.dtype().widened()), axes, wanted);
+        self.reduce(op, partial, axes).cast(x.dtype())
     }
+
+    /// The reductions of about `wanted` parts of each row, which lie along `axes`.
+    fn reduce_parts(&self, op: ReduceOp, x: Expr<'g>, axes: &[usize], wanted: i64) -> Expr<'g> {
+        let Some((&axis, later)) = axes.split_first() else { return x };
+        let along = axis as isize;
+        let size = x.dim(along);
+        if 2 * self.count(size) <= wanted {
+            return self.reduce_parts(op, x, later, wanted / self.count(size).max(1));
+        }
+
+        let within_parts: Vec<usize> = axes.iter().map(|axis| axis + 1).collect();
+        let reduce_each = |x: Expr<'g>, parts: i64, part: Dim| {
+            self.reduce(op, in_parts(x, axis, parts, part), &within_parts).squeeze(along + 1)
+        };
+        if let Some((parts, part)) = equal_parts(size, wanted) {
+            return reduce_each(x, parts, part);
+        }
+        // Each position that is left over is a part of its own.
+        let multiple = if later.is_empty() { PART_MULTIPLE } else { 1 };
+        let parts = wanted.min(self.count(size));
+        let part = size.floor_div(parts * multiple) * multiple;
+        let covered = part * parts;
+        let whole = reduce_each(x.slice_span(along, Span::new(0, covered)), parts, part);
+        let rest = self.reduce(op, x.slice_span(along, Span::new(covered, size - covered)), later);
+        self.g.apply(Op::Concat { axis }, &[whole, rest])
+    }
+
+    /// On a GPU, a few very long rows are scanned in parts, each of which takes in the total of those before.
+    pub(super) fn scan_in_stages(&self, op: ReduceOp, x: Expr<'g>, axis: usize) -> Expr<'g> {
+        let along = axis as isize;
+        let wanted = self.parts_to_fill(&x.shape(), &[axis]);
+        // The product of a part can overflow where no running product does.
+        let is_safe = op != ReduceOp::Prod || !x.dtype().is_float();
+        if !self.target.is_gpu() || !is_safe || wanted < FEWEST_SCANNED_PARTS {
+            return x.scan(op, along);
+        }
+
+        let size = x.dim(along);
+        let wide = x.cast(x.dtype().widened());
+        let padded = |x: Expr<'g>, before: Dim, after: Dim| {
+            let mut widths = vec![(Dim::ZERO, Dim::ZERO); x.rank()];
+            widths[axis] = (before, after);
+            x.pad(&widths, self.g.literal(op.identity(x.dtype())))
+        };
+        let (parts, part) = equal_parts(size, wanted)
+            .unwrap_or_else(|| (wanted, size.ceil_div(wanted * PART_MULTIPLE) * PART_MULTIPLE));
+        let filled = padded(wide, Dim::ZERO, part * parts - size);
+        let pieces = in_parts(filled, axis, parts, part);
+
+        let totals = self.reduce(op, pieces, &[axis + 1]).scan(op, along);
+        let before = padded(totals, Dim::ONE, Dim::ZERO).slice_span(along, Span::new(0, parts));
+        let operands = [before.broadcast(pieces.shape()), pieces.scan(op, along + 1)];
+        let scanned = self.g.apply(Op::Binary(op.binary()), &operands).cast(x.dtype());
+        scanned.reshape(filled.shape()).slice_span(along, Span::new(0, size))
+    }
+
+    /// How many parts each row along `axes` needs for the device to be full, if the rows are long.
+    fn parts_to_fill(&self, shape: &[Dim], axes: &[usize]) -> i64 {
+        let count = |is_counted: &dyn Fn(usize) -> bool| {
+            let sizes = (0..shape.len()).filter(|&axis| is_counted(axis)).map(|axis| shape[axis]);
+            self.count(sizes.fold(Dim::ONE, |product, size| product * size))
+        };
+        let length = count(&|axis| axes.contains(&axis));
+        let rows = count(&|axis| !axes.contains(&axis));
+        let adjacent_rows = count(&|axis| axes.iter().all(|&reduced| reduced < axis));
+        let sharers = if self.target.is_gpu() { adjacent_rows.min(ROWS_SIDE_BY_SIDE) } else { 1 };
+        if rows == 0 || length * sharers < LONG_ROW {
+            return 1;
+        }
+        self.target.backend.costs().rows_to_fill * sharers / rows
+    }
+
+    fn count(&self, size: Dim) -> i64 {
+        typical_count(size, self.typical) as i64
+    }
+}
+
+/// The most equal parts, up to `wanted`, that `size` falls into, and their size.
+fn equal_parts(size: Dim, wanted: i64) -> Option<(i64, Dim)> {
+    let fewest = (wanted / WORTH_OF_EQUAL_PARTS).max(2);
+    (fewest..=wanted).rev().find_map(|parts| Some((parts, size.exact_div(parts)?)))
+}
+
+/// `x` with two axes in the place of `axis`.
+fn in_parts(x: Expr<'_>, axis: usize, parts: i64, part: Dim) -> Expr<'_> {
+    let mut shape = x.shape();
+    shape.splice(axis..=axis, [parts.into(), part]);
+    x.reshape(shape)
 }

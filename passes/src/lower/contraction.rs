@@ -65,11 +65,11 @@ impl Lowering<'_> {
         let node = &self.placed.graph[value];
         let keys = self.in_memory(node.operands[0], Need::Strided).operand();
         let indices = self.memory.place(value, View::contiguous(&node.ty.shape), Need::Strided).operand();
-        let action = Action::ArgSort {
-            keys: with_axis_last(keys, axis),
-            order,
-            indices: with_axis_last(indices, axis),
-        };
+        let keys = with_axis_last(keys, axis);
+        let dtype = self.memory.buffers[keys.buffer.0].dtype;
+        let scratch_bytes = self.placed.target(value).backend.sort_scratch_bytes(&keys.layout.shape, dtype);
+        let scratch = (scratch_bytes != Dim::ZERO).then(|| self.scratch(value, scratch_bytes));
+        let action = Action::ArgSort { keys, order, indices: with_axis_last(indices, axis), scratch };
         self.push(action, value, &[value]);
     }
 }

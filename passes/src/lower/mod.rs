@@ -64,7 +64,7 @@ pub struct LowerError(#[from] BuildError);
 /// Steps may read buffers of other devices, since copies are inserted afterwards.
 pub fn lower(graph: &Graph, placement: &[DeviceId], options: &LowerOptions) -> Result<Schedule, LowerError> {
     let freedoms = Freedoms { numerics: options.numerics, finds_attention: options.finds_attention };
-    let placed = decompose(graph, &|value| placement[value.0], &options.targets, freedoms)?;
+    let placed = decompose(graph, &|value| placement[value.0], &options.targets, &options.typical, freedoms)?;
     debug_assert_eq!(placed.ill_typed(), None);
     let plan = fusion::plan(&placed, options.fusion);
     let mut lowering = Lowering {

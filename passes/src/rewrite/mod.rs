@@ -120,7 +120,8 @@ impl Rewriter<'_> {
             return;
         }
         let targets = std::slice::from_ref(&self.options.target);
-        let Ok(placed) = decompose(graph, &|_| DeviceId::HOST, targets, self.options.freedoms()) else {
+        let Ok(placed) = decompose(graph, &|_| DeviceId::HOST, targets, self.sizes, self.options.freedoms())
+        else {
             return;
         };
         for (value, node) in placed.graph.nodes() {

@@ -162,7 +162,7 @@ impl Translator<'_> {
             Action::Contraction(contraction) => {
                 Call::Contraction(Box::new(ContractionStep::new(contraction, self)?))
             }
-            Action::ArgSort { keys, order, indices } => {
+            Action::ArgSort { keys, order, indices, .. } => {
                 let [keys, indices] =
                     [keys, indices].map(|operand| Strided::new(operand, schedule, self.sizes));
                 Call::Sort(Box::new(SortCall { keys, order: *order, indices }))
