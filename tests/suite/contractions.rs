@@ -49,3 +49,19 @@ fn the_method_of_a_convolution_is_chosen_by_its_cost_and_the_numerics() {
         assert!(listing.contains(method), "no `{method}` in\n{listing}");
     }
 }
+
+#[test]
+fn a_constant_bias_is_not_stored_at_the_size_of_the_result() {
+    for device in [Device::cpu(), Device::soft_hopper()] {
+        for (dtype, beta) in [("bf16", 1.0), ("f32", 0.5)] {
+            let text = format!(
+                "fn main(x: T[512, 8], w: T[8, 64]) {{ return addmm(weight(T[64], seed = 1), x, w, beta = {beta}) }}"
+            );
+            let model = Model::parse(&text.replace('T', dtype)).unwrap();
+            let explanation = tensmith::explain(model, &Options::new().device(device.clone())).unwrap();
+            let schedule = explanation.listing(Listing::Schedule).unwrap();
+            let is_large = |line: &str| line.contains("[32768]") && line.contains("prepared");
+            assert!(!schedule.lines().any(is_large), "{schedule}");
+        }
+    }
+}

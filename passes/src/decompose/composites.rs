@@ -97,7 +97,8 @@ fn scaled_down<'g>(x: Expr<'g>, factor: Expr<'g>) -> Expr<'g> {
     /// The floats from here to twice as much are the integers, so adding it rounds to one.
     const INTEGERS: f32 = (1 << 23) as f32;
 
-    let is_subnormal = x.lt(f64::from(f32::MIN_POSITIVE));
+    // A factor that is NaN must reach every result, so it makes the bound NaN too.
+    let is_subnormal = x.lt(factor * 0.0 + f64::from(f32::MIN_POSITIVE));
     let steps = x.bitcast(DType::I32).cast(DType::F32);
     let product = is_subnormal.select(steps, x) * factor;
     let rounded_steps = (product + f64::from(INTEGERS)).bitcast(DType::I32) - i64::from(INTEGERS.to_bits());

@@ -91,6 +91,8 @@ impl<'g> Decomposer<'g, '_> {
                 let wide = a.dtype().widened();
                 let scaled = |x: Expr<'g>, factor: f64| if factor == 1.0 { x } else { x * factor };
                 let product = scaled(self.apply(Op::MatMul { out: wide }, &[a, b]), alpha.get());
+                // Widening or scaling a constant bias after its broadcast would store it at full size.
+                let bias = self.without_repeats(&[bias], &bias.shape()).map_or(bias, |narrowed| narrowed[0]);
                 // With beta 0 the bias is not read, so its NaNs cannot appear.
                 if beta.get() == 0.0 { product } else { product + scaled(bias.cast(wide), beta.get()) }
             }
