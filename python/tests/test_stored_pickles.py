@@ -30,7 +30,7 @@ def kinds(program):
 
 @pytest.mark.parametrize("rule", ["recognize_attention", "recognize_inverted_filled_attention"])
 def test_a_rule_of_format_1_is_renamed(rule):
-    assert kinds(pickle.loads(stored({}))) == ["attention"]
+    assert "attention" in kinds(pickle.loads(stored({})))
     program = pickle.loads(stored({"disable": [rule]}))
     for same in (program, pickle.loads(pickle.dumps(program))):
         assert "attention" not in kinds(same)

@@ -5,7 +5,7 @@ use tensmith_schedule::{Backend, Candidate, Costs, Kind, Need, Product, Query};
 
 use super::{attention, product, sort};
 
-/// The multiprocessors of an H100, on which the rates were measured. Other GPUs are priced in proportion.
+/// The multiprocessors of an H100, which the rates are estimates for. Other GPUs are priced in proportion.
 const H100_MULTIPROCESSORS: u32 = 132;
 const H100_COSTS: Costs =
     Costs { launch_ns: 2000, bytes_per_ns: 3000, lane_ops_per_ns: 25_000, rows_to_fill: 512 };

@@ -3,6 +3,9 @@ use tensmith_schedule::Role;
 
 use super::*;
 
+/// On the CPU, the ops after `div` keep subnormal numbers out of the last multiply.
+const SOFTMAX: &str = "max sub exp sum div mul add lt bitcast cast select mul add bitcast sub bitcast select";
+
 type Program = for<'g> fn(&'g Builder) -> Vec<Expr<'g>>;
 
 fn schedule(program: Program, target: Target, fusion: Fusion) -> Schedule {
@@ -42,7 +45,7 @@ fn weight<'g>(g: &'g Builder, shape: &[usize]) -> Expr<'g> {
 
 #[test]
 fn rows_and_their_neighbours_make_one_kernel() {
-    check(&["mul add max sub exp sum div mul"], |g| {
+    check(&[&format!("mul add {SOFTMAX}")], |g| {
         vec![(input(g, &dims![12, "n", "n"]) * 0.125 + input(g, &dims!["n"])).softmax(-1)]
     });
     check(&["add sum div sub mul sum div add rsqrt mul mul"], |g| {
@@ -149,7 +152,7 @@ fn a_step_writes_over_what_it_is_the_last_to_read() {
         vec![(x.matmul(weight(g, &[8, 8])) + x).matmul(weight(g, &[8, 2]))]
     });
     assert_eq!(workspace(own_factor), 2);
-    let normalised = check(&["matmul", "max sub exp sum div mul", "matmul"], |g| {
+    let normalised = check(&["matmul", SOFTMAX, "matmul"], |g| {
         vec![input(g, &dims!["n", 8]).matmul(weight(g, &[8, 8])).softmax(-1).matmul(weight(g, &[8, 2]))]
     });
     assert_eq!(workspace(normalised), 1);

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use egg::Id;
 use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
-use tensmith_ir::{Graph, Op, Origins, Refusal};
+use tensmith_ir::{Dim, Graph, Op, Origins, Refusal};
 use tensmith_patterns::guards::Setting;
 use tensmith_patterns::{
     Binding, FOLD_CONSTANTS, Failure, Form, Forms, Match, Matcher, Miss, Rule, RuleSet, Signature, Source,
@@ -168,6 +168,10 @@ impl<'a> Saturation<'a, '_> {
         let (mut admitted, mut overwhelmed) = (Vec::new(), Vec::new());
         for &(class, distance) in changes {
             let class = forms.find(class);
+            // An empty tensor has no work to save. All are equal, so rules would match their own results.
+            if forms.ty(class).shape.contains(&Dim::ZERO) {
+                continue;
+            }
             for form in forms.of(class) {
                 let candidates = self.by_op.entry(form.op_number()).or_insert_with(|| {
                     (0..self.rules.len())
