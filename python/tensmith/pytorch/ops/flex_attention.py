@@ -194,7 +194,7 @@ def _mapped(arguments: Any, function: Callable[[Any], Any]) -> Any:
 def _retyped(op: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Node:
     """A node with the dtypes that eager mode has. PyTorch traced with narrower scores and indices."""
 
-    def stand_in(value: object) -> object:
+    def stand_in(value: Any) -> Any:
         if isinstance(value, Expr):
             return torch.empty((), dtype=value.dtype, device="meta")
         if isinstance(value, torch.device):
