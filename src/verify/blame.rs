@@ -7,6 +7,7 @@ use tensmith_ir::interpret::{self, Comparison, Tolerance, compare_tensors};
 use tensmith_ir::{Graph, Output, Tensor, Value};
 use tensmith_passes::rewrite::{Application, Outcome, RewriteOptions, Trace};
 use tensmith_patterns::FUSE_ATTENTION;
+use tensmith_patterns::check::Leeway;
 
 use super::interpreter_failed;
 use crate::Result;
@@ -26,6 +27,8 @@ pub(super) struct Inquiry<'a> {
     pub(super) inputs: &'a [Tensor],
     /// The interpreter's outputs for the graph as it was given.
     pub(super) expected: &'a [Tensor],
+    /// What the numerics allow beyond those, where a NaN or an infinity is met.
+    pub(super) leeway: Option<Leeway>,
     pub(super) tolerance: Tolerance,
 }
 
@@ -46,8 +49,10 @@ impl Inquiry<'_> {
     }
 
     fn is_wrong(&self, graph: &Graph) -> bool {
-        !interpret::run(graph, self.inputs)
-            .is_ok_and(|run| self.mismatch(&run.outputs, self.expected).is_none())
+        let Ok(run) = interpret::run(graph, self.inputs) else { return true };
+        let is_excused =
+            |leeway: &Leeway| self.mismatch(&leeway.excused(&run.outputs), leeway.expected()).is_none();
+        self.mismatch(&run.outputs, self.expected).is_some() && !self.leeway.as_ref().is_some_and(is_excused)
     }
 
     fn mismatch(&self, actual: &[Tensor], expected: &[Tensor]) -> Option<Comparison> {
@@ -159,8 +164,14 @@ mod tests {
                 .collect())
         };
         let (planner, tolerance) = (&program.0.planner, Tolerance::Relative(1e-3));
-        let inquiry =
-            Inquiry { planner, plan: &version.plan, inputs: &tensors, expected: &expected, tolerance };
+        let inquiry = Inquiry {
+            planner,
+            plan: &version.plan,
+            inputs: &tensors,
+            expected: &expected,
+            leeway: None,
+            tolerance,
+        };
         let Blame::Kernel { node, op, step, comparison } =
             inquiry.blame(&back_end_that_takes_cos_for_sin).unwrap()
         else {

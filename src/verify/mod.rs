@@ -6,6 +6,7 @@ use std::fmt;
 
 use tensmith_ir::interpret::{self, Comparison, Tolerance, Values, compare_tensors};
 use tensmith_ir::{DType, Graph, Numerics, Tensor};
+use tensmith_patterns::check::Leeway;
 use tensmith_runtime::Executable;
 
 use self::blame::{Blame, Inquiry};
@@ -40,7 +41,12 @@ impl Program {
             };
             let outputs = plan.source.outputs.iter().zip(&actual).zip(&expected).map(compare).collect();
             let mut verification = Verification { outputs, blame: None };
+            let mut leeway = None;
             if !verification.matches() && planner.options.numerics > Numerics::Exact {
+                leeway = Leeway::new(&plan.source, &tensors);
+                if let Some(leeway) = &leeway {
+                    verification.allow(&leeway.excused(&actual), leeway.expected(), tolerance);
+                }
                 verification.allow_skipped_roundings(&plan.source, &tensors, &actual, tolerance)?;
             }
             if !verification.matches() {
@@ -48,7 +54,8 @@ impl Program {
                     let (schedule, memory, _) = planner.schedule(graph)?;
                     execute(&self.load(schedule, memory)?, inputs)
                 };
-                let inquiry = Inquiry { planner, plan, inputs: &tensors, expected: &expected, tolerance };
+                let inquiry =
+                    Inquiry { planner, plan, inputs: &tensors, expected: &expected, leeway, tolerance };
                 verification.blame = Some(inquiry.blame(&compile_and_run)?);
             }
             Ok(verification)
@@ -65,18 +72,27 @@ impl Verification {
         actual: &[Tensor],
         tolerance: Tolerance,
     ) -> Result<()> {
-        if !graph.nodes().any(|(_, node)| node.ty.dtype.is_half()) {
+        if self.matches() || !graph.nodes().any(|(_, node)| node.ty.dtype.is_half()) {
             return Ok(());
         }
         // Without the roundings an index may go astray, and then there is no second answer.
-        let Ok(wide) = interpret::run(&interpret::unrounded(graph)?, inputs) else { return Ok(()) };
-        for (((_, comparison), actual), expected) in self.outputs.iter_mut().zip(actual).zip(&wide.outputs) {
+        let unrounded = interpret::unrounded(graph)?;
+        let Ok(wide) = interpret::run(&unrounded, inputs) else { return Ok(()) };
+        self.allow(actual, &wide.outputs, tolerance);
+        if let Some(leeway) = (!self.matches()).then(|| Leeway::new(&unrounded, inputs)).flatten() {
+            self.allow(&leeway.excused(actual), leeway.expected(), tolerance);
+        }
+        Ok(())
+    }
+
+    /// Accepts the outputs that agree with another right answer.
+    fn allow(&mut self, actual: &[Tensor], expected: &[Tensor], tolerance: Tolerance) {
+        for (((_, comparison), actual), expected) in self.outputs.iter_mut().zip(actual).zip(expected) {
             let other = compare_tensors(actual, expected, tolerance);
             if !comparison.agrees() && other.agrees() {
                 *comparison = other;
             }
         }
-        Ok(())
     }
 
     /// Whether every output is right: integers exactly, and floats to within rounding.

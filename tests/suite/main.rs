@@ -28,4 +28,5 @@ mod shared_weights;
 mod soundness;
 mod specialization;
 mod stacked_views;
+mod structural_zeros;
 mod text_form;

@@ -6,11 +6,10 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use tensmith::{DType, Device, Instance, Numerics, Options, Program, Tensor, TensorRef, ThreadPool};
-use tensmith_ir::interpret::{
-    Reference, Tolerance, Values, compare_tensors, lay_out, run_observed, sample_inputs,
-};
+use tensmith_ir::interpret::{Reference, Tolerance, Values, compare_tensors, lay_out, sample_inputs};
 use tensmith_ir::random_program::Case;
 use tensmith_ir::{Bindings, Graph, Op};
+use tensmith_patterns::check::Leeway;
 
 /// One way to compile and run a case.
 #[derive(Clone)]
@@ -20,15 +19,20 @@ struct Mode {
     devices: fn() -> Vec<Device>,
     /// Whether outputs that have the type of an input become its next state.
     has_state: bool,
+    is_exact: bool,
 }
 
 impl Mode {
     fn on(devices: fn() -> Vec<Device>, options: Options) -> Mode {
-        Mode { options: options.threads(1), devices, has_state: false }
+        Mode { options: options.threads(1), devices, has_state: false, is_exact: false }
     }
 
     fn with_state(self) -> Mode {
         Mode { has_state: true, ..self }
+    }
+
+    fn exact(self) -> Mode {
+        Mode { options: self.options.numerics(Numerics::Exact), is_exact: true, ..self }
     }
 }
 
@@ -62,6 +66,8 @@ struct Compiled<'a> {
     instance: Instance,
     /// For each output of the graph, the input whose state it has become.
     states: Vec<Option<&'a str>>,
+    /// Whether it was compiled under exact numerics.
+    is_exact: bool,
 }
 
 impl<'a> Compiled<'a> {
@@ -77,7 +83,7 @@ impl<'a> Compiled<'a> {
             state.is_none()
         });
         let program = tensmith::compile(stateful, options)?;
-        Ok(Compiled { graph, instance: program.instance()?, program, states })
+        Ok(Compiled { graph, instance: program.instance()?, program, states, is_exact: false })
     }
 
     fn run(&mut self, tensors: &[Tensor]) -> tensmith::Result<Vec<Tensor>> {
@@ -113,12 +119,22 @@ impl<'a> Compiled<'a> {
     fn agrees(&mut self, inputs: &[Tensor]) -> Result<(), Box<dyn std::error::Error>> {
         let outputs = self.run(inputs);
         let Ok(mut reference) = Reference::new(self.graph, inputs) else { return Ok(()) };
-        match reference.first_wrong(&outputs?, 0.0) {
-            Some((output, comparison)) => {
+        let outputs = outputs?;
+        match reference.first_wrong(&outputs, 0.0) {
+            Some((output, comparison)) if !self.is_excused(inputs, &outputs)? => {
                 Err(format!("`{}`: {comparison}", self.graph.outputs[output].name).into())
             }
-            None => Ok(()),
+            _ => Ok(()),
         }
+    }
+
+    /// Whether rules were kept, and the outputs differ only as those may make NaN and infinity differ.
+    fn is_excused(&self, inputs: &[Tensor], outputs: &[Tensor]) -> Result<bool, Box<dyn std::error::Error>> {
+        if self.is_exact || self.program.explain()?.kept().is_empty() {
+            return Ok(false);
+        }
+        let Some(leeway) = Leeway::new(self.graph, inputs) else { return Ok(false) };
+        Ok(Reference::new(leeway.program(), inputs)?.first_wrong(&leeway.excused(outputs), 0.0).is_none())
     }
 }
 
@@ -132,21 +148,11 @@ fn sizes_of(graph: &Graph, tensors: &[Tensor]) -> Bindings {
     sizes
 }
 
-fn meets_infinity(graph: &Graph, inputs: &[Tensor]) -> bool {
-    let mut met = false;
-    let _ =
-        run_observed(graph, inputs, &mut |_, tensor| met |= tensor.iter().any(|x| x.to_f64().is_infinite()));
-    met
-}
-
 fn attempt(case: &Case, mode: &Mode) -> Result<(), Box<dyn std::error::Error>> {
     let devices = (mode.devices)();
-    let (mut options, resized) = (mode.options.clone().devices(devices.clone()), case.resized_inputs());
-    // Whether a chain of products turns an infinity into NaN depends on its order.
-    if resized.iter().chain([&case.inputs]).any(|inputs| meets_infinity(&case.graph, inputs)) {
-        options = options.disable_rule("associate_left").disable_rule("associate_right");
-    }
+    let (options, resized) = (mode.options.clone().devices(devices.clone()), case.resized_inputs());
     let mut compiled = Compiled::new(&case.graph, &options, mode.has_state)?;
+    compiled.is_exact = mode.is_exact;
     compiled.agrees(&case.inputs)?;
 
     // With control flow, the plan is a bound that depends on the data.
@@ -241,7 +247,7 @@ fn without_either_on_the_soft_gpu() {
 
 #[test]
 fn under_exact_numerics() {
-    check(Mode::on(cpu, Options::new().numerics(Numerics::Exact)), Case::random, 330..355);
+    check(Mode::on(cpu, Options::new()).exact(), Case::random, 330..355);
 }
 
 #[test]
@@ -256,7 +262,11 @@ fn tangled_across_three_devices() {
 
 #[test]
 fn at_large_sizes() {
-    check(Mode { options: Options::new().threads(2), devices: cpu, has_state: false }, Case::large, 0..6);
+    check(
+        Mode { options: Options::new().threads(2), devices: cpu, has_state: false, is_exact: false },
+        Case::large,
+        0..6,
+    );
 }
 
 /// Shapes of program that the usual seeds do not reach, each with its named sizes.

@@ -177,7 +177,7 @@ impl<'g> Instance<'_, '_, 'g> {
         } else {
             wanted.shape.clone()
         };
-        let source = match (self.choose.below(topic("guise"), 12), Bindings::new().eval_shape(&shape)) {
+        let source = match (self.choose.below(topic("guise"), 14), Bindings::new().eval_shape(&shape)) {
             (5..=7, Ok(sizes)) if sizes.iter().product::<usize>() <= self.palette.max_elements as usize => {
                 g.weight(&name, sample_tensor(dtype, &sizes, pattern.span.start as u64, Values::Plain).ok()?)
             }
@@ -194,6 +194,12 @@ impl<'g> Instance<'_, '_, 'g> {
                 g.strided_input(&name, dtype, &shape, &strides)
             }
             (11, _) => g.scalar(dtype, self.number(topic("splat"), &[])),
+            (12, _) if !shape.is_empty() => {
+                let axis = self.choose.below(topic("counted"), wanted.rank());
+                let aligned =
+                    (axis..wanted.rank()).map(|at| if at == axis { wanted.shape[at] } else { Dim::ONE });
+                g.iota(wanted.shape[axis]).reshape(aligned)
+            }
             _ => g.input(&name, dtype, &shape),
         };
         Some(source.broadcast(&wanted.shape))

@@ -7,18 +7,25 @@
 
 mod calls;
 mod choices;
+mod inputs;
 mod instance;
 mod judge;
+mod leeway;
 mod palette;
+mod range;
+mod rebuild;
 mod report;
+mod structure;
 mod views;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use choices::{Choices, Chooser, Topic};
+use inputs::Trial;
+use judge::Standard;
 pub use judge::difference;
-use judge::{Finding, judge};
+pub use leeway::Leeway;
 use palette::Palette;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -27,7 +34,7 @@ use report::{Counterexample, Flaw};
 pub use report::{GuardRole, RuleCheck};
 use tensmith_ir::interpret::{Values, sample_inputs};
 use tensmith_ir::random_program::Case;
-use tensmith_ir::{Bindings, Graph};
+use tensmith_ir::{Bindings, Graph, Tensor};
 
 use crate::guards::Setting;
 use crate::replace::spliced;
@@ -60,6 +67,12 @@ pub fn check(rules: &[Arc<Rule>], programs: usize) -> Vec<RuleCheck> {
 pub fn program_like(rule: &Rule, seed: u64) -> Option<(Graph, Bindings)> {
     let none = Choices::default();
     instance::program(rule, &Palette::new(rule), &mut Chooser::new(&none, Some(seed))).ok()
+}
+
+enum Finding {
+    Nothing,
+    Agree,
+    Differ(Vec<Tensor>, String),
 }
 
 struct Checker<'a> {
@@ -262,7 +275,25 @@ impl<'a> Checker<'a> {
             .map_err(String::clone)
             .and_then(|after| after.verify().map(|()| after).map_err(|error| error.to_string()))
         {
-            Ok(after) => judge(self.rule, graph, after, sizes, seeds),
+            Ok(after) => {
+                let operands: Vec<_> =
+                    graph.nodes().filter(|x| x.1.operands.is_empty()).map(|x| x.0).collect();
+                let (numerics, bound) = (self.rule.numerics, self.rule.bound);
+                let standard = Standard { numerics, bound, operands: Some(&operands) };
+                let mut finding = Finding::Nothing;
+                for seed in seeds {
+                    let rare = Trial::ALL[3 + seed as usize % 3];
+                    for trial in [Trial::Plain, Trial::Special, Trial::Edges, rare] {
+                        let Some(inputs) = trial.inputs(graph, sizes, numerics, seed) else { continue };
+                        match standard.judge(graph, after, &inputs) {
+                            judge::Finding::Differ(symptom) => return Finding::Differ(inputs, symptom),
+                            judge::Finding::Agree => finding = Finding::Agree,
+                            judge::Finding::Nothing => {}
+                        }
+                    }
+                }
+                finding
+            }
             Err(error) => Finding::Differ(
                 sample_inputs(graph, sizes, seeds.start, Values::Plain).unwrap_or_default(),
                 error,
@@ -273,7 +304,7 @@ impl<'a> Checker<'a> {
     /// The simplest program near this one that the rule also gets wrong, with the plainest inputs.
     fn shrunk(&self, first: &Attempt, seed: u64) -> Counterexample {
         /// A smaller tensor is less likely to hold the value that matters, so more inputs are tried.
-        const SEEDS: u64 = 24;
+        const SEEDS: u64 = 64;
         let failure = |attempt: &Attempt| {
             let mut admitted = attempt.rewrites.iter().filter(|(guard, _)| guard.is_none());
             admitted.find_map(|(_, rewrite)| match self.finding(attempt, rewrite, seed..seed + SEEDS) {

@@ -34,6 +34,8 @@ fn each_planted_mistake_is_caught_with_a_small_program() {
         ("any permutation as a transpose", "exact", "match y = permute(x, _) when rank(x) >= 2, shape(y) == shape(x), dim(x, -1) == dim(x, -2) rewrite transpose(x)"),
         ("softmax over another axis", "reassociate", "match e = exp(x - max(x, [a])), e / sum(e, [b]) rewrite softmax(x, a)"),
         ("times zero", "reassociate", "match x * 0 rewrite 0"),
+        ("a mask that spreads NaN", "reassociate", "match select(m, x, 0) when is_float(x) rewrite x * cast(m, dtype(x))"),
+        ("a NaN dropped after a product", "reassociate", "match y = a @ b, relu(y) when is_float(a) rewrite select(y > 0, y, 0)"),
         ("a far bound dropped", "finite", "match maximum(x, -100.0) when is_float(x) rewrite x"),
         ("a rare value ignored", "exact", "match x == 77 when is_integer(x) rewrite x != x"),
         ("plus zero", "exact", "match x + 0 rewrite x"),
@@ -92,6 +94,13 @@ fn the_same_rules_pass_under_the_right_class() {
         ("exact", "match -(-dequantize(x, format)) rewrite dequantize(x, format)"),
         ("approximate within 1e-3", "match gelu(x) rewrite gelu_tanh(x)"),
         ("reassociate", "match (a + b) + c rewrite a + (b + c)"),
+        ("reassociate", "match x * cast(m, _) when dtype(m) == bool, is_float(x) rewrite select(m, x, 0)"),
+        ("reassociate", "match x @ u + x @ v when shape(u) == shape(v) rewrite x @ (u + v)"),
+        (
+            "reassociate",
+            "match (a @ b) @ c when is_float(a), rank(b) == 2, rank(c) == 2, dim(b, 0) > 0, dim(b, 1) > 0 rewrite a @ (b @ c)",
+        ),
+        ("reassociate", "match mean(x @ w, [0]) when rank(w) == 2, dim(x, 0) > 0 rewrite mean(x, [0]) @ w"),
         (
             "exact",
             "match slice(softmax(x, a), b, start, len) when a != b rewrite softmax(slice(x, b, start, len), a)",
