@@ -3,7 +3,8 @@
 //! Invariant: costs are integers that depend on nothing but their arguments. They rank the forms of
 //! one program; they do not predict a clock.
 
-use tensmith_ir::{Bindings, Dim, Graph, Numerics, Op, Type, Value, View};
+use rustc_hash::FxHashSet;
+use tensmith_ir::{Bindings, Constant, Dim, Graph, Numerics, Op, Type, Value, View};
 use tensmith_schedule::cost::{binary_lane_ops, picoseconds, typical_count, unary_lane_ops};
 use tensmith_schedule::{Costs, DeviceId, Need, Product, Query, Target};
 
@@ -11,7 +12,12 @@ use crate::contraction::{Place, product_of_types, row_major, unplaced};
 use crate::decompose::{Freedoms, Placed, decompose};
 use crate::fusion::{self, Class, Fusion, Group, Usage};
 
-/// The cost of one run of `graph` on `target`. Work on constants alone is free.
+/// Work on weights alone delays the first run, and is shared among this many.
+const RUNS_PER_PREPARE: u64 = 128;
+/// Holding a weight in memory is charged as reading it once in this many runs.
+const RUNS_PER_HOLDING: u64 = 4;
+
+/// The cost of one run of `graph` on `target`, with its share of preparing and holding the weights.
 pub(crate) fn estimate(graph: &Graph, target: &Target, sizes: &Bindings, freedoms: Freedoms) -> u64 {
     let Ok(placed) = decompose(graph, &|_| DeviceId::HOST, std::slice::from_ref(target), sizes, freedoms)
     else {
@@ -19,8 +25,39 @@ pub(crate) fn estimate(graph: &Graph, target: &Target, sizes: &Bindings, freedom
     };
     let plan = fusion::plan(&placed, Fusion::On);
     let model = Model::new(target, sizes, freedoms.numerics);
-    let each_run = plan.groups.iter().filter(|group| !plan.usage[group.leader().0].constant);
-    each_run.fold(0, |total, group| total.saturating_add(model.group(&placed, &plan.usage, group)))
+    let mut total = 0u64;
+    let mut held = FxHashSet::default();
+    for group in &plan.groups {
+        let time = model.group(&placed, &plan.usage, group);
+        if plan.usage[group.leader().0].constant {
+            total = total.saturating_add(of_preparing(time, target));
+            continue;
+        }
+        let loaded = group.loads.iter().map(|&(value, _)| value);
+        let weights = loaded.filter(|&value| plan.usage[value.0].constant && held.insert(value));
+        let holding: u64 = weights.map(|value| of_holding(&placed.graph[value].ty, target)).sum();
+        total = total.saturating_add(time).saturating_add(holding);
+    }
+    total
+}
+
+/// Each run's share of a step that is done once. Its launch is nothing beside compiling it.
+pub(crate) fn of_preparing(step_picoseconds: u64, target: &Target) -> u64 {
+    step_picoseconds.saturating_sub(1000 * target.backend.costs().launch_ns) / RUNS_PER_PREPARE
+}
+
+/// What each run is charged for the memory of a constant that it reads.
+pub(crate) fn of_holding(ty: &Type, target: &Target) -> u64 {
+    if !is_weight(ty) {
+        return 0;
+    }
+    let bytes = typical_count(ty.element_count(), &Bindings::new()) * ty.dtype.size_bytes() as u64;
+    picoseconds(bytes, target.backend.costs().bytes_per_ns) / RUNS_PER_HOLDING
+}
+
+/// Whether a constant of this type is larger than a literal.
+pub(crate) fn is_weight(ty: &Type) -> bool {
+    ty.element_count().as_const().is_some_and(|count| count > Constant::LITERAL_LIMIT as i64)
 }
 
 /// The cost of `op` as a step of its own, with its operands and its result in memory.

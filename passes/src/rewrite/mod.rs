@@ -6,6 +6,7 @@
 mod extract;
 mod fold;
 mod options;
+mod outcomes;
 mod saturate;
 mod trace;
 
@@ -16,7 +17,7 @@ use extract::{Extractor, Requests};
 pub use options::RewriteOptions;
 use saturate::Logged;
 use tensmith_ir::{Bindings, Graph, Node, Op, Region};
-use tensmith_patterns::{FUSE_ATTENTION, Forms, RuleSet, Source};
+use tensmith_patterns::{FUSE_ATTENTION, Forms, RuleSet};
 use tensmith_schedule::DeviceId;
 pub use trace::{Application, NearMiss, Outcome, Refused, Trace};
 
@@ -84,6 +85,8 @@ impl Rewriter<'_> {
         let selection = Selection::new(&forms);
         let results: Vec<Vec<Pick>> = log.iter().map(|logged| picks(&selection, logged)).collect();
         let requests = requests(&selection, &log, &results);
+        let was_live: Vec<bool> =
+            (0..selection.classes.len()).map(|class| selection.is_live(class)).collect();
         let mut extractor = Extractor::new(selection, &requests, self.options, self.sizes);
         extractor.improve();
 
@@ -91,16 +94,13 @@ impl Rewriter<'_> {
             selection.graph(&|form| saturate::origins(&forms, &log, form).clone()).compacted()
         };
         let mut best = emit(&extractor.selection);
-        if extractor.has_moved && requests.forced.is_empty() {
-            // Each move helped in its window. Only the whole can show that they help together.
-            let excess = extractor.cost_of(&best).saturating_sub(extractor.cost_of(graph));
-            if excess > 0 {
-                extractor.margins.values_mut().for_each(|margin| *margin = excess.max(*margin));
-                extractor.selection = Selection::new(&forms);
-                best = emit(&extractor.selection);
-            }
+        // Each move helped in its window. Only the whole can show that they help together.
+        let is_checked = extractor.moves > 0 && requests.forced.is_empty();
+        if is_checked && extractor.cost_of(&best) > extractor.cost_of(graph) {
+            extractor.start_over(Selection::new(&forms));
+            best = emit(&extractor.selection);
         }
-        let outcomes = outcomes(&extractor, &log, &results);
+        let outcomes = outcomes::outcomes(&mut extractor, &log, &results, &was_live);
         let applications = log.into_iter().zip(outcomes);
         trace.applications.extend(applications.map(|(x, outcome)| Application {
             rule: x.rule,
@@ -163,42 +163,6 @@ fn requests(selection: &Selection<'_>, log: &[Logged], results: &[Vec<Pick>]) ->
         }
     }
     requests
-}
-
-fn outcomes(extractor: &Extractor<'_>, log: &[Logged], results: &[Vec<Pick>]) -> Vec<Outcome> {
-    let selection = &extractor.selection;
-    let is_chosen = |&(class, alternative): &Pick| {
-        selection.is_live(class) && selection.classes[class].chosen == alternative
-    };
-    let mut kept = vec![false; log.len()];
-    for (number, logged) in log.iter().enumerate().rev() {
-        // A replacement that is just an operand is kept if the form that it replaced is gone.
-        let is_gone =
-            |(root, form): &(_, _)| !selection.pick(*root, form).is_some_and(|pick| is_chosen(&pick));
-        let was_given = logged.roots.iter().all(|(_, form)| matches!(form.source, Source::Given(_)));
-        let is_needed =
-            was_given || logged.roots.iter().any(|(root, _)| selection.is_live(selection.position(*root)));
-        kept[number] |= match &results[number][..] {
-            [] => is_needed && logged.roots.iter().all(is_gone),
-            picks => picks.iter().all(is_chosen),
-        };
-        if kept[number] {
-            logged.builds_on.iter().for_each(|&earlier| kept[earlier] = true);
-        }
-    }
-    let outcome = |(picks, kept): (&Vec<Pick>, bool)| {
-        let margin = picks
-            .iter()
-            .filter(|(class, _)| selection.is_live(*class))
-            .filter_map(|pick| extractor.margins.get(pick))
-            .max();
-        match margin {
-            _ if kept => Outcome::Kept,
-            Some(&by_picoseconds) => Outcome::Costlier { by_picoseconds },
-            None => Outcome::Superseded,
-        }
-    };
-    results.iter().zip(kept).map(outcome).collect()
 }
 
 #[cfg(test)]

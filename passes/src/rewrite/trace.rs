@@ -38,13 +38,22 @@ pub struct Application {
 pub enum Outcome {
     /// It is in the program, or later rules turned it into something that is.
     Kept,
-    /// Another form was cheaper, or as cheap.
+    /// The program computes the value in a form that is cheaper, or as cheap.
     Costlier {
-        /// The estimated time that it would have added to a run.
+        /// What it would add to the estimated cost of a run, with the charges for weights.
         by_picoseconds: u64,
     },
     /// The program no longer computes the value that it would have replaced.
     Superseded,
+    /// Only other replacements would have needed the value, and they were not kept.
+    Stranded,
+    /// It would have to be computed from the value that it replaces.
+    Circular,
+    /// It would displace the result of a forced rule.
+    Overruled,
+    /// It is cheaper among its neighbours, but the search ended without it: moves undid each other, or
+    /// together made the whole graph costlier.
+    Abandoned,
 }
 
 /// A match that was turned down.
@@ -98,10 +107,17 @@ impl fmt::Display for Outcome {
         match *self {
             Outcome::Kept => f.write_str("kept"),
             Outcome::Costlier { by_picoseconds: 0 } => f.write_str("not kept: the other form was as cheap"),
+            Outcome::Costlier { by_picoseconds: ..1000 } => {
+                f.write_str("not kept: the other form was cheaper by less than 1 ns")
+            }
             Outcome::Costlier { by_picoseconds } => {
                 write!(f, "not kept: the other form was cheaper by {:.3} µs", by_picoseconds as f64 / 1e6)
             }
             Outcome::Superseded => f.write_str("not kept: another rewrite removed the value"),
+            Outcome::Stranded => f.write_str("not kept: it builds on a rewrite that was not kept"),
+            Outcome::Circular => f.write_str("not kept: it needs the value that it would replace"),
+            Outcome::Overruled => f.write_str("not kept: it would displace a forced rule"),
+            Outcome::Abandoned => f.write_str("not kept: it looks cheaper, but the search ended without it"),
         }
     }
 }

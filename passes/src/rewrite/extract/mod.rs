@@ -1,7 +1,8 @@
-//! Chooses the forms that make the program, by local moves from the given graph.
+//! Chooses the forms that make the program, by moves from the given graph.
 //!
-//! A move gives one class another form, or several at once where one rule replaced them together.
-//! Shared work is counted once, because a move is scored on the graph that it leaves.
+//! A move gives some classes other forms. Most are small: one class, or the siblings that read one new
+//! value. A *leap* replaces a whole chain, whose steps would not pay one by one. Shared work is counted
+//! once, because a move is scored on the graph that it leaves.
 //!
 //! Planning is the slow part, so a move that changes the number of ops and their unavoidable work in
 //! the same direction is settled without it.
@@ -10,22 +11,31 @@
 //! is forced.
 
 mod attention;
+mod complete;
+mod groups;
+mod leaps;
+mod loss;
+mod propose;
+mod scorer;
 pub(super) mod selection;
 mod window;
 
 use std::collections::BTreeSet;
 
+use groups::Groups;
+pub(super) use loss::Loss;
 use rustc_hash::{FxHashMap, FxHashSet};
+use scorer::{Guess, Scorer};
 use selection::{Change, ClassIndex, Pick, Selection};
 use tensmith_ir::{Bindings, Graph};
-use window::{Scorer, Window};
+use window::Window;
 
 use super::RewriteOptions;
 
 /// Windows only approximate the whole, so moves could undo each other for ever without this.
 const VISITS_PER_CLASS: u8 = 6;
-/// How many classes outside the program are looked at to complete one move. It bounds the recursion too.
-const COMPLETION_LIMIT: usize = 128;
+/// Small moves can make a leap pay, and a leap them. They take at most this many turns.
+const TURNS: usize = 3;
 
 /// What the rules ask of the extractor, beyond the forms themselves.
 #[derive(Default)]
@@ -39,38 +49,15 @@ pub(super) struct Requests {
 /// The search for the cheapest selection.
 pub(super) struct Extractor<'a> {
     pub selection: Selection<'a>,
-    /// For each form that was tried and lost, by how many picoseconds.
-    pub margins: FxHashMap<Pick, u64>,
-    /// Whether any move was made.
-    pub has_moved: bool,
+    /// How many moves were made.
+    pub moves: usize,
     scorer: Scorer<'a>,
-    requests: &'a Requests,
-    /// The forms that are in some group.
-    grouped: FxHashSet<Pick>,
-}
-
-/// What a move adds to each run: in work that no fusion can remove, and in ops.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Growth {
-    picoseconds: i128,
-    ops: i128,
-}
-
-impl Growth {
-    fn is_plain_gain(self) -> bool {
-        self.ops < 0 && self.picoseconds <= 0
-    }
-
-    fn is_plain_loss(self) -> bool {
-        self.ops > 0 && self.picoseconds >= 0
-    }
-}
-
-/// What a move changes: first the number of forced forms that are left out, then the cost.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Loss {
-    forced: i64,
-    picoseconds: i128,
+    forced: &'a FxHashSet<Pick>,
+    groups: Groups,
+    /// The loss of each move that was tried, and how many moves had been made by then.
+    tried: FxHashMap<Vec<Pick>, (Loss, usize)>,
+    /// For each class, the number of the last move that had it in its window.
+    disturbed: Vec<usize>,
 }
 
 impl<'a> Extractor<'a> {
@@ -81,26 +68,42 @@ impl<'a> Extractor<'a> {
         sizes: &'a Bindings,
     ) -> Self {
         Extractor {
+            moves: 0,
+            scorer: Scorer::new(&selection, options, sizes),
+            forced: &requests.forced,
+            groups: Groups::new(&selection, &requests.groups),
+            tried: FxHashMap::default(),
+            disturbed: vec![0; selection.classes.len()],
             selection,
-            margins: FxHashMap::default(),
-            has_moved: false,
-            scorer: Scorer::new(options, sizes),
-            requests,
-            grouped: requests.groups.iter().flatten().copied().collect(),
         }
     }
 
     /// Makes moves until none helps. Readers go before what they read, so that a large pattern is
     /// tried while its parts are still whole, and plain gains go before moves that could break one up.
     pub fn improve(&mut self) {
-        if self.requests.forced.is_empty() {
-            self.sweep(|extractor, class| extractor.take_plain_gain(class));
+        let mut pending: Vec<ClassIndex> = (0..self.selection.classes.len()).collect();
+        // A leap could remove the value that a forced form is for.
+        if self.forced.is_empty() {
+            self.sweep(&pending, Self::take_plain_gain);
+            self.leap();
         }
-        let mut groups = vec![Vec::new(); self.selection.classes.len()];
-        for group in &self.requests.groups {
-            group.iter().for_each(|&(class, _)| groups[class].push(group));
+        for _ in 0..TURNS {
+            let before = self.moves;
+            self.sweep(&pending, Self::take_best_move);
+            if self.moves == before && self.forced.is_empty() {
+                return;
+            }
+            pending = self.leap();
+            if pending.is_empty() {
+                return;
+            }
         }
-        self.sweep(|extractor, class| extractor.take_best_move(class, &groups[class]));
+    }
+
+    /// Gives up every move, for the selection that they began from.
+    pub fn start_over(&mut self, selection: Selection<'a>) {
+        self.selection = selection;
+        self.tried.clear();
     }
 
     /// The cost of a whole graph, as moves are scored.
@@ -108,15 +111,16 @@ impl<'a> Extractor<'a> {
         self.scorer.of_graph(graph)
     }
 
-    /// Visits each class that has a choice, and then again those that the visits name.
-    fn sweep(&mut self, mut visit: impl FnMut(&mut Self, ClassIndex) -> Option<Window>) {
-        let count = self.selection.classes.len();
+    /// Visits each of `classes` that has a choice, and then again those that the visits name.
+    fn sweep(&mut self, classes: &[ClassIndex], visit: fn(&mut Self, ClassIndex) -> Option<Window>) {
         let entry = |selection: &Selection<'_>, class: ClassIndex| {
             let has_choice = selection.is_live(class) && selection.classes[class].alternatives.len() > 1;
             has_choice.then(|| (selection.classes[class].rank, class))
         };
-        let mut round: BTreeSet<_> = (0..count).filter_map(|class| entry(&self.selection, class)).collect();
-        let (mut next_round, mut visits) = (BTreeSet::new(), vec![0; count]);
+        let mut round: BTreeSet<_> =
+            classes.iter().filter_map(|&class| entry(&self.selection, class)).collect();
+        let mut next_round = BTreeSet::new();
+        let mut visits = vec![0; self.selection.classes.len()];
         while let Some((_, class)) = round.pop_last() {
             if self.selection.is_live(class) && visits[class] < VISITS_PER_CLASS {
                 visits[class] += 1;
@@ -134,7 +138,7 @@ impl<'a> Extractor<'a> {
     fn singles(&self, class: ClassIndex) -> Vec<Pick> {
         let own = &self.selection.classes[class];
         let others = (0..own.alternatives.len()).filter(|&other| other != own.chosen);
-        others.map(|other| (class, other)).filter(|pick| !self.grouped.contains(pick)).collect()
+        others.map(|other| (class, other)).filter(|&pick| !self.groups.binds(pick)).collect()
     }
 
     /// Makes the move at `class` that most plainly helps, and gives the classes that it brought in.
@@ -145,135 +149,70 @@ impl<'a> Extractor<'a> {
             growth.is_plain_gain().then_some((growth, pick))
         };
         let (_, pick) = singles.into_iter().filter_map(gain).min()?;
+        self.complete(&[pick]);
         Some(self.commit(&[pick]).born.into_iter().collect())
     }
 
     /// Makes the best move at `class`, if one helps, and gives its window.
-    fn take_best_move(&mut self, class: ClassIndex, groups: &[&Vec<Pick>]) -> Option<Window> {
+    fn take_best_move(&mut self, class: ClassIndex) -> Option<Window> {
         let mut moves: Vec<Vec<Pick>> = self.singles(class).into_iter().map(|pick| vec![pick]).collect();
-        for &group in groups {
-            let is_open = |&(member, form): &Pick| {
-                self.selection.is_live(member) && self.selection.classes[member].chosen != form
-            };
-            let picks: Vec<Pick> = group.iter().copied().filter(is_open).collect();
-            // A group is tried once, at the member that is visited first.
-            let members = picks.iter().map(|&(member, _)| (self.selection.classes[member].rank, member));
-            if members.max().is_some_and(|(_, first)| first == class) {
-                moves.push(picks);
-            }
-        }
-        let mut tried: Vec<(Loss, Vec<Pick>)> = Vec::new();
+        moves.extend(self.groups.led_by(&self.selection, class));
+        let mut best = (Loss::default(), Vec::new());
         for picks in moves {
-            if self.complete(&picks) {
-                tried.push((self.loss(&picks), picks));
+            if let Some(loss) = self.try_move(&picks).filter(|loss| *loss < best.0) {
+                best = (loss, picks);
             }
         }
-        let best = tried.iter().min_by_key(|(loss, _)| *loss).filter(|(loss, _)| *loss < Loss::default());
-        let floor = best.map_or(0, |(loss, _)| loss.picoseconds);
-        for (loss, picks) in &tried {
-            let margin = u64::try_from((loss.picoseconds - floor).max(0)).unwrap_or(u64::MAX);
-            self.margins.extend(picks.iter().map(|&pick| (pick, margin)));
+        let (_, picks) = best;
+        if picks.is_empty() {
+            return None;
         }
-        let change = self.commit(&best?.1);
-        Some(window::around(&self.selection, &change))
+        self.complete(&picks);
+        let change = self.commit(&picks);
+        Some(self.disturb(&change))
+    }
+
+    /// Makes the leaps that help, and gives the classes around them.
+    fn leap(&mut self) -> Vec<ClassIndex> {
+        let mut around = Vec::new();
+        for guess in [Guess::Fused, Guess::Streamed] {
+            for leap in leaps::find(&self.selection, &|pick| self.scorer.guess(pick, guess)) {
+                let picks = self.selection.prepare(&leap);
+                if !picks.is_empty() && self.planned_loss(&picks) < Loss::default() {
+                    let change = self.commit(&picks);
+                    around.extend(self.disturb(&change));
+                }
+            }
+        }
+        around
+    }
+
+    /// What the selection as it stands would lose by `picks`, or `None` if they cannot be chosen.
+    pub fn loss_of(&mut self, picks: &[Pick]) -> Option<Loss> {
+        let is_fresh = |moves: usize| picks.iter().all(|&(class, _)| self.disturbed[class] <= moves);
+        match self.tried.get(picks) {
+            Some(&(loss, moves)) if is_fresh(moves) => Some(loss),
+            _ => self.try_move(picks),
+        }
+    }
+
+    fn try_move(&mut self, picks: &[Pick]) -> Option<Loss> {
+        let loss = self.complete(picks).then(|| self.loss(picks))?;
+        self.tried.insert(picks.to_vec(), (loss, self.moves));
+        Some(loss)
     }
 
     fn commit(&mut self, picks: &[Pick]) -> Change {
-        self.complete(picks);
         let change = self.selection.switch(picks);
         self.selection.settle(&change);
-        self.has_moved = true;
+        self.moves += 1;
         change
     }
 
-    fn growth(&mut self, picks: &[Pick]) -> Growth {
-        let change = self.selection.switch(picks);
-        let (classes, mut growth) = (&self.selection.classes, Growth::default());
-        let chosen = |&class: &ClassIndex| (class, classes[class].chosen);
-        let gained = picks.iter().copied().chain(change.born.iter().map(chosen)).map(|pick| (pick, 1));
-        let lost =
-            change.replaced.iter().copied().chain(change.died.iter().map(chosen)).map(|pick| (pick, -1));
-        for (pick, sign) in gained.chain(lost) {
-            if let Some(floor) = self.scorer.floor(&self.selection, pick) {
-                growth.picoseconds += sign * i128::from(floor);
-                growth.ops += sign;
-            }
-        }
-        self.selection.undo(&change);
-        growth
-    }
-
-    fn loss(&mut self, picks: &[Pick]) -> Loss {
-        match self.requests.forced.is_empty().then(|| self.growth(picks)) {
-            Some(growth) if growth.is_plain_loss() => {
-                Loss { forced: 0, picoseconds: growth.picoseconds.max(1) }
-            }
-            _ => self.planned_loss(picks),
-        }
-    }
-
-    fn planned_loss(&mut self, picks: &[Pick]) -> Loss {
-        let change = self.selection.switch(picks);
-        let window = window::around(&self.selection, &change);
-        let after = self.score(&window);
-        self.selection.undo(&change);
-        let before = self.score(&window);
-        Loss { forced: after.forced - before.forced, picoseconds: after.picoseconds - before.picoseconds }
-    }
-
-    fn score(&mut self, window: &Window) -> Loss {
-        let is_forced = |&&class: &&ClassIndex| {
-            self.selection.is_live(class)
-                && self.requests.forced.contains(&(class, self.selection.classes[class].chosen))
-        };
-        let forced = window.iter().filter(is_forced).count() as i64;
-        Loss { forced: -forced, picoseconds: self.scorer.cost(&self.selection, window).into() }
-    }
-
-    /// Chooses forms for what `picks` need and the program lacks. False if there are none without a cycle.
-    fn complete(&mut self, picks: &[Pick]) -> bool {
-        let mut prices = FxHashMap::default();
-        picks.iter().all(|&pick| self.price_needs(pick, picks, &mut prices).is_some())
-    }
-
-    fn price_needs(
-        &mut self,
-        (class, alternative): Pick,
-        picks: &[Pick],
-        prices: &mut Prices,
-    ) -> Option<u64> {
-        let mut total = 0u64;
-        for position in 0..self.selection.classes[class].alternatives[alternative].needs.len() {
-            let need = self.selection.classes[class].alternatives[alternative].needs[position];
-            total = total.saturating_add(self.price(need, picks, prices)?);
-        }
-        Some(total)
-    }
-
-    /// Roughly what it adds to compute `class`, whose cheapest form becomes its chosen one.
-    fn price(&mut self, class: ClassIndex, picks: &[Pick], prices: &mut Prices) -> Option<u64> {
-        if self.selection.is_live(class) {
-            return (!self.selection.reaches(class, picks)).then_some(0);
-        }
-        if prices.len() >= COMPLETION_LIMIT || prices.contains_key(&class) {
-            return *prices.get(&class)?;
-        }
-        // While its own forms are priced, one that leads back here finds no price.
-        prices.insert(class, None);
-        let priced = (0..self.selection.classes[class].alternatives.len()).filter_map(|alternative| {
-            let needs = self.price_needs((class, alternative), picks, prices)?;
-            let is_optional = !self.requests.forced.contains(&(class, alternative));
-            Some((
-                is_optional,
-                needs.saturating_add(self.scorer.of_form(&self.selection, class, alternative)),
-                alternative,
-            ))
-        });
-        let (_, price, alternative) = priced.min()?;
-        self.selection.classes[class].chosen = alternative;
-        prices.insert(class, Some(price));
-        Some(price)
+    /// The window of the move that was just made, in which what was tried before no longer holds.
+    fn disturb(&mut self, change: &Change) -> Window {
+        let window = window::around(&self.selection, change);
+        window.iter().for_each(|&class| self.disturbed[class] = self.moves);
+        window
     }
 }
-
-type Prices = FxHashMap<ClassIndex, Option<u64>>;

@@ -47,6 +47,8 @@ pub(crate) struct Selection<'a> {
     forms: &'a Forms<'a>,
     /// Oldest first, so those of the given graph lead, in its order.
     pub classes: Vec<Class<'a>>,
+    /// The classes that are live whatever is chosen.
+    pub roots: Vec<ClassIndex>,
     positions: Vec<ClassIndex>,
 }
 
@@ -56,6 +58,9 @@ pub(crate) struct Change {
     pub replaced: Vec<Pick>,
     pub born: Vec<ClassIndex>,
     pub died: Vec<ClassIndex>,
+    /// A class for each reader that it gained, and for each that it lost.
+    retained: Vec<ClassIndex>,
+    released: Vec<ClassIndex>,
 }
 
 impl<'a> Selection<'a> {
@@ -108,12 +113,12 @@ impl<'a> Selection<'a> {
             }
         }
         graph.results().for_each(|value| classes[position(forms.class_of(value))].is_result = true);
-        let mut selection = Selection { forms, classes, positions };
         // A check may mention a size that no chosen form does.
         let binders = graph.nodes().filter(|(_, node)| !node.op.binds().is_empty()).map(|(value, _)| value);
         let roots = graph.results().chain(graph.inputs.iter().copied()).chain(binders);
-        selection
-            .retain(roots.map(|value| selection.position(forms.class_of(value))).collect(), &mut Vec::new());
+        let roots: Vec<ClassIndex> = roots.map(|value| position(forms.class_of(value))).collect();
+        let mut selection = Selection { forms, classes, roots: roots.clone(), positions };
+        selection.retain(roots, &mut Change::default());
         selection
     }
 
@@ -133,6 +138,11 @@ impl<'a> Selection<'a> {
 
     pub fn is_live(&self, class: ClassIndex) -> bool {
         self.classes[class].readers > 0
+    }
+
+    /// Whether the program has the class of `pick`, in another form.
+    pub fn is_open(&self, (class, alternative): Pick) -> bool {
+        self.is_live(class) && self.classes[class].chosen != alternative
     }
 
     /// The live classes whose chosen form reads `class`.
@@ -161,23 +171,30 @@ impl<'a> Selection<'a> {
         false
     }
 
-    /// Gives live classes other forms. What these need must have a form chosen that makes no cycle.
+    /// Chooses those of `forms` that lie outside the program, and gives the switch that brings them in.
+    pub fn prepare(&mut self, forms: &[Pick]) -> Vec<Pick> {
+        for &(class, form) in forms {
+            if !self.is_live(class) {
+                self.classes[class].chosen = form;
+            }
+        }
+        forms.iter().copied().filter(|&pick| self.is_open(pick)).collect()
+    }
+
+    /// Gives distinct live classes other forms. What these need must have a form chosen that makes no cycle.
     pub fn switch(&mut self, picks: &[Pick]) -> Change {
         let mut change = Change::default();
         let (mut gained, mut lost) = (Vec::new(), Vec::<ClassIndex>::new());
         for &(class, alternative) in picks {
-            // Values that one rule replaced together may since have been found equal.
-            if change.replaced.iter().any(|&(switched, _)| switched == class) {
-                continue;
-            }
             change.replaced.push((class, self.classes[class].chosen));
             lost.extend(&self.chosen(class).needs);
             self.classes[class].chosen = alternative;
             gained.extend(&self.chosen(class).needs);
         }
-        self.retain(gained, &mut change.born);
+        self.retain(gained, &mut change);
         while let Some(class) = lost.pop() {
             self.classes[class].readers -= 1;
+            change.released.push(class);
             if !self.is_live(class) {
                 change.died.push(class);
                 lost.extend(&self.chosen(class).needs);
@@ -188,33 +205,17 @@ impl<'a> Selection<'a> {
 
     /// Takes back the last switch.
     pub fn undo(&mut self, change: &Change) {
-        let (mut gained, mut lost) = (Vec::<ClassIndex>::new(), Vec::<ClassIndex>::new());
-        for &(class, alternative) in &change.replaced {
-            lost.extend(&self.chosen(class).needs);
-            // A class that was switched may also have died, and then it let go of its new needs.
-            if change.died.contains(&class) {
-                gained.extend(&self.chosen(class).needs);
-            }
-            self.classes[class].chosen = alternative;
-            gained.extend(&self.chosen(class).needs);
-        }
-        let was_switched =
-            |class: &&ClassIndex| change.replaced.iter().any(|(switched, _)| switched == *class);
-        change
-            .died
-            .iter()
-            .filter(|class| !was_switched(class))
-            .for_each(|&x| gained.extend(&self.chosen(x).needs));
-        change.born.iter().for_each(|&class| lost.extend(&self.chosen(class).needs));
-        gained.into_iter().for_each(|class| self.classes[class].readers += 1);
-        lost.into_iter().for_each(|class| self.classes[class].readers -= 1);
+        change.replaced.iter().for_each(|&(class, alternative)| self.classes[class].chosen = alternative);
+        change.released.iter().for_each(|&class| self.classes[class].readers += 1);
+        change.retained.iter().for_each(|&class| self.classes[class].readers -= 1);
     }
 
-    fn retain(&mut self, mut pending: Vec<ClassIndex>, born: &mut Vec<ClassIndex>) {
+    fn retain(&mut self, mut pending: Vec<ClassIndex>, change: &mut Change) {
         while let Some(class) = pending.pop() {
             self.classes[class].readers += 1;
+            change.retained.push(class);
             if self.classes[class].readers == 1 {
-                born.push(class);
+                change.born.push(class);
                 pending.extend(&self.chosen(class).needs);
             }
         }

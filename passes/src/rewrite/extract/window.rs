@@ -1,40 +1,30 @@
-//! Costs the part of the program around a move, with the real fusion planner.
+//! The part of the program around a move, as a graph for the fusion planner.
 //!
 //! Invariant: the window holds the same unchanged neighbours before and after the move, so whatever
-//! it gets wrong about them cancels. Windows of one structure, as layers repeat it, are planned once.
+//! it gets wrong about them cancels.
 
 use std::sync::Arc;
 
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
-use tensmith_ir::{Bindings, Graph, Input, Node, Op, Origins, Output, Value};
+use tensmith_ir::{Graph, Input, Node, Op, Origins, Output, Value};
 
 use super::attention;
-use super::selection::{Change, ClassIndex, Pick, Selection, push};
+use super::selection::{Change, ClassIndex, Selection, push};
 use crate::cost;
-use crate::rewrite::RewriteOptions;
 
 /// How many unchanged neighbours are planned along with a move.
 const NEIGHBOURS: usize = 12;
-/// How many views and constants behind those are.
+/// How many views and constants behind those are, and how many more for each class that the move touches.
 const BACKDROP: usize = 64;
+const BACKDROP_PER_CLASS: usize = 4;
 /// A value with more possible readers than this is in memory whatever the move does.
 const CROWD: usize = 32;
-/// Each node costs this much, so that of two forms that run alike the smaller is chosen.
-const NODE_PICOSECONDS: u64 = 100;
-/// Work on weights alone delays the first run, and is charged at this fraction of its traffic.
-const RUNS_PER_PREPARE: u64 = 16;
 
 pub(super) type Window = IndexSet<ClassIndex, FxBuildHasher>;
 
-pub(super) struct Scorer<'a> {
-    options: &'a RewriteOptions,
-    sizes: &'a Bindings,
-    planned: FxHashMap<Vec<u32>, u64>,
-}
-
 /// One node of a window's graph.
-struct Entry {
+pub(super) struct Entry {
     class: ClassIndex,
     /// `None` where the value comes from outside.
     operands: Option<Vec<usize>>,
@@ -78,7 +68,7 @@ pub(super) fn around(selection: &Selection<'_>, change: &Change) -> Window {
     }
     attention::complete(selection, &mut window);
     // Whether an operand is strided or constant decides much of what reading it costs.
-    let (mut next, limit) = (0, window.len() + BACKDROP);
+    let (mut next, limit) = (0, window.len() + BACKDROP + BACKDROP_PER_CLASS * touched);
     while let Some(&class) = window.get_index(next).filter(|_| window.len() < limit) {
         window.extend(selection.chosen(class).operands().iter().filter(|&&operand| is_backdrop(operand)));
         next += 1;
@@ -90,79 +80,26 @@ pub(super) fn around(selection: &Selection<'_>, change: &Change) -> Window {
     window
 }
 
-impl<'a> Scorer<'a> {
-    pub fn new(options: &'a RewriteOptions, sizes: &'a Bindings) -> Scorer<'a> {
-        Scorer { options, sizes, planned: FxHashMap::default() }
+/// A key that windows share only if they have the same graph, as those of repeated layers do.
+pub(super) fn structure(selection: &Selection<'_>, entries: &[Entry]) -> Vec<u32> {
+    let mut key = Vec::with_capacity(5 * entries.len());
+    for entry in entries {
+        let chosen = selection.chosen(entry.class);
+        let op = match (chosen.op, &entry.operands) {
+            (_, None) => u32::MAX,
+            (Op::Constant(_), _) => u32::MAX - 1,
+            _ => chosen.form.op_number(),
+        };
+        let operands = entry.operands.as_deref().unwrap_or_default();
+        let role = u32::from(entry.readers > 0) + u32::from(selection.classes[entry.class].is_result);
+        key.extend([op, chosen.form.type_number(), 3 * operands.len() as u32 + role]);
+        key.extend(operands.iter().map(|&operand| operand as u32));
     }
-
-    /// The time, in picoseconds, of the classes of `window` that are live.
-    pub fn cost(&mut self, selection: &Selection<'_>, window: &Window) -> u64 {
-        let entries = ordered(selection, window);
-        let mut key = Vec::with_capacity(5 * entries.len());
-        for entry in &entries {
-            let chosen = selection.chosen(entry.class);
-            let op = match (chosen.op, &entry.operands) {
-                (_, None) => u32::MAX,
-                (Op::Constant(_), _) => u32::MAX - 1,
-                _ => chosen.form.op_number(),
-            };
-            let operands = entry.operands.as_deref().unwrap_or_default();
-            let role = u32::from(entry.readers > 0) + u32::from(selection.classes[entry.class].is_result);
-            key.extend([op, chosen.form.type_number(), 3 * operands.len() as u32 + role]);
-            key.extend(operands.iter().map(|&operand| operand as u32));
-        }
-        if let Some(&cost) = self.planned.get(&key) {
-            return cost;
-        }
-        let cost = self.of_graph(&graph(selection, &entries));
-        self.planned.insert(key, cost);
-        cost
-    }
-
-    /// The planner's estimate, with a charge for each node and for work on weights.
-    pub fn of_graph(&self, graph: &Graph) -> u64 {
-        let target = &self.options.target;
-        let mut total = cost::estimate(graph, target, self.sizes, self.options.freedoms());
-        for ((_, node), is_constant) in graph.nodes().zip(graph.constant_values()) {
-            let computes = !node.operands.is_empty() && !matches!(node.op, Op::View(_));
-            let elements =
-                if is_constant && computes { node.ty.element_count().as_const().unwrap_or(0) } else { 0 };
-            let traffic = (elements as u64).saturating_mul(1000 * node.ty.dtype.size_bytes() as u64)
-                / target.backend.costs().bytes_per_ns;
-            total = total.saturating_add(
-                traffic / RUNS_PER_PREPARE + NODE_PICOSECONDS * (u64::from(computes) * 3 + 1),
-            );
-        }
-        total
-    }
-
-    /// The least time that a form adds to a run, or `None` if it computes nothing there.
-    pub fn floor(&self, selection: &Selection<'_>, (class, alternative): Pick) -> Option<u64> {
-        let (class, classes) = (&selection.classes[class], &selection.classes);
-        let alternative = &class.alternatives[alternative];
-        let is_prepared = class.is_constant && alternative.operands().iter().all(|&x| classes[x].is_constant);
-        if is_prepared || alternative.operands().is_empty() || matches!(alternative.op, Op::View(_)) {
-            return None;
-        }
-        let operands: Vec<_> = alternative.operands().iter().map(|&operand| classes[operand].ty).collect();
-        Some(cost::floor(alternative.op, &operands, class.ty, &self.options.target, self.sizes))
-    }
-
-    /// The time of one form alone, for a first guess among forms that are not in the program.
-    pub fn of_form(&self, selection: &Selection<'_>, class: ClassIndex, alternative: usize) -> u64 {
-        let (class, classes) = (&selection.classes[class], &selection.classes);
-        let alternative = &class.alternatives[alternative];
-        if alternative.operands().iter().all(|&operand| classes[operand].is_constant) && class.is_constant {
-            return NODE_PICOSECONDS;
-        }
-        let operands: Vec<_> = alternative.operands().iter().map(|&operand| classes[operand].ty).collect();
-        cost::of_op(alternative.op, &operands, class.ty, &self.options.target, self.sizes)
-            .saturating_add(NODE_PICOSECONDS)
-    }
+    key
 }
 
 /// The live classes of the window and the values that they read, operands first.
-fn ordered(selection: &Selection<'_>, window: &Window) -> Vec<Entry> {
+pub(super) fn ordered(selection: &Selection<'_>, window: &Window) -> Vec<Entry> {
     let mut entries = Vec::<Entry>::with_capacity(2 * window.len());
     let mut positions =
         FxHashMap::<ClassIndex, usize>::with_capacity_and_hasher(2 * window.len(), FxBuildHasher);
@@ -188,9 +125,11 @@ fn ordered(selection: &Selection<'_>, window: &Window) -> Vec<Entry> {
     entries
 }
 
-fn graph(selection: &Selection<'_>, entries: &[Entry]) -> Graph {
+/// The graph of a window. What is read outside of it is an output.
+pub(super) fn graph(selection: &Selection<'_>, entries: &[Entry]) -> Graph {
     let (mut graph, mut values) = (Graph::default(), Vec::<Value>::with_capacity(entries.len()));
-    // The value that an outside reader needs in memory, unless it is there from the start.
+    // The value that an outside reader needs in memory. A weight is among them, so that a move which
+    // reads another form of it pays for holding both.
     let mut stored = Vec::<Option<Value>>::with_capacity(entries.len());
     let mut outputs = IndexSet::<Value, FxBuildHasher>::default();
     for (position, entry) in entries.iter().enumerate() {
@@ -212,8 +151,12 @@ fn graph(selection: &Selection<'_>, entries: &[Entry]) -> Graph {
             origins: Origins::default(),
         };
         values.push(push(&mut graph, node));
-        stored
-            .push(viewed.unwrap_or((!operands.is_empty() && !class.is_constant).then_some(values[position])));
+        let is_held = if class.is_constant {
+            entry.operands.is_some() && cost::is_weight(class.ty)
+        } else {
+            !operands.is_empty()
+        };
+        stored.push(viewed.unwrap_or(is_held.then_some(values[position])));
         if entry.readers > 0 {
             // A result is copied out of a view; any other reader reads through it.
             outputs.extend(if class.is_result { Some(values[position]) } else { stored[position] });

@@ -1,6 +1,8 @@
 //! What saturation and extraction do with the options, and with rules that misbehave.
 
+mod exhaustive;
 mod library;
+mod plateaus;
 mod properties;
 
 use tensmith_ir::interpret::{self, Reference, Values, sample_inputs};

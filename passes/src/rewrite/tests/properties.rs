@@ -8,8 +8,8 @@ use rand::seq::{IndexedRandom, SliceRandom};
 use rand_chacha::ChaCha8Rng;
 use tensmith_ir::random_program::Case;
 use tensmith_ir::{Origins, Output, Value};
-use tensmith_patterns::Form;
 use tensmith_patterns::check::{difference, program_like};
+use tensmith_patterns::{Form, Source};
 use tensmith_schedule::DeviceId;
 
 use super::*;
