@@ -21,6 +21,8 @@ pub(super) struct Growth {
     ops: i128,
     /// The most that the weights which it makes can cost.
     new_weights: i128,
+    /// The most that it can save by no longer reading values that stay, which may then not be stored.
+    spared: i128,
 }
 
 impl Growth {
@@ -29,7 +31,7 @@ impl Growth {
     }
 
     fn is_plain_loss(self) -> bool {
-        self.ops > 0 && self.picoseconds >= 0
+        self.ops > 0 && self.picoseconds >= self.spared
     }
 }
 
@@ -52,12 +54,15 @@ impl Extractor<'_> {
         let mut growth = Growth::default();
         for (pick, sign) in gained.map(|pick| (pick, 1)).chain(lost.map(|pick| (pick, -1))) {
             if self.scorer.runs(pick) {
-                growth.picoseconds += sign * i128::from(self.scorer.guess(pick, Guess::Fused));
+                growth.picoseconds += sign * i128::from(self.scorer.floor(pick));
                 growth.ops += sign;
             } else if sign > 0 {
                 growth.new_weights += i128::from(self.scorer.as_new_weight(&self.selection, pick));
             }
         }
+        let spared = change.no_longer_read().filter(|&class| self.selection.is_live(class));
+        let spared = spared.map(|class| chosen(&class)).filter(|&pick| self.scorer.runs(pick));
+        growth.spared = spared.map(|pick| i128::from(self.scorer.guess(pick, Guess::Alone))).sum();
         self.selection.undo(&change);
         growth
     }

@@ -98,6 +98,11 @@ impl<'a> Scorer<'a> {
         }
     }
 
+    /// The work of a form that each run computes which no fusion can remove.
+    pub fn floor(&self, pick: Pick) -> u64 {
+        self.guess(pick, Guess::Fused) - NODES_PER_COMPUTATION * NODE_PICOSECONDS
+    }
+
     pub fn runs(&self, (class, alternative): Pick) -> bool {
         self.forms[class][alternative].runs
     }

@@ -63,6 +63,14 @@ pub(crate) struct Change {
     released: Vec<ClassIndex>,
 }
 
+impl Change {
+    /// The classes that lost a reader and gained none.
+    pub fn no_longer_read(&self) -> impl Iterator<Item = ClassIndex> {
+        let mut seen: FxHashSet<ClassIndex> = self.retained.iter().copied().collect();
+        self.released.iter().copied().filter(move |&class| seen.insert(class))
+    }
+}
+
 impl<'a> Selection<'a> {
     /// The given graph. Where several of its nodes are equal, the earliest stands for them all.
     pub fn new(forms: &'a Forms<'a>) -> Selection<'a> {

@@ -117,7 +117,8 @@ fn mean(ratios: &[(f64, String)]) -> f64 {
 #[test]
 fn extraction_comes_close_to_the_best_selection() {
     let ratios = ratios(12);
-    assert!(mean(&ratios) < MEAN_RATIO_LIMIT, "{ratios:#?}");
+    let missed: Vec<_> = ratios.iter().filter(|(ratio, _)| *ratio > 1.01).collect();
+    assert!(missed.len() <= 2 && missed.iter().all(|(ratio, _)| *ratio < 1.5), "{missed:#?}");
 }
 
 #[test]
