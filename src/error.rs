@@ -19,6 +19,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     kind: ErrorKind,
     message: Box<str>,
+    node: Option<Box<str>>,
 }
 
 /// What an [`Error`] is about, for callers that treat some differently.
@@ -57,8 +58,14 @@ impl Error {
         self.kind
     }
 
+    /// The node of an ONNX model that could not be imported, if one is to blame. A node that has no name goes
+    /// by that of its first output.
+    pub fn node(&self) -> Option<&str> {
+        self.node.as_deref()
+    }
+
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Error {
-        Error { kind, message: message.to_string().into() }
+        Error { kind, message: message.to_string().into(), node: None }
     }
 
     pub(crate) fn io(verb: &str, path: &Path, cause: impl fmt::Display) -> Error {
@@ -87,6 +94,22 @@ impl fmt::Debug for Error {
     }
 }
 
+#[doc(hidden)]
+impl From<ImportError> for Error {
+    fn from(error: ImportError) -> Error {
+        let kind = match &error {
+            ImportError::Unsupported(_) => ErrorKind::Unsupported,
+            ImportError::NeedsInputs { .. } => ErrorKind::Input,
+            ImportError::OutOfMemory { .. } | ImportError::Data(TensorError::TooLarge { .. }) => {
+                ErrorKind::OutOfMemory
+            }
+            ImportError::Data(_) => ErrorKind::Io,
+            _ => ErrorKind::Model,
+        };
+        Error { node: error.node().map(Box::from), ..Error::new(kind, error) }
+    }
+}
+
 macro_rules! conversions {
     ($($(#[$attribute:meta])* $source:ty { $($pattern:pat => $kind:ident),* $(,)? })*) => { $(
         $(#[$attribute])*
@@ -107,14 +130,6 @@ conversions! {
     PoolError { PoolError::Size(_) => Options, PoolError::Spawn(_) => OutOfMemory }
     #[doc(hidden)]
     RuleError { _ => Rule }
-    #[doc(hidden)]
-    ImportError {
-        ImportError::Unsupported(_) => Unsupported,
-        ImportError::NeedsInputs { .. } => Input,
-        ImportError::OutOfMemory { .. } | ImportError::Data(TensorError::TooLarge { .. }) => OutOfMemory,
-        ImportError::Data(_) => Io,
-        _ => Model,
-    }
     #[doc(hidden)]
     DeviceError { DeviceError::OutOfMemory { .. } => OutOfMemory, _ => Device }
     #[doc(hidden)]

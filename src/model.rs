@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use tensmith_ir::dim::Dims;
-use tensmith_ir::{Builder, DType, Dim, Graph, Symbol, Tensor};
+use tensmith_ir::{Builder, DType, Dim, Graph, SharedBytes, Symbol, Tensor};
 use tensmith_onnx::{ImportError, ImportOptions, Loading, Unchanging};
 
 #[cfg(feature = "download")]
@@ -85,6 +85,15 @@ impl Model {
     /// An ONNX model that is in memory and has no external data.
     pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Model> {
         Ok(Model::onnx(tensmith_onnx::Model::from_bytes(bytes)?))
+    }
+
+    /// An ONNX model that is in memory, with the contents of each file of its external data by location.
+    /// Nothing is copied, and models that are given the same contents share their packed form.
+    pub fn from_parts(
+        bytes: impl AsRef<[u8]> + Send + Sync + 'static,
+        external: impl IntoIterator<Item = (String, Arc<dyn SharedBytes>)>,
+    ) -> Result<Model> {
+        Ok(Model::onnx(tensmith_onnx::Model::from_parts(bytes, external)?))
     }
 
     /// A program in the `.tir` text form.

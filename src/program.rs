@@ -131,6 +131,13 @@ impl Program {
         Ok(name_outputs(&version.plan.schedule, outputs, made))
     }
 
+    /// The shape of each of the [outputs](Program::outputs) of a run on `inputs`, so that a caller can make
+    /// places for them. It is `None` if only the run can tell, as where data decides a size, or if the
+    /// inputs do not fit.
+    pub fn output_shapes(&self, inputs: Inputs<'_>) -> Option<Vec<Vec<usize>>> {
+        self.version(inputs).ok()?.output_shapes(inputs)
+    }
+
     /// A private workspace, with the program's state at zero. Programs that have state run only so.
     pub fn instance(&self) -> Result<Instance> {
         Instance::new(self.clone(), self.0.general.clone().ok())

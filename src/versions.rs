@@ -30,6 +30,8 @@ pub(crate) struct Version {
     pub(crate) executable: Executable,
     /// Whether it takes [`RANDOM_KEYS`].
     pub(crate) draws: bool,
+    /// Whether it has branches or loops, whose checks are their own.
+    has_regions: bool,
 }
 
 /// Which shapes of the inputs a version is compiled for.
@@ -123,11 +125,36 @@ fn has_two_sizes_of_one_name(model: &Model, inputs: Inputs<'_>) -> bool {
 impl Version {
     pub(crate) fn new(assumed: ImportOptions, plan: Arc<Compilation>, executable: Executable) -> Version {
         let draws = plan.source.signature().any(|input| input.name == RANDOM_KEYS);
-        Version { assumed, plan, executable, draws }
+        let has_regions = plan.source.nodes().any(|(_, node)| !node.op.regions().is_empty());
+        Version { assumed, plan, executable, draws, has_regions }
     }
 
     fn has_fixed_shapes(&self) -> bool {
         self.plan.source.signature().all(|input| input.ty.shape.iter().all(|size| size.as_const().is_some()))
+    }
+
+    /// None unless `inputs` alone settle every check, so that a run will not go on to another version.
+    pub(crate) fn output_shapes(&self, inputs: Inputs<'_>) -> Option<Vec<Vec<usize>>> {
+        let schedule = &self.plan.schedule;
+        let mut sizes = Bindings::new();
+        let declared =
+            schedule.inputs.iter().map(|(input, _)| input).filter(|input| input.name != RANDOM_KEYS);
+        for input in declared.clone() {
+            for (dim, &size) in input.ty.shape.iter().zip(find(inputs, &input.name)?.shape()) {
+                if let Some(symbol) = dim.as_symbol() {
+                    sizes.bind(symbol, crate::options::signed(size)).ok()?;
+                }
+            }
+        }
+        for input in declared {
+            if sizes.eval_shape(&input.ty.shape).ok()? != find(inputs, &input.name)?.shape() {
+                return None;
+            }
+        }
+        if self.has_regions || schedule.checks.iter().any(|check| check.test(&sizes).is_err()) {
+            return None;
+        }
+        schedule.outputs.iter().map(|output| sizes.eval_shape(&output.ty.shape).ok()).collect()
     }
 
     fn serves(&self, inputs: Inputs<'_>, given_defaults: &BTreeSet<String>) -> bool {

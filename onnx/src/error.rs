@@ -37,7 +37,18 @@ pub enum ImportError {
         "{place} depends on {}, known only at run time\nhelp: pass the inputs, or fix the model's sizes",
         needs(values, shapes)
     )]
-    NeedsInputs { place: String, values: Vec<String>, shapes: Vec<String> },
+    NeedsInputs { place: String, node: Option<String>, values: Vec<String>, shapes: Vec<String> },
+}
+
+impl ImportError {
+    /// The name of the node at which the import stopped, if it did at one.
+    pub fn node(&self) -> Option<&str> {
+        match self {
+            ImportError::Node { node, .. } => Some(node),
+            ImportError::NeedsInputs { node, .. } => node.as_deref(),
+            _ => None,
+        }
+    }
 }
 
 /// An op that cannot be imported, and where the model uses it.

@@ -85,6 +85,12 @@ pub fn parse(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<(ModelPr
 }
 
 impl Files {
+    pub fn add_external(&mut self, files: impl IntoIterator<Item = (String, Arc<dyn SharedBytes>)>) {
+        for (location, contents) in files {
+            self.external.insert(location, FileContents::sharing(contents));
+        }
+    }
+
     pub fn locations(&self) -> impl Iterator<Item = &str> {
         self.external.keys().map(String::as_str)
     }

@@ -16,11 +16,12 @@ mod weights;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
+use std::sync::Arc;
 
 pub use error::{ImportError, UnsupportedOp};
 pub use file::{FileContents, Loading, Unchanging, external_files};
 pub use ops::{SupportedOp, supported_ops};
-use tensmith_ir::{DType, Dim, Graph, Tensor, TensorError};
+use tensmith_ir::{DType, Dim, Graph, SharedBytes, Tensor, TensorError};
 
 /// The newest opset of the default domain whose ops are known.
 pub const NEWEST_OPSET: i64 = 29;
@@ -101,6 +102,16 @@ impl Model {
     /// Parses a model that is in memory and has no external data. Its weights keep `bytes` alive.
     pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Model, ImportError> {
         let (proto, files) = file::parse(bytes)?;
+        signature::describe(proto, files)
+    }
+
+    /// As [`Model::from_bytes`], with the contents of each file of external data by its location.
+    pub fn from_parts(
+        bytes: impl AsRef<[u8]> + Send + Sync + 'static,
+        external: impl IntoIterator<Item = (String, Arc<dyn SharedBytes>)>,
+    ) -> Result<Model, ImportError> {
+        let (proto, mut files) = file::parse(bytes)?;
+        files.add_external(external);
         signature::describe(proto, files)
     }
 

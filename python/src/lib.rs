@@ -11,6 +11,7 @@ mod error;
 mod interrupt;
 mod model;
 mod options;
+mod ort;
 mod program;
 mod resident;
 mod tensor;
@@ -31,9 +32,11 @@ mod _native {
     #[pymodule_export]
     use crate::dlpack::as_bfloat16;
     #[pymodule_export]
-    use crate::model::Model;
+    use crate::model::{Model, download};
     #[pymodule_export]
     use crate::options::ThreadPool;
+    #[pymodule_export]
+    use crate::ort::Link;
     #[pymodule_export]
     use crate::program::{Explanation, Program, compile};
     #[pymodule_export]

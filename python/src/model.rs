@@ -7,6 +7,13 @@ use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
 
 use crate::error::raise;
+use crate::interrupt::abandoning;
+
+/// The path in the Hugging Face cache of `OWNER/REPO/FILE`.
+#[pyfunction]
+pub fn download(py: Python<'_>, address: String) -> PyResult<PathBuf> {
+    abandoning(py, move || tensmith::hub::download_model(&address))?.map_err(raise)
+}
 
 #[pyclass(frozen, module = "tensmith._native")]
 pub struct Model(pub tensmith::Model);
@@ -33,6 +40,15 @@ impl Model {
     #[staticmethod]
     fn parse(py: Python<'_>, text: &str) -> PyResult<Model> {
         py.detach(|| tensmith::Model::parse(text)).map(Model).map_err(raise)
+    }
+
+    fn metadata(&self) -> Vec<(String, String)> {
+        self.0.metadata().to_vec()
+    }
+
+    fn select_outputs(&self, py: Python<'_>, names: Vec<String>) -> PyResult<Model> {
+        let names: Vec<&str> = names.iter().map(String::as_str).collect();
+        py.detach(|| self.0.select_outputs(&names)).map(Model).map_err(raise)
     }
 
     /// The contents of each file by location, the main one first.

@@ -51,7 +51,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """Imports the parts that need `onnx` or `torch` when they are first used."""
-    if name in ("onnx_backend", "pytorch"):
+    """Imports the parts that need `onnx`, `onnxruntime` or `torch` when they are first used."""
+    if name in ("onnx_backend", "ort", "pytorch"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -41,7 +41,7 @@ class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
         options: Any = {name: value for name, value in kwargs.items() if name in Options.__annotations__}
-        program = compile(model.SerializeToString(), device=device.lower(), **options)
+        program = compile(model, device=device.lower(), **options)
         defaults = {tensor.name for tensor in model.graph.initializer}
         names = [value.name for value in model.graph.input]
         return BackendRep(

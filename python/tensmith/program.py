@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _native
@@ -13,24 +12,29 @@ from .errors import FallbackWarning
 from .explanation import Explanation
 from .migration import FORMAT, migrated
 from .options import Options, portable
-from .source import Source, load
+from .source import ModelLike, Source, load
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
 def compile(
-    model: str | os.PathLike[str] | bytes | bytearray | memoryview,
+    model: ModelLike,
     *,
+    outputs: str | Sequence[str] | None = None,
     map_weights: bool = False,
     **options: Unpack[Options],
 ) -> Program:
-    """Compiles an ONNX model or a `.tir` program, given as a path or as the file's bytes.
+    """Compiles an ONNX model, a `.tir` program or a `torch.export` program.
+
+    A file is given as a path, as `hf:OWNER/REPO/FILE` or as its bytes, and an ONNX model also as a
+    `ModelProto`. `outputs` names the only ones to compute, which may be interior values of an ONNX model.
 
     The program does not depend on the model's files, unless `map_weights` maps them. That starts sooner,
     but a write to them while the program lives then gives wrong results, or ends the process.
     """
-    return Program(load(model, map_weights=map_weights), portable(options), FORMAT)
+    selected = None if outputs is None else [outputs] if isinstance(outputs, str) else list(outputs)
+    return Program(load(model, map_weights=map_weights), portable(options), FORMAT, selected)
 
 
 class ValueInfo(NamedTuple):
@@ -49,22 +53,36 @@ class Program:
     It pickles as its source and options, and is compiled again for the processor where it lands.
     """
 
-    def __init__(self, source: Source, options: dict[str, Any], stored_format: int = 1) -> None:
+    def __init__(
+        self,
+        source: Source,
+        options: dict[str, Any],
+        stored_format: int = 1,
+        outputs: list[str] | None = None,
+    ) -> None:
         self._source = source
         self._options = migrated(options, stored_format)
-        self._native = _native.compile(source.model, self._options)
+        self._selected = outputs
+        model = source.model if outputs is None else source.model.select_outputs(outputs)
+        self._native = _native.compile(model, {"typical_dims": dict(source.typical_dims)} | self._options)
         for note in self._native.notes():
             warnings.warn(f"tensmith: {note}", FallbackWarning, stacklevel=3)
 
     @property
     def inputs(self) -> list[ValueInfo]:
         """What a run takes."""
-        return _described(self._native.inputs())
+        hidden = self._source.hidden_inputs()
+        return [info for info in _described(self._native.inputs()) if info.name not in hidden]
 
     @property
     def outputs(self) -> list[ValueInfo]:
         """What a run gives."""
         return _described(self._native.outputs())
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """An ONNX model's `producer`, `ir_version`, `opset` and the like, then its own properties."""
+        return dict(self._source.model.metadata())
 
     def run(
         self,
@@ -80,7 +98,7 @@ class Program:
         not write to these arrays.
         """
         places = [(name, lend_output(name, value)) for name, value in (out or {}).items()]
-        made = self._native.run(_lent(inputs), places, list((dims or {}).items()))
+        made = self._native.run(self._lent(inputs), places, list((dims or {}).items()))
         results = {name: to_numpy(tensor) for name, tensor in made}
         return (
             {info.name: (out if info.name in out else results)[info.name] for info in self.outputs}
@@ -90,20 +108,19 @@ class Program:
 
     def explain(self, inputs: Mapping[str, Any] | None = None) -> Explanation:
         """What the compiler did. `inputs` is needed only if the model's structure depends on them."""
-        return Explanation(self._native.explain(None if inputs is None else _lent(inputs)))
+        return Explanation(self._native.explain(None if inputs is None else self._lent(inputs)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Program, (self._source, self._options, FORMAT)
+        return Program, (self._source, self._options, FORMAT, self._selected)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(info.name for info in side) for side in (self.inputs, self.outputs))
         return f"<tensmith.Program ({inputs}) -> ({outputs})>"
 
-
-def _lent(inputs: Mapping[str, Any]) -> list[tuple[str, object]]:
-    if not hasattr(inputs, "items"):
-        raise TypeError(f"inputs are a mapping from names to arrays, not {type(inputs).__name__}")
-    return [(name, lend_input(name, value)) for name, value in inputs.items()]
+    def _lent(self, inputs: Mapping[str, Any]) -> list[tuple[str, object]]:
+        if not hasattr(inputs, "items"):
+            raise TypeError(f"inputs are a mapping from names to arrays, not {type(inputs).__name__}")
+        return [(name, lend_input(name, value)) for name, value in self._source.complete(inputs).items()]
 
 
 def _described(values: list[tuple[str, str | None, list[int | _native.Dim] | None]]) -> list[ValueInfo]:

@@ -5,15 +5,30 @@ Invariant: a pickled source holds bytes, never a path, so it loads on a machine 
 
 from __future__ import annotations
 
+import copy
 import os
+import sys
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from . import _native
 from .errors import ModelError
 from .text import decode
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+    from torch.export import ExportedProgram
+
+ModelLike: TypeAlias = (
+    "str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto | ExportedProgram"
+)
+
+_HUB_PREFIX = "hf:"
+# No message of protobuf's can be longer than 2 GiB. This leaves room for all but the weights.
+_MOST_INLINE_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -24,6 +39,16 @@ class Source:
     name: str
     #: The main file's contents, unless the model can give them.
     contents: bytes | None = None
+    #: The sizes that it was traced at.
+    typical_dims: Mapping[str, int] = field(default_factory=dict)
+
+    def hidden_inputs(self) -> list[str]:
+        """The inputs that `complete` adds."""
+        return []
+
+    def complete(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """What the model takes, from what a caller gives."""
+        return inputs
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.contents is not None:
@@ -31,17 +56,41 @@ class Source:
         return _unpack, ({location or self.name: contents for location, contents in self.model.files()},)
 
 
-def load(
-    model: str | os.PathLike[str] | bytes | bytearray | memoryview, *, map_weights: bool = False
-) -> Source:
+def load(model: ModelLike, *, map_weights: bool = False) -> Source:
+    if isinstance(model, str) and model.startswith(_HUB_PREFIX):
+        model = _native.download(model.removeprefix(_HUB_PREFIX))
     if isinstance(model, str | os.PathLike):
         path = Path(model)
         with path.open("rb") as file:
             text = file.read() if _is_text_name(path.name) else None
         return Source(_native.Model.map(path) if map_weights else _native.Model.open(path), path.name, text)
-    if not isinstance(model, bytes | bytearray | memoryview):
-        raise TypeError(f"a model is a path or bytes, not {type(model).__name__}")
-    return _unpack({"": bytes(model)})
+    if isinstance(model, bytes | bytearray | memoryview):
+        return _unpack({"": bytes(model)})
+    # Whoever has one of these has imported its package, and nobody else should have to.
+    if "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto):
+        return _unpack(_files_of(model))
+    if "torch.export" in sys.modules and isinstance(model, sys.modules["torch.export"].ExportedProgram):
+        from .pytorch.exported import load_exported
+
+        return load_exported(model)
+    kinds = "a path, bytes, an `onnx.ModelProto` or a `torch.export` program"
+    raise TypeError(f"a model is {kinds}, not {type(model).__name__}")
+
+
+def _files_of(model: ModelProto) -> dict[str, bytes]:
+    """The contents of each by name. Weights that one file could not hold get a file each."""
+    if sum(len(weight.raw_data) for weight in model.graph.initializer) <= _MOST_INLINE_BYTES:
+        return {"": model.SerializeToString()}
+    outline, weights = copy.deepcopy(model), {}
+    for position, weight in enumerate(outline.graph.initializer):
+        if weight.HasField("raw_data"):
+            location = f"weight{position}"
+            weights[location] = weight.raw_data
+            weight.ClearField("raw_data")
+            weight.data_location = weight.EXTERNAL
+            del weight.external_data[:]
+            weight.external_data.add(key="location", value=location)
+    return {"model.onnx": outline.SerializeToString(), **weights}
 
 
 def _unpack(files: dict[str, bytes]) -> Source:

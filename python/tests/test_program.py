@@ -126,7 +126,7 @@ def test_a_bad_array_is_a_value_error(
         (b"\x08\x09\x3a\x7f", {}, tensmith.ModelError, "truncated"),
         (b"fn main(x: f32[2]) { return rleu(x) }", {}, tensmith.ModelError, "relu"),
         (b"fn main\xff", {}, tensmith.ModelError, "UTF-8"),
-        (7, {}, TypeError, "a path or bytes"),
+        (7, {}, TypeError, "a model is a path"),
         (SHIFT, {"thread": 1}, tensmith.OptionsError, "no option named `thread`"),
         (SHIFT, {"threads": -1}, tensmith.OptionsError, "must be a count"),
         (SHIFT, {"device": "abacus"}, tensmith.OptionsError, "abacus"),

@@ -26,6 +26,7 @@ use guarded::{GUARD_BYTES, Guarded};
 pub use support::Support;
 use tensmith_ir::interpret::{self, Reference, Tolerance, Values, compare_tensors};
 use tensmith_ir::{Bindings, Graph, Symbol, Tensor, TensorMut, TensorRef};
+pub use tensmith_onnx::{SupportedOp as OnnxOp, supported_ops as onnx_ops};
 use tensmith_runtime::{Executable, Limits};
 use tensmith_schedule::Schedule;
 

@@ -33,6 +33,25 @@ fn an_input_that_picks_an_axis_gets_a_version_for_each_value() {
     }
 }
 
+#[test]
+fn an_import_that_needs_an_input_names_its_node() {
+    let sum = node("ReduceSum", &["x", "axes"], "y", &[]);
+    let file = model(&[input("x", FLOAT, &["n", "3"]), input("axes", INT64, &["1"]), sum, output("y")]);
+    assert_eq!(Model::from_bytes(file).unwrap().extend(|_| {}).unwrap_err().node(), Some("y"));
+}
+
+#[test]
+fn output_shapes_are_told_only_if_no_other_version_will_run() {
+    let add = node("Add", &["a", "b"], "y", &[]);
+    let file = model(&[input("a", FLOAT, &["n"]), input("b", FLOAT, &["m"]), add, output("y")]);
+    let program = tensmith::compile(Model::from_bytes(file).unwrap(), &Options::new()).unwrap();
+    let (one, six) = (TensorRef::new(&[1], &X[..1]).unwrap(), TensorRef::new(&[6], &X).unwrap());
+    assert_eq!(program.output_shapes(&[("a", six), ("b", six)]), Some(vec![vec![6]]));
+    assert_eq!(program.output_shapes(&[("a", one), ("b", six)]), None);
+    assert_eq!(program.output_shapes(&[("a", x().1), ("b", six)]), None);
+    assert_eq!(program.output_shapes(&[("a", six)]), None);
+}
+
 fn scaled_and_negated() -> Vec<u8> {
     model(&[
         input("x", FLOAT, &["n", "3"]),

@@ -208,6 +208,7 @@ impl<'g> Node<'_, 'g> {
         }
         ImportError::NeedsInputs {
             place: format!("node `{}` ({})", self.label(), self.proto.op_type),
+            node: Some(self.label()),
             values: sources.inputs.into_iter().collect(),
             shapes: shapes.into_iter().collect(),
         }

@@ -201,6 +201,7 @@ fn declare_inputs<'m, 'g>(
     if !unranked.is_empty() {
         return Err(ImportError::NeedsInputs {
             place: "the model".into(),
+            node: None,
             values: Vec::new(),
             shapes: unranked,
         });

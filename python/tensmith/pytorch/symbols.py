@@ -142,6 +142,11 @@ class Dims:
     def of(self, value: int | torch.SymInt) -> Size:
         return value if isinstance(value, int) else self._translate(value.node.expr)
 
+    def declare(self, symbol: sympy.Symbol, name: str, least: int, greatest: int) -> None:
+        """Gives a symbol its name and its range, unless it has been used."""
+        if symbol not in self._translated:
+            self._translated[symbol] = self._name(symbol, least, greatest, name)
+
     def _translate(self, value: sympy.Expr) -> Size:
         if value not in self._translated:
             self._translated[value] = self._translate_new(value)
@@ -165,10 +170,10 @@ class Dims:
         above, below = (self._name(functions.Max(side, 0), 0, _LARGEST_HALF) for side in (half, -half))
         return 2 * (above - below) + self._name(value - 2 * half, 0, 1)
 
-    def _name(self, value: sympy.Expr, least: int, greatest: int) -> Size:
+    def _name(self, value: sympy.Expr, least: int, greatest: int, name: str = "") -> Size:
         if value.is_Integer:
             return int(value)
-        name = str(value) if value.is_Symbol else f"size{len(self.named)}"
+        name = name or (str(value) if value.is_Symbol else f"size{len(self.named)}")
         dim = _native.Dim(name, least, greatest)
         self.named[dim] = value
         self.typical[name] = min(max(self._symbols.hint(value), least), greatest)

@@ -38,7 +38,7 @@ class Translation:
 
     def lower(self, node: Node) -> None:
         """Adds `node`, or raises `UnsupportedError` with the reason."""
-        arguments, keywords = map_arg((node.args, node.kwargs), self._value)
+        arguments, keywords = map_arg((node.args, node.kwargs), self.value)
         if node.target is operator.getitem:
             self._values[node] = operator.getitem(*arguments)
             return
@@ -64,7 +64,7 @@ class Translation:
 
     def output(self, node: Node) -> None:
         """Makes `node` an output, with its axes in the order in which PyTorch has them in memory."""
-        value = self._value(node).permute(self._symbols.memory_order(node.meta["val"]))
+        value = self.value(node).permute(self._symbols.memory_order(node.meta["val"]))
         self.graph.builder.output(node.name, value.handle)
 
     def declare_sizes(self) -> dict[str, sympy.Expr]:
@@ -83,7 +83,8 @@ class Translation:
         result = result.cast(expected.dtype)
         return result if result.shape == shape else result.call("coerce", shape)
 
-    def _value(self, node: Node) -> Any:
+    def value(self, node: Node) -> Any:
+        """What stands for `node` in the graph: an `Expr`, a size or a number."""
         if node in self._values:
             return self._values[node]
         if node.op == "get_attr":

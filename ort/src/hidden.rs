@@ -1,0 +1,127 @@
+//! Reads two options that the C API can set but not get: the count of threads, and the flag to terminate.
+//!
+//! Each is found by calling its setter on options of the plugin's own, and seeing which bytes follow. So no
+//! layout is assumed, and a runtime that keeps one elsewhere is noticed.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::io::Read;
+use std::os::fd::AsRawFd;
+use std::ptr::null;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use crate::abi::{OrtRunOptions, OrtSessionOptions};
+use crate::api::Api;
+
+/// More than either struct takes, and no more than a pipe holds.
+const SEARCHED_BYTES: usize = 4096;
+/// No page is smaller, so an aligned piece of this size can be read wholly or not at all.
+const PIECE_BYTES: usize = 512;
+
+/// The offsets of the options, where they were found.
+#[derive(Clone, Copy)]
+pub struct Offsets {
+    pub threads: Option<usize>,
+    pub terminate: Option<usize>,
+}
+
+thread_local! {
+    /// The flag of the run that this thread is making.
+    static TERMINATE: Cell<*const AtomicU8> = const { Cell::new(null()) };
+}
+
+impl Offsets {
+    pub fn find(api: Api) -> Offsets {
+        Offsets { threads: find_threads(api), terminate: find_terminate(api) }
+    }
+
+    /// The count that was set, unless the choice was left to the runtime.
+    ///
+    /// # Safety
+    /// `options` is valid, and of the runtime in which the offsets were found.
+    pub unsafe fn threads(self, options: *const OrtSessionOptions) -> Option<usize> {
+        // SAFETY: all options of one runtime have the count at this offset.
+        let count = unsafe { options.byte_add(self.threads?).cast::<c_int>().read_unaligned() };
+        usize::try_from(count).ok().filter(|&count| count > 0)
+    }
+
+    /// Has [`is_terminated`] look at `options` on this thread.
+    ///
+    /// # Safety
+    /// `options` is of the runtime in which the offsets were found, and valid until [`end_run`].
+    pub unsafe fn start_run(self, options: *const OrtRunOptions) {
+        TERMINATE.set(self.terminate.map_or(null(), |offset| options.wrapping_byte_add(offset).cast()));
+    }
+}
+
+pub fn end_run() {
+    TERMINATE.set(null());
+}
+
+/// Whether the run that this thread is making has been asked to stop.
+pub fn is_terminated() -> bool {
+    // SAFETY: the pointer is null, or into the options of a run that has not ended.
+    unsafe { TERMINATE.get().as_ref() }.is_some_and(|flag| flag.load(Ordering::Relaxed) != 0)
+}
+
+fn find_threads(api: Api) -> Option<usize> {
+    // SAFETY: the options are the plugin's own until it releases them.
+    unsafe {
+        let options = api.get(|out| api.CreateSessionOptions(out)).ok()?;
+        let set = |count: c_int| {
+            api.check(api.SetIntraOpNumThreads(options, count)).ok()?;
+            Some((count.to_ne_bytes().to_vec(), snapshot(options.cast())?))
+        };
+        let offset = offset_that_follows([set(741), set(358), set(1)]);
+        api.ReleaseSessionOptions(options);
+        offset
+    }
+}
+
+fn find_terminate(api: Api) -> Option<usize> {
+    // SAFETY: the options are the plugin's own until it releases them.
+    unsafe {
+        let options = api.get(|out| api.CreateRunOptions(out)).ok()?;
+        let set = |is_set: bool| {
+            let status = if is_set {
+                api.RunOptionsSetTerminate(options)
+            } else {
+                api.RunOptionsUnsetTerminate(options)
+            };
+            api.check(status).ok()?;
+            Some((vec![u8::from(is_set)], snapshot(options.cast())?))
+        };
+        // The memory after the options may be another thread's, which will not change in step so often.
+        let offset = offset_that_follows([0, 1, 0, 1, 1, 0, 0, 1, 0, 1, 1, 1, 0].map(|bit| set(bit == 1)));
+        api.ReleaseRunOptions(options);
+        offset
+    }
+}
+
+/// The first offset at which the memory of each trial has the value that the trial set.
+fn offset_that_follows<const COUNT: usize>(trials: [Option<(Vec<u8>, Vec<u8>)>; COUNT]) -> Option<usize> {
+    let trials: Vec<_> = trials.into_iter().collect::<Option<_>>()?;
+    let follows = |offset: &usize| {
+        trials.iter().all(|(value, memory)| memory.get(*offset..).is_some_and(|rest| rest.starts_with(value)))
+    };
+    (0..SEARCHED_BYTES).find(follows)
+}
+
+/// The bytes from `start` on, as far as they are mapped. The size of the struct is unknown, so they are read by
+/// the kernel, which reports a bad address where a load would fault.
+fn snapshot(start: *const u8) -> Option<Vec<u8>> {
+    let (mut reader, writer) = std::io::pipe().ok()?;
+    let mut size_bytes = 0;
+    while size_bytes + PIECE_BYTES <= SEARCHED_BYTES {
+        let piece = start.wrapping_add(size_bytes);
+        let piece_bytes = PIECE_BYTES - piece.addr() % PIECE_BYTES;
+        // SAFETY: the kernel checks the address, and only reads.
+        if unsafe { libc::write(writer.as_raw_fd(), piece.cast(), piece_bytes) } != piece_bytes as isize {
+            break;
+        }
+        size_bytes += piece_bytes;
+    }
+    let mut bytes = vec![0; size_bytes];
+    reader.read_exact(&mut bytes).ok()?;
+    Some(bytes)
+}

@@ -1,0 +1,130 @@
+//! Takes the weights over from ONNX Runtime, which frees them once the graph has been partitioned.
+//!
+//! They go to a nameless temporary file, where only the pages in use take memory. Packing waits until ONNX
+//! Runtime has let go of its own, so no weight is in memory twice, and a later compilation still finds them.
+//!
+//! Invariant: partitions that read one constant get the same bytes, and so share their packed form.
+
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::ops::Range;
+use std::sync::Arc;
+
+use memmap2::{Mmap, UncheckedAdvice};
+use tensmith::{DType, SharedBytes, Tensor};
+
+use crate::Result;
+use crate::api::Logger;
+use crate::blueprint::Weight;
+
+/// Less than this is not worth a file.
+const SPILLED_FROM_BYTES: usize = 1 << 20;
+/// Each weight starts on a cache line.
+const ALIGNMENT: usize = 64;
+
+/// The weights of one session, by name.
+#[derive(Default)]
+pub struct Store(HashMap<String, Arc<dyn SharedBytes>>);
+
+impl Store {
+    /// A copy of each of `weights`.
+    pub fn keep(&mut self, weights: &[Weight<'_>], logger: Logger) -> Result<Vec<Arc<dyn SharedBytes>>> {
+        let known: Vec<_> = weights.iter().map(|weight| self.find(weight)).collect();
+        let new: Vec<&[u8]> = weights
+            .iter()
+            .zip(&known)
+            .filter(|(_, known)| known.is_none())
+            .map(|(weight, _)| weight.bytes)
+            .collect();
+        let mut copies = copy(&new, logger)?.into_iter();
+        let kept: Vec<_> = known.into_iter().filter_map(|known| known.or_else(|| copies.next())).collect();
+        self.0.extend(weights.iter().map(|weight| weight.name.to_owned()).zip(kept.iter().cloned()));
+        Ok(kept)
+    }
+
+    /// Two subgraphs may each have a constant of one name, so the bytes are compared.
+    fn find(&self, weight: &Weight<'_>) -> Option<Arc<dyn SharedBytes>> {
+        let known = self.0.get(weight.name)?;
+        let is_same = known.bytes() == weight.bytes;
+        known.release(0..known.bytes().len());
+        is_same.then(|| known.clone())
+    }
+}
+
+fn copy(weights: &[&[u8]], logger: Logger) -> Result<Vec<Arc<dyn SharedBytes>>> {
+    if weights.iter().map(|bytes| bytes.len()).sum::<usize>() >= SPILLED_FROM_BYTES {
+        match spill(weights) {
+            Ok(copies) => return Ok(copies),
+            Err(cause) => logger.warn(&format!(
+                "the weights stay in memory beside their packed form, since a temporary file failed: {cause}\n\
+                 help: set TMPDIR to a folder that has room"
+            )),
+        }
+    }
+    let in_memory = |bytes: &&[u8]| -> Result<Arc<dyn SharedBytes>> {
+        Ok(Arc::new(InMemory(Tensor::from_bytes(DType::U8, &[bytes.len()], bytes)?)))
+    };
+    weights.iter().map(in_memory).collect()
+}
+
+fn spill(weights: &[&[u8]]) -> io::Result<Vec<Arc<dyn SharedBytes>>> {
+    let mut file = tempfile::tempfile()?;
+    let (mut ranges, mut start) = (Vec::new(), 0);
+    for bytes in weights {
+        let padded_bytes = bytes.len().next_multiple_of(ALIGNMENT);
+        file.write_all(bytes)?;
+        file.write_all(&[0; ALIGNMENT][..padded_bytes - bytes.len()])?;
+        ranges.push(start..start + bytes.len());
+        start += padded_bytes;
+    }
+    // SAFETY: the file has no name, and this, its only handle, is closed on return.
+    let file = Arc::new(unsafe { Mmap::map(&file) }?);
+    Ok(ranges.into_iter().map(|range| Arc::new(Spilled { file: file.clone(), range }) as _).collect())
+}
+
+struct InMemory(Tensor);
+
+impl SharedBytes for InMemory {
+    fn bytes(&self) -> &[u8] {
+        self.0.bytes()
+    }
+}
+
+struct Spilled {
+    file: Arc<Mmap>,
+    range: Range<usize>,
+}
+
+impl SharedBytes for Spilled {
+    fn bytes(&self) -> &[u8] {
+        &self.file[self.range.clone()]
+    }
+
+    fn release(&self, range: Range<usize>) {
+        if !range.is_empty() && range.end <= self.range.len() {
+            let start = self.range.start + range.start;
+            // SAFETY: the range is inside a read-only mapping of a file that does not change, so a dropped page
+            // reads back the same. This is only a hint, and its failure costs nothing.
+            let _ =
+                unsafe { self.file.unchecked_advise_range(UncheckedAdvice::DontNeed, start, range.len()) };
+        }
+    }
+}
+
+/// ONNX Runtime's own bytes, for an import that is over before it frees them.
+pub struct Borrowed(&'static [u8]);
+
+impl Borrowed {
+    /// # Safety
+    /// The result, and every model made from it, is dropped while `weight` is valid.
+    pub unsafe fn share(weight: &Weight<'_>) -> Arc<dyn SharedBytes> {
+        // SAFETY: this is the caller's promise.
+        Arc::new(Borrowed(unsafe { std::slice::from_raw_parts(weight.bytes.as_ptr(), weight.bytes.len()) }))
+    }
+}
+
+impl SharedBytes for Borrowed {
+    fn bytes(&self) -> &[u8] {
+        self.0
+    }
+}
