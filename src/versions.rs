@@ -52,6 +52,8 @@ enum Shapes {
 #[derive(Default)]
 pub(crate) struct Needs {
     shapes: Shapes,
+    /// The named sizes that are 1, and may broadcast. The others stay symbols.
+    ones: BTreeSet<String>,
     wrong_guesses: BTreeSet<String>,
 }
 
@@ -87,7 +89,12 @@ impl Needs {
                 if self.shapes == Shapes::Declared && has_two_sizes_of_one_name(model, inputs) => {}
             _ => return None,
         }
+        let ones = ones_behind(failure, version, inputs);
         self.shapes = match self.shapes {
+            Shapes::Declared if !ones.is_subset(&self.ones) => {
+                self.ones.extend(ones);
+                Shapes::Declared
+            }
             Shapes::Declared if !version.has_fixed_shapes() => Shapes::Given,
             Shapes::Declared | Shapes::Given if !graph.symbols().is_empty() => Shapes::GivenWithLateOnes,
             _ => return None,
@@ -97,11 +104,38 @@ impl Needs {
         Some(Lesson::UnusualSizes)
     }
 
-    fn are_met_by(&self, version: &Version) -> bool {
+    fn are_met_by(&self, planner: &Planner, version: &Version) -> bool {
+        let ones =
+            version.assumed.fixed_dims.keys().filter(|&name| !planner.options.fixed_dims.contains_key(name));
         (self.shapes == Shapes::Declared || version.has_fixed_shapes())
+            && ones.eq(&self.ones)
             && version.assumed.broadcasts_at_run_time == (self.shapes == Shapes::GivenWithLateOnes)
             && version.assumed.wrong_guesses == self.wrong_guesses
     }
+}
+
+/// The named sizes that are 1 in `inputs`, among those that the node which failed has a check on.
+fn ones_behind(failure: &RunError, version: &Version, inputs: Inputs<'_>) -> BTreeSet<String> {
+    let RunError::Dim(DimError::CheckFailed { node, .. }) = failure else { return BTreeSet::new() };
+    let schedule = &version.plan.schedule;
+    let checks = schedule.checks.iter().filter(|check| *check.node == **node);
+    let checked: Vec<_> =
+        checks.flat_map(|check| check.left.symbols().iter().chain(check.right.symbols())).collect();
+    let mut ones = BTreeSet::new();
+    for (input, _) in &schedule.inputs {
+        let given = find(inputs, &input.name).map_or(&[][..], |tensor| tensor.shape());
+        let symbols = input
+            .ty
+            .shape
+            .iter()
+            .zip(given)
+            .filter(|(_, size)| **size == 1)
+            .filter_map(|(dim, _)| dim.as_symbol());
+        ones.extend(
+            symbols.filter(|symbol| checked.contains(&symbol)).map(|symbol| symbol.name().to_owned()),
+        );
+    }
+    ones
 }
 
 /// The standard forbids this, but exporters write it and ONNX Runtime runs it.
@@ -208,8 +242,9 @@ impl Versions {
     ) -> Result<Arc<Version>> {
         let given = given_defaults(&planner.model, inputs);
         let mut versions = self.0.lock();
-        let found =
-            versions.iter().position(|version| version.serves(inputs, &given) && needs.are_met_by(version));
+        let found = versions
+            .iter()
+            .position(|version| version.serves(inputs, &given) && needs.are_met_by(planner, version));
         let version = match found.and_then(|position| versions.remove(position)) {
             Some(version) => version,
             None => {
@@ -240,6 +275,7 @@ pub(crate) fn specialize(
 ) -> Result<(ImportOptions, Compilation)> {
     let mut assumed = planner.import_options();
     assumed.given_defaults = given_defaults(&planner.model, inputs);
+    assumed.fixed_dims.extend(needs.ones.iter().map(|name| (name.clone(), 1)));
     assumed.wrong_guesses = needs.wrong_guesses.clone();
     assumed.broadcasts_at_run_time = needs.shapes == Shapes::GivenWithLateOnes;
     // With no inputs to look at, an `If` keeps both of its branches.

@@ -111,7 +111,12 @@ fn a_named_size_that_turns_out_to_be_one_broadcasts() {
         assert_eq!(numbers(&instance.run(&inputs).unwrap()["y"])[5], last);
         assert!(program.verify(&inputs).unwrap().matches());
     }
-    assert!(program.notes()[0].contains("compiled by itself"));
+    // The other size stays a symbol, so no version is for one set of shapes.
+    let (six, one) =
+        (TensorRef::new(&[6, 3], &[0f32; 18]).unwrap(), TensorRef::new(&[1, 3], &X[..3]).unwrap());
+    assert_eq!(numbers(&program.run(&[("x", six), ("row", one)]).unwrap()["y"])[17], 3.0);
+    assert_eq!(numbers(&program.run(&[("x", one), ("row", six)]).unwrap()["y"])[17], 3.0);
+    assert!(program.notes().is_empty());
     let error = program.run(&[x(), ("row", TensorRef::new(&[3, 3], &[0f32; 9]).unwrap())]).unwrap_err();
     assert_eq!(error.to_string(), "node `y` needs n == m, but n = 2, m = 3");
 }
