@@ -21,9 +21,9 @@ macro_rules! opaque {
 }
 
 opaque! {
-    OrtAllocator OrtDataTransferImpl OrtEpDevice OrtEpGraphSupportInfo OrtGraph OrtHardwareDevice OrtKernelContext
-    OrtKeyValuePairs OrtLogger OrtMemoryInfo OrtNode OrtNodeComputeContext OrtOpAttr OrtRunOptions
-    OrtSessionOptions OrtStatus OrtTensorTypeAndShapeInfo OrtTypeInfo OrtValue OrtValueInfo
+    OrtAllocator OrtDataTransferImpl OrtEpDevice OrtEpGraphSupportInfo OrtExternalInitializerInfo OrtGraph
+    OrtHardwareDevice OrtKernelContext OrtKeyValuePairs OrtLogger OrtMemoryInfo OrtNode OrtNodeComputeContext
+    OrtOpAttr OrtRunOptions OrtSessionOptions OrtStatus OrtTensorTypeAndShapeInfo OrtTypeInfo OrtValue OrtValueInfo
 }
 
 /// Null for success.
@@ -44,7 +44,9 @@ enums! {
     OrtLoggingLevel { ORT_LOGGING_LEVEL_INFO = 1, ORT_LOGGING_LEVEL_WARNING = 2 }
     OrtHardwareDeviceType { OrtHardwareDeviceType_CPU = 0 }
     ONNXType { ONNX_TYPE_TENSOR = 1 }
-    ONNXTensorElementDataType { ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING = 8 }
+    ONNXTensorElementDataType { ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8 = 2, ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING = 8 }
+    OrtAllocatorType { OrtDeviceAllocator = 0 }
+    OrtMemType { OrtMemTypeDefault = 0 }
     OrtOpAttrType {
         ORT_OP_ATTR_INT = 1, ORT_OP_ATTR_INTS = 2, ORT_OP_ATTR_FLOAT = 3, ORT_OP_ATTR_FLOATS = 4,
         ORT_OP_ATTR_STRING = 5, ORT_OP_ATTR_STRINGS = 6, ORT_OP_ATTR_GRAPH = 7, ORT_OP_ATTR_TENSOR = 8
@@ -85,6 +87,10 @@ table! { OrtApi:
     39 CreateRunOptions(out: *mut *mut OrtRunOptions) -> OrtStatusPtr;
     46 RunOptionsSetTerminate(options: *mut OrtRunOptions) -> OrtStatusPtr;
     47 RunOptionsUnsetTerminate(options: *mut OrtRunOptions) -> OrtStatusPtr;
+    49 CreateTensorWithDataAsOrtValue(
+        memory: *const OrtMemoryInfo, data: *mut c_void, size: usize, shape: *const i64, rank: usize,
+        ty: ONNXTensorElementDataType, out: *mut *mut OrtValue
+    ) -> OrtStatusPtr;
     51 GetTensorMutableData(value: *mut OrtValue, out: *mut *mut c_void) -> OrtStatusPtr;
     55 CastTypeInfoToTensorInfo(ty: *const OrtTypeInfo, out: *mut *const OrtTensorTypeAndShapeInfo) -> OrtStatusPtr;
     56 GetOnnxTypeFromTypeInfo(ty: *const OrtTypeInfo, out: *mut ONNXType) -> OrtStatusPtr;
@@ -92,14 +98,17 @@ table! { OrtApi:
     61 GetDimensionsCount(ty: *const OrtTensorTypeAndShapeInfo, out: *mut usize) -> OrtStatusPtr;
     62 GetDimensions(ty: *const OrtTensorTypeAndShapeInfo, out: *mut i64, count: usize) -> OrtStatusPtr;
     63 GetSymbolicDimensions(ty: *const OrtTensorTypeAndShapeInfo, out: *mut *const c_char, count: usize) -> OrtStatusPtr;
+    69 CreateCpuMemoryInfo(allocator: OrtAllocatorType, ty: OrtMemType, out: *mut *mut OrtMemoryInfo) -> OrtStatusPtr;
     90 KernelContext_GetInput(context: *const OrtKernelContext, index: usize, out: *mut *const OrtValue) -> OrtStatusPtr;
     91 KernelContext_GetOutput(
         context: *mut OrtKernelContext, index: usize, shape: *const i64, rank: usize, out: *mut *mut OrtValue
     ) -> OrtStatusPtr;
     93 ReleaseStatus(status: *mut OrtStatus) -> ();
+    94 ReleaseMemoryInfo(memory: *mut OrtMemoryInfo) -> ();
     96 ReleaseValue(value: *mut OrtValue) -> ();
     97 ReleaseRunOptions(options: *mut OrtRunOptions) -> ();
     100 ReleaseSessionOptions(options: *mut OrtSessionOptions) -> ();
+    150 AddInitializer(options: *mut OrtSessionOptions, name: *const c_char, value: *const OrtValue) -> OrtStatusPtr;
     247 Logger_LogMessage(
         logger: *const OrtLogger, level: OrtLoggingLevel, message: *const c_char, file: *const c_char, line: c_int,
         function: *const c_char
@@ -118,7 +127,11 @@ table! { OrtApi:
     317 GetEpApi() -> *const OrtEpApi;
     318 GetTensorSizeInBytes(value: *const OrtValue, out: *mut usize) -> OrtStatusPtr;
     326 ValueInfo_GetInitializerValue(value: *const OrtValueInfo, out: *mut *const OrtValue) -> OrtStatusPtr;
+    327 ValueInfo_GetExternalInitializerInfo(
+        value: *const OrtValueInfo, out: *mut *mut OrtExternalInitializerInfo
+    ) -> OrtStatusPtr;
     331 ValueInfo_IsConstantInitializer(value: *const OrtValueInfo, out: *mut bool) -> OrtStatusPtr;
+    334 Graph_GetModelPath(graph: *const OrtGraph, out: *mut *const c_char) -> OrtStatusPtr;
     335 Graph_GetOnnxIRVersion(graph: *const OrtGraph, out: *mut i64) -> OrtStatusPtr;
     336 Graph_GetNumOperatorSets(graph: *const OrtGraph, out: *mut usize) -> OrtStatusPtr;
     337 Graph_GetOperatorSets(
@@ -152,6 +165,9 @@ table! { OrtApi:
         node: *const OrtNode, out: *mut *const OrtGraph, count: usize, names: *mut *const c_char
     ) -> OrtStatusPtr;
     368 Node_GetEpName(node: *const OrtNode, out: *mut *const c_char) -> OrtStatusPtr;
+    369 ReleaseExternalInitializerInfo(info: *mut OrtExternalInitializerInfo) -> ();
+    370 ExternalInitializerInfo_GetFilePath(info: *const OrtExternalInitializerInfo) -> *const c_char;
+    371 ExternalInitializerInfo_GetFileOffset(info: *const OrtExternalInitializerInfo) -> i64;
     378 GetTensorData(value: *const OrtValue, out: *mut *const c_void) -> OrtStatusPtr;
     379 GetSessionOptionsConfigEntries(options: *const OrtSessionOptions, out: *mut *mut OrtKeyValuePairs) -> OrtStatusPtr;
     390 TensorTypeAndShape_HasShape(ty: *const OrtTensorTypeAndShapeInfo) -> bool;

@@ -1,6 +1,6 @@
 //! The conventions of calls between ONNX Runtime and the plugin: statuses, results and strings.
 //!
-//! Invariant: no panic crosses into C. Whatever can panic runs under [`OrtApi::guard`] or [`catch`].
+//! Invariant: no panic crosses into C. Whatever can panic runs under [`OrtApi::guard`] or [`release`].
 
 use std::ffi::{CStr, CString, c_char};
 use std::mem::MaybeUninit;
@@ -95,6 +95,11 @@ pub fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
         let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
         Err(Error::Panic(message.unwrap_or("a panic").into()))
     })
+}
+
+/// Drops something in a call that has no way to fail.
+pub fn release<T>(owned: T) {
+    let _ = catch_unwind(AssertUnwindSafe(|| drop(owned)));
 }
 
 /// A name of ONNX Runtime's. Null is the empty one.

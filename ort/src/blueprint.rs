@@ -32,6 +32,10 @@ pub struct Blueprint {
 }
 
 impl Blueprint {
+    pub fn weight_bytes(&self) -> usize {
+        self.weights.iter().map(|weight| weight.bytes().len()).sum()
+    }
+
     pub fn model(&self, inputs: &[Input]) -> tensmith::Result<Model> {
         let input = inputs.iter().map(|input| ValueInfoProto::new(&input.name, Some(&input.ty))).collect();
         let declarations =
@@ -49,6 +53,7 @@ impl Blueprint {
 pub struct Weight<'g> {
     pub name: &'g str,
     pub bytes: &'g [u8],
+    pub value: Value<'g>,
 }
 
 /// A blueprint in the making.
@@ -125,7 +130,7 @@ impl<'g> Draft<'g> {
             return Ok(TensorProto::inline(name, tensor));
         }
         let location = self.weights.len().to_string();
-        self.weights.push(Weight { name, bytes: tensor.bytes });
+        self.weights.push(Weight { name, bytes: tensor.bytes, value });
         Ok(TensorProto::external(name, tensor, location))
     }
 

@@ -31,6 +31,13 @@ pub struct Claim<'g> {
     pub left: Vec<(Node<'g>, String)>,
 }
 
+impl<'g> Claim<'g> {
+    pub fn nothing(graph: Graph<'g>, reason: &str) -> Result<Claim<'g>> {
+        let left = graph.nodes()?.into_iter().map(|node| (node, reason.to_owned())).collect();
+        Ok(Claim { partitions: Vec::new(), left })
+    }
+}
+
 /// Whether the runtime passes a partition the values that its subgraphs read from around them.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Captures {

@@ -7,7 +7,7 @@ use crate::abi::{
     self, API_VERSION, OrtAllocator, OrtApiBase, OrtDataTransferImpl, OrtEp, OrtEpDevice, OrtEpFactory,
     OrtHardwareDevice, OrtKeyValuePairs, OrtLogger, OrtMemoryInfo, OrtSessionOptions, OrtStatusPtr,
 };
-use crate::api::{Api, Logger, catch, items};
+use crate::api::{Api, Logger, items, release};
 use crate::claim::Captures;
 use crate::hidden::Offsets;
 use crate::provider::{self, Provider};
@@ -165,17 +165,10 @@ unsafe extern "C" fn create_provider(
         let host = (*factory.cast::<Factory>()).host;
         let logger = Logger::new(host.api, logger);
         host.api.guard(|| {
-            if host.offsets.threads.is_none() {
-                logger.warn(
-                    "the session's count of threads cannot be read\nhelp: set the provider's `threads`",
-                );
-            }
-            if host.offsets.terminate.is_none() {
-                logger
-                    .warn("a request to terminate cannot be read, and takes effect only between partitions");
-            }
-            let settings =
-                Settings::read(&settings::entries(host.api, options)?, host.offsets.threads(options))?;
+            host.offsets.shortcomings().for_each(|shortcoming| logger.warn(shortcoming));
+            let entries = settings::entries(host.api, options)?;
+            let mut settings = Settings::read(&entries, host.offsets.threads(options))?;
+            settings.replaces_initializers = host.offsets.has_shared_initializers(options);
             out.write(Box::into_raw(Box::new(Provider::new(host, logger, settings))).cast());
             Ok(())
         })
@@ -186,7 +179,7 @@ unsafe extern "C" fn release_provider(_: *mut OrtEpFactory, provider: *mut OrtEp
     if !provider.is_null() {
         // SAFETY: `create_provider` made it, and its session has ended.
         let provider = unsafe { Box::from_raw(provider.cast::<Provider>()) };
-        let _ = catch(|| Ok(drop(provider)));
+        release(provider);
     }
 }
 

@@ -78,6 +78,11 @@ impl<'g> Graph<'g> {
         get!(self, Graph_GetOnnxIRVersion)
     }
 
+    /// Empty for a model that was given as bytes.
+    pub fn model_path(self) -> Result<&'g str> {
+        get_text!(self, Graph_GetModelPath)
+    }
+
     /// The version of each domain.
     pub fn opsets(self) -> Result<Vec<(&'g str, i64)>> {
         let count = get!(self, Graph_GetNumOperatorSets)?;

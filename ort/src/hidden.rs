@@ -1,16 +1,17 @@
-//! Reads two options that the C API can set but not get: the count of threads, and the flag to terminate.
+//! Reads the options that the C API can set but not get: the count of threads, whether there are shared
+//! initializers, and the flag to terminate.
 //!
 //! Each is found by calling its setter on options of the plugin's own, and seeing which bytes follow. So no
 //! layout is assumed, and a runtime that keeps one elsewhere is noticed.
 
 use std::cell::Cell;
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 use std::io::Read;
 use std::os::fd::AsRawFd;
 use std::ptr::null;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use crate::abi::{OrtRunOptions, OrtSessionOptions};
+use crate::abi::{self, OrtRunOptions, OrtSessionOptions};
 use crate::api::Api;
 
 /// More than either struct takes, and no more than a pipe holds.
@@ -22,6 +23,7 @@ const PIECE_BYTES: usize = 512;
 #[derive(Clone, Copy)]
 pub struct Offsets {
     pub threads: Option<usize>,
+    pub shared_initializers: Option<usize>,
     pub terminate: Option<usize>,
 }
 
@@ -32,7 +34,30 @@ thread_local! {
 
 impl Offsets {
     pub fn find(api: Api) -> Offsets {
-        Offsets { threads: find_threads(api), terminate: find_terminate(api) }
+        Offsets {
+            threads: find_threads(api),
+            shared_initializers: find_shared_initializers(api),
+            terminate: find_terminate(api),
+        }
+    }
+
+    /// What follows from each option that was not found.
+    pub fn shortcomings(self) -> impl Iterator<Item = &'static str> {
+        let consequences = [
+            (
+                self.threads,
+                "the session's count of threads cannot be read\nhelp: set the provider's `threads`",
+            ),
+            (
+                self.shared_initializers,
+                "`AddInitializer` cannot be noticed, so the model's own values are used",
+            ),
+            (
+                self.terminate,
+                "a request to terminate cannot be read, and takes effect only between partitions",
+            ),
+        ];
+        consequences.into_iter().filter(|(offset, _)| offset.is_none()).map(|(_, consequence)| consequence)
     }
 
     /// The count that was set, unless the choice was left to the runtime.
@@ -43,6 +68,16 @@ impl Offsets {
         // SAFETY: all options of one runtime have the count at this offset.
         let count = unsafe { options.byte_add(self.threads?).cast::<c_int>().read_unaligned() };
         usize::try_from(count).ok().filter(|&count| count > 0)
+    }
+
+    /// Whether any initializer was added.
+    ///
+    /// # Safety
+    /// As for [`Offsets::threads`].
+    pub unsafe fn has_shared_initializers(self, options: *const OrtSessionOptions) -> bool {
+        // SAFETY: all options of one runtime have the count at this offset.
+        let count = |offset| unsafe { options.byte_add(offset).cast::<usize>().read_unaligned() };
+        self.shared_initializers.is_some_and(|offset| count(offset) > 0)
     }
 
     /// Has [`is_terminated`] look at `options` on this thread.
@@ -74,6 +109,32 @@ fn find_threads(api: Api) -> Option<usize> {
         };
         let offset = offset_that_follows([set(741), set(358), set(1)]);
         api.ReleaseSessionOptions(options);
+        offset
+    }
+}
+
+fn find_shared_initializers(api: Api) -> Option<usize> {
+    let (mut element, shape, ty) = (0u8, [1], abi::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8);
+    let data = (&raw mut element).cast();
+    // SAFETY: all three objects are the plugin's own, and each is released before what it refers to.
+    unsafe {
+        let memory = api
+            .get(|out| api.CreateCpuMemoryInfo(abi::OrtDeviceAllocator, abi::OrtMemTypeDefault, out))
+            .ok()?;
+        let value = api
+            .get(|out| api.CreateTensorWithDataAsOrtValue(memory, data, 1, shape.as_ptr(), 1, ty, out))
+            .ok()?;
+        let options = api.get(|out| api.CreateSessionOptions(out)).ok()?;
+        let mut count = 0usize;
+        let add = |name: &CStr| {
+            api.check(api.AddInitializer(options, name.as_ptr(), value)).ok()?;
+            count += 1;
+            Some((count.to_ne_bytes().to_vec(), snapshot(options.cast())?))
+        };
+        let offset = offset_that_follows([c"a", c"b", c"c", c"d"].map(add));
+        api.ReleaseSessionOptions(options);
+        api.ReleaseValue(value);
+        api.ReleaseMemoryInfo(memory);
         offset
     }
 }

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use tensmith::{CancelToken, DType, Program, RunOptions, TensorMut, TensorRef};
 
@@ -15,9 +15,13 @@ use crate::api::Api;
 use crate::blueprint::{Blueprint, Input, cannot_pass};
 use crate::graph::Node;
 use crate::provider::{Session, lock};
-use crate::signature::{Signature, is_open};
+use crate::signature::{Signature, typical_shapes};
 use crate::value::{Tensor, dtype};
+use crate::weights::trim_heap;
 use crate::{Error, Result, hidden};
+
+/// Trimming walks the whole heap, so it is not done for each small partition.
+const TRIMMED_FROM_BYTES: usize = 4 << 20;
 
 #[repr(C)]
 pub struct Kernel {
@@ -29,10 +33,8 @@ pub struct Kernel {
     input_positions: Vec<usize>,
     /// In the order of the fused node's.
     outputs: Vec<(String, DType)>,
-    /// The program for all runs, if the declarations of the inputs say enough.
-    only: OnceLock<Program>,
-    /// Otherwise one for each combination of ranks.
-    by_ranks: Mutex<Vec<(Signature, Program)>>,
+    /// One for each combination of the inputs' ranks.
+    programs: Mutex<Vec<(Signature, Program)>>,
     terminate: CancelToken,
 }
 
@@ -64,8 +66,7 @@ impl Kernel {
         Ok(Kernel {
             table: TABLE,
             input_positions: inputs.iter().map(position).collect::<Result<_>>()?,
-            only: OnceLock::new(),
-            by_ranks: Mutex::default(),
+            programs: Mutex::default(),
             terminate: CancelToken::when(hidden::is_terminated),
             session,
             blueprint,
@@ -77,28 +78,29 @@ impl Kernel {
     /// Compiles, unless that has to wait for a run. ONNX Runtime has freed its weights by now.
     fn load(&self) -> Result<()> {
         self.session.report_once();
-        if !is_open(&self.inputs) && self.only.get().is_none() {
-            let _ = self.only.set(self.session.compile(|| self.blueprint.model(&self.inputs))?);
-        }
-        Ok(())
+        typical_shapes(&self.inputs).map_or(Ok(()), |shapes| self.program_for(&shapes).map(drop))
     }
 
     fn program_for(&self, shapes: &[Vec<usize>]) -> Result<Program> {
-        if let Some(program) = self.only.get() {
-            return Ok(program.clone());
-        }
-        let given = Signature::of(&self.inputs, shapes);
-        let mut programs = lock(&self.by_ranks);
-        let known = programs.iter().find(|(signature, _)| signature.has_ranks_of(&given));
-        let needed = known.map(|(signature, _)| signature.widened(&given)).unwrap_or(given);
-        if let Some((_, program)) = known.filter(|(signature, _)| *signature == needed) {
-            return Ok(program.clone());
-        }
+        let mut programs = lock(&self.programs);
+        let signature = match programs.iter().find(|(signature, _)| signature.has_ranks_of(shapes)) {
+            Some((signature, program)) if signature.admits(shapes) => return Ok(program.clone()),
+            Some((signature, _)) => signature.widened(shapes),
+            None => Signature::first(&self.inputs, shapes),
+        };
         // The old program lives until the new one has taken over its packed weights.
-        let program = self.session.compile(|| self.blueprint.model(&needed.apply(&self.inputs)))?;
-        programs.retain(|(signature, _)| !signature.has_ranks_of(&needed));
-        programs.push((needed, program.clone()));
+        let program = self.compile(&signature)?;
+        programs.retain(|(signature, _)| !signature.has_ranks_of(shapes));
+        programs.push((signature, program.clone()));
         Ok(program)
+    }
+
+    fn compile(&self, signature: &Signature) -> Result<Program> {
+        let trim = || (self.blueprint.weight_bytes() >= TRIMMED_FROM_BYTES).then(trim_heap);
+        trim();
+        let program = self.session.compile(|| self.blueprint.model(&signature.apply(&self.inputs)));
+        trim();
+        program
     }
 
     fn run(&self, context: &Context) -> Result<()> {
@@ -133,6 +135,8 @@ impl Kernel {
         if made.is_empty() {
             return Ok(());
         }
+        // The run may have compiled a version of its own.
+        self.session.pass_on_notes(&program);
         for (position, (name, dtype)) in self.outputs.iter().enumerate() {
             if let Some(tensor) = made.get(name) {
                 // SAFETY: the memory is the output's, and the inputs and places are not used again.

@@ -4,7 +4,7 @@
 //! factory    the library's entry points
 //! provider   one session: `claim` picks its nodes, and each `partition` of them becomes a `kernel`
 //! blueprint  a partition written out as an ONNX model, whose `weights` lie apart
-//! signature  the shapes that a kernel is compiled for, where ONNX Runtime cannot tell them
+//! signature  the shapes that a kernel is compiled for, as declared and as runs show them
 //! kernel     runs a program on ONNX Runtime's tensors
 //! ```
 //!

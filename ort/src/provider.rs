@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::ffi::{CStr, c_char};
 use std::io::Write;
+use std::path::Path;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 
@@ -13,9 +14,9 @@ use crate::abi::{
     API_VERSION, OrtEp, OrtEpGraphSupportInfo, OrtGraph, OrtNode, OrtNodeComputeInfo, OrtNodeFusionOptions,
     OrtRunOptions, OrtStatusPtr,
 };
-use crate::api::{Logger, catch, items};
+use crate::api::{Logger, catch, items, release};
 use crate::blueprint::{Draft, Input};
-use crate::claim::claim;
+use crate::claim::{Claim, claim};
 use crate::factory::Host;
 use crate::graph::{Graph, Node};
 use crate::hidden;
@@ -61,7 +62,11 @@ impl Provider {
     /// The partitions to take. Whatever goes wrong here, ONNX Runtime can still run the graph.
     fn partitions<'g>(&self, graph: Graph<'g>) -> Vec<Vec<Node<'g>>> {
         let claimed = catch(|| {
-            let claim = claim(graph, self.session.host.captures)?;
+            let claim = if self.session.settings.replaces_initializers {
+                Claim::nothing(graph, "the session has shared initializers, which a provider is not shown")?
+            } else {
+                claim(graph, self.session.host.captures)?
+            };
             self.note_left(graph, claim.left)?;
             let inputs = if graph.is_nested()? { Vec::new() } else { graph.inputs()? };
             *lock(&self.model_inputs) =
@@ -103,7 +108,9 @@ impl Provider {
         for output in fused.outputs()?.into_iter().flatten() {
             draft.add_output(output.name()?);
         }
-        let weights = lock(&self.weights).keep(&draft.weights, self.session.logger)?;
+        let folder = partition.model_path().ok().and_then(|path| Path::new(path).parent());
+        let folder = folder.filter(|_| !self.session.settings.moves_external_data);
+        let weights = lock(&self.weights).keep(&draft.weights, folder, self.session.logger)?;
         let mut inputs = draft.inputs.clone();
         inputs.iter_mut().for_each(|input| self.mark_unknown_sizes(input));
         lock(&self.session.report).partitions.push(nodes.len());
@@ -132,16 +139,20 @@ impl Session {
             let model = model()?;
             Ok(tensmith::compile(&model, &self.settings.options_for(&model))?)
         });
-        let mut report = lock(&self.report);
-        let program = compiled.inspect_err(|error| report.failure = Some(error.to_string()))?;
-        report.compilations += 1;
+        let program = compiled.inspect_err(|error| lock(&self.report).failure = Some(error.to_string()))?;
+        lock(&self.report).compilations += 1;
+        self.pass_on_notes(&program);
+        Ok(program)
+    }
+
+    pub fn pass_on_notes(&self, program: &Program) {
         for note in program.notes() {
+            let mut report = lock(&self.report);
             if !report.notes.contains(&note) {
                 self.logger.warn(&note);
                 report.notes.push(note);
             }
         }
-        Ok(program)
     }
 
     /// The provider is not told when partitioning is over, so the first kernel to load calls this, and each run.
@@ -227,7 +238,7 @@ unsafe extern "C" fn release_kernels(_: *mut OrtEp, kernels: *mut *mut OrtNodeCo
     // SAFETY: `compile` made each of them, and their session has ended.
     unsafe {
         for &kernel in items(kernels, count).iter().filter(|kernel| !kernel.is_null()) {
-            let _ = catch(|| Ok(drop(Box::from_raw(kernel.cast::<Kernel>()))));
+            release(Box::from_raw(kernel.cast::<Kernel>()));
         }
     }
 }

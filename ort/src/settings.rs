@@ -1,9 +1,11 @@
 //! The provider's options, which ONNX Runtime passes as strings among the session's entries.
 
+use std::ffi::CStr;
+
 use tensmith::{Device, Model, Numerics, Options, Rules, ThreadPool};
 
 use crate::abi::OrtSessionOptions;
-use crate::api::{Api, items, text};
+use crate::api::{Api, items};
 use crate::link::Link;
 use crate::{Error, Result};
 
@@ -18,10 +20,14 @@ pub struct Settings {
     /// Each applies to the partitions that have a size of its name.
     sizes: Vec<(SetSize, String, usize)>,
     pub prints_report: bool,
+    /// Whether the session may take external data from elsewhere than the model's folder.
+    pub moves_external_data: bool,
+    /// Whether the session puts other values in place of some initializers, after the graph is partitioned.
+    pub replaces_initializers: bool,
     pub link: Option<Link>,
 }
 
-/// The provider's options, without their prefix.
+/// The session's entries, of which those with [`PREFIX`] are the provider's options.
 ///
 /// # Safety
 /// `options` is valid, and came from `api`.
@@ -31,26 +37,27 @@ pub unsafe fn entries(api: Api, options: *const OrtSessionOptions) -> Result<Vec
     unsafe {
         let pairs = api.get(|out| api.GetSessionOptionsConfigEntries(options, out))?;
         api.GetKeyValuePairs(pairs, &mut keys, &mut values, &mut count);
-        let own = items(keys, count).iter().zip(items(values, count)).filter_map(|(&key, &value)| {
-            let name = text(key).ok()?.strip_prefix(PREFIX)?;
-            Some(text(value).map(|value| (name.to_owned(), value.to_owned())))
-        });
-        let own = own.collect();
+        let copy = |text| CStr::from_ptr(text).to_string_lossy().into_owned();
+        let entries = items(keys, count).iter().zip(items(values, count));
+        let entries = entries.map(|(&key, &value)| (copy(key), copy(value))).collect();
         api.ReleaseKeyValuePairs(pairs);
-        own
+        Ok(entries)
     }
 }
 
 impl Settings {
     /// `session_threads` is the count that the session asks for, if it does.
     pub fn read(entries: &[(String, String)], session_threads: Option<usize>) -> Result<Settings> {
-        let entries = entries.iter().map(|(name, value)| Entry { name, value });
+        let moves_external_data = entries.iter().any(|(key, _)| key.contains("external_initializer"));
+        let entries =
+            entries.iter().filter_map(|(key, value)| Some(Entry { name: key.strip_prefix(PREFIX)?, value }));
         let link = entries.clone().find(|entry| entry.name == Link::OPTION);
         let link = link
             .map(|entry| Link::find(entry.value).ok_or_else(|| entry.not("a link that is alive")))
             .transpose()?;
         let mut options = link.as_ref().map_or_else(Options::new, Link::options);
-        let (mut sizes, mut prints_report, mut threads) = (Vec::new(), false, session_threads);
+        let mut threads = session_threads.or_else(threads_by_environment);
+        let (mut sizes, mut prints_report) = (Vec::new(), false);
         for entry in entries {
             match (entry.name, entry.size()) {
                 (_, Some((set, name))) => sizes.push((set, name.to_owned(), entry.number()?)),
@@ -66,7 +73,14 @@ impl Settings {
         }
         // Compiling a trifle shows a missing device or an unknown rule before any node is claimed.
         tensmith::compile(Model::parse("fn main(x: f32[1]) { return x }")?, &options)?;
-        Ok(Settings { options, sizes, prints_report, link })
+        Ok(Settings {
+            options,
+            sizes,
+            prints_report,
+            moves_external_data,
+            replaces_initializers: false,
+            link,
+        })
     }
 
     pub fn options_for(&self, model: &Model) -> Options {
@@ -75,6 +89,11 @@ impl Settings {
         let sizes = self.sizes.iter().filter(|(_, name, _)| names.contains(&name.as_str()));
         sizes.fold(self.options.clone(), |options, (set, name, size)| set(options, name, *size))
     }
+}
+
+/// What ONNX Runtime takes for a session that sets no count.
+fn threads_by_environment() -> Option<usize> {
+    std::env::var("ORT_INTRA_OP_NUM_THREADS").ok()?.parse().ok().filter(|&count| count > 0)
 }
 
 #[derive(Clone, Copy)]

@@ -64,6 +64,22 @@ impl<'g> Value<'g> {
         unsafe { Tensor::of(self.api, value) }
     }
 
+    /// Where an initializer's elements are, if in a file of external data: its path from the model's folder,
+    /// and an offset.
+    pub fn external_data(self) -> Result<Option<(String, i64)>> {
+        let (api, info) = (self.api, get!(self, ValueInfo_GetExternalInitializerInfo)?);
+        if info.is_null() {
+            return Ok(None);
+        }
+        // SAFETY: `info` is new, and is released only after its path has been copied.
+        unsafe {
+            let path = text(api.ExternalInitializerInfo_GetFilePath(info)).map(str::to_owned);
+            let offset = api.ExternalInitializerInfo_GetFileOffset(info);
+            api.ReleaseExternalInitializerInfo(info);
+            Ok(Some((path?, offset)))
+        }
+    }
+
     /// `None` for a sequence, a map, an optional, or a value whose type is unknown.
     pub fn tensor_type(self) -> Result<Option<TensorType>> {
         let api = self.api;

@@ -6,8 +6,10 @@
 //! Invariant: partitions that read one constant get the same bytes, and so share their packed form.
 
 use std::collections::HashMap;
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 
 use memmap2::{Mmap, UncheckedAdvice};
@@ -27,16 +29,17 @@ const ALIGNMENT: usize = 64;
 pub struct Store(HashMap<String, Arc<dyn SharedBytes>>);
 
 impl Store {
-    /// A copy of each of `weights`.
-    pub fn keep(&mut self, weights: &[Weight<'_>], logger: Logger) -> Result<Vec<Arc<dyn SharedBytes>>> {
+    /// A copy of each of `weights`. `folder` is that of the model, if it was opened from a file.
+    pub fn keep(
+        &mut self,
+        weights: &[Weight<'_>],
+        folder: Option<&Path>,
+        logger: Logger,
+    ) -> Result<Vec<Arc<dyn SharedBytes>>> {
         let known: Vec<_> = weights.iter().map(|weight| self.find(weight)).collect();
-        let new: Vec<&[u8]> = weights
-            .iter()
-            .zip(&known)
-            .filter(|(_, known)| known.is_none())
-            .map(|(weight, _)| weight.bytes)
-            .collect();
-        let mut copies = copy(&new, logger)?.into_iter();
+        let new = weights.iter().zip(&known).filter(|(_, known)| known.is_none());
+        let new: Vec<Weight<'_>> = new.map(|(weight, _)| *weight).collect();
+        let mut copies = copy(&new, folder, logger)?.into_iter();
         let kept: Vec<_> = known.into_iter().filter_map(|known| known.or_else(|| copies.next())).collect();
         self.0.extend(weights.iter().map(|weight| weight.name.to_owned()).zip(kept.iter().cloned()));
         Ok(kept)
@@ -51,9 +54,9 @@ impl Store {
     }
 }
 
-fn copy(weights: &[&[u8]], logger: Logger) -> Result<Vec<Arc<dyn SharedBytes>>> {
-    if weights.iter().map(|bytes| bytes.len()).sum::<usize>() >= SPILLED_FROM_BYTES {
-        match spill(weights) {
+fn copy(weights: &[Weight<'_>], folder: Option<&Path>, logger: Logger) -> Result<Vec<Arc<dyn SharedBytes>>> {
+    if weights.iter().map(|weight| weight.bytes.len()).sum::<usize>() >= SPILLED_FROM_BYTES {
+        match spill(weights, folder) {
             Ok(copies) => return Ok(copies),
             Err(cause) => logger.warn(&format!(
                 "the weights stay in memory beside their packed form, since a temporary file failed: {cause}\n\
@@ -61,20 +64,34 @@ fn copy(weights: &[&[u8]], logger: Logger) -> Result<Vec<Arc<dyn SharedBytes>>> 
             )),
         }
     }
-    let in_memory = |bytes: &&[u8]| -> Result<Arc<dyn SharedBytes>> {
+    let in_memory = |Weight { bytes, .. }: &Weight<'_>| -> Result<Arc<dyn SharedBytes>> {
         Ok(Arc::new(InMemory(Tensor::from_bytes(DType::U8, &[bytes.len()], bytes)?)))
     };
     weights.iter().map(in_memory).collect()
 }
 
-fn spill(weights: &[&[u8]]) -> io::Result<Vec<Arc<dyn SharedBytes>>> {
+/// The file that ONNX Runtime has mapped a weight from, at its start. Reading through the mapping would make
+/// every page of the model resident at once.
+fn open_external(weight: &Weight<'_>, folder: &Path) -> Option<File> {
+    let (path, offset) = weight.value.external_data().ok()??;
+    let (mut file, offset) = (File::open(folder.join(path)).ok()?, u64::try_from(offset).ok()?);
+    file.seek(SeekFrom::Start(offset)).ok()?;
+    Some(file)
+}
+
+fn spill(weights: &[Weight<'_>], folder: Option<&Path>) -> io::Result<Vec<Arc<dyn SharedBytes>>> {
     let mut file = tempfile::tempfile()?;
     let (mut ranges, mut start) = (Vec::new(), 0);
-    for bytes in weights {
-        let padded_bytes = bytes.len().next_multiple_of(ALIGNMENT);
-        file.write_all(bytes)?;
-        file.write_all(&[0; ALIGNMENT][..padded_bytes - bytes.len()])?;
-        ranges.push(start..start + bytes.len());
+    for weight in weights {
+        let size_bytes = weight.bytes.len();
+        let copied_bytes = match folder.and_then(|folder| open_external(weight, folder)) {
+            Some(source) => io::copy(&mut source.take(size_bytes as u64), &mut file)? as usize,
+            None => 0,
+        };
+        let padded_bytes = size_bytes.next_multiple_of(ALIGNMENT);
+        file.write_all(&weight.bytes[copied_bytes..])?;
+        file.write_all(&[0; ALIGNMENT][..padded_bytes - size_bytes])?;
+        ranges.push(start..start + size_bytes);
         start += padded_bytes;
     }
     // SAFETY: the file has no name, and this, its only handle, is closed on return.
@@ -127,4 +144,12 @@ impl SharedBytes for Borrowed {
     fn bytes(&self) -> &[u8] {
         self.0
     }
+}
+
+/// Gives freed memory back to the system. ONNX Runtime's weights were many small blocks, which the allocator
+/// keeps though nothing of their size will be asked for again.
+pub fn trim_heap() {
+    // SAFETY: it has no preconditions.
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    let _ = unsafe { libc::malloc_trim(0) };
 }

@@ -64,6 +64,7 @@ fn facts() -> Vec<String> {
     fields!(OrtApiBase OrtApi OrtEpApi OrtEp OrtEpFactory OrtNodeComputeInfo OrtNodeFusionOptions);
     sizes!(OrtEp OrtEpFactory OrtNodeComputeInfo OrtNodeFusionOptions);
     sizes!(OrtErrorCode OrtLoggingLevel OrtHardwareDeviceType ONNXType ONNXTensorElementDataType OrtOpAttrType);
+    sizes!(OrtAllocatorType OrtMemType);
     facts
 }
 

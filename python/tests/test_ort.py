@@ -78,6 +78,25 @@ def test_external_data_is_not_needed_afterwards(tmp_path: Path) -> None:
     np.testing.assert_allclose(y, np.maximum(x @ WEIGHTS, 0), atol=1e-5)
 
 
+def test_weights_that_the_session_replaces_count(tmp_path: Path) -> None:
+    onnx.save(onnx.load_from_string(DENSE), tmp_path / "m.onnx", save_as_external_data=True, location="data")
+    negated, by_name, by_file = -WEIGHTS, SessionOptions(), SessionOptions()
+    by_name.add_external_initializers(["w"], [value := onnxruntime.OrtValue.ortvalue_from_numpy(negated)])
+    by_file.add_external_initializers_from_files_in_memory(["data"], [value.numpy()], [negated.nbytes])
+    for options in (by_name, by_file):
+        with enable():
+            [y] = InferenceSession(tmp_path / "m.onnx", options).run(None, {"x": (x := normal(2, 512))})
+        np.testing.assert_allclose(y, np.maximum(x @ negated, 0), atol=1e-5)
+
+
+def test_a_shared_initializer_counts() -> None:
+    negated, options = -WEIGHTS, SessionOptions()
+    options.add_initializer("w", value := onnxruntime.OrtValue.ortvalue_from_numpy(negated))
+    with enable():
+        [y] = InferenceSession(DENSE, options).run(None, {"x": (x := normal(2, 512))})
+    np.testing.assert_allclose(y, np.maximum(x @ value.numpy(), 0), atol=1e-5)
+
+
 def test_a_pipeline_is_split_where_the_runtime_knows_no_shapes() -> None:
     pipeline = model(
         """g (float[n, 512] x) => (string[n] label, float[n, 1024] odds) {
@@ -105,6 +124,14 @@ def test_an_input_of_any_rank() -> None:
     runs = ({"x": normal(*shape)} for shape in [(2, 3), (), (4,), (5, 3), (6, 3), (2, 3)])
     done = check(model("g (float[] x) => (float[] y) { y = Tanh(x) }"), *runs)
     assert (done.partitions, done.compilations) == ([1], 4)
+
+
+def test_axes_of_one_name_may_differ() -> None:
+    graph = "g (float[n] a, float[n] b) => (float[m] y) { y = Concat<axis = 0>(a, b) }"
+    done = check(
+        model(graph), *({"a": normal(a), "b": normal(b)} for a, b in [(2, 2), (2, 3), (4, 1), (5, 5)])
+    )
+    assert (done.compilations, done.notes) == (2, [])
 
 
 def test_a_node_that_would_compile_for_each_input_is_left() -> None:
@@ -229,7 +256,7 @@ def test_a_run_can_be_terminated() -> None:
     assert session.run(None, {"x": normal(5), "trips": np.array(1)}, options)[0].shape == (5,)
 
 
-def test_the_count_of_threads_is_heeded() -> None:
+def test_the_count_of_threads_is_heeded(monkeypatch: pytest.MonkeyPatch) -> None:
     def started(count: int, **options: Any) -> int:
         session_options = SessionOptions()
         session_options.intra_op_num_threads = count
@@ -243,6 +270,8 @@ def test_the_count_of_threads_is_heeded() -> None:
     assert started(1) == 0
     assert started(5) == 4 + 4
     assert started(1, threads=3) == 2
+    monkeypatch.setenv("ORT_INTRA_OP_NUM_THREADS", "4")
+    assert started(0) == 3 + 3
 
 
 def test_the_compile_options_apply() -> None:
