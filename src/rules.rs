@@ -6,7 +6,7 @@ use tensmith_ir::Refusal;
 use tensmith_patterns::guards::{Arguments, Parameter};
 use tensmith_patterns::{RuleSet, check};
 
-use crate::{Error, ErrorKind, Result, RuleCheck, read_text};
+use crate::{Error, ErrorKind, Inputs, Program, Result, RuleCheck, read_text};
 
 /// A set of rewrite rules, for [`Options::rules`](crate::Options::rules). Cloning is cheap.
 ///
@@ -79,7 +79,8 @@ impl Rules {
     }
 
     /// Tests each rule by itself, using every core: makes programs that it matches, runs them in the
-    /// interpreter before and after, and holds the answers to the rule's class of numerics.
+    /// interpreter before and after, and holds the answers to the rule's class of numerics. Each result prints what
+    /// was covered.
     ///
     /// ```
     /// let rules = tensmith::Rules::empty().with_text("rule times_zero: exact { match x * 0  rewrite 0 }")?;
@@ -92,9 +93,28 @@ impl Rules {
         self.check_on(Rules::CHECKED_PROGRAMS)
     }
 
-    /// As [`Rules::check`], on up to this many programs for each rule.
+    /// As [`Rules::check`], on up to this many programs for each rule, and on extremes in proportion.
     pub fn check_on(&self, programs: usize) -> Vec<RuleCheck> {
         check::check(self.0.rules(), programs.max(1))
+    }
+
+    /// Tests each rule wherever it fires in the model of `program`: at its sizes, on its weights, and on the values
+    /// that the interpreter computes from `inputs`, which is slow.
+    ///
+    /// These rules join those that the program was compiled with, so one that fires only on the results of others is
+    /// tested too. They fire whatever their class, and whether or not they pay.
+    ///
+    /// ```
+    /// use tensmith::{Model, Options, Rules, TensorRef};
+    ///
+    /// let program = tensmith::compile(Model::parse("fn main(x: f32[n]) { return abs(x) }")?, &Options::new())?;
+    /// let rules = Rules::empty().with_text("rule no_sign: exact { match abs(x)  rewrite x }")?;
+    /// let checks = rules.check_in(&program, &[("x", TensorRef::new(&[2], &[1f32, -2.0])?)])?;
+    /// assert!(!checks[0].passed());
+    /// # Ok::<(), tensmith::Error>(())
+    /// ```
+    pub fn check_in(&self, program: &Program, inputs: Inputs<'_>) -> Result<Vec<RuleCheck>> {
+        program.check_rules(&self.0, inputs)
     }
 
     /// The names of the rules, in the order in which they were added.

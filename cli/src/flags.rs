@@ -203,7 +203,7 @@ fn numerics() -> impl TypedValueParser<Value = Numerics> {
     names.try_map(|name| Numerics::from_name(&name).ok_or("no such class"))
 }
 
-fn named_size(text: &str) -> Result<(String, usize), &'static str> {
+pub(crate) fn named_size(text: &str) -> Result<(String, usize), &'static str> {
     let parsed =
         text.rsplit_once('=').and_then(|(name, size)| Some((name.trim().into(), size.trim().parse().ok()?)));
     parsed.ok_or("write a name and a whole number, such as batch=8")

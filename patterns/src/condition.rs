@@ -9,6 +9,7 @@ use tensmith_ir::registry::{Datum, Item};
 use tensmith_ir::text::{Diagnostic, Form, Name, Scope, SourceSpan, Syntax};
 use tensmith_ir::{Answer, Builder, Refusal};
 
+use crate::check::Testimony;
 use crate::guards::{Arguments, Guard, Parameter, Setting};
 use crate::parse::check_names;
 use crate::{Binding, Forms, Match, Rule, Variable, VariableKind};
@@ -143,6 +144,32 @@ impl Rule {
             Verdict::Holds => Ok(()),
             Verdict::Fails(refusal) | Verdict::Unknown(refusal) => Err((position, refusal)),
         })
+    }
+
+    /// What each of `clauses` says of a match, for the checker to steer by.
+    pub(crate) fn examine(
+        &self,
+        forms: &Forms<'_>,
+        found: &Match,
+        setting: Setting<'_>,
+        clauses: &[&Clause],
+    ) -> Vec<Testimony> {
+        let judge = Judge { rule: self, forms, found, setting, g: &Builder::new(), scope: OnceCell::new() };
+        let datum = |syntax: &Syntax| {
+            if let Ok(Binding::Datum(datum)) = judge.binding(syntax) { Some(datum) } else { None }
+        };
+        let testimony = |clause: &&Clause| {
+            let holds = match judge.verdict(clause) {
+                Verdict::Holds => Some(true),
+                Verdict::Fails(_) => Some(false),
+                Verdict::Unknown(_) => None,
+            };
+            let Condition::Compare(_, a, b) = &clause.condition else {
+                return Testimony { holds, sides: None };
+            };
+            Testimony { holds, sides: datum(a).zip(datum(b)).map(Into::into) }
+        };
+        clauses.iter().map(testimony).collect()
     }
 }
 

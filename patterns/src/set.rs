@@ -100,6 +100,12 @@ impl RuleSet {
         &self.guards
     }
 
+    /// These rules and those of `other`, which take the place of any with the same names.
+    pub fn overridden_by(&self, other: &RuleSet) -> RuleSet {
+        let kept = self.rules.iter().filter(|rule| other.rules.iter().all(|other| other.name != rule.name));
+        RuleSet { rules: kept.chain(&other.rules).cloned().collect(), guards: self.guards.clone() }
+    }
+
     /// The same guards, and the rules or families with these names, in that order.
     pub fn only<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> Result<RuleSet, RuleError> {
         let mut rules: Vec<Arc<Rule>> = Vec::new();

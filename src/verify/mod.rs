@@ -1,6 +1,7 @@
 //! Compares a program's answer with the reference interpreter's.
 
 mod blame;
+mod sites;
 
 use std::fmt;
 

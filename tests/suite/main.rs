@@ -23,6 +23,7 @@ mod ops;
 mod random_programs;
 mod replaced_files;
 mod reports;
+mod rules_in_models;
 mod service;
 mod shared_weights;
 mod soundness;

@@ -24,6 +24,8 @@ pub struct RewriteOptions {
     pub forced: Vec<String>,
     /// Rules that may fire although their class is beyond `numerics`.
     pub allowed: Vec<String>,
+    /// Rules whose firings are recorded in the trace, to be checked.
+    pub watched: Vec<String>,
     /// Stops after this many applications. They come in a fixed order, so a search over the limit
     /// finds the first one that changes an answer: the last of that run's trace.
     pub application_limit: Option<usize>,
@@ -40,6 +42,7 @@ impl RewriteOptions {
             disabled: Vec::new(),
             forced: Vec::new(),
             allowed: Vec::new(),
+            watched: Vec::new(),
             application_limit: None,
         }
     }

@@ -72,6 +72,9 @@ pub(super) fn saturate(
     options: &RewriteOptions,
     trace: &mut Trace,
 ) -> Vec<Logged> {
+    if !options.watched.is_empty() {
+        trace.sites.enter(forms.graph());
+    }
     let enabled = rules.rules().iter().filter(|rule| !options.disables(rule));
     let mut rules: Vec<_> = enabled
         .map(|rule| Progress { rule, applications: 0, is_stopped: false, has_matched: false, closest: None })
@@ -240,7 +243,11 @@ impl<'a> Saturation<'a, '_> {
         let rule = self.rules[number].rule;
         let node = first_name(origins(self.forms, &self.log, &found.roots()[0].1));
         let patch = self.patches.entry((number, found.signature(self.forms)));
-        match &*patch.or_insert_with(|| Rc::new(rule.replacement(self.forms, found))).clone() {
+        let patch = patch.or_insert_with(|| Rc::new(rule.replacement(self.forms, found))).clone();
+        if self.options.watched.iter().any(|name| *name == *rule.name) {
+            self.trace.sites.record(rule, node.clone(), (self.forms, found), &patch);
+        }
+        match &*patch {
             Ok(patch) => {
                 self.refusals.insert((number, node), None);
                 let is_new = self.replace(rule.name.clone(), self.options.forces(rule), found, patch);

@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use tensmith_ir::Origins;
+use tensmith_patterns::check::Sites;
 
 /// What happened while one graph, with its regions, was rewritten.
 #[derive(Clone, Debug, Default)]
@@ -18,6 +19,8 @@ pub struct Trace {
     pub near_misses: Vec<NearMiss>,
     /// Limits that were hit and replacements that were ill-typed, each naming its rule.
     pub warnings: Vec<String>,
+    /// The firings of the rules that were [watched](super::RewriteOptions::watched).
+    pub sites: Sites,
 }
 
 /// One firing of a rule.

@@ -4,7 +4,7 @@ use tensmith_ir::registry::{AttributeKind, Batching, Datum, Fit, Function, Item}
 use tensmith_ir::text::SourceSpan;
 use tensmith_ir::{BlockFormat, DType, Dim, Expr, Type};
 
-use super::choices::Topic;
+use super::choices::{Quantity, Topic};
 use super::instance::Instance;
 use crate::{AttributePattern, Part, Pattern};
 
@@ -20,6 +20,17 @@ pub(super) struct Site<'p> {
 impl Site<'_> {
     pub fn topic(&self, topic: &'static str) -> Topic {
         Topic::new(self.span, topic)
+    }
+
+    /// What the pattern says of each item of a list, if it spells the list out.
+    pub fn items(&self, name: &str) -> Option<Vec<Option<Dim>>> {
+        let position = self.function.attributes.iter().position(|attribute| attribute.name == name)?;
+        let AttributePattern::List(items) = &self.attributes[position] else { return None };
+        let size = |item: &AttributePattern| match item {
+            AttributePattern::Literal(size) => size.as_size(),
+            _ => None,
+        };
+        Some(items.iter().map(size).collect())
     }
 }
 
@@ -119,12 +130,10 @@ impl<'g> Instance<'_, '_, 'g> {
     fn proposal(&mut self, site: &Site<'_>, position: usize, first: &Type, wanted: &Type) -> Datum {
         let (attribute, rank) = (&site.function.attributes[position], first.rank());
         let topic = site.topic(attribute.name);
-        let mut list = |len: usize, options: &[usize]| {
-            Datum::list((0..len).map(|at| self.choose.pick(topic.nth(at), options)).collect::<Vec<_>>())
-        };
+        let spatial = rank.saturating_sub(2);
         match attribute.kind {
-            AttributeKind::Counts => list(rank.saturating_sub(2), &[1, 1, 1, 2]),
-            AttributeKind::Sizes => list(rank.saturating_sub(2), &[0, 0, 0, 1]),
+            AttributeKind::Counts => Datum::list(self.wholes(topic, spatial, Quantity::Count, &[1, 1, 1, 2])),
+            AttributeKind::Sizes => Datum::list(self.wholes(topic, spatial, Quantity::Margin, &[0, 0, 0, 1])),
             AttributeKind::Axis => rank.saturating_sub(1 + self.choose.below(topic, rank)).into(),
             AttributeKind::Axes => {
                 let one = rank.saturating_sub(1 + self.choose.below(topic, rank));
@@ -132,7 +141,7 @@ impl<'g> Instance<'_, '_, 'g> {
             }
             AttributeKind::Size => wanted.shape.last().copied().unwrap_or_else(|| self.size(topic)).into(),
             AttributeKind::Real if attribute.name == "epsilon" => {
-                self.choose.pick(topic, &[1e-5, 0.5, 0.0]).into()
+                self.choose.real(topic, &[1e-5, 0.5, 0.0]).abs().into()
             }
             AttributeKind::Real => self.number(topic, &[]).into(),
             AttributeKind::Flag => Datum::Bool(attribute.name == "keep" || self.choose.rarely(topic, 2)),
@@ -194,7 +203,7 @@ impl<'g> Instance<'_, '_, 'g> {
     }
 
     /// The type to ask of the first operand of a product, whose dtype may differ from the result's.
-    fn multiplied(&mut self, site: &Site<'_>, wanted: &Type, depth: Dim) -> Option<Type> {
+    pub fn multiplied(&mut self, site: &Site<'_>, wanted: &Type, depth: Dim) -> Option<Type> {
         let out = site
             .function
             .attributes
@@ -223,24 +232,6 @@ impl<'g> Instance<'_, '_, 'g> {
         let b = self.part(b, &Type::new(a.dtype(), batch.iter().filter(|_| is_batched).chain(&columns)))?;
         let product = resized(&a.ty(), a.rank() - 1, *b.shape().last()?)?;
         bias.iter().map(|bias| self.part(bias, &product)).chain([Some(a), Some(b)]).collect()
-    }
-
-    fn convolved(&mut self, site: &mut Site<'_>, wanted: &Type) -> Option<Vec<Expr<'g>>> {
-        let groups = self.choose.pick(site.topic("groups"), &[1usize, 1, 2]);
-        let groups = self.attribute(site, "groups", groups.into()).as_size()?;
-        let channels = groups * self.choose.pick(site.topic("depth"), &[1, 2, 3]);
-        let asked = self.multiplied(site, wanted, channels).filter(|asked| asked.rank() >= 3)?;
-        let x = self.part(&site.operands[0], &asked)?;
-        let spatial = x.rank().checked_sub(2)?;
-        let taps: Vec<Dim> = (0..spatial)
-            .map(|axis| self.choose.pick(site.topic("taps").nth(axis), &[1, 1, 2, 2, 3]).into())
-            .collect();
-        // Windows that tile the input are a case of their own.
-        if self.choose.rarely(site.topic("tiles"), 3) {
-            self.attribute(site, "strides", Datum::list(taps.iter().copied()));
-        }
-        let shape = [&[*wanted.shape.last()?], &taps[..], &[x.shape().last()?.exact_div(groups)?]].concat();
-        Some(vec![x, self.part(&site.operands[1], &Type::new(x.dtype(), shape))?])
     }
 
     fn attended(&mut self, site: &Site<'_>, wanted: &Type) -> Option<Vec<Expr<'g>>> {
@@ -278,8 +269,7 @@ impl<'g> Instance<'_, '_, 'g> {
         let [x, fill] = site.operands else { return None };
         let x = self.part(x, wanted)?;
         for side in ["before", "after"] {
-            let width = |axis: usize| self.choose.pick(site.topic(side).nth(axis), &[0, 0, 0, 1, 2]);
-            let widths: Vec<usize> = (0..x.rank()).map(width).collect();
+            let widths = self.wholes(site.topic(side), x.rank(), Quantity::Margin, &[0, 0, 0, 1, 2]);
             self.attribute(site, side, Datum::list(widths));
         }
         Some(vec![x, self.part(fill, &Type::scalar(x.dtype()))?])

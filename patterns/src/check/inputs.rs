@@ -23,14 +23,17 @@ pub(super) enum Trial {
 }
 
 /// The factors of [`Trial::Large`], whose reciprocals are those of [`Trial::Tiny`]. A dtype has the first few.
-const SCALES: [f64; 14] =
-    [12.0, 40.0, 100.0, 300.0, 1e3, 1e4, 1e6, 1e9, 1e13, 1e20, 1e25, 1e33, 1e100, 1e200];
+pub(super) const SCALES: [f64; 15] =
+    [12.0, 40.0, 75.0, 130.0, 300.0, 1e3, 1e4, 1e6, 1e9, 1e13, 1e20, 1e25, 1e33, 1e100, 1e200];
 /// How far the elements of [`Trial::Offset`] are from 0, in deviations.
 const OFFSETS: [f64; 4] = [4.0, 30.0, 100.0, 1e3];
 
 impl Trial {
     pub const ALL: [Trial; 6] =
         [Trial::Plain, Trial::Special, Trial::Edges, Trial::Large, Trial::Tiny, Trial::Offset];
+
+    /// Those that each program gets one of.
+    pub const RARE: [Trial; 3] = [Trial::Large, Trial::Tiny, Trial::Offset];
 
     /// One tensor for each input of `graph`. Equal elements stay equal, as an input with a stride of 0 needs.
     pub fn inputs(
@@ -83,12 +86,12 @@ impl Trial {
     }
 }
 
-/// The factor for one input. In half of the trials, each input may also stay near 1.
-pub(super) fn scale(dtype: DType, seed: u64, input: u64) -> f64 {
+/// The factor for one input, which successive seeds take in turn. In a third of the trials, each input may also stay near 1.
+fn scale(dtype: DType, seed: u64, input: u64) -> f64 {
     let limit = -Scalar::least_finite(dtype).to_f64();
     let fitting = SCALES.iter().take_while(|&&scale| 32.0 * scale < limit).count();
-    let stays = scrambled(seed, 1).is_multiple_of(2) && scrambled(seed, 2 + input).is_multiple_of(2);
-    if stays || fitting == 0 { 1.0 } else { SCALES[scrambled(seed, 0) % fitting] }
+    let stays = scrambled(seed, 1).is_multiple_of(3) && scrambled(seed, 2 + input).is_multiple_of(2);
+    if stays || fitting == 0 { 1.0 } else { SCALES[(seed % fitting as u64) as usize] }
 }
 
 /// The greatest factor for a program's inputs. One that has a finite mask counts on its scores being far below that.

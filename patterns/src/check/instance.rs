@@ -3,11 +3,10 @@
 //! Each part is asked for a type, which is only a hint: a name that is bound already keeps its own.
 //! A program that comes out ill-typed, or that the pattern does not match, is simply not used.
 
-use tensmith_ir::interpret::{Values, sample_tensor};
 use tensmith_ir::registry::{Datum, Item};
-use tensmith_ir::{Bindings, Builder, DType, Dim, Expr, Graph, Type, contiguous_strides};
+use tensmith_ir::{Bindings, Builder, DType, Dim, Expr, Graph, Type};
 
-use super::choices::{Chooser, Topic};
+use super::choices::{Chooser, Quantity, Topic};
 use super::palette::Palette;
 use crate::{Part, Pattern, Rule};
 
@@ -17,7 +16,7 @@ pub(super) struct Instance<'a, 'c, 'g> {
     pub choose: &'a mut Chooser<'c>,
     /// What each variable of the rule stands for so far.
     pub bound: Vec<Option<Item<'g>>>,
-    palette: &'a Palette,
+    pub palette: &'a Palette,
     rule: &'a Rule,
     /// How many calls have been built.
     pub calls: usize,
@@ -38,7 +37,7 @@ pub(super) fn program(
 
 impl<'g> Instance<'_, '_, 'g> {
     fn roots(&mut self) -> Option<(Graph, Bindings)> {
-        let rank = self.choose.pick(Topic::general("rank"), &[0, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5]);
+        let rank = self.choose.pick(Topic::general("rank"), &[0, 1, 2, 2, 2, 3, 3, 3, 4, 4, 4, 5, 6]);
         let shape: Vec<Dim> = (0..rank).map(|axis| self.size(Topic::general("shape").nth(axis))).collect();
         let mut wanted = Type::new(self.dtype(Topic::general("dtype")), shape);
         for (position, root) in self.rule.roots.iter().enumerate() {
@@ -60,19 +59,17 @@ impl<'g> Instance<'_, '_, 'g> {
             self.g.output("shared", *shared);
         }
         let sizes = self.bind_symbols();
-        let graph = self.g.finish().ok()?;
-        let is_small =
-            |ty: &Type| sizes.eval(ty.element_count()).is_ok_and(|count| count <= self.palette.max_elements);
-        let fits = graph.nodes().all(|(_, node)| is_small(&node.ty));
-        fits.then_some((graph, sizes))
+        Some((self.g.finish().ok()?, sizes))
     }
 
     /// Gives each symbol a value, and an input that has it as a whole axis.
     fn bind_symbols(&mut self) -> Bindings {
         let mut sizes = Bindings::new();
         for symbol in self.g.inspect(Graph::symbols) {
-            let size = self.choose.pick(Topic::general(symbol.name()), &[1, 2, 3, 4, 0]).max(symbol.least());
-            sizes.bind(symbol, size).expect("the size is in range");
+            let size = self.choose.whole(Topic::general(symbol.name()), Quantity::Size, &[1, 2, 3, 4, 0]);
+            sizes
+                .bind(symbol, (size as i64).clamp(symbol.least(), symbol.greatest()))
+                .expect("the size is in range");
             if !self.g.inspect(|graph| graph.signature().any(|input| input.ty.shape.contains(&symbol.into())))
             {
                 self.g.input(&self.g.unique_name("sizes"), DType::Bool, [symbol]);
@@ -82,7 +79,7 @@ impl<'g> Instance<'_, '_, 'g> {
     }
 
     pub fn size(&mut self, topic: Topic) -> Dim {
-        self.choose.pick(topic, &self.palette.sizes)
+        self.choose.size(topic, &self.palette.sizes)
     }
 
     pub fn same_or_other(&mut self, topic: Topic, size: Dim) -> Dim {
@@ -120,7 +117,7 @@ impl<'g> Instance<'_, '_, 'g> {
         match size.flatten().and_then(|size| size.as_const()) {
             Some(size) if self.choose.rarely(topic.nth(2), 3) => 1.0 / size as f64,
             Some(size) => size as f64,
-            None => self.choose.pick(topic, &self.palette.numbers),
+            None => self.choose.real(topic, &self.palette.numbers),
         }
     }
 
@@ -166,42 +163,5 @@ impl<'g> Instance<'_, '_, 'g> {
         };
         self.bound[variable] = Some(Item::Tensor(made));
         Some(made)
-    }
-
-    /// A tensor of this type, in any of the guises that guards tell apart.
-    fn leaf(&mut self, pattern: &Pattern, name: &str, wanted: &Type) -> Option<Expr<'g>> {
-        let (g, topic) = (self.g, |topic| Topic::new(pattern.span, topic));
-        let (name, dtype) = (g.unique_name(name), wanted.dtype);
-        let shape = if self.choose.rarely(topic("broadcast"), 3) {
-            self.narrowed(topic("narrow"), &wanted.shape)
-        } else {
-            wanted.shape.clone()
-        };
-        let source = match (self.choose.below(topic("guise"), 14), Bindings::new().eval_shape(&shape)) {
-            (5..=7, Ok(sizes)) if sizes.iter().product::<usize>() <= self.palette.max_elements as usize => {
-                g.weight(&name, sample_tensor(dtype, &sizes, pattern.span.start as u64, Values::Plain).ok()?)
-            }
-            (8, _) => {
-                g.input(&name, if dtype == DType::F32 { DType::F64 } else { DType::F32 }, &shape).cast(dtype)
-            }
-            (9, _) => {
-                let reversed: Vec<usize> = (0..shape.len()).rev().collect();
-                g.input(&name, dtype, shape.iter().rev()).permute(&reversed)
-            }
-            (10, _) if !shape.is_empty() => {
-                let mut strides = contiguous_strides(&shape);
-                strides[0] = Dim::ZERO;
-                g.strided_input(&name, dtype, &shape, &strides)
-            }
-            (11, _) => g.scalar(dtype, self.number(topic("splat"), &[])),
-            (12, _) if !shape.is_empty() => {
-                let axis = self.choose.below(topic("counted"), wanted.rank());
-                let aligned =
-                    (axis..wanted.rank()).map(|at| if at == axis { wanted.shape[at] } else { Dim::ONE });
-                g.iota(wanted.shape[axis]).reshape(aligned)
-            }
-            _ => g.input(&name, dtype, &shape),
-        };
-        Some(source.broadcast(&wanted.shape))
     }
 }

@@ -2,8 +2,9 @@
 
 use tensmith_ir::interpret::{Comparison, Reference, Tolerance, compare_tensors};
 use tensmith_ir::random_program::Case;
-use tensmith_ir::{Graph, Numerics, Tensor, Value};
+use tensmith_ir::{DType, Graph, Numerics, Tensor, Value};
 
+use super::attempt::terms;
 use super::leeway::{Leeway, has_sum};
 use super::range::{Magnitudes, Run};
 
@@ -57,20 +58,35 @@ impl Standard<'_> {
             Err(error) => return Finding::Differ(format!("the rewritten program fails: {error}")),
         };
         let pairs = rewritten.outputs.iter().zip(&given.outputs);
-        let comparisons = pairs.map(|(actual, expected)| compare_tensors(actual, expected, Tolerance::Exact));
-        let mut wrong = comparisons.enumerate().find(|(_, comparison)| !comparison.agrees());
-        if wrong.is_some() && self.numerics != Numerics::Exact {
-            if self.is_out_of_range(&given, &rewritten) {
-                return Finding::Nothing;
+        let wrong = match self.numerics {
+            _ if rewritten.outputs == given.outputs => None,
+            Numerics::Exact => {
+                let comparisons =
+                    pairs.map(|(actual, expected)| compare_tensors(actual, expected, Tolerance::Exact));
+                comparisons.enumerate().find(|(_, comparison)| !comparison.agrees())
             }
-            wrong = self.beyond_rounding(&given, &rewritten, inputs);
-        }
+            _ if self.is_out_of_range(&given, &rewritten) => return Finding::Nothing,
+            _ => self.beyond_rounding(&given, &rewritten, inputs),
+        };
         match wrong {
             Some((at, comparison)) => {
                 Finding::Differ(format!("in `{}`, {comparison}", before.outputs[at].name))
             }
             None => Finding::Agree,
         }
+    }
+
+    /// Whether the answers differ by more than a well-conditioned program's may. It takes no runs with noise.
+    pub fn suspects(&self, before: &Graph, after: &Graph, inputs: &[Tensor]) -> bool {
+        let Ok(given) = Run::new(before, inputs) else { return false };
+        let Ok(rewritten) = Run::new(after, inputs) else { return true };
+        let is_exact = self.numerics == Numerics::Exact;
+        let differs = |(actual, expected): (&Tensor, &Tensor)| {
+            let tolerance = if is_exact { Tolerance::Exact } else { Tolerance::of(expected.dtype()) };
+            !compare_tensors(actual, expected, tolerance).agrees()
+        };
+        rewritten.outputs.iter().zip(&given.outputs).any(differs)
+            && (is_exact || !self.is_out_of_range(&given, &rewritten))
     }
 
     /// Whether the program overflows, or comes so near a limit that the rewrite may pass it.
@@ -131,6 +147,7 @@ impl Standard<'_> {
     fn slack(&self, given: &Run<'_>) -> f64 {
         let bits = given.outputs.iter().filter_map(|output| output.dtype().significand_bits()).min();
         let rounding = bits.map_or(0.0, |bits| SLACK_UNITS / (1u64 << bits) as f64);
+        let rounding = rounding.max(drift(given));
         let mut scale = 1.0;
         if self.operands.is_some() && self.has_extreme_operand(given) {
             let floats = given.outputs.iter().filter(|output| output.dtype().is_float());
@@ -139,4 +156,11 @@ impl Standard<'_> {
         }
         self.bound.unwrap_or(0.0) + rounding * scale
     }
+}
+
+/// The interpreter sums in `f64`, so a sum in that dtype is itself rounded at each term.
+fn drift(run: &Run<'_>) -> f64 {
+    let wide = run.graph.nodes().filter(|(_, node)| node.ty.dtype == DType::F64);
+    let terms: u64 = wide.filter_map(|(_, node)| terms(run.graph, node, &run.sizes)).sum();
+    SLACK_UNITS * f64::EPSILON * terms as f64
 }

@@ -4,18 +4,35 @@ use tensmith_ir::registry::Item;
 use tensmith_ir::text::Syntax;
 use tensmith_ir::{Builder, Dim, Numerics, Symbol};
 
+use super::choices::Quantity;
+use super::goals::Conditions;
+use super::solve::arguments;
 use crate::replace::empty_scope;
-use crate::{Clause, Condition, Rule};
+use crate::{Condition, Rule};
 
-/// The most elements of any one value, unless a guard asks for more. It keeps the interpreter quick.
-const MAX_ELEMENTS: i64 = 400;
-/// The numbers in guards that are tried as sizes too.
-const MENTIONED_SIZES: std::ops::RangeInclusive<f64> = 7.0..=4096.0;
+/// No length at all, and lengths past the usual tiles and blocks, and past what 8 bits, `f16` and 16 bits can count.
+const LONG_SIZES: [f64; 9] = [0.0, 600.0, 37.0, 4099.0, 130.0, 16.0, 1031.0, 256.0, 70_001.0];
+/// Strides, dilations, taps and paddings that models have, and small programs do not.
+const WIDE_COUNTS: [f64; 7] = [6.0, 4.0, 3.0, 7.0, 12.0, 5.0, 18.0];
+/// The epsilons, scales and masks of models, the limits of dtypes, and numbers that are nearly simple.
+#[rustfmt::skip]
+const RARE_REALS: [f64; 32] = [
+    1e-6, 1e-12, 1e-3, -0.5, 0.125, 1.001, -1e4, 1e-8, 1.5, 255.0, 1e-20, 1e9, 0.999, -2.0, 1e-2, 7.0, 256.0, 1e20,
+    -1e9, 32.0, 1.0 / 3.0, 65504.0, -128.0, 1e3, 1e-30, 16_777_217.0, 64.0, 1e30, 5.0, 2.5, 8.0, 1e-40,
+];
+/// A number in a rule may be a threshold for sizes if it lies here.
+const THRESHOLDS: std::ops::RangeInclusive<f64> = 3.0..=1e6;
+/// A threshold above this is none for a stride, a dilation or the like.
+const GREATEST_COUNT: f64 = 64.0;
 
 pub(super) struct Palette {
     pub numbers: Vec<f64>,
     pub sizes: Vec<Dim>,
-    pub max_elements: i64,
+    /// The names that a guard wants to be indices, each with its axis if that is a literal.
+    pub indices: Vec<(String, Option<f64>)>,
+    long_sizes: Vec<f64>,
+    wide_counts: Vec<f64>,
+    rare_reals: Vec<f64>,
 }
 
 impl Palette {
@@ -30,32 +47,64 @@ impl Palette {
         let mut sizes = [1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 0].map(Dim::from).to_vec();
         sizes.extend([Symbol::ranged("m", 1, Symbol::LARGEST).into(), Dim::named("n")]);
 
-        // A guard's answer turns at the numbers that it mentions, so those and some beyond are tried.
-        let mut max_elements = MAX_ELEMENTS;
-        for number in rule.guards.iter().flat_map(mentioned) {
-            numbers.extend([number, 2.0 * number]);
-            if MENTIONED_SIZES.contains(&number) && number.fract() == 0.0 {
-                let size = number as i64;
-                sizes.extend([size, size + 1, 2 * size].map(Dim::from));
-                max_elements = max_elements.max(8 * size);
+        // An answer turns at the numbers that a rule mentions, so those and some around them are tried.
+        let atoms = Conditions::new(rule).atoms;
+        let in_guards: Vec<f64> = atoms.iter().flat_map(|atom| arguments(atom)).flat_map(mentioned).collect();
+        numbers.extend(in_guards.iter().flat_map(|&number| [number, 2.0 * number]));
+        let replacing = rule.lets.iter().map(|(_, value)| value).chain(&rule.replacements);
+        let all: Vec<f64> = in_guards.into_iter().chain(replacing.flat_map(mentioned)).collect();
+        let thresholds = || all.iter().filter(|number| THRESHOLDS.contains(number) && number.fract() == 0.0);
+        let around = |&number: &f64| [2.0 * number + 1.0, number + 1.0, number];
+        let near =
+            |&number: &f64| [number, number * 0.98, number * 1.02, number / 10.0, number * 10.0, -number];
+        let counts = thresholds().filter(|&&number| number <= GREATEST_COUNT).flat_map(around);
+
+        let index = |condition: &Condition| match condition {
+            Condition::Guard(guard, arguments) if guard.name() == "counts_along" => {
+                Some((arguments[0].as_name()?.to_owned(), literal(&arguments[1])))
             }
+            _ => None,
+        };
+        Palette {
+            numbers,
+            sizes,
+            indices: atoms.iter().filter_map(|atom| index(&atom.condition)).collect(),
+            long_sizes: distinct(thresholds().flat_map(around).chain(LONG_SIZES)),
+            wide_counts: distinct(WIDE_COUNTS.into_iter().chain(counts)),
+            rare_reals: distinct(all.iter().flat_map(near).chain(RARE_REALS)),
         }
-        Palette { numbers, sizes, max_elements }
+    }
+
+    /// The values beyond the usual ones at which a rule may go wrong.
+    pub fn notable(&self, quantity: Quantity) -> &[f64] {
+        match quantity {
+            Quantity::Size => &self.long_sizes,
+            Quantity::Count | Quantity::Margin => &self.wide_counts,
+            Quantity::Real => &self.rare_reals,
+        }
     }
 }
 
-fn mentioned(clause: &Clause) -> Vec<f64> {
-    fn within(syntax: &Syntax) -> Vec<f64> {
-        match empty_scope(&Builder::new()).item(syntax) {
-            Ok(Item::Datum(datum)) if let Some(number) = datum.as_real() => vec![number],
-            _ => syntax.children().into_iter().flat_map(within).collect(),
+fn distinct(numbers: impl Iterator<Item = f64>) -> Vec<f64> {
+    let mut kept: Vec<f64> = Vec::new();
+    for number in numbers {
+        if !kept.iter().any(|known| known.to_bits() == number.to_bits()) {
+            kept.push(number);
         }
     }
-    match &clause.condition {
-        Condition::And(pair) | Condition::Or(pair) => pair.iter().flat_map(mentioned).collect(),
-        Condition::Not(inner) => mentioned(inner),
-        Condition::Guard(_, arguments) => arguments.iter().flat_map(within).collect(),
-        Condition::Compare(_, a, b) => [a, b].into_iter().flat_map(within).collect(),
-        Condition::Flag(_) => Vec::new(),
+    kept
+}
+
+pub(super) fn literal(syntax: &Syntax) -> Option<f64> {
+    match empty_scope(&Builder::new()).item(syntax) {
+        Ok(Item::Datum(datum)) => datum.as_real(),
+        _ => None,
+    }
+}
+
+fn mentioned(syntax: &Syntax) -> Vec<f64> {
+    match literal(syntax) {
+        Some(number) => vec![number],
+        None => syntax.children().into_iter().flat_map(mentioned).collect(),
     }
 }

@@ -16,10 +16,11 @@ pub(super) struct Run<'a> {
     pub graph: &'a Graph,
     pub values: Vec<Option<Tensor>>,
     pub outputs: Vec<Tensor>,
+    pub sizes: Bindings,
 }
 
 /// The least and the greatest magnitude that a value may have, zeros, NaN and infinity aside.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Magnitudes {
     pub least: f64,
     pub greatest: f64,
@@ -36,11 +37,15 @@ impl Magnitudes {
     const ONE: Magnitudes = Magnitudes { least: 1.0, greatest: 1.0 };
 
     pub fn of(tensor: &Tensor) -> Option<Magnitudes> {
-        let sizes = tensor.iter().map(|x| x.to_f64().abs()).filter(|&size| size != 0.0 && size.is_finite());
+        Magnitudes::among(tensor.iter().map(Scalar::to_f64))
+    }
+
+    pub fn among(numbers: impl Iterator<Item = f64>) -> Option<Magnitudes> {
+        let sizes = numbers.map(f64::abs).filter(|&size| size != 0.0 && size.is_finite());
         sizes.map(|size| Magnitudes { least: size, greatest: size }).reduce(Magnitudes::or)
     }
 
-    fn or(self, other: Magnitudes) -> Magnitudes {
+    pub fn or(self, other: Magnitudes) -> Magnitudes {
         Magnitudes { least: self.least.min(other.least), greatest: self.greatest.max(other.greatest) }
     }
 
@@ -67,8 +72,8 @@ impl<'a> Run<'a> {
     pub fn new(graph: &'a Graph, inputs: &[Tensor]) -> Result<Run<'a>, interpret::InterpretError> {
         let mut values = vec![None; graph.len()];
         let mut keep = |value: Value, tensor: &Tensor| values[value.0] = Some(tensor.clone());
-        let outputs = interpret::run_observed(graph, inputs, &mut keep)?.outputs;
-        Ok(Run { graph, values, outputs })
+        let interpret::Outcome { outputs, sizes, .. } = interpret::run_observed(graph, inputs, &mut keep)?;
+        Ok(Run { graph, values, outputs, sizes })
     }
 
     pub fn is_finite(&self) -> bool {
@@ -117,7 +122,7 @@ impl<'a> Run<'a> {
             _ => true,
         };
         let operands: Vec<&Tensor> = operands.iter().collect();
-        has_numbers.then(|| evaluate(&node.op, &operands, &Bindings::new()).ok())?
+        has_numbers.then(|| evaluate(&node.op, &operands, &self.sizes).ok())?
     }
 
     /// The limits that the program could come near. `is_operand` picks the values that the rewrite may regroup.

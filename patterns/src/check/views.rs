@@ -4,6 +4,7 @@ use tensmith_ir::registry::{Datum, Movement};
 use tensmith_ir::{Dim, Expr, Span, Type, View};
 
 use super::calls::{Site, resized};
+use super::choices::Quantity;
 use super::instance::Instance;
 
 /// What a view that the pattern leaves open is made to be.
@@ -39,8 +40,10 @@ impl<'g> Instance<'_, '_, 'g> {
                 with_shape(shape)
             }
             Movement::Repeat => {
-                let (axis, times) =
-                    (self.axis(site, "axis", rank)?, self.choose.pick(site.topic("times"), &[2usize, 3]));
+                let (axis, times) = (
+                    self.axis(site, "axis", rank)?,
+                    self.choose.whole(site.topic("times"), Quantity::Count, &[2, 3]),
+                );
                 let times = self.attribute(site, "times", times.into()).as_size()?;
                 resized(wanted, axis, wanted.shape[axis].exact_div(times)?)?
             }
@@ -54,13 +57,8 @@ impl<'g> Instance<'_, '_, 'g> {
                 return Some(x);
             }
             _ => {
-                let kind = match movement {
-                    Movement::Strided | Movement::Any => self.choose.pick(site.topic("kind"), KINDS),
-                    _ => movement,
-                };
-                let source = self.source_shape(site, kind, &wanted.shape)?;
-                let x = self.part(&site.operands[0], &with_shape(source))?;
-                let view = self.view_toward(site, kind, &x.shape(), &wanted.shape)?;
+                let wanted = self.as_spelled(site, wanted);
+                let (x, view) = self.open_view(site, movement, &wanted)?;
                 self.attribute(site, "shape", Datum::list(view.shape().iter().copied()));
                 self.attribute(site, "strides", Datum::list(view.top().strides.iter().copied()));
                 self.attribute(site, "offset", view.top().offset.into());
@@ -69,6 +67,40 @@ impl<'g> Instance<'_, '_, 'g> {
             }
         };
         self.part(&site.operands[0], &asked)
+    }
+
+    /// `wanted`, with the rank and the sizes that the pattern gives the view's shape.
+    fn as_spelled(&mut self, site: &Site<'_>, wanted: &Type) -> Type {
+        let Some(items) = site.items("shape") else { return wanted.clone() };
+        let size = |(axis, item): (usize, Option<Dim>)| {
+            let given = item.or(wanted.shape.get(axis).copied());
+            given.unwrap_or_else(|| self.size(site.topic("size").nth(axis)))
+        };
+        Type::new(wanted.dtype, items.into_iter().enumerate().map(size).collect::<Vec<_>>())
+    }
+
+    /// An operand, and a view of it that does what `movement` does.
+    fn open_view(
+        &mut self,
+        site: &mut Site<'_>,
+        movement: Movement,
+        wanted: &Type,
+    ) -> Option<(Expr<'g>, View)> {
+        let kind = match movement {
+            Movement::Strided | Movement::Any => {
+                // A pattern that spells out strides is mostly after what no other function can say.
+                let ways = if movement == Movement::Strided { 3 } else { 12 };
+                match ways - self.choose.below(site.topic("slides"), ways) {
+                    1 if self.choose.rarely(site.topic("diagonal"), 4) => return self.diagonal(site, wanted),
+                    1 | 2 => return self.windowed(site, wanted),
+                    _ => self.choose.pick(site.topic("kind"), KINDS),
+                }
+            }
+            _ => movement,
+        };
+        let source = self.source_shape(site, kind, &wanted.shape)?;
+        let x = self.part(&site.operands[0], &Type::new(wanted.dtype, source))?;
+        Some((x, self.view_toward(site, kind, &x.shape(), &wanted.shape)?))
     }
 
     fn permutation(&mut self, site: &mut Site<'_>, rank: usize) -> Option<Vec<usize>> {
@@ -83,14 +115,14 @@ impl<'g> Instance<'_, '_, 'g> {
     /// The start and the step of a slice, and how many elements it leaves after its last.
     fn margins(&mut self, site: &mut Site<'_>) -> Option<(Dim, i64, i64)> {
         let (start, step) = (
-            self.choose.pick(site.topic("start"), &[0usize, 1, 2]),
-            self.choose.pick(site.topic("step"), &[1usize, 1, 1, 2]),
+            self.choose.whole(site.topic("start"), Quantity::Margin, &[0, 1, 2]),
+            self.choose.whole(site.topic("step"), Quantity::Count, &[1, 1, 1, 2]),
         );
         let (start, step) = (
             self.attribute(site, "start", start.into()).as_size()?,
             self.attribute(site, "step", step.into()).as_integer()?,
         );
-        Some((start, step, self.choose.pick(site.topic("rest"), &[0, 1, 2])))
+        Some((start, step, self.choose.whole(site.topic("rest"), Quantity::Margin, &[0, 1, 2]) as i64))
     }
 
     /// A shape that a view of this kind can take to `shape`.

@@ -26,7 +26,7 @@ const GUARDS: &[Row] = &[
     ("is_broadcast", &[Value], is_broadcast, "Some axis repeats one element: its stride is 0."),
     ("varies_only_along", &[Value, Number], varies_only_along, "It repeats along every axis but this one."),
     ("is_one_matrix", &[Value], is_one_matrix, "It repeats along every axis but the last two."),
-    ("counts_along", &[Value, Number], counts_along, "Each element is its own index along this axis."),
+    ("counts_along", &[Value, Number], counts_along, "Each element is its own index along this axis, whose size is not fixed at 1."),
     ("bias_like", &[Value], bias_like, "It is an input or a weight, or has a lower rank, or is broadcast or expanded."),
     ("users_pointwise", &[Value], users_pointwise, "Every user is pointwise, looking through views. An output is not."),
     ("used_once", &[Value], used_once, "One node reads it, or it is only an output. A view is a node here."),
@@ -112,6 +112,9 @@ fn repeats_along(x: Facts<'_>, mut axes: impl Iterator<Item = usize>) -> Verdict
 fn counts_along(arguments: &Arguments<'_>) -> Verdict {
     let (x, axis) = (arguments.value(0)?, arguments.number(1)?);
     let axis = if axis < 0.0 { axis + x.shape().len() as f64 } else { axis };
+    // An axis of one element may be broadcast further on, and would then count nothing.
+    let is_single = x.shape().get(axis as usize) == Some(&Dim::ONE);
+    require!(!is_single, "`{}` has one element along axis {axis}", x.name())?;
     let unit = |other: usize| if other as f64 == axis { Dim::ONE } else { Dim::ZERO };
     let counting = View::strided(x.shape().to_vec(), (0..x.shape().len()).map(unit).collect(), Dim::ZERO);
     let is_iota = x.source().ops().any(|(op, _)| matches!(op, Op::Iota(_)));

@@ -1,21 +1,29 @@
+mod extremes;
+
 use tensmith_ir::{DType, Numerics, Refusal, Tensor, text};
+
+use tensmith_ir::random_program::Case;
 
 use super::*;
 use crate::RuleSet;
 use crate::guards::Parameter;
 
 /// Fewer than the command tries, since tests are built without optimization.
-const QUICK: usize = 80;
+const QUICK: Effort = Effort { programs: 24, work: 1 << 15, patience: Effort::PATIENCE, inquires: false };
 const PROGRAMS: usize = 200;
 
 fn checked(mut set: RuleSet, class: &str, body: &str) -> RuleCheck {
     let rules = set.add_text("test.rules", &format!("rule planted: {class} {{ {body} }}")).unwrap();
-    check(rules, PROGRAMS).remove(0)
+    check_with(
+        rules,
+        Effort { programs: PROGRAMS, work: 1 << 17, patience: 2000, inquires: body.contains("is_positive") },
+    )
+    .remove(0)
 }
 
 #[test]
 fn the_library_is_right() {
-    let checks = check(RuleSet::builtin().rules(), QUICK);
+    let checks = check_with(RuleSet::builtin().rules(), QUICK);
     let failed: Vec<String> =
         checks.iter().filter(|check| !check.passed()).map(RuleCheck::to_string).collect();
     assert!(failed.is_empty(), "\n{}", failed.join("\n\n"));
@@ -108,7 +116,7 @@ fn the_same_rules_pass_under_the_right_class() {
     ];
     for (class, body) in cases {
         let check = checked(RuleSet::empty(), class, body);
-        assert!(check.passed() && check.programs() == PROGRAMS, "{check}");
+        assert!(check.passed() && check.programs() > PROGRAMS / 2, "{check}");
     }
 }
 
