@@ -32,6 +32,7 @@ pub struct Options {
     pub(crate) typical_dims: BTreeMap<String, i64>,
     pub(crate) numerics: Numerics,
     pub(crate) unfuse_half: bool,
+    pub(crate) zero_padding: bool,
     pub(crate) rules: Option<Rules>,
     pub(crate) disabled: Vec<String>,
     pub(crate) forced: Vec<String>,
@@ -67,6 +68,7 @@ impl Default for Options {
             typical_dims: BTreeMap::new(),
             numerics: Numerics::default(),
             unfuse_half: false,
+            zero_padding: false,
             rules: None,
             disabled: Vec::new(),
             forced: Vec::new(),
@@ -193,6 +195,12 @@ impl Options {
     /// Lets a bias be taken out of an `f16` or `bf16` matmul, although the result then rounds twice.
     pub fn unfuse_half(self) -> Options {
         Options { unfuse_half: true, ..self }
+    }
+
+    /// Gives up the outputs' rows for tokens that a mask hides from attention: they are 0. The work on those
+    /// tokens can then be left out, as it is by default where the outputs ignore them.
+    pub fn zero_padding(self) -> Options {
+        Options { zero_padding: true, ..self }
     }
 
     /// Rewrites with `rules` in place of the [built-in ones](Rules::builtin).

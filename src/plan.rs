@@ -8,6 +8,7 @@ use std::sync::Arc;
 use tensmith_ir::{Bindings, Graph};
 use tensmith_onnx::ImportOptions;
 use tensmith_passes::lower::{Fusion, LowerOptions, lower};
+use tensmith_passes::padding::{typical_sizes, zero_padded_outputs};
 use tensmith_passes::rewrite::{RewriteOptions, Trace, optimize};
 use tensmith_passes::{PlacementOptions, insert_transfers, place, plan_memory};
 use tensmith_patterns::{FUSE_ATTENTION, RuleSet};
@@ -91,7 +92,14 @@ impl Planner {
     }
 
     pub(crate) fn plan(&self, import: &ImportOptions) -> Result<Compilation, ImportFailure> {
-        let Import { graph: source, warnings, guesses } = self.model.import(import)?;
+        let Import { graph: mut source, mut warnings, guesses } = self.model.import(import)?;
+        if self.options.zero_padding {
+            match zero_padded_outputs(&source).map_err(|cause| Error::new(ErrorKind::Unsupported, cause))? {
+                Some(zeroed) => source = zeroed,
+                None => warnings
+                    .push("no output was found to have rows for padded tokens, so none is zeroed".into()),
+            }
+        }
         self.check_pins(&source).map_err(ImportFailure::Failed)?;
         let (optimized, trace) = if self.options.rewrite {
             self.rewrite(&source, &self.rewrite_options())
@@ -101,7 +109,7 @@ impl Planner {
         let (schedule, memory, fallbacks) = self.schedule(&optimized)?;
         Ok(Compilation {
             notes: [&self.machine.notes[..], &warnings, &trace.warnings, &fallbacks].concat(),
-            typical: optimized.typical_sizes(&self.typical_dims()),
+            typical: typical_sizes(&optimized, &self.typical_dims()),
             schedule: Arc::new(schedule),
             own_rules: self.own_rules(),
             source,
@@ -153,7 +161,7 @@ impl Planner {
             Error::new(ErrorKind::Rule, format!("rewriting gave a graph that is not valid: {cause}\n{help}"))
         })?;
         let (options, targets) = (&self.options, &self.machine.targets);
-        let typical = graph.typical_sizes(&self.typical_dims());
+        let typical = typical_sizes(graph, &self.typical_dims());
         let pin =
             |(prefix, device): &(String, usize)| (prefix.clone(), DeviceId(self.machine.positions[*device]));
         let pins = options.pins.iter().map(pin).collect();

@@ -121,6 +121,10 @@ pub(crate) struct CompileFlags {
     #[arg(long)]
     unfuse_half: bool,
 
+    /// Give 0 in the outputs' rows for padded tokens, so that the work on them can be left out
+    #[arg(long)]
+    zero_padding: bool,
+
     /// Add the rules in a file to the built-in ones
     #[arg(long, value_name = "FILE")]
     rules: Vec<PathBuf>,
@@ -184,9 +188,10 @@ impl CompileFlags {
         options = self.disable.iter().fold(options, |options, rule| options.disable_rule(rule));
         options = self.force.iter().fold(options, |options, rule| options.force_rule(rule));
         options = self.allow.iter().fold(options, |options, rule| options.allow_rule(rule));
-        let switches: [(bool, Switch); 4] = [
+        let switches: [(bool, Switch); 5] = [
             (self.strict_device, Options::strict_device),
             (self.unfuse_half, Options::unfuse_half),
+            (self.zero_padding, Options::zero_padding),
             (self.no_rewrite, Options::no_rewrite),
             (self.no_fuse, Options::no_fuse),
         ];

@@ -10,6 +10,7 @@ mod decompose;
 mod fusion;
 pub mod lower;
 mod memory;
+pub mod padding;
 mod placement;
 pub mod rewrite;
 mod transfers;

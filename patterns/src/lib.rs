@@ -33,7 +33,7 @@ pub use forms::{Form, Forms, Source};
 pub use matcher::{Binding, Match, Matcher, Miss, Search, Signature};
 pub use replace::Failure;
 pub use rule::{AttributePattern, Part, Pattern, Rule, Variable, VariableKind};
-pub use set::{ATTENTION_FAMILY, FOLD_CONSTANTS, FUSE_ATTENTION, RuleError, RuleSet};
+pub use set::{ATTENTION_FAMILY, DROP_PADDING, FOLD_CONSTANTS, FUSE_ATTENTION, RuleError, RuleSet};
 
 #[cfg(test)]
 mod tests;

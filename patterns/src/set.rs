@@ -34,7 +34,9 @@ pub const FOLD_CONSTANTS: &str = "fold_constants";
 pub const FUSE_ATTENTION: &str = "fuse_attention";
 /// The family that it belongs to.
 pub const ATTENTION_FAMILY: &str = "attention";
-const BUILT_INTO_PASSES: [&str; 2] = [FOLD_CONSTANTS, FUSE_ATTENTION];
+/// The name under which the pass that leaves out padded tokens is traced and steered.
+pub const DROP_PADDING: &str = "drop_padding";
+const BUILT_INTO_PASSES: [&str; 3] = [FOLD_CONSTANTS, FUSE_ATTENTION, DROP_PADDING];
 
 /// A mistake in a rule or in the name of one. It shows the line with a caret, where there is a line.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -119,8 +121,8 @@ impl RuleSet {
         Ok(RuleSet { rules, guards: self.guards.clone() })
     }
 
-    /// The rule or the family of rules with this name. [`FOLD_CONSTANTS`] and [`FUSE_ATTENTION`] are known,
-    /// and hold none.
+    /// The rule or the family of rules with this name. Those that are built into passes, such as
+    /// [`FUSE_ATTENTION`], are known, and hold none.
     pub fn find(&self, name: &str) -> Result<Vec<&Arc<Rule>>, RuleError> {
         let found: Vec<_> = self.rules.iter().filter(|rule| rule.answers_to(name)).collect();
         if !found.is_empty() || BUILT_INTO_PASSES.contains(&name) {

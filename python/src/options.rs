@@ -64,9 +64,10 @@ impl<'py> Given<'py> {
             "strict_device" if self.is_on()? => options.strict_device(),
             "tensors_on_device" if self.is_on()? => options.tensors_on_device(),
             "unfuse_half" if self.is_on()? => options.unfuse_half(),
+            "zero_padding" if self.is_on()? => options.zero_padding(),
             "rewrite" if !self.is_on()? => options.no_rewrite(),
             "fuse" if !self.is_on()? => options.no_fuse(),
-            "strict_device" | "unfuse_half" | "rewrite" | "fuse" => options,
+            "strict_device" | "unfuse_half" | "zero_padding" | "rewrite" | "fuse" => options,
             name => return Err(OptionsError::new_err(format!("there is no option named `{name}`"))),
         })
     }

@@ -33,6 +33,8 @@ class Options(TypedDict, total=False):
     typical_dims: Mapping[str, int] | None
     numerics: Literal["exact", "reassociate", "finite", "approximate"] | None
     unfuse_half: bool | None
+    #: Gives 0 in the outputs' rows for padded tokens, so that the work on them can be left out.
+    zero_padding: bool | None
     #: Rules to add to the built-in ones: paths of files, or the text itself.
     rules: RuleSource | Sequence[RuleSource] | None
     #: Names of rules.

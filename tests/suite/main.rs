@@ -20,6 +20,7 @@ mod narrow_storage;
 mod onnx;
 mod onnx_files;
 mod ops;
+mod padding;
 mod random_programs;
 mod replaced_files;
 mod reports;

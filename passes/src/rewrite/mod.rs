@@ -1,7 +1,7 @@
 //! Rewrites a graph: rules add equal forms to an e-graph, and the extractor picks the cheapest.
 //!
 //! Invariant: the result has the signature and the outputs of the input, and unless a rule is forced
-//! its estimated cost is no higher.
+//! its estimated cost is no higher, but for the few copies that dropping padding adds to a batch that has none.
 
 mod extract;
 mod fold;
@@ -22,6 +22,7 @@ use tensmith_schedule::DeviceId;
 pub use trace::{Application, NearMiss, Outcome, Refused, Trace};
 
 use crate::decompose::decompose;
+use crate::padding;
 
 /// The cheapest form of a verified graph that `rules` lead to, and the record of how it was found.
 pub fn optimize(graph: &Graph, rules: &RuleSet, options: &RewriteOptions) -> (Graph, Trace) {
@@ -29,7 +30,9 @@ pub fn optimize(graph: &Graph, rules: &RuleSet, options: &RewriteOptions) -> (Gr
     let sizes = graph.typical_sizes(&options.typical_sizes);
     let rewriter = Rewriter { rules, options, sizes: &sizes };
     let optimized = rewriter.nested(graph, &mut trace);
-    rewriter.trace_attention(&optimized, &mut trace);
+    let optimized = padding::drop_padding(&optimized, options, &mut trace).unwrap_or(optimized);
+    let sizes = padding::typical_sizes(&optimized, &options.typical_sizes);
+    Rewriter { rules, options, sizes: &sizes }.trace_attention(&optimized, &mut trace);
     // A rule that fired in one region has no near miss in another, and only the closest is told.
     let Trace { applications, refusals, near_misses, .. } = &mut trace;
     near_misses.sort_by(|a, b| (&a.rule, b.matched).cmp(&(&b.rule, a.matched)));

@@ -1,7 +1,8 @@
 //! Works out from the masks which keys each query sees, so that the step need not read the others.
 //!
-//! A comparison of the two indices gives a diagonal. Any other mask gives a first and a last key for each
-//! query, by reductions that every layer shares and that are done once if the mask is constant.
+//! A comparison of the two indices gives a diagonal, and one of the key's index with a tensor is a bound as it
+//! stands. Any other mask gives a first and a last key for each query, by reductions that every layer shares
+//! and that are done once if the mask is constant.
 //!
 //! Invariant: a key outside the bounds has a score of minus infinity, or a mask [`HIDING_GAP`] under the
 //! greatest of its row. So a row that a finite mask hides entirely still sees every key, as it does unfused.
@@ -33,6 +34,12 @@ impl<'g> ScoreWriter<'g, '_, '_> {
     pub(super) fn bounds(&mut self) -> [Bound; 2] {
         let mut conditions = Vec::new();
         self.find_conditions(self.spine.scores, &mut conditions, &mut 0);
+        let mut limits = Vec::new();
+        conditions.retain(|&(condition, holds)| {
+            let limit = self.limit(condition, holds);
+            limits.extend(limit.map(|(side, bound)| (side, bound, (condition, holds))));
+            limit.is_none()
+        });
         let mut diagonals = [None; 2];
         let mut others = Vec::new();
         for &(condition, holds) in &conditions {
@@ -61,27 +68,53 @@ impl<'g> ScoreWriter<'g, '_, '_> {
             [] => self.visible_by_offset(),
             _ => self.visible_by_conditions(&others),
         };
-        let Some(visible) = visible else {
-            return diagonals.map(|offset| offset.map_or(Bound::Open, Bound::Diagonal));
-        };
-
-        self.limit_positions();
         let g = self.decomposer.g;
         let as_i32 = |size: Dim| g.size(size).cast(DType::I32);
-        let key = g.iota(keys).cast(DType::I32);
-        let last = [visible.rank() - 1];
-        let first = self.decomposer.reduce(ReduceOp::Min, visible.select(key, as_i32(keys)), &last);
-        let end = self.decomposer.reduce(ReduceOp::Max, visible.select(key + 1, 0), &last);
-        [(first, 0), (end, 1)].map(|(bound, side)| {
-            let mut bound = bound.squeeze(-1);
+        let mut stored: Vec<(usize, Expr<'g>)> =
+            limits.iter().map(|&(side, bound, _)| (side, bound)).collect();
+        if let Some(visible) = visible {
+            let key = g.iota(keys).cast(DType::I32);
+            let last = [visible.rank() - 1];
+            stored.push((0, self.decomposer.reduce(ReduceOp::Min, visible.select(key, as_i32(keys)), &last)));
+            stored.push((1, self.decomposer.reduce(ReduceOp::Max, visible.select(key + 1, 0), &last)));
+        }
+        // Only now, since the greatest mask of a row is to be found among the keys within the limits.
+        for &(_, _, (condition, holds)) in &limits {
+            self.assume(condition, holds);
+        }
+
+        [0, 1].map(|side| {
+            let tighter = |a: Expr<'g>, b: Expr<'g>| if side == 0 { a.maximum(b) } else { a.minimum(b) };
+            let own = stored.iter().filter(|(own, _)| *own == side).map(|(_, bound)| bound.squeeze(-1));
+            let Some(mut bound) = own.reduce(tighter) else {
+                return diagonals[side].map_or(Bound::Open, Bound::Diagonal);
+            };
+            self.limit_positions();
             if let Some(offset) = diagonals[side] {
-                let diagonal =
-                    g.iota(queries).cast(DType::I32) + as_i32(offset.maximum(-queries).minimum(keys));
-                bound = if side == 0 { bound.maximum(diagonal) } else { bound.minimum(diagonal) };
+                let offset = as_i32(offset.maximum(-queries).minimum(keys));
+                bound = tighter(bound, g.iota(queries).cast(DType::I32) + offset);
             }
             let for_each_query = bound.broadcast(&self.domain[..self.domain.len() - 1]);
             for_each_query.value().map_or(Bound::Open, Bound::Stored)
         })
+    }
+
+    /// A condition that compares the key's index with a number for each query, as a bound: which one it is, 0 for
+    /// the first key, and its `i32` value, with size 1 along the keys.
+    fn limit(&self, condition: Expr<'g>, holds: bool) -> Option<(usize, Expr<'g>)> {
+        let (Op::Compare(op @ (CompareOp::Lt | CompareOp::Le)), both) = pointwise_parts(condition)? else {
+            return None;
+        };
+        let key = both.iter().position(|&x| self.is_index_of_key(x))?;
+        let other = both[1 - key];
+        if self.varies_along(other, 1) || self.linear(other).is_some() || !self.has_few_positions() {
+            return None;
+        }
+        let other = self.decomposer.without_repeats(&[other], &self.domain)?[0];
+        let keys = self.decomposer.g.size(self.domain[self.domain.len() - 1]).cast(other.dtype());
+        let clamped = other.maximum(-1).minimum(keys).cast(DType::I32);
+        let is_one_past = (op == CompareOp::Le) == (key == 0);
+        Some((usize::from((key == 0) == holds), if is_one_past { clamped + 1 } else { clamped }))
     }
 
     /// Adds the conditions without which `x`, a term of the scores, is minus infinity.

@@ -50,6 +50,12 @@ impl<'g> ScoreWriter<'g, '_, '_> {
         self.linear_terms(x)
     }
 
+    /// Whether `x` is the index of the key, as `i64` or, once [`Self::limit_positions`] is called, as `i32`.
+    pub(super) fn is_index_of_key(&self, x: Expr<'g>) -> bool {
+        let is_key = |linear: Linear| (linear.query, linear.key, linear.offset) == (0, 1, Dim::ZERO);
+        self.magnitude(x, Width::Narrow, &mut 0).is_some() && self.linear_terms(x).is_some_and(is_key)
+    }
+
     /// The operands of a comparison or a cast as `i32`, if they are `i64` indices that fit. A vector
     /// register holds twice as many of those, and the host has no vector code for the wider ones.
     pub(super) fn with_narrow_indices(&self, op: &Op, operands: &[Expr<'g>]) -> Option<Vec<Expr<'g>>> {

@@ -82,6 +82,12 @@ impl<'g, 's, 'a> ScoreWriter<'g, 's, 'a> {
         Some(score)
     }
 
+    /// Takes it that a condition has this value from here on, also in what has been written before.
+    pub fn assume(&mut self, condition: Expr<'g>, holds: bool) {
+        self.assumed.extend(condition.value().map(|value| (value, holds)));
+        self.written.clear();
+    }
+
     /// `x` for the keys that a query sees: simplified by what is assumed, and with narrow indices.
     pub fn write(&mut self, x: Expr<'g>) -> Expr<'g> {
         let Some(value) = x.value() else { return x };
@@ -90,6 +96,12 @@ impl<'g, 's, 'a> ScoreWriter<'g, 's, 'a> {
         }
         if let Some(&written) = self.written.get(&value) {
             return written;
+        }
+        // What is left of a mask that would be read from memory may be worth computing for each score.
+        if let Some((Op::Select, operands)) = pointwise_parts(x).filter(|_| !self.spine.holds(x))
+            && let Some(&holds) = operands[0].value().and_then(|condition| self.assumed.get(&condition))
+        {
+            return self.write(operands[if holds { 1 } else { 2 }]);
         }
         let parts = if self.spine.holds(x) { self.spine.parts(x) } else { self.inlined_parts(x) };
         let written = match parts {
