@@ -13,7 +13,7 @@ use crate::decompose::{Freedoms, Placed, decompose};
 use crate::fusion::{self, Class, Fusion, Group, Usage};
 
 /// Work on weights alone delays the first run, and is shared among this many.
-const RUNS_PER_PREPARE: u64 = 128;
+const RUNS_PER_PREPARE: u64 = 32;
 /// Holding a weight in memory is charged as reading it once in this many runs.
 const RUNS_PER_HOLDING: u64 = 4;
 
