@@ -59,6 +59,10 @@ impl Profile {
         self.steps.iter().map(|work| work.time).collect()
     }
 
+    pub(crate) fn is_of(&self, plan: &Arc<Compilation>) -> bool {
+        Arc::ptr_eq(&self.plan, plan)
+    }
+
     /// One line of JSON, with the ceilings and an entry for each step.
     pub fn to_json(&self) -> String {
         let steps = self.plan.schedule.steps.iter().zip(&self.steps).map(|(step, work)| {

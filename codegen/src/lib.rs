@@ -10,6 +10,7 @@ pub mod backends;
 mod call;
 mod clif;
 pub mod cuda;
+mod disassemble;
 mod lane;
 mod listing;
 mod machine;

@@ -2,8 +2,12 @@
 //!
 //! Invariant: a listing holds no address and nothing of the host, so it can be a snapshot.
 
+use cranelift_codegen::ir::ExternalName;
+use cranelift_codegen::{CompiledCode, FinalizedRelocTarget};
+use target_lexicon::Architecture;
 use tensmith_schedule::Kernel;
 
+use crate::disassemble::disassemble;
 use crate::machine::CodeTarget;
 use crate::{CodegenError, clif};
 
@@ -13,7 +17,7 @@ use crate::{CodegenError, clif};
 pub struct Listing {
     /// The optimized Cranelift IR.
     pub clif: String,
-    /// Cranelift's machine code, and then each wide loop that it calls.
+    /// Cranelift's machine code, and then each wide loop that it calls. For x86 both are in Intel's syntax.
     pub assembly: String,
 }
 
@@ -21,11 +25,27 @@ pub struct Listing {
 pub fn listing(kernel: &Kernel, target: &str) -> Result<Listing, CodegenError> {
     let machine = CodeTarget::named(target)?;
     let mut lowered = machine.lower(kernel)?;
-    lowered.context.set_disasm(true);
-    let mut assembly =
-        format!("kernel:\n{}", machine.compile(&mut lowered.context)?.vcode.unwrap_or_default());
+    let is_x86 = machine.cranelift.triple().architecture == Architecture::X86_64;
+    lowered.context.set_disasm(!is_x86);
+    let code = machine.compile(&mut lowered.context)?;
+    // Cranelift prints x86 in AT&T's syntax, mixed with instructions of its own.
+    let body =
+        if is_x86 { disassemble(code.code_buffer(), imports(&code)) } else { code.vcode.unwrap_or_default() };
+    let mut assembly = format!("kernel:\n{body}");
     for (number, wide) in lowered.wide.iter().enumerate() {
-        assembly += &format!("\n{}:\n{}", clif::wide_name(number), wide.assemble()?);
+        assembly +=
+            &format!("\n{}:\n{}", clif::wide_name(number), disassemble(&wide.assemble()?, Vec::new()));
     }
     Ok(Listing { clif: lowered.context.func.display().to_string(), assembly })
+}
+
+/// Where the code takes the address of a wide loop or of a library function, and of which.
+fn imports(code: &CompiledCode) -> Vec<(u64, String)> {
+    let named = code.buffer.relocs().iter().filter_map(|relocation| match &relocation.target {
+        FinalizedRelocTarget::ExternalName(ExternalName::TestCase(name)) => {
+            Some((relocation.offset.into(), name.to_string().trim_start_matches('%').to_owned()))
+        }
+        _ => None,
+    });
+    named.collect()
 }

@@ -131,8 +131,7 @@ fn compile_all(
 
 fn compile_one(machine: &CodeTarget, kernel: &Kernel) -> Result<Object, CodegenError> {
     let mut lowered = machine.lower(kernel)?;
-    let wide =
-        lowered.wide.iter().map(|wide| Ok(wide.assemble()?.bytes)).collect::<Result<_, CodegenError>>()?;
+    let wide = lowered.wide.iter().map(|wide| wide.assemble()).collect::<Result<_, CodegenError>>()?;
     Ok(Object { code: machine.compile(&mut lowered.context)?, wide, needs: lowered.needs })
 }
 

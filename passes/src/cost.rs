@@ -6,7 +6,8 @@
 use rustc_hash::FxHashSet;
 use tensmith_ir::{Bindings, Constant, Dim, Graph, Numerics, Op, Type, Value, View};
 use tensmith_schedule::cost::{binary_lane_ops, picoseconds, typical_count, unary_lane_ops};
-use tensmith_schedule::{Costs, DeviceId, Need, Product, Query, Target};
+use tensmith_schedule::kernel::InstrKind;
+use tensmith_schedule::{Action, Costs, DeviceId, Kernel, Need, Product, Query, Schedule, Step, Target};
 
 use crate::contraction::{Place, product_of_types, row_major, unplaced};
 use crate::decompose::{Freedoms, Placed, decompose};
@@ -16,6 +17,8 @@ use crate::fusion::{self, Class, Fusion, Group, Usage};
 const RUNS_PER_PREPARE: u64 = 32;
 /// Holding a weight in memory is charged as reading it once in this many runs.
 const RUNS_PER_HOLDING: u64 = 4;
+/// The simple instructions that a sort takes for each key.
+const SORT_LANE_OPS: u64 = 400;
 
 /// The cost of one run of `graph` on `target`, with its share of preparing and holding the weights.
 pub(crate) fn estimate(graph: &Graph, target: &Target, sizes: &Bindings, freedoms: Freedoms) -> u64 {
@@ -73,6 +76,21 @@ pub fn of_op(op: &Op, operands: &[&Type], result: &Type, target: &Target, sizes:
     model.step(bytes, largest * lane_ops(op)) + main_loop
 }
 
+/// The time of one step of `schedule`, unless it runs nested steps, as often as only a run can tell.
+pub fn of_step(schedule: &Schedule, step: &Step, sizes: &Bindings, numerics: Numerics) -> Option<u64> {
+    let model = Model::new(&schedule.targets[step.device.0], sizes, numerics);
+    let kernels = step.action.launches().map(|launch| &schedule.kernels[launch.kernel.0]);
+    let mut work = kernels.map(|kernel| model.kernel_lane_ops(kernel)).fold(0, u64::saturating_add);
+    let mut main_loop = 0;
+    match &step.action {
+        Action::If(_) | Action::Loop(_) => return None,
+        Action::Contraction(contraction) => main_loop = model.main_loop(&contraction.product),
+        Action::ArgSort { keys, .. } => work = model.count(Dim::product(&keys.layout.shape)) * SORT_LANE_OPS,
+        _ => {}
+    }
+    Some(model.step(model.count(schedule.work(step).bytes), work).saturating_add(main_loop))
+}
+
 /// The part of [`of_op`] that stays however `op` is fused.
 pub(crate) fn floor(op: &Op, operands: &[&Type], result: &Type, target: &Target, sizes: &Bindings) -> u64 {
     let is_by_rows = matches!(
@@ -100,7 +118,7 @@ pub(crate) fn lane_ops(op: &Op) -> u64 {
         Op::Gather { .. } | Op::Scan { .. } | Op::Dequantize(_) => 4,
         Op::LayerNorm { .. } | Op::RmsNorm { .. } => 5,
         Op::Softmax { .. } | Op::LogSoftmax { .. } => 16,
-        Op::ArgSort { .. } => 400,
+        Op::ArgSort { .. } => SORT_LANE_OPS,
         Op::Compare(_) | Op::Select | Op::Cast(_) | Op::Reduce { .. } | Op::Mean { .. } => 1,
         _ => 0,
     }
@@ -131,6 +149,17 @@ impl<'a> Model<'a> {
         1000 * costs.launch_ns
             + picoseconds(bytes, costs.bytes_per_ns)
             + picoseconds(lane_ops, costs.lane_ops_per_ns)
+    }
+
+    fn kernel_lane_ops(&self, kernel: &Kernel) -> u64 {
+        let each = kernel.body.iter().map(|instr| match instr.kind {
+            InstrKind::Unary(op, _) => unary_lane_ops(op),
+            InstrKind::Binary(op, ..) => binary_lane_ops(op),
+            InstrKind::Const(_) | InstrKind::Load(_) | InstrKind::Tile => 0,
+            _ => 1,
+        });
+        let points = kernel.extents().fold(Dim::ONE, |count, extent| count * extent);
+        self.count(points).saturating_mul(each.sum())
     }
 
     fn group(&self, placed: &Placed<'_>, usage: &[Usage], group: &Group) -> u64 {

@@ -36,6 +36,7 @@ impl Explanation {
                 "rules": rules,
                 "method": step.action.contraction().map(Contraction::describe_methods),
                 "description": plan.schedule.describe(step),
+                "estimated_ms": self.estimated_ms(step),
             })
         });
         // Sizes that overflow have no plan, and are null here.

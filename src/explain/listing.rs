@@ -7,7 +7,8 @@ use std::fmt;
 use std::str::FromStr;
 
 use tensmith_codegen::Isa;
-use tensmith_schedule::{Kernel, Schedule, Step};
+use tensmith_ir::text::{self, Detail};
+use tensmith_schedule::{Kernel, KernelId, Schedule, Step};
 
 use super::Explanation;
 use crate::{Error, ErrorKind, Result};
@@ -18,15 +19,16 @@ use crate::{Error, ErrorKind, Result};
 pub enum Listing {
     /// The graph as it was given, in the text form.
     Ir,
-    /// The graph after rewriting.
+    /// The graph after rewriting. Work on weights alone has the comment `once`.
     Optimized,
     /// The buffers and the steps.
     Schedule,
-    /// Each distinct fused kernel in a short form, with its math unexpanded.
+    /// Each distinct fused kernel in a short form, with its math unexpanded. One that only prepares weights
+    /// is marked `once`.
     Kernels,
     /// Their Cranelift IR.
     Clif(Processor),
-    /// Their assembly.
+    /// Their assembly, for x86 in Intel's syntax.
     Asm(Processor),
     /// The CUDA C of the steps on GPUs.
     Cuda,
@@ -83,7 +85,7 @@ impl Explanation {
     pub fn listing(&self, listing: Listing) -> Result<String> {
         match listing {
             Listing::Ir => Ok(self.plan.source.to_string()),
-            Listing::Optimized => Ok(self.plan.optimized.to_string()),
+            Listing::Optimized => Ok(text::print(&self.plan.optimized, Detail::Once)),
             Listing::Schedule => Ok(self.plan.schedule.to_string()),
             _ => code_of_steps(&self.plan.schedule, listing, &|_| true),
         }
@@ -115,21 +117,37 @@ fn code_of_steps(schedule: &Schedule, listing: Listing, is_wanted: &dyn Fn(&Step
         }
         return Ok(tensmith_codegen::cuda::listing(schedule, is_wanted));
     }
-    let (mut kernels, mut pending) = (indexmap::IndexMap::new(), vec![schedule]);
+    // Each kernel's title, and whether every step that has it is done once.
+    let mut kernels = indexmap::IndexMap::<&Kernel, (String, bool)>::new();
+    let mut pending = vec![schedule];
     while let Some(schedule) = pending.pop() {
-        for step in schedule.all_steps().filter(|step| is_wanted(step)) {
-            if let Some(launch) = step.action.launch() {
-                kernels.entry(&schedule.kernels[launch.kernel.0]).or_insert(step);
+        for (position, step) in schedule.all_steps().enumerate().filter(|(_, step)| is_wanted(step)) {
+            for (kernel, title) in worth_reading(schedule, step) {
+                let (_, is_once) = kernels.entry(&schedule.kernels[kernel.0]).or_insert((title, true));
+                *is_once &= position < schedule.prepare.len();
             }
         }
         pending.extend(schedule.nested());
     }
     let comment = if listing == Listing::Kernels { "#" } else { ";" };
-    let titled = |(kernel, step): (&Kernel, &Step)| {
-        let ops = if step.ops.is_empty() { "copy".into() } else { step.ops.join(", ") };
-        Ok(format!("{comment} {ops}\n{}\n", code(kernel, listing)?.trim_end()))
+    let titled = |(kernel, (title, is_once)): (&Kernel, (String, bool))| {
+        let mark = if is_once { "once: " } else { "" };
+        Ok(format!("{comment} {mark}{title}\n{}\n", code(kernel, listing)?.trim_end()))
     };
     Ok(kernels.into_iter().map(titled).collect::<Result<Vec<_>>>()?.join("\n"))
+}
+
+/// The kernels of a step with their titles, but for an epilogue that only stores the sums.
+pub(super) fn worth_reading(schedule: &Schedule, step: &Step) -> Vec<(KernelId, String)> {
+    let contraction = step.action.contraction();
+    let score = contraction.and_then(|contraction| contraction.score());
+    let mut kernels = Vec::from_iter(score.map(|score| (score.kernel, "the scores of attention".to_owned())));
+    if let Some(launch) = step.action.launch() {
+        let stored = contraction.and_then(|product| product.plain_store(&schedule.kernels[launch.kernel.0]));
+        let ops = if step.ops.is_empty() { "copy".into() } else { step.ops.join(", ") };
+        kernels.extend(stored.is_none().then_some((launch.kernel, ops)));
+    }
+    kernels
 }
 
 fn code(kernel: &Kernel, listing: Listing) -> Result<String> {

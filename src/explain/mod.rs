@@ -6,10 +6,12 @@ mod json;
 mod listing;
 mod memory;
 mod page;
+mod rules;
 mod text;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use listing::{Listing, Processor};
 pub use memory::MemoryUse;
@@ -21,7 +23,7 @@ pub(crate) use text::{label, origins};
 use crate::device::Purpose;
 use crate::plan::{Compilation, Planner};
 use crate::versions::{Needs, specialize};
-use crate::{Inputs, Model, Options, Program, Result};
+use crate::{Error, ErrorKind, Inputs, Model, Options, Profile, Program, Result};
 
 /// Says what [`compile`](crate::compile) would do. It opens no device, generates no code and allocates
 /// no tensor, so it works for hardware that is not there and for models that do not fit.
@@ -36,6 +38,8 @@ pub struct Explanation {
     plan: Arc<Compilation>,
     /// Whether the plan assumes nothing about the inputs.
     is_general: bool,
+    /// The time of each launch, from a profile.
+    measured: Option<Vec<Duration>>,
 }
 
 /// A place where a rule matched and still did not fire.
@@ -79,7 +83,7 @@ impl Explanation {
             && assumed.given_defaults.is_empty()
             && assumed.wrong_guesses.is_empty()
             && !assumed.broadcasts_at_run_time;
-        Explanation { planner: planner.clone(), plan, is_general }
+        Explanation { planner: planner.clone(), plan, is_general, measured: None }
     }
 
     /// As [`explain`], for a model whose structure depends on its inputs.
@@ -92,6 +96,15 @@ impl Explanation {
     /// As [`compile`](crate::compile) for the same model and options, without planning it again.
     pub fn compile(&self) -> Result<Program> {
         Program::new(self.planner.clone(), self.is_general.then(|| self.plan.clone()))
+    }
+
+    /// With the times of `profile`, which [the page](Explanation::to_html) then shows in place of estimates.
+    pub fn with_profile(self, profile: &Profile) -> Result<Explanation> {
+        if !profile.is_of(&self.plan) {
+            let help = "help: call `explain_for` and `profile` on one program, with the same inputs";
+            return Err(Error::new(ErrorKind::Options, format!("the profile is of another plan\n{help}")));
+        }
+        Ok(Explanation { measured: Some(profile.times()), ..self })
     }
 
     /// How often each rule fired, whether or not its result was kept.
@@ -130,6 +143,14 @@ impl Explanation {
     /// Each op that left the requested device, with its node, the reason and the bytes copied.
     pub fn fallbacks(&self) -> &[String] {
         &self.plan.fallbacks
+    }
+
+    /// The cost model's time for a step at the typical sizes.
+    fn estimated_ms(&self, step: &Step) -> Option<f64> {
+        let numerics = self.planner.options.numerics;
+        let picoseconds =
+            tensmith_passes::cost::of_step(&self.plan.schedule, step, &self.plan.typical, numerics)?;
+        Some(picoseconds as f64 / 1e9)
     }
 
     /// The user's rules of which the trace says nothing.

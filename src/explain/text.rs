@@ -4,7 +4,6 @@ use std::fmt::{self, Write};
 
 use tensmith_ir::Origins;
 use tensmith_ir::dim::Dims;
-use tensmith_passes::rewrite::{NearMiss, Outcome};
 use tensmith_schedule::{Action, Kind, Product, Step};
 
 use super::{Explanation, grouped};
@@ -15,9 +14,8 @@ use crate::model::signature;
 const SUMMARY_LINES: usize = 6;
 /// Where a list goes on to another line.
 const LINE_WIDTH: usize = 100;
-/// The most inputs or outputs, and the most near misses of built-in rules, that a report shows.
+/// The most inputs or outputs that a report shows.
 const VALUES_SHOWN: usize = 8;
-const MISSES_SHOWN: usize = 5;
 
 impl Explanation {
     /// A few lines: the rules that were kept, and the kernels that came out.
@@ -52,45 +50,6 @@ impl Explanation {
 
     fn label(&self, step: &Step) -> String {
         label(&self.plan.schedule, step)
-    }
-
-    fn write_rules(&self, f: &mut dyn Write) -> fmt::Result {
-        let trace = &self.plan.trace;
-        let fired =
-            grouped(&trace.applications, |fired| (&*fired.rule, std::mem::discriminant(&fired.outcome)));
-        let mut lines: Vec<_> = fired.values().map(|same| (same[0].outcome != Outcome::Kept, same)).collect();
-        lines.sort_by_key(|&(dropped, _)| dropped);
-        let lines = lines.into_iter().map(|(_, same)| {
-            let nodes = same.iter().map(|fired| fired.nodes.first());
-            format!("{}{}: {}, at {}", same[0].rule, times(same.len()), same[0].outcome, places(nodes))
-        });
-        section(f, "Rules that fired", lines)?;
-
-        let refused = grouped(&trace.refusals, |refused| (&*refused.rule, &*refused.guard));
-        let lines = refused.iter().map(|((rule, guard), same)| {
-            let nodes = places(same.iter().map(|refused| &*refused.node));
-            format!("{rule}{}: at {nodes}\n      {guard}: {}", times(same.len()), same[0].reason)
-        });
-        section(f, "Rules that were refused", lines)?;
-
-        self.write_misses(f)
-    }
-
-    /// Most built-in rules have nothing to do with a given model, so only the closest are worth a line.
-    fn write_misses(&self, f: &mut dyn Write) -> fmt::Result {
-        let (trace, own_rules) = (&self.plan.trace, &self.plan.own_rules);
-        let (own, mut builtin): (Vec<_>, Vec<_>) =
-            trace.near_misses.iter().partition(|miss| own_rules.contains(&miss.rule));
-        builtin.sort_by_key(|miss| std::cmp::Reverse(miss.matched));
-        let describe = |miss: &&NearMiss| format!("{}: at `{}`, {}", miss.rule, miss.node, miss.reason);
-        let unmatched =
-            self.unmatched_rules().map(|rule| format!("{rule}: nothing matches the root of its pattern"));
-        let others = at_most(MISSES_SHOWN, builtin.iter().map(describe).collect());
-        section(
-            f,
-            "Where the closest match of other rules broke off",
-            own.iter().map(describe).chain(unmatched).chain(others),
-        )
     }
 
     fn write_steps(&self, f: &mut dyn Write, title: &str, steps: &[Step]) -> fmt::Result {
@@ -158,7 +117,7 @@ fn operand_shapes(product: &Product) -> String {
     }
 }
 
-fn section(f: &mut dyn Write, title: &str, lines: impl Iterator<Item = String>) -> fmt::Result {
+pub(super) fn section(f: &mut dyn Write, title: &str, lines: impl Iterator<Item = String>) -> fmt::Result {
     let mut lines = lines.peekable();
     if lines.peek().is_some() {
         writeln!(f, "\n{title}")?;
@@ -184,13 +143,13 @@ fn listed(title: &str, items: Vec<String>) -> String {
     lines.iter().flat_map(|line| [line, "\n"]).collect()
 }
 
-fn at_most(shown: usize, lines: Vec<String>) -> impl Iterator<Item = String> {
+pub(super) fn at_most(shown: usize, lines: Vec<String>) -> impl Iterator<Item = String> {
     let rest =
         (lines.len() > shown).then(|| format!("and {} more, which the JSON lists", lines.len() - shown));
     lines.into_iter().take(shown).chain(rest)
 }
 
-fn times(count: usize) -> String {
+pub(super) fn times(count: usize) -> String {
     if count == 1 { String::new() } else { format!(" ×{count}") }
 }
 
@@ -199,7 +158,7 @@ pub(crate) fn origins(origins: &Origins) -> String {
 }
 
 /// The first few distinct nodes, and how many more there are.
-fn places<'a>(nodes: impl Iterator<Item = &'a str>) -> String {
+pub(super) fn places<'a>(nodes: impl Iterator<Item = &'a str>) -> String {
     const SHOWN: usize = 3;
     let nodes: indexmap::IndexSet<&str> = nodes.collect();
     let shown: Vec<String> = nodes.iter().take(SHOWN).map(|node| format!("`{node}`")).collect();

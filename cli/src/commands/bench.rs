@@ -2,6 +2,7 @@
 //!
 //! Invariant: a timed run does what a service's would. It borrows its inputs and reuses its outputs.
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
@@ -9,6 +10,7 @@ use tensmith::{Bytes, Elapsed, Inputs, Instance, Program, Tensors, counted};
 
 use crate::flags::{CompileFlags, Subject, positive};
 use crate::inputs::{InputFiles, or_random};
+use crate::output::Output;
 use crate::{Failure, note, say};
 
 #[derive(clap::Args)]
@@ -23,6 +25,10 @@ pub(crate) struct Bench {
     /// Time each kernel, beside the ceilings of this machine
     #[arg(long)]
     profile: bool,
+
+    /// Write the page of `explain`, with the times of --profile
+    #[arg(long, value_name = "FILE", requires = "profile")]
+    html: Option<PathBuf>,
 
     /// Measure what a rule, or a family of rules, gains, by timing the model without it too
     #[arg(long, value_name = "RULE")]
@@ -42,7 +48,9 @@ impl Bench {
     pub(crate) fn execute(self) -> Result<(), Failure> {
         let files = InputFiles::read(&self.subject.inputs)?;
         let start = Instant::now();
-        let (model, options) = (self.subject.open()?, self.subject.seeded(self.flags.options()?));
+        let output = self.html.as_deref().map(|path| Output { flag: "--html", path });
+        let model = self.subject.open_sparing(output, &self.flags)?;
+        let options = self.subject.seeded(self.flags.options()?);
         let program = tensmith::compile(&model, &options)?;
         let compiling = start.elapsed();
         let tensors = or_random(files.fitted_to(&model)?, &program)?;
@@ -99,6 +107,10 @@ impl Bench {
             let profile = program.profile(&inputs, self.runs)?;
             json["profile"] = serde_json::from_str::<Value>(&profile.to_json())?;
             lines.push(format!("\n{profile}"));
+            if let Some(path) = &self.html {
+                program.explain_for(&inputs)?.with_profile(&profile)?.save_html(path)?;
+                note(format_args!("wrote {}", path.display()));
+            }
         }
         if self.json { say(json) } else { say(lines.join("\n")) }
     }

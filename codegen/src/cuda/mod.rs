@@ -183,25 +183,32 @@ impl Function {
 /// One source file with the distinct functions that the wanted steps on GPUs launch, nested ones included.
 /// It is empty if there are none.
 pub fn listing(schedule: &Schedule, is_wanted: &dyn Fn(&Step) -> bool) -> String {
-    let mut functions = Vec::new();
-    let mut definitions = String::new();
+    // Each with its ops, and whether every step that calls it is done once.
+    let mut functions: Vec<(Function, String, bool)> = Vec::new();
     let mut pending = vec![schedule];
     while let Some(schedule) = pending.pop() {
         pending.extend(schedule.nested());
-        for step in
-            schedule.all_steps().filter(|step| schedule.targets[step.device.0].is_gpu() && is_wanted(step))
-        {
+        let is_listed = |step: &Step| schedule.targets[step.device.0].is_gpu() && is_wanted(step);
+        for (position, step) in schedule.all_steps().enumerate().filter(|(_, step)| is_listed(step)) {
             let routines = Routine::of_step(schedule, step).unwrap_or_default();
             for Call { function, .. } in routines.iter().flat_map(|(_, routine)| routine.calls()) {
-                if !functions.contains(function) {
-                    let definition = function.definition(&format!("{}{}", Function::NAME, functions.len()));
-                    let _ = write!(definitions, "\n// {}\n{definition}", step.ops.join(", "));
-                    functions.push(function.clone());
-                }
+                let known = functions.iter().position(|(other, ..)| other == function);
+                let number = known.unwrap_or_else(|| {
+                    functions.push((function.clone(), step.ops.join(", "), true));
+                    functions.len() - 1
+                });
+                functions[number].2 &= position < schedule.prepare.len();
             }
         }
     }
-    let used = HEADERS.iter().filter(|(name, _)| functions.iter().any(|function| function.header == *name));
+    let mut definitions = String::new();
+    for (number, (function, ops, is_once)) in functions.iter().enumerate() {
+        let mark = if *is_once { "once: " } else { "" };
+        let definition = function.definition(&format!("{}{number}", Function::NAME));
+        let _ = write!(definitions, "\n// {mark}{ops}\n{definition}");
+    }
+    let used =
+        HEADERS.iter().filter(|(name, _)| functions.iter().any(|(function, ..)| function.header == *name));
     used.map(|(name, _)| format!("#include \"{name}\"\n")).chain([definitions]).collect()
 }
 

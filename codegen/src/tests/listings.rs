@@ -40,6 +40,21 @@ fn each_target_uses_its_own_vectors() {
 }
 
 #[test]
+fn x86_is_listed_whole_and_in_one_syntax() {
+    for (seed, target) in (0..30).zip(["x86-64", "x86-64-avx2", "x86-64-avx512"].into_iter().cycle()) {
+        let assembly = listing(&Generator::case(seed).kernel, target).unwrap().assembly;
+        assert!(!assembly.contains(['%', '$']) && !assembly.contains("(bad)"), "{assembly}");
+        for (number, function) in assembly.split("\nwide").enumerate() {
+            assert!(function.contains("  ret\n"), "{assembly}");
+            assert!(number == 0 || assembly.contains(&format!(", wide{}\n", number - 1)), "{assembly}");
+            for target in function.lines().filter_map(|line| line.strip_prefix("  j")?.split_once(' ')) {
+                assert!(function.contains(&format!("\n{}:\n", target.1)), "{assembly}");
+            }
+        }
+    }
+}
+
+#[test]
 fn softmax_computes_exp_in_one_pass_only() {
     let assembly = listing(&softmax(4.into(), 300.into(), [300, 1]).kernel, "x86-64-avx2").unwrap().assembly;
     assert_eq!(

@@ -1,13 +1,8 @@
-//! Encodes x86 instructions with labels and a pool of constants, and prints them.
+//! Encodes x86 instructions with labels and a pool of constants.
 //!
 //! Invariant: the code is position independent. Its constants follow it, aligned to a cache line.
 
-use std::fmt;
-
-use iced_x86::{
-    Code, Decoder, DecoderOptions, Encoder, Formatter, IcedError, Instruction, IntelFormatter, MemoryOperand,
-    OpKind, Register, SymbolResolver, SymbolResult,
-};
+use iced_x86::{Code, Encoder, IcedError, Instruction, MemoryOperand, Register};
 use rustc_hash::FxHashMap;
 
 use super::step::Masking;
@@ -59,13 +54,6 @@ pub(super) struct Assembler {
     pooled: FxHashMap<Vec<u32>, usize>,
 }
 
-/// A function and its constants. It prints as assembly.
-pub(crate) struct Assembled {
-    pub bytes: Vec<u8>,
-    code_bytes: usize,
-    labels: Vec<usize>,
-}
-
 impl Assembler {
     pub fn emit(&mut self, code: Code, args: &[Arg]) {
         self.masked(code, args, Masking::None);
@@ -109,7 +97,8 @@ impl Assembler {
         }))
     }
 
-    pub fn finish(self) -> Result<Assembled, IcedError> {
+    /// The function, and then its constants.
+    pub fn finish(self) -> Result<Vec<u8>, IcedError> {
         let mut encoder = Encoder::new(64);
         let mut end = 0;
         let mut labels = vec![0; self.labels];
@@ -147,7 +136,7 @@ impl Assembler {
         {
             bytes[at..at + 4].copy_from_slice(&(to as i32 - from as i32).to_le_bytes());
         }
-        Ok(Assembled { bytes, code_bytes: end, labels })
+        Ok(bytes)
     }
 }
 
@@ -181,55 +170,4 @@ fn instruction(code: Code, args: &[Arg], masking: Masking) -> Result<Instruction
         instruction.set_zeroing_masking(masking == Masking::Zero(mask));
     }
     Ok(instruction)
-}
-
-/// Names a branch target by its label, and a constant by its first word.
-struct Names {
-    bytes: Vec<u8>,
-    labels: Vec<usize>,
-}
-
-impl SymbolResolver for Names {
-    fn symbol(
-        &mut self,
-        instruction: &Instruction,
-        _: u32,
-        operand: Option<u32>,
-        address: u64,
-        _: u32,
-    ) -> Option<SymbolResult<'_>> {
-        let at = address as usize;
-        let name = match instruction.op_kind(operand?) {
-            OpKind::NearBranch64 => format!("L{}", self.labels.binary_search(&at).ok()?),
-            OpKind::Memory if instruction.is_ip_rel_memory_operand() => {
-                format!("const_{:08x}", u32::from_le_bytes(*self.bytes.get(at..)?.first_chunk()?))
-            }
-            _ => return None,
-        };
-        Some(SymbolResult::with_string(address, name))
-    }
-}
-
-impl fmt::Display for Assembled {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut labels = self.labels.clone();
-        labels.sort_unstable();
-        labels.dedup();
-        let mut formatter = IntelFormatter::with_options(
-            Some(Box::new(Names { bytes: self.bytes.clone(), labels: labels.clone() })),
-            None,
-        );
-        formatter.options_mut().set_space_after_operand_separator(true);
-        formatter.options_mut().set_signed_immediate_operands(true);
-        formatter.options_mut().set_number_base(iced_x86::NumberBase::Decimal);
-        for instruction in Decoder::new(64, &self.bytes[..self.code_bytes], DecoderOptions::NONE) {
-            if let Ok(label) = labels.binary_search(&(instruction.ip() as usize)) {
-                writeln!(f, "L{label}:")?;
-            }
-            let mut text = String::new();
-            formatter.format(&instruction, &mut text);
-            writeln!(f, "  {text}")?;
-        }
-        Ok(())
-    }
 }

@@ -18,7 +18,6 @@ use iced_x86::{Code, Register};
 
 use crate::CodegenError;
 use crate::plan::{LaneStage, Width};
-pub(crate) use assemble::Assembled;
 
 /// Every fold keeps a register to itself.
 const MOST_FOLDS: usize = 8;
@@ -68,7 +67,7 @@ pub(crate) struct WideLoop {
 }
 
 impl WideLoop {
-    pub fn assemble(&self) -> Result<Assembled, CodegenError> {
+    pub fn assemble(&self) -> Result<Vec<u8>, CodegenError> {
         function::emit(&self.stage, self.extension).finish().map_err(CodegenError::backend)
     }
 }

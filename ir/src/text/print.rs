@@ -19,6 +19,8 @@ pub enum Detail {
     Brief,
     /// As `Brief`, with a comment for the nodes of the user's model that each statement came from.
     Origins,
+    /// As `Brief`, with the comment `once` on each statement that computes from weights alone.
+    Once,
     /// Weights with their bytes, so that the text can be read back.
     Weights,
 }
@@ -48,6 +50,18 @@ fn spelled(name: &str) -> String {
     let mut text = String::new();
     write_name(&mut text, name).expect("a string takes any text");
     text
+}
+
+/// Whether each node computes from constants, with a stored one among them. Other constants, such as ranges
+/// and masks, may be computed again wherever they are read.
+fn work_on_weights(graph: &Graph) -> Vec<bool> {
+    let mut has_weight = Vec::with_capacity(graph.len());
+    for ((_, node), is_constant) in graph.nodes().zip(graph.constant_values()) {
+        let reads_weight = node.operands.iter().any(|operand| has_weight[operand.0]);
+        has_weight.push(is_constant && (reads_weight || matches!(node.op, Op::Constant(_))));
+    }
+    let computes = |node: &Node| !matches!(node.op, Op::Constant(_) | Op::View(_));
+    graph.nodes().map(|(value, node)| has_weight[value.0] && computes(node)).collect()
 }
 
 impl<'a> Printer<'a> {
@@ -126,6 +140,8 @@ impl<'a> Printer<'a> {
         for check in &graph.checks {
             writeln!(out, "{indent}  require {check}")?;
         }
+        let is_once =
+            if self.detail == Detail::Once { work_on_weights(graph) } else { vec![false; graph.len()] };
         for (value, node) in graph.nodes().filter(|&(value, _)| self.is_statement(value)) {
             write!(out, "{indent}  ")?;
             self.statement(out, value, node, &declared)?;
@@ -134,7 +150,7 @@ impl<'a> Printer<'a> {
                     node.origins.names().iter().map(|name| name.escape_debug().to_string()).collect();
                 write!(out, "  # {}", origins.join(", "))?;
             }
-            out.push('\n');
+            out.push_str(if is_once[value.0] { "  # once\n" } else { "\n" });
         }
         for &(state, next) in &graph.updates {
             writeln!(out, "{indent}  next {} = {}", self.operand(state), self.operand(next))?;

@@ -48,7 +48,7 @@ fn kept(selection: &Selection<'_>, log: &[Logged], results: &[Vec<Pick>]) -> Vec
             (was_given || is_needed) && logged.roots.iter().all(is_gone)
         } else {
             // Siblings may have gone on to other forms, or have died.
-            picks.iter().any(|&pick| is_chosen(pick)) && !picks.iter().any(|&pick| selection.is_open(pick))
+            picks.iter().any(|&pick| is_chosen(pick))
         };
         if kept[number] {
             logged.builds_on.iter().for_each(|&earlier| kept[earlier] = true);

@@ -48,9 +48,9 @@ pub enum Outcome {
     },
     /// The program no longer computes the value that it would have replaced.
     Superseded,
-    /// Only other replacements would have needed the value, and they were not kept.
+    /// The model did not have the value, and only forms that were not chosen need it.
     Stranded,
-    /// It would have to be computed from the value that it replaces.
+    /// No way was found to compute it without the value that it replaces.
     Circular,
     /// It would displace the result of a forced rule.
     Overruled,
@@ -117,8 +117,10 @@ impl fmt::Display for Outcome {
                 write!(f, "not kept: the other form was cheaper by {:.3} µs", by_picoseconds as f64 / 1e6)
             }
             Outcome::Superseded => f.write_str("not kept: another rewrite removed the value"),
-            Outcome::Stranded => f.write_str("not kept: it builds on a rewrite that was not kept"),
-            Outcome::Circular => f.write_str("not kept: it needs the value that it would replace"),
+            Outcome::Stranded => f.write_str("not kept: only forms that were not chosen need the value"),
+            Outcome::Circular => {
+                f.write_str("not kept: no way was found to compute it without the value that it replaces")
+            }
             Outcome::Overruled => f.write_str("not kept: it would displace a forced rule"),
             Outcome::Abandoned => f.write_str("not kept: it looks cheaper, but the search ended without it"),
         }

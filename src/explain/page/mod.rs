@@ -11,6 +11,7 @@ use fold::{Row, folded};
 use serde_json::{Value, json};
 use tensmith_ir::{Graph, Op};
 
+use super::listing::worth_reading;
 use super::{Explanation, label, names};
 use crate::files::write_by_rename;
 use crate::{Bytes, Result};
@@ -22,12 +23,18 @@ const SCRIPT: &str = include_str!("page.js");
 const MAX_BUFFERS_DRAWN: usize = 5000;
 
 impl Explanation {
-    /// A page that needs no other file: the graph before and after, each kernel's nodes, rules and code,
+    /// A page that needs no other file: the graph before and after, each kernel's time, nodes, rules and code,
     /// the refusals, and the memory plan. Repeated layers are drawn once.
     pub fn to_html(&self) -> String {
         let plan = &self.plan;
         let uses = self.memory_at(&plan.typical).unwrap_or_default();
+        let measured = self.measured.as_ref().map(|times| times.iter().map(|time| time.as_secs_f64() * 1e3));
+        let firings = self.firings().into_iter().map(|same| {
+            json!([*same.first().rule, same.count(), same.outcome(), same.first().nodes.first()])
+        });
         let data = json!({
+            "measured_ms": measured.map(Value::from_iter),
+            "firings": Value::from_iter(firings),
             "report": self.json(),
             "nodes": [plan.source.len(), plan.optimized.len()],
             "before": folded(graph_rows(&plan.source)),
@@ -53,13 +60,8 @@ impl Explanation {
         let row = |(position, step)| {
             let reads = schedule.reads(step).iter().flat_map(|buffer| writers[buffer.0].clone()).collect();
             schedule.writes(step).iter().for_each(|buffer| writers[buffer.0].push(position));
-            let code = step.action.launch().map(|launch| launch.kernel.0);
-            let flops = self.plan.typical.eval_size(schedule.work(step).flops).unwrap_or(0);
-            Row {
-                label: label(schedule, step),
-                reads,
-                details: json!({ "step": position, "code": code, "flops": flops }),
-            }
+            let code: Vec<usize> = worth_reading(schedule, step).iter().map(|(kernel, _)| kernel.0).collect();
+            Row { label: label(schedule, step), reads, details: json!({ "step": position, "code": code }) }
         };
         schedule.steps.iter().enumerate().map(row).collect()
     }

@@ -15,6 +15,17 @@ const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 const list = (items) => html("ul", {}, items.map((item) => html("li", {}, item)));
 
+// The milliseconds of each step: from a profile, or else the cost model's, which has none for control flow.
+const times = data.measured_ms ?? report.kernels.map((kernel) => kernel.estimated_ms);
+const timeKind = data.measured_ms ? "measured" : "estimated";
+const totalTime = times.reduce((sum, time) => sum + time, 0);
+const timeOf = (row) => row.copies.reduce((sum, copy) => sum + times[copy.step], 0);
+const percent = (time) => (100 * time) / (totalTime || 1);
+function duration(ms) {
+  const [amount, unit] = ms >= 1000 ? [ms / 1000, "s"] : ms >= 1 ? [ms, "ms"] : [ms * 1000, "µs"];
+  return `${data.measured_ms ? "" : "≈ "}${Number(amount.toPrecision(3))} ${unit}`;
+}
+
 // A value keeps a lane from its row to its last reader, as a branch does in a commit graph.
 function assignLanes(rows) {
   const lastReader = rows.map((_, at) => at);
@@ -64,7 +75,11 @@ const afterButtons = drawGraph(byId("after"), data.after, 48, (row) => {
   const { kind, ops } = report.kernels[row.copies[0].step];
   const shape = row.label.slice(kind.length).split(": ")[0];
   const chips = (ops.length ? ops : ["copy"]).map((op) => html("span", { class: "chip" }, op));
-  return html("span", { class: `group ${kind}` }, html("b", {}, kind), html("small", {}, shape), html("br", {}), chips);
+  // A repeated row shows the mean time of its steps, and its bar their share of the whole.
+  const isTimed = times[row.copies[0].step] !== null;
+  const time = html("small", { class: "time" }, isTimed ? duration(timeOf(row) / row.copies.length) : "");
+  const style = `--share: ${percent(timeOf(row))}%`;
+  return html("span", { class: `group ${kind}`, style }, time, html("b", {}, kind), html("small", {}, shape), html("br", {}), chips);
 }, (row) => row.copies[0].step);
 
 const buffers = data.arenas.flatMap((arena) => {
@@ -97,13 +112,18 @@ function choose(step) {
   mark(afterButtons, data.after.rows, (copy) => copy.step === step);
   mark(beforeButtons, data.before.rows, (copy) => copy.nodes.some((node) => nodes.has(node)));
   buffers.forEach(({ rect, first }) => rect.classList.toggle("chosen", first === step));
-  const code = data.code[data.after.rows.flatMap((row) => row.copies).find((copy) => copy.step === step)?.code];
+  const kernels = data.after.rows.flatMap((row) => row.copies).find((copy) => copy.step === step)?.code ?? [];
+  const code = kernels.map((number) => data.code[number]).join("\n\n");
+  const time = times[step] === null
+    ? "It depends on the data."
+    : `${duration(times[step])}, ${percent(times[step]).toFixed(1)}% of a run`;
   byId("chosen").textContent = `Step ${step}: ${kernel.kind} on ${kernel.device}`;
   byId("details").replaceChildren(
     html("code", {}, kernel.description),
+    html("h3", {}, `Time, ${timeKind}`), html("p", {}, time),
     html("h3", {}, "Source nodes"), list(kernel.nodes),
     html("h3", {}, "Rules"), list(kernel.rules.length ? kernel.rules : ["none"]),
-    html("h3", {}, "Code"), code ? html("pre", {}, code) : html("p", {}, "This step has no generated code."));
+    html("h3", {}, "Code"), code ? html("pre", {}, code) : html("p", {}, "This step has no generated code, or only stores its sums."));
 }
 
 // One line for each distinct `key`, with the number of items and the first one's cells.
@@ -114,10 +134,8 @@ function table(id, items, titles, key, cells) {
   byId(id).append(html("table", {}, line("th", titles), groups.map((same) => line("td", cells(same[0], same.length)))));
 }
 
-const keptFirst = report.applications.toSorted((a, b) => (b.outcome === "kept") - (a.outcome === "kept"));
-table("fired", keptFirst, ["Rule", "Times", "Outcome", "First at"],
-  (x) => x.rule + x.outcome.replace(/[\d.]+/, ""), (x, count) => [x.rule, count, x.outcome, x.nodes[0]]);
-table("refused", report.refused, ["Rule", "Times", "Guard", "Reason", "First at"],
+table("fired", data.firings, ["Rule", "Times", "Outcome", "First at"], (cells) => cells, (cells) => cells);
+table("refused", report.refused, ["Rule", "Times", "Guard", "Reason at the first", "First at"],
   (x) => x.rule + x.guard, (x, count) => [x.rule, count, x.guard, x.reason, x.node]);
 const unmatched = report.unmatched.map((rule) => ({ rule, node: "", reason: "nothing matches the root of its pattern" }));
 table("missed", [...unmatched, ...report.near_misses], ["Rule", "Node", "Reason"], (x) => x.rule, (x) => [x.rule, x.node, x.reason]);
@@ -129,9 +147,9 @@ byId("memory").firstChild.after(list(data.memory.map((line) => (dims ? `${line} 
 const kept = Object.values(report.kept).reduce((sum, count) => sum + count, 0);
 byId("summary").textContent =
   `Nodes: ${data.nodes[0]} given, ${data.nodes[1]} after rewriting. Rewrites kept: ${kept}. ` +
-  `Launches in a run: ${report.kernels.length}. Click a kernel for its source nodes, rules and code.`;
+  `Launches in a run: ${report.kernels.length}, ${timeKind} at ${duration(totalTime)}` +
+  `${data.measured_ms ? "" : " on a device of fixed, round rates"}. Click a kernel for its source nodes, rules and code.`;
 
-// The page opens on the generated kernel whose steps do most arithmetic.
-const flops = (row) => row.copies.reduce((sum, copy) => sum + copy.flops, 0);
-const generated = data.after.rows.filter((row) => row.copies[0].code !== null);
-choose(generated.sort((a, b) => flops(b) - flops(a))[0]?.copies[0].step ?? 0);
+// The page opens on the generated kernel whose steps take longest.
+const generated = data.after.rows.filter((row) => row.copies[0].code.length);
+choose(generated.sort((a, b) => timeOf(b) - timeOf(a))[0]?.copies[0].step ?? 0);

@@ -30,22 +30,12 @@ impl Growth {
         self.ops < 0 && self.picoseconds + self.new_weights <= 0
     }
 
-    fn is_plain_loss(self) -> bool {
+    pub fn is_plain_loss(self) -> bool {
         self.ops > 0 && self.picoseconds >= self.spared
     }
 }
 
 impl Extractor<'_> {
-    /// The loss of a move that is complete.
-    pub(super) fn loss(&mut self, picks: &[Pick]) -> Loss {
-        match self.forced.is_empty().then(|| self.growth(picks)) {
-            Some(growth) if growth.is_plain_loss() => {
-                Loss { forced: 0, picoseconds: growth.picoseconds.max(1) }
-            }
-            _ => self.planned_loss(picks),
-        }
-    }
-
     pub(super) fn growth(&mut self, picks: &[Pick]) -> Growth {
         let change = self.selection.switch(picks);
         let chosen = |&class: &ClassIndex| (class, self.selection.classes[class].chosen);

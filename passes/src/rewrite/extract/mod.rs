@@ -54,8 +54,8 @@ pub(super) struct Extractor<'a> {
     scorer: Scorer<'a>,
     forced: &'a FxHashSet<Pick>,
     groups: Groups,
-    /// The loss of each move that was tried, and how many moves had been made by then.
-    tried: FxHashMap<Vec<Pick>, (Loss, usize)>,
+    /// The loss of each move that was planned, and how many moves had been made by then.
+    planned: FxHashMap<Vec<Pick>, (Loss, usize)>,
     /// For each class, the number of the last move that had it in its window.
     disturbed: Vec<usize>,
 }
@@ -72,7 +72,7 @@ impl<'a> Extractor<'a> {
             scorer: Scorer::new(&selection, options, sizes),
             forced: &requests.forced,
             groups: Groups::new(&selection, &requests.groups),
-            tried: FxHashMap::default(),
+            planned: FxHashMap::default(),
             disturbed: vec![0; selection.classes.len()],
             selection,
         }
@@ -103,7 +103,7 @@ impl<'a> Extractor<'a> {
     /// Gives up every move, for the selection that they began from.
     pub fn start_over(&mut self, selection: Selection<'a>) {
         self.selection = selection;
-        self.tried.clear();
+        self.planned.clear();
     }
 
     /// The cost of a whole graph, as moves are scored.
@@ -159,7 +159,11 @@ impl<'a> Extractor<'a> {
         moves.extend(self.groups.led_by(&self.selection, class));
         let mut best = (Loss::default(), Vec::new());
         for picks in moves {
-            if let Some(loss) = self.try_move(&picks).filter(|loss| *loss < best.0) {
+            if !self.complete(&picks) || (self.forced.is_empty() && self.growth(&picks).is_plain_loss()) {
+                continue;
+            }
+            let loss = self.remembered_loss(&picks);
+            if loss < best.0 {
                 best = (loss, picks);
             }
         }
@@ -190,16 +194,16 @@ impl<'a> Extractor<'a> {
     /// What the selection as it stands would lose by `picks`, or `None` if they cannot be chosen.
     pub fn loss_of(&mut self, picks: &[Pick]) -> Option<Loss> {
         let is_fresh = |moves: usize| picks.iter().all(|&(class, _)| self.disturbed[class] <= moves);
-        match self.tried.get(picks) {
+        match self.planned.get(picks) {
             Some(&(loss, moves)) if is_fresh(moves) => Some(loss),
-            _ => self.try_move(picks),
+            _ => self.complete(picks).then(|| self.remembered_loss(picks)),
         }
     }
 
-    fn try_move(&mut self, picks: &[Pick]) -> Option<Loss> {
-        let loss = self.complete(picks).then(|| self.loss(picks))?;
-        self.tried.insert(picks.to_vec(), (loss, self.moves));
-        Some(loss)
+    fn remembered_loss(&mut self, picks: &[Pick]) -> Loss {
+        let loss = self.planned_loss(picks);
+        self.planned.insert(picks.to_vec(), (loss, self.moves));
+        loss
     }
 
     fn commit(&mut self, picks: &[Pick]) -> Change {

@@ -119,7 +119,7 @@ fn weights_pay_for_their_memory() {
     assert_eq!(kept(factors), 0);
     let scaled = |other: &str| {
         let weights = "w = weight(f32[256, 256], 1); s = weight(f32[256], 2)";
-        format!("fn main(x: f32[64, 256], y: f32[64, 256]) {{ {weights}; return (x @ w) * s, {other} }}")
+        format!("fn main(x: f32[256, 256], y: f32[256, 256]) {{ {weights}; return (x @ w) * s, {other} }}")
     };
     assert_eq!(kept(&scaled("y")), 1);
     assert_eq!(kept(&scaled("y @ w")), 0, "both forms of the weights would be held");
