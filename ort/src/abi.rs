@@ -23,7 +23,8 @@ macro_rules! opaque {
 opaque! {
     OrtAllocator OrtDataTransferImpl OrtEpDevice OrtEpGraphSupportInfo OrtExternalInitializerInfo OrtGraph
     OrtHardwareDevice OrtKernelContext OrtKeyValuePairs OrtLogger OrtMemoryInfo OrtNode OrtNodeComputeContext
-    OrtOpAttr OrtRunOptions OrtSessionOptions OrtStatus OrtTensorTypeAndShapeInfo OrtTypeInfo OrtValue OrtValueInfo
+    OrtOpAttr OrtRunOptions OrtSessionOptions OrtStatus OrtTensorTypeAndShapeInfo OrtTypeInfo OrtValue
+    OrtValueInfo
 }
 
 /// Null for success.
@@ -44,7 +45,9 @@ enums! {
     OrtLoggingLevel { ORT_LOGGING_LEVEL_INFO = 1, ORT_LOGGING_LEVEL_WARNING = 2 }
     OrtHardwareDeviceType { OrtHardwareDeviceType_CPU = 0 }
     ONNXType { ONNX_TYPE_TENSOR = 1 }
-    ONNXTensorElementDataType { ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8 = 2, ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING = 8 }
+    ONNXTensorElementDataType {
+        ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8 = 2, ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING = 8
+    }
     OrtAllocatorType { OrtDeviceAllocator = 0 }
     OrtMemType { OrtMemTypeDefault = 0 }
     OrtOpAttrType {
@@ -65,7 +68,8 @@ macro_rules! table {
             $(
                 pub unsafe fn $name(self: &'static $table, $($argument: $ty),*) -> $result {
                     type Function = unsafe extern "C" fn($($ty),*) -> $result;
-                    let table = std::ptr::with_exposed_provenance::<Function>(std::ptr::from_ref(self).addr());
+                    let address = std::ptr::from_ref(self).addr();
+                    let table = std::ptr::with_exposed_provenance::<Function>(address);
                     // SAFETY: a table of this version has the function there, and the caller keeps its rules.
                     unsafe { table.add($position).read()($($argument),*) }
                 }
@@ -92,14 +96,24 @@ table! { OrtApi:
         ty: ONNXTensorElementDataType, out: *mut *mut OrtValue
     ) -> OrtStatusPtr;
     51 GetTensorMutableData(value: *mut OrtValue, out: *mut *mut c_void) -> OrtStatusPtr;
-    55 CastTypeInfoToTensorInfo(ty: *const OrtTypeInfo, out: *mut *const OrtTensorTypeAndShapeInfo) -> OrtStatusPtr;
+    55 CastTypeInfoToTensorInfo(
+        ty: *const OrtTypeInfo, out: *mut *const OrtTensorTypeAndShapeInfo
+    ) -> OrtStatusPtr;
     56 GetOnnxTypeFromTypeInfo(ty: *const OrtTypeInfo, out: *mut ONNXType) -> OrtStatusPtr;
-    60 GetTensorElementType(ty: *const OrtTensorTypeAndShapeInfo, out: *mut ONNXTensorElementDataType) -> OrtStatusPtr;
+    60 GetTensorElementType(
+        ty: *const OrtTensorTypeAndShapeInfo, out: *mut ONNXTensorElementDataType
+    ) -> OrtStatusPtr;
     61 GetDimensionsCount(ty: *const OrtTensorTypeAndShapeInfo, out: *mut usize) -> OrtStatusPtr;
     62 GetDimensions(ty: *const OrtTensorTypeAndShapeInfo, out: *mut i64, count: usize) -> OrtStatusPtr;
-    63 GetSymbolicDimensions(ty: *const OrtTensorTypeAndShapeInfo, out: *mut *const c_char, count: usize) -> OrtStatusPtr;
-    69 CreateCpuMemoryInfo(allocator: OrtAllocatorType, ty: OrtMemType, out: *mut *mut OrtMemoryInfo) -> OrtStatusPtr;
-    90 KernelContext_GetInput(context: *const OrtKernelContext, index: usize, out: *mut *const OrtValue) -> OrtStatusPtr;
+    63 GetSymbolicDimensions(
+        ty: *const OrtTensorTypeAndShapeInfo, out: *mut *const c_char, count: usize
+    ) -> OrtStatusPtr;
+    69 CreateCpuMemoryInfo(
+        allocator: OrtAllocatorType, ty: OrtMemType, out: *mut *mut OrtMemoryInfo
+    ) -> OrtStatusPtr;
+    90 KernelContext_GetInput(
+        context: *const OrtKernelContext, index: usize, out: *mut *const OrtValue
+    ) -> OrtStatusPtr;
     91 KernelContext_GetOutput(
         context: *mut OrtKernelContext, index: usize, shape: *const i64, rank: usize, out: *mut *mut OrtValue
     ) -> OrtStatusPtr;
@@ -108,10 +122,12 @@ table! { OrtApi:
     96 ReleaseValue(value: *mut OrtValue) -> ();
     97 ReleaseRunOptions(options: *mut OrtRunOptions) -> ();
     100 ReleaseSessionOptions(options: *mut OrtSessionOptions) -> ();
-    150 AddInitializer(options: *mut OrtSessionOptions, name: *const c_char, value: *const OrtValue) -> OrtStatusPtr;
+    150 AddInitializer(
+        options: *mut OrtSessionOptions, name: *const c_char, value: *const OrtValue
+    ) -> OrtStatusPtr;
     247 Logger_LogMessage(
-        logger: *const OrtLogger, level: OrtLoggingLevel, message: *const c_char, file: *const c_char, line: c_int,
-        function: *const c_char
+        logger: *const OrtLogger, level: OrtLoggingLevel, message: *const c_char, file: *const c_char,
+        line: c_int, function: *const c_char
     ) -> OrtStatusPtr;
     272 ReadOpAttr(
         attribute: *const OrtOpAttr, ty: OrtOpAttrType, data: *mut c_void, size: usize, needed: *mut usize
@@ -142,7 +158,9 @@ table! { OrtApi:
     340 Graph_GetNumOutputs(graph: *const OrtGraph, out: *mut usize) -> OrtStatusPtr;
     341 Graph_GetOutputs(graph: *const OrtGraph, out: *mut *const OrtValueInfo, count: usize) -> OrtStatusPtr;
     342 Graph_GetNumInitializers(graph: *const OrtGraph, out: *mut usize) -> OrtStatusPtr;
-    343 Graph_GetInitializers(graph: *const OrtGraph, out: *mut *const OrtValueInfo, count: usize) -> OrtStatusPtr;
+    343 Graph_GetInitializers(
+        graph: *const OrtGraph, out: *mut *const OrtValueInfo, count: usize
+    ) -> OrtStatusPtr;
     344 Graph_GetNumNodes(graph: *const OrtGraph, out: *mut usize) -> OrtStatusPtr;
     345 Graph_GetNodes(graph: *const OrtGraph, out: *mut *const OrtNode, count: usize) -> OrtStatusPtr;
     346 Graph_GetParentNode(graph: *const OrtGraph, out: *mut *const OrtNode) -> OrtStatusPtr;
@@ -154,10 +172,14 @@ table! { OrtApi:
     355 Node_GetNumOutputs(node: *const OrtNode, out: *mut usize) -> OrtStatusPtr;
     356 Node_GetOutputs(node: *const OrtNode, out: *mut *const OrtValueInfo, count: usize) -> OrtStatusPtr;
     357 Node_GetNumImplicitInputs(node: *const OrtNode, out: *mut usize) -> OrtStatusPtr;
-    358 Node_GetImplicitInputs(node: *const OrtNode, out: *mut *const OrtValueInfo, count: usize) -> OrtStatusPtr;
+    358 Node_GetImplicitInputs(
+        node: *const OrtNode, out: *mut *const OrtValueInfo, count: usize
+    ) -> OrtStatusPtr;
     359 Node_GetNumAttributes(node: *const OrtNode, out: *mut usize) -> OrtStatusPtr;
     360 Node_GetAttributes(node: *const OrtNode, out: *mut *const OrtOpAttr, count: usize) -> OrtStatusPtr;
-    362 OpAttr_GetTensorAttributeAsOrtValue(attribute: *const OrtOpAttr, out: *mut *mut OrtValue) -> OrtStatusPtr;
+    362 OpAttr_GetTensorAttributeAsOrtValue(
+        attribute: *const OrtOpAttr, out: *mut *mut OrtValue
+    ) -> OrtStatusPtr;
     363 OpAttr_GetType(attribute: *const OrtOpAttr, out: *mut OrtOpAttrType) -> OrtStatusPtr;
     364 OpAttr_GetName(attribute: *const OrtOpAttr, out: *mut *const c_char) -> OrtStatusPtr;
     365 Node_GetNumSubgraphs(node: *const OrtNode, out: *mut usize) -> OrtStatusPtr;
@@ -169,7 +191,9 @@ table! { OrtApi:
     370 ExternalInitializerInfo_GetFilePath(info: *const OrtExternalInitializerInfo) -> *const c_char;
     371 ExternalInitializerInfo_GetFileOffset(info: *const OrtExternalInitializerInfo) -> i64;
     378 GetTensorData(value: *const OrtValue, out: *mut *const c_void) -> OrtStatusPtr;
-    379 GetSessionOptionsConfigEntries(options: *const OrtSessionOptions, out: *mut *mut OrtKeyValuePairs) -> OrtStatusPtr;
+    379 GetSessionOptionsConfigEntries(
+        options: *const OrtSessionOptions, out: *mut *mut OrtKeyValuePairs
+    ) -> OrtStatusPtr;
     390 TensorTypeAndShape_HasShape(ty: *const OrtTensorTypeAndShapeInfo) -> bool;
     414 GetTensorElementTypeAndShapeDataReference(
         value: *const OrtValue, ty: *mut ONNXTensorElementDataType, shape: *mut *const i64, rank: *mut usize
@@ -212,17 +236,23 @@ structs! {
     }
     OrtNodeComputeInfo {
         ort_version_supported: u32,
-        CreateState:
-            unsafe extern "C" fn(*mut OrtNodeComputeInfo, *mut OrtNodeComputeContext, *mut *mut c_void) -> OrtStatusPtr,
-        Compute: unsafe extern "C" fn(*mut OrtNodeComputeInfo, *mut c_void, *mut OrtKernelContext) -> OrtStatusPtr,
+        CreateState: unsafe extern "C" fn(
+            *mut OrtNodeComputeInfo, *mut OrtNodeComputeContext, *mut *mut c_void
+        ) -> OrtStatusPtr,
+        Compute: unsafe extern "C" fn(
+            *mut OrtNodeComputeInfo, *mut c_void, *mut OrtKernelContext
+        ) -> OrtStatusPtr,
         ReleaseState: unsafe extern "C" fn(*mut OrtNodeComputeInfo, *mut c_void) -> (),
     }
     OrtEp {
         ort_version_supported: u32,
         GetName: unsafe extern "C" fn(*const OrtEp) -> *const c_char,
-        GetCapability: unsafe extern "C" fn(*mut OrtEp, *const OrtGraph, *mut OrtEpGraphSupportInfo) -> OrtStatusPtr,
+        GetCapability: unsafe extern "C" fn(
+            *mut OrtEp, *const OrtGraph, *mut OrtEpGraphSupportInfo
+        ) -> OrtStatusPtr,
         Compile: unsafe extern "C" fn(
-            *mut OrtEp, *mut *const OrtGraph, *mut *const OrtNode, usize, *mut *mut OrtNodeComputeInfo, *mut *mut OrtNode
+            *mut OrtEp, *mut *const OrtGraph, *mut *const OrtNode, usize, *mut *mut OrtNodeComputeInfo,
+            *mut *mut OrtNode
         ) -> OrtStatusPtr,
         ReleaseNodeComputeInfos: unsafe extern "C" fn(*mut OrtEp, *mut *mut OrtNodeComputeInfo, usize) -> (),
         GetPreferredDataLayout: Absent<3>,
@@ -235,7 +265,8 @@ structs! {
         GetName: unsafe extern "C" fn(*const OrtEpFactory) -> *const c_char,
         GetVendor: unsafe extern "C" fn(*const OrtEpFactory) -> *const c_char,
         GetSupportedDevices: unsafe extern "C" fn(
-            *mut OrtEpFactory, *const *const OrtHardwareDevice, usize, *mut *mut OrtEpDevice, usize, *mut usize
+            *mut OrtEpFactory, *const *const OrtHardwareDevice, usize, *mut *mut OrtEpDevice, usize,
+            *mut usize
         ) -> OrtStatusPtr,
         CreateEp: unsafe extern "C" fn(
             *mut OrtEpFactory, *const *const OrtHardwareDevice, *const *const OrtKeyValuePairs, usize,
@@ -249,7 +280,9 @@ structs! {
             *mut OrtEpFactory, *const OrtMemoryInfo, *const OrtKeyValuePairs, *mut *mut OrtAllocator
         ) -> OrtStatusPtr,
         ReleaseAllocator: unsafe extern "C" fn(*mut OrtEpFactory, *mut OrtAllocator) -> (),
-        CreateDataTransfer: unsafe extern "C" fn(*mut OrtEpFactory, *mut *mut OrtDataTransferImpl) -> OrtStatusPtr,
+        CreateDataTransfer: unsafe extern "C" fn(
+            *mut OrtEpFactory, *mut *mut OrtDataTransferImpl
+        ) -> OrtStatusPtr,
         IsStreamAware: unsafe extern "C" fn(*const OrtEpFactory) -> bool,
         CreateSyncStreamForDevice: Absent<5>,
     }

@@ -15,8 +15,8 @@ use crate::partition::partition;
 use crate::value::{Size, Value};
 use crate::weights::Borrowed;
 
-/// After this many nodes of one op have failed, the others are not tried. Each try takes time in proportion to
-/// the graph.
+/// After this many nodes of one op have failed, the others are not tried. Each try takes time in proportion
+/// to the graph.
 const MOST_FAILURES_OF_AN_OP: usize = 16;
 /// The ranks that an input is tried with if only a run can tell its own, the likeliest first.
 const GUESSED_RANKS: [usize; 6] = [2, 3, 4, 1, 5, 0];

@@ -168,8 +168,8 @@ fn offset_that_follows<const COUNT: usize>(trials: [Option<(Vec<u8>, Vec<u8>)>; 
     (0..SEARCHED_BYTES).find(follows)
 }
 
-/// The bytes from `start` on, as far as they are mapped. The size of the struct is unknown, so they are read by
-/// the kernel, which reports a bad address where a load would fault.
+/// The bytes from `start` on, as far as they are mapped. The size of the struct is unknown, so they are read
+/// by the kernel, which reports a bad address where a load would fault.
 fn snapshot(start: *const u8) -> Option<Vec<u8>> {
     let (mut reader, writer) = std::io::pipe().ok()?;
     let mut size_bytes = 0;

@@ -127,7 +127,8 @@ impl Kernel {
             // A caller can bind an output to the memory of an input, as for a cache of keys and values.
             if in_use.iter().all(|other| other.end <= range.start || range.end <= other.start) {
                 in_use.push(range);
-                // SAFETY: the memory is the output's until this returns, and no other tensor of the run has it.
+                // SAFETY: the memory is the output's until this returns, and no other tensor of the run has
+                // it.
                 places.push((name.as_str(), TensorMut::from_bytes(*dtype, shape, unsafe { &mut *place })?));
             }
         }

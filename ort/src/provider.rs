@@ -155,7 +155,8 @@ impl Session {
         }
     }
 
-    /// The provider is not told when partitioning is over, so the first kernel to load calls this, and each run.
+    /// The provider is not told when partitioning is over, so the first kernel to load calls this, and each
+    /// run.
     pub fn report_once(&self) {
         self.reported.call_once(|| {
             let report = lock(&self.report).to_string();

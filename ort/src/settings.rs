@@ -10,8 +10,8 @@ use crate::link::Link;
 use crate::{Error, Result};
 
 const PREFIX: &str = "ep.tensmithexecutionprovider.";
-const NAMES: &str = "device, strict_device, threads, memory, seed, dims.NAME, max_dims.NAME, typical_dims.NAME, \
-    numerics, unfuse_half, rules, disable, force, rewrite, fuse or report";
+const NAMES: &str = "device, strict_device, threads, memory, seed, dims.NAME, max_dims.NAME, \
+    typical_dims.NAME, numerics, unfuse_half, rules, disable, force, rewrite, fuse or report";
 
 type SetSize = fn(Options, &str, usize) -> Options;
 

@@ -1,11 +1,12 @@
 //! The shapes that a partition is compiled for. ONNX Runtime cannot infer all of them, and runs models whose
 //! declarations are wrong.
 //!
-//! An unknown size is taken for the constant that the first run has. A constant that changes becomes a symbol,
-//! which axes share for as long as they change alike. So widths stay constants, and a size of 1 broadcasts.
+//! An unknown size is taken for the constant that the first run has. A constant that changes becomes a
+//! symbol, which axes share for as long as they change alike. So widths stay constants, and a size of 1
+//! broadcasts.
 //!
-//! Invariant: a new signature admits all that the old one did, and has more symbols or fewer constants. So the
-//! number of compilations is bounded by the number of axes.
+//! Invariant: a new signature admits all that the old one did, and has more symbols or fewer constants. So
+//! the number of compilations is bounded by the number of axes.
 
 use std::collections::{HashMap, HashSet};
 

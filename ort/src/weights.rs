@@ -59,7 +59,7 @@ fn copy(weights: &[Weight<'_>], folder: Option<&Path>, logger: Logger) -> Result
         match spill(weights, folder) {
             Ok(copies) => return Ok(copies),
             Err(cause) => logger.warn(&format!(
-                "the weights stay in memory beside their packed form, since a temporary file failed: {cause}\n\
+                "the weights stay in memory beside their packed form, as a temporary file failed: {cause}\n\
                  help: set TMPDIR to a folder that has room"
             )),
         }
@@ -120,8 +120,8 @@ impl SharedBytes for Spilled {
     fn release(&self, range: Range<usize>) {
         if !range.is_empty() && range.end <= self.range.len() {
             let start = self.range.start + range.start;
-            // SAFETY: the range is inside a read-only mapping of a file that does not change, so a dropped page
-            // reads back the same. This is only a hint, and its failure costs nothing.
+            // SAFETY: the range is inside a read-only mapping of a file that does not change, so a dropped
+            // page reads back the same. This is only a hint, and its failure costs nothing.
             let _ =
                 unsafe { self.file.unchecked_advise_range(UncheckedAdvice::DontNeed, start, range.len()) };
         }
