@@ -93,21 +93,25 @@ pub fn of_step(schedule: &Schedule, step: &Step, sizes: &Bindings, numerics: Num
 
 /// The part of [`of_op`] that stays however `op` is fused.
 pub(crate) fn floor(op: &Op, operands: &[&Type], result: &Type, target: &Target, sizes: &Bindings) -> u64 {
-    let is_by_rows = matches!(
+    let read = match Class::of(op) {
+        Class::Element => result,
+        class if class == Class::Row || is_by_rows(op) => operands[0],
+        _ => return of_op(op, operands, result, target, sizes),
+    };
+    let work = typical_count(read.element_count(), sizes) * lane_ops(op);
+    picoseconds(work, target.backend.costs().lane_ops_per_ns)
+}
+
+/// Whether `op` is a composite that is taken apart into reductions along rows, and pointwise ops.
+pub(crate) fn is_by_rows(op: &Op) -> bool {
+    matches!(
         op,
         Op::Mean { .. }
             | Op::Softmax { .. }
             | Op::LogSoftmax { .. }
             | Op::LayerNorm { .. }
             | Op::RmsNorm { .. }
-    );
-    let read = match Class::of(op) {
-        Class::Element => result,
-        class if class == Class::Row || is_by_rows => operands[0],
-        _ => return of_op(op, operands, result, target, sizes),
-    };
-    let work = typical_count(read.element_count(), sizes) * lane_ops(op);
-    picoseconds(work, target.backend.costs().lane_ops_per_ns)
+    )
 }
 
 /// About how many simple instructions `op` takes for each element.

@@ -7,6 +7,9 @@ use super::scorer::Guess;
 use super::selection::{ClassIndex, Pick};
 use super::window::{self, Window};
 
+/// A value with more readers than this stays in memory.
+const FEW_READERS: usize = 2;
+
 /// What a move changes: first the number of forced forms that are left out, then the cost.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Loss {
@@ -50,7 +53,9 @@ impl Extractor<'_> {
                 growth.new_weights += i128::from(self.scorer.as_new_weight(&self.selection, pick));
             }
         }
-        let spared = change.no_longer_read().filter(|&class| self.selection.is_live(class));
+        let spared = change
+            .no_longer_read()
+            .filter(|&class| (1..=FEW_READERS).contains(&self.selection.classes[class].readers));
         let spared = spared.map(|class| chosen(&class)).filter(|&pick| self.scorer.runs(pick));
         growth.spared = spared.map(|pick| i128::from(self.scorer.guess(pick, Guess::Alone))).sum();
         self.selection.undo(&change);
@@ -60,6 +65,10 @@ impl Extractor<'_> {
     pub(super) fn planned_loss(&mut self, picks: &[Pick]) -> Loss {
         let change = self.selection.switch(picks);
         let window = window::around(&self.selection, &change);
+        #[cfg(test)]
+        {
+            self.nodes_in_windows += window.len();
+        }
         let after = self.score(&window);
         self.selection.undo(&change);
         let before = self.score(&window);

@@ -51,6 +51,9 @@ pub(super) struct Extractor<'a> {
     pub selection: Selection<'a>,
     /// How many moves were made.
     pub moves: usize,
+    /// A measure of the search's work, for tests of how it grows.
+    #[cfg(test)]
+    pub nodes_in_windows: usize,
     scorer: Scorer<'a>,
     forced: &'a FxHashSet<Pick>,
     groups: Groups,
@@ -69,6 +72,8 @@ impl<'a> Extractor<'a> {
     ) -> Self {
         Extractor {
             moves: 0,
+            #[cfg(test)]
+            nodes_in_windows: 0,
             scorer: Scorer::new(&selection, options, sizes),
             forced: &requests.forced,
             groups: Groups::new(&selection, &requests.groups),

@@ -8,6 +8,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tensmith_ir::{Graph, Node, Op, Origins, Output, Symbol, Type, Value};
 use tensmith_patterns::{Form, Forms};
 
+use super::attention;
+
 /// Room between the ranks of the given nodes, so that new nodes fit in without moving any.
 const RANK_GAP: u64 = 1 << 10;
 
@@ -34,6 +36,8 @@ pub(crate) struct Class<'a> {
     pub ty: &'a Type,
     pub is_constant: bool,
     pub is_result: bool,
+    /// Whether some selection could make it a part of attention that the model spells out.
+    pub is_near_softmax: bool,
     pub alternatives: Vec<Alternative<'a>>,
     pub chosen: usize,
     /// How many results and chosen forms of live classes read it.
@@ -104,6 +108,7 @@ impl<'a> Selection<'a> {
                 ty: forms.ty(id),
                 is_constant: forms.is_constant(id),
                 is_result: false,
+                is_near_softmax: false,
                 chosen: alternatives.iter().position(|x| Some(x.form) == given.as_ref()).unwrap_or(0),
                 alternatives,
                 readers: 0,
@@ -121,6 +126,7 @@ impl<'a> Selection<'a> {
             }
         }
         graph.results().for_each(|value| classes[position(forms.class_of(value))].is_result = true);
+        attention::mark_classes_near_softmax(&mut classes);
         // A check may mention a size that no chosen form does.
         let binders = graph.nodes().filter(|(_, node)| !node.op.binds().is_empty()).map(|(value, _)| value);
         let roots = graph.results().chain(graph.inputs.iter().copied()).chain(binders);

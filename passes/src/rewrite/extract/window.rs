@@ -12,13 +12,15 @@ use tensmith_ir::{Graph, Input, Node, Op, Origins, Output, Value};
 use super::attention;
 use super::selection::{Change, ClassIndex, Selection, push};
 use crate::cost;
+use crate::fusion::Class;
 
 /// How many unchanged neighbours are planned along with a move.
 const NEIGHBOURS: usize = 12;
 /// How many views and constants behind those are, and how many more for each class that the move touches.
 const BACKDROP: usize = 64;
 const BACKDROP_PER_CLASS: usize = 4;
-/// A value with more possible readers than this is in memory whatever the move does.
+/// A value with more possible readers than this is in memory whatever the move does, and so are the
+/// operands of an op that has more.
 const CROWD: usize = 32;
 
 pub(super) type Window = IndexSet<ClassIndex, FxBuildHasher>;
@@ -37,40 +39,20 @@ pub(super) fn around(selection: &Selection<'_>, change: &Change) -> Window {
     let mut window: Window = change.replaced.iter().map(|&(class, _)| class).collect();
     window.extend(change.born.iter().chain(&change.died));
     let touched = window.len();
-    for &(class, alternative) in &change.replaced {
-        window.extend(selection.classes[class].alternatives[alternative].operands());
-    }
-    let is_backdrop = |class: ClassIndex| {
-        selection.classes[class].is_constant || matches!(selection.chosen(class).op, Op::View(_))
-    };
-    let (mut next, mut neighbours) = (0, 0);
-    while let Some(&class) = window.get_index(next).filter(|_| neighbours < NEIGHBOURS) {
-        let (chosen, is_touched) = (selection.chosen(class), next < touched);
-        next += 1;
-        if !is_touched && selection.classes[class].is_constant {
-            continue;
-        }
-        neighbours += usize::from(!is_touched && !is_backdrop(class));
-        let is_library = matches!(
-            chosen.op,
-            Op::MatMul { .. } | Op::Conv(_) | Op::Attention(_) | Op::AddMm { .. } | Op::BAddBmm { .. }
-        );
-        if is_touched || !is_library {
-            window.extend(chosen.operands());
-            let is_broadcast = matches!(chosen.op, Op::View(view) if view.repeats());
-            if selection.classes[class].parents.len() <= CROWD
-                && !is_broadcast
-                && !chosen.operands().is_empty()
-            {
-                window.extend(selection.users(class));
-            }
-        }
-    }
+    let old = change.replaced.iter().map(|&(class, form)| &selection.classes[class].alternatives[form]);
+    let old_operands: Vec<ClassIndex> = old.flat_map(|form| form.operands()).copied().collect();
+    let new_operands = window.iter().flat_map(|&class| selection.chosen(class).operands());
+    let weights = constants_behind(selection, old_operands.iter().chain(new_operands), touched);
+
+    window.extend(old_operands.iter().filter(|&&class| is_narrow(selection, class)));
+    add_neighbours(selection, &mut window, touched);
     attention::complete(selection, &mut window);
+    window.extend(weights);
     // Whether an operand is strided or constant decides much of what reading it costs.
     let (mut next, limit) = (0, window.len() + BACKDROP + BACKDROP_PER_CLASS * touched);
     while let Some(&class) = window.get_index(next).filter(|_| window.len() < limit) {
-        window.extend(selection.chosen(class).operands().iter().filter(|&&operand| is_backdrop(operand)));
+        let operands = selection.chosen(class).operands().iter();
+        window.extend(operands.filter(|&&x| is_backdrop(selection, x) && is_narrow(selection, x)));
         next += 1;
     }
     // Control flow is planned apart, and binds sizes that a window takes as given.
@@ -78,6 +60,59 @@ pub(super) fn around(selection: &Selection<'_>, change: &Change) -> Window {
         !matches!(selection.chosen(class).op, Op::If(_) | Op::Loop(_) | Op::Result { .. } | Op::BindDim(_))
     });
     window
+}
+
+fn is_backdrop(selection: &Selection<'_>, class: ClassIndex) -> bool {
+    selection.classes[class].is_constant || matches!(selection.chosen(class).op, Op::View(_))
+}
+
+/// A concat of many values is no neighbour, or each of their moves would plan them all.
+fn is_narrow(selection: &Selection<'_>, class: ClassIndex) -> bool {
+    selection.chosen(class).operands().len() <= CROWD
+}
+
+/// The constants among `operands`, and what they are made of. Without that, work on them would seem to be
+/// done in each run.
+fn constants_behind<'c>(
+    selection: &Selection<'_>,
+    operands: impl Iterator<Item = &'c ClassIndex>,
+    touched: usize,
+) -> Window {
+    let mut constants: Window =
+        operands.copied().filter(|&class| selection.classes[class].is_constant).collect();
+    let mut limit = BACKDROP + BACKDROP_PER_CLASS * touched;
+    let mut next = 0;
+    while let Some(&class) = constants.get_index(next).filter(|_| constants.len() < limit) {
+        let parts = selection.chosen(class).operands();
+        if !is_narrow(selection, class) {
+            limit += BACKDROP_PER_CLASS * parts.len();
+        }
+        constants.extend(parts.iter().filter(|&&part| selection.classes[part].is_constant));
+        next += 1;
+    }
+    constants
+}
+
+/// Adds what could share a kernel with the first `touched` classes of the window, nearest first.
+fn add_neighbours(selection: &Selection<'_>, window: &mut Window, touched: usize) {
+    let (mut next, mut neighbours) = (0, 0);
+    while let Some(&class) = window.get_index(next).filter(|_| neighbours < NEIGHBOURS) {
+        let (chosen, is_touched) = (selection.chosen(class), next < touched);
+        next += 1;
+        if !is_touched && selection.classes[class].is_constant {
+            continue;
+        }
+        neighbours += usize::from(!is_touched && !is_backdrop(selection, class));
+        let is_library = Class::of(chosen.op) == Class::Call && !cost::is_by_rows(chosen.op);
+        if is_library && !is_touched {
+            continue;
+        }
+        window.extend(chosen.operands().iter().filter(|&&operand| is_narrow(selection, operand)));
+        let is_broadcast = matches!(chosen.op, Op::View(view) if view.repeats());
+        if selection.classes[class].parents.len() <= CROWD && !is_broadcast && !chosen.operands().is_empty() {
+            window.extend(selection.users(class).filter(|&user| is_narrow(selection, user)));
+        }
+    }
 }
 
 /// A key that windows share only if they have the same graph, as those of repeated layers do.

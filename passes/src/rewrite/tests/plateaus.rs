@@ -144,3 +144,27 @@ fn many_siblings_merge_and_so_does_the_work_on_each() {
         assert_eq!(ops(&optimized(&text, &rules, &on_cpu()).0), "matmul sigmoid", "{count} heads");
     }
 }
+
+/// How many nodes extraction has the planner look at.
+fn nodes_planned(program: &str) -> usize {
+    let (graph, options, sizes) = (text::parse(program).unwrap(), on_cpu(), Bindings::new());
+    let mut forms = Forms::new(&graph);
+    saturate::saturate(&mut forms, &steps(), &options, &mut Trace::default());
+    let requests = Requests::default();
+    let mut extractor = Extractor::new(Selection::new(&forms), &requests, &options, &sizes);
+    extractor.improve();
+    extractor.nodes_in_windows
+}
+
+#[test]
+fn the_work_grows_no_faster_than_the_program() {
+    let deep = |count: usize| program(&format!("{} return x", "x = tanh(x @ W) * (x @ W);".repeat(count)));
+    let wide = |count: usize| {
+        let heads: Vec<String> = (0..count).map(|row| format!("slice(tanh(x + B), 0, {row}, 1)")).collect();
+        program(&format!("return concat({})", heads.join(", ")))
+    };
+    for [small, large] in [[deep(16), deep(48)], [wide(40), wide(120)]] {
+        let [small, large] = [small, large].map(|text| nodes_planned(&text));
+        assert!(small > 0 && large <= 4 * small, "{small} nodes, and {large} for three times the program");
+    }
+}
