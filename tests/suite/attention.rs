@@ -64,6 +64,30 @@ fn any_pointwise_work_on_the_scores_fuses() {
 }
 
 #[test]
+fn a_comparison_of_the_key_with_a_tensor_is_a_bound() {
+    // Queries at both ends see nothing, and the limits of the others lie inside the keys and far outside.
+    let limit = "select((i > 40) & (i < 100), i * i % 157 - 9 + shift * shift * shift * 1000000000, blind)";
+    for (condition, blind) in
+        [("j < x", -1), ("j <= x", -1), ("x < j", 200), ("not (j < x)", 200), ("not (x <= j)", 0)]
+    {
+        let limit = limit.replace("blind", &blind.to_string());
+        let text = format!(
+            "fn main(q: f32[2, 3, n, 8], k: f32[2, 3, n, 8], v: f32[2, 3, n, 8], shift: i64[2, 3, 1, 1]) {{
+               {PREAMBLE}; x = {limit}
+               return y = relu(safe_softmax(select({condition}, s, -inf)) @ v) }}"
+        );
+        let shifts = Tensor::new(&[2, 3, 1, 1], &[0i64, 0, 0, 0, 5, -5]).unwrap();
+        let step = check_with(&text, &[139], &|inputs| drop(inputs.insert("shift", shifts.clone())));
+        assert!(step.contains("_key = b") && !step.contains("score ="), "{step}");
+    }
+    // The greatest mask of a row may lie outside its bounds.
+    check(&spelled(
+        ", slope: f32[2, 1, 1, 1]",
+        "select(j < 2 + i64(slope > 0.0), s + select(j > 70, f32(0), -1e35), -inf)",
+    ));
+}
+
+#[test]
 fn scales_need_no_kernel() {
     let text = "fn main(q: f32[2, n, 8], k: f32[2, n, 8], v: f32[2, n, 8]) {
         return y = softmax((q * 0.5) @ transpose(k / 4) * 3) @ v }";

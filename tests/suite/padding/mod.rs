@@ -139,6 +139,20 @@ fn every_linear_layer_runs_on_the_kept_tokens() {
 }
 
 #[test]
+fn half_floats() {
+    let attention = "y = safe_softmax(q @ transpose(k) + (1.0 - m) * -10000.0) @ v";
+    let text = Encoder { attention, pooling: FIRST, ..PLAIN }.text().replace("f32", "f16");
+    let program = compile(&text, &forced());
+    assert!(matmuls(&program)[0] >= 4);
+    for mask in &MASKS[..6] {
+        let halves =
+            batch(mask).into_iter().map(|(name, tensor)| (name, tensor.cast(tensmith::DType::F16).unwrap()));
+        let verification = program.verify(&halves.collect::<Tensors>().as_inputs()).unwrap();
+        assert!(verification.relative_error() < 0.02, "{mask}: {verification}");
+    }
+}
+
+#[test]
 fn one_sequence_and_empty_batches() {
     let single = compile(&Encoder { sizes: ["1", "n"], ..PLAIN }.text(), &forced());
     let any = compile(&PLAIN.text(), &forced());

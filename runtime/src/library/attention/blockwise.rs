@@ -61,11 +61,18 @@ pub(super) unsafe fn run(library: &Library, call: &Attention<'_>) {
         let ([q, out, max, sum, k, v, scores, results, spare], kernels_scratch) = buffers.cut(scratch);
         for index in mine.flat_map(|batch| piece(count, batches, batch)) {
             let groups = piece(groups, parts, index % parts);
+            let head = call.head(index / parts);
+            let queries = groups.start * width..call.lq.min(groups.end * width);
+            // SAFETY: these queries are the task's own, and `results` has room for a group of them.
+            let queries = unsafe { call.settle_blind_ends(&head, queries, width, results, kernels_scratch) };
+            if queries.is_empty() {
+                continue;
+            }
             let task = Task {
                 call,
                 machine,
-                head: call.head(index / parts),
-                queries: groups.start * width..call.lq.min(groups.end * width),
+                head,
+                queries,
                 width,
                 q,
                 out,

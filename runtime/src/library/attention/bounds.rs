@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
+use super::{Attention, Head};
 use crate::library::simd::{Routine, Simd};
 
 /// One end of the keys that each query sees. It may lie outside the keys.
@@ -46,6 +47,40 @@ impl KeyBound {
                 Some(unsafe { first.offset(query as isize * stride).read_unaligned() } as isize)
             }
         }
+    }
+}
+
+impl Attention<'_> {
+    /// Gives their results to the queries at either end that see no key, as padded ones do, and returns the rest.
+    /// Those start with a group of `width`, as `queries` must.
+    ///
+    /// # Safety
+    /// The head has these queries, and nothing else writes their results. `spare` has room for those of a group.
+    pub(super) unsafe fn settle_blind_ends(
+        &self,
+        head: &Head,
+        queries: Range<usize>,
+        width: usize,
+        spare: *mut f32,
+        scratch: &mut [u8],
+    ) -> Range<usize> {
+        // SAFETY: the head has the query.
+        let sees_a_key = |&query: &usize| !unsafe { self.keys_seen(head, query) }.is_empty();
+        let end = queries.clone().rfind(sees_a_key).map_or(queries.start, |last| last + 1);
+        let start = (queries.start..end).find(sees_a_key).map_or(end, |first| first - first % width);
+        for blind in [queries.start..start, end..queries.end] {
+            for first in blind.clone().step_by(width) {
+                let group = first..blind.end.min(first + width);
+                let (results, stride) = self.place_of_results(head, first, spare);
+                for row in 0..group.len() as isize {
+                    // SAFETY: this is the result of one of the queries, in memory or in `spare`.
+                    unsafe { from_raw_parts_mut(results.offset(row * stride), self.dv) }
+                        .fill(self.weightless_factor());
+                }
+                self.deliver(head, group, spare, scratch);
+            }
+        }
+        start..end
     }
 }
 
