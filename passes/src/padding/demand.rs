@@ -23,6 +23,14 @@ pub(super) struct Demand<'g> {
     pub sinks: Vec<Vec<Sink<'g>>>,
 }
 
+/// What is wanted of the outputs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Outputs {
+    Whole,
+    /// Only the rows of kept tokens. This tells whether giving up the others would help.
+    WithoutPadding,
+}
+
 /// An operand of which an op needs only some rows.
 #[derive(Clone, Copy)]
 pub(super) struct Sink<'g> {
@@ -53,12 +61,15 @@ pub(super) enum Shield {
 }
 
 impl<'g> Demand<'g> {
-    pub fn of(masks: &Masks<'g>, tokens: &Tokens<'g>, sizes: &Bindings) -> Demand<'g> {
+    pub fn of(masks: &Masks<'g>, tokens: &Tokens<'g>, sizes: &Bindings, outputs: Outputs) -> Demand<'g> {
         let graph = masks.graph;
         let finder = SinkFinder { masks, tokens, sizes };
         // `None` until a reader has been seen.
         let mut demands: Vec<Option<Vec<Rows>>> = vec![None; graph.len()];
         graph.results().for_each(|result| demands[result.0] = Some(Vec::new()));
+        for output in graph.outputs.iter().filter(|_| outputs == Outputs::WithoutPadding) {
+            demands[output.value.0] = Some(tokens.rows[output.value.0].clone());
+        }
         let mut sinks = vec![Vec::new(); graph.len()];
         for (value, node) in graph.nodes().rev() {
             let own = demands[value.0].clone().unwrap_or_default();

@@ -5,7 +5,7 @@
 
 use rustc_hash::FxHashSet;
 use tensmith_ir::ReducedDim::Keep;
-use tensmith_ir::{Expr, Op, ReduceOp, UnaryOp};
+use tensmith_ir::{DType, Expr, Op, ReduceOp, UnaryOp};
 
 use super::extremes::bound;
 use super::flow::as_projection;
@@ -61,7 +61,7 @@ pub(super) fn grows_with_inputs(masks: &Masks<'_>) -> Vec<bool> {
             as_projection(masks.graph, node).is_some_and(|[_, matrix]| !masks.is_activation(matrix));
         let sources = &node.operands[..node.operands.len() - usize::from(is_linear)];
         grows.push(match &node.op {
-            _ if !node.ty.dtype.is_float() => false,
+            _ if node.ty.dtype == DType::Bool => false,
             Op::Input(_) | Op::Result { .. } => true,
             Op::LayerNorm { .. } | Op::RmsNorm { .. } | Op::Softmax { .. } => false,
             Op::Unary(UnaryOp::Tanh | UnaryOp::Sigmoid | UnaryOp::Sin | UnaryOp::Cos) => false,

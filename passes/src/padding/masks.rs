@@ -26,6 +26,20 @@ pub(super) struct Masks<'g> {
     narrowed: RefCell<FxHashMap<Value, Expr<'g>>>,
 }
 
+/// What to make of a term that is the same for every token.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Biases {
+    /// It may be a mask on the queries, and swallow that on the keys.
+    Counted,
+    /// It is the shift of a feature, and no larger than that.
+    Moderate,
+}
+
+struct Search {
+    steps: usize,
+    biases: Biases,
+}
+
 /// The part of some scores that is known before any product is.
 enum Offset<'g> {
     Zero,
@@ -43,9 +57,9 @@ impl<'g> Masks<'g> {
     }
 
     /// What is added to the products in `scores`, whose rows are keys, if that could hide padding.
-    pub fn offset_of(&self, scores: Expr<'g>, keys: Rows) -> Option<Expr<'g>> {
+    pub fn offset_of(&self, scores: Expr<'g>, keys: Rows, biases: Biases) -> Option<Expr<'g>> {
         let framed = scores.view(Frame::new(&scores.shape(), keys)?.view);
-        let Offset::Of(offset) = self.offset(framed, &mut 0)? else { return None };
+        let Offset::Of(offset) = self.offset(framed, &mut Search { steps: 0, biases })? else { return None };
         self.tells_of_padding(offset, keys).then(|| offset.cast(offset.dtype().widened()))
     }
 
@@ -73,17 +87,20 @@ impl<'g> Masks<'g> {
     }
 
     /// `None` if `x` may be anything but a number of moderate size plus an offset.
-    fn offset(&self, x: Expr<'g>, steps: &mut usize) -> Option<Offset<'g>> {
-        *steps += 1;
-        if *steps > MOST_STEPS || !x.dtype().is_float() {
+    fn offset(&self, x: Expr<'g>, search: &mut Search) -> Option<Offset<'g>> {
+        search.steps += 1;
+        if search.steps > MOST_STEPS || !x.dtype().is_float() {
             return None;
         }
         let (base, view) = under_views(x);
         if !self.is_activation(base.value()?) {
             let term = self.narrow(x);
-            // A bias for each feature or head is as moderate as what it is added to.
             let is_bias = term.shape().starts_with(&[Dim::ONE; 2]) && splat(x).is_none();
-            return Some(if is_bias { Offset::Zero } else { Offset::Of(term) });
+            return Some(if is_bias && search.biases == Biases::Moderate {
+                Offset::Zero
+            } else {
+                Offset::Of(term)
+            });
         }
         let (op, operands) = base.definition()?;
         let operand = |position: usize| operands[position].view(view.clone());
@@ -93,23 +110,23 @@ impl<'g> Masks<'g> {
         };
         let offset = match op {
             Op::AddMm { beta, .. } | Op::BAddBmm { beta, .. } if beta.get() != 0.0 => {
-                self.offset(operand(0), steps)?.map(|bias| bias * beta.get())
+                self.offset(operand(0), search)?.map(|bias| bias * beta.get())
             }
             Op::MatMul { .. } | Op::AddMm { .. } | Op::BAddBmm { .. } => Offset::Zero,
             Op::LayerNorm { .. } | Op::RmsNorm { .. } => Offset::Zero,
             Op::Unary(UnaryOp::Tanh | UnaryOp::Sigmoid) => Offset::Zero,
-            Op::Cast(dtype) => self.offset(operand(0), steps)?.map(|offset| offset.cast(dtype)),
+            Op::Cast(dtype) => self.offset(operand(0), search)?.map(|offset| offset.cast(dtype)),
             Op::Gather { .. } => {
                 let data = under_views(operands[0]).0.definition()?.0;
                 flow::is_product(&data).then_some(Offset::Zero)?
             }
             Op::Select if !self.is_activation(operands[0].value()?) => {
-                let if_true = or_zero(self.offset(operand(1), steps)?);
-                let if_false = or_zero(self.offset(operand(2), steps)?);
+                let if_true = or_zero(self.offset(operand(1), search)?);
+                let if_false = or_zero(self.offset(operand(2), search)?);
                 Offset::Of(self.narrow(operand(0)).select(if_true, if_false))
             }
             Op::Binary(BinaryOp::Add | BinaryOp::Sub | BinaryOp::Max) => {
-                match (self.offset(operand(0), steps)?, self.offset(operand(1), steps)?) {
+                match (self.offset(operand(0), search)?, self.offset(operand(1), search)?) {
                     (Offset::Zero, Offset::Zero) => Offset::Zero,
                     (Offset::Zero, only) | (only, Offset::Zero) if op == Op::Binary(BinaryOp::Add) => only,
                     (left, right) => Offset::Of(self.g.pointwise(op, &[or_zero(left), or_zero(right)])),
@@ -122,7 +139,7 @@ impl<'g> Masks<'g> {
                     return None;
                 }
                 let factor = self.narrow(operand(factor));
-                self.offset(operand(scaled), steps)?.map(|offset| self.g.pointwise(op, &[offset, factor]))
+                self.offset(operand(scaled), search)?.map(|offset| self.g.pointwise(op, &[offset, factor]))
             }
             _ => return None,
         };

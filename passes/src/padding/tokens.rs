@@ -8,7 +8,7 @@ use tensmith_ir::{Dim, Expr, Graph, Node, Op, ReduceOp, Value};
 
 use super::flow::{as_projection, backward, forward, is_product};
 use super::gap::{NARROW_GAP, WIDE_GAP, grows_with_inputs};
-use super::masks::{Masks, under_views};
+use super::masks::{Biases, Masks, under_views};
 use super::rows::Rows;
 
 /// Scores have rows for their queries and for their keys. Nothing has a use for many more.
@@ -143,7 +143,8 @@ fn projected_rows(masks: &Masks<'_>, mut keys: Value) -> Option<Dim> {
 fn mask_of<'g>(masks: &Masks<'g>, node: &Node, rows: Rows) -> Option<(Rows, Expr<'g>)> {
     let (g, graph) = (masks.g, masks.graph);
     let Op::Attention(spec) = node.op else {
-        return Some((rows, masks.offset_of(g.expr(node.operands[0]), rows)?));
+        let biases = if matches!(node.op, Op::Softmax { .. }) { Biases::Counted } else { Biases::Moderate };
+        return Some((rows, masks.offset_of(g.expr(node.operands[0]), rows, biases)?));
     };
     if masks.is_activation(node.operands[3]) {
         return None;
@@ -155,7 +156,7 @@ fn mask_of<'g>(masks: &Masks<'g>, node: &Node, rows: Rows) -> Option<(Rows, Expr
         let is_seen = g.iota(keys).le(g.iota(queries).unsqueeze(1) + (keys - queries));
         mask = is_seen.select(mask, f64::NEG_INFINITY);
     }
-    Some((keys, masks.offset_of(mask, keys)?))
+    Some((keys, masks.offset_of(mask, keys, Biases::Counted)?))
 }
 
 /// Rows whose tokens are `back` axes from the end of one matrix, as those on the other axis of another.

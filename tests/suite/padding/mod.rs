@@ -161,6 +161,11 @@ fn one_sequence_and_empty_batches() {
         verify(&single, &batch(mask), &mask);
         verify(&any, &batch(mask), &mask);
     }
+    // The first query's own mask swallows those of its keys, so it sees them all.
+    let attention = "y = softmax(q @ transpose(k) + (1.0 - m) * -1e4 + transpose(1.0 - m) * -1e30) @ v";
+    let swallowed = Encoder { sizes: ["1", "n"], attention, pooling: FIRST, ..PLAIN };
+    verify(&compile(&swallowed.text(), &forced()), &batch("01100"), &swallowed);
+
     let mut none = Tensors::new();
     none.insert("features", tensmith::Tensor::new::<f32>(&[0, 3, 8], &[]).unwrap());
     none.insert("mask", tensmith::Tensor::new::<f32>(&[0, 3], &[]).unwrap());
@@ -219,6 +224,8 @@ fn outputs_that_need_the_padded_rows_keep_them() {
 fn an_option_gives_up_the_padded_rows() {
     let encoder = Encoder { pooling: "x", ..PLAIN };
     assert!(refusal(&encoder.text(), &Options::new()).1.contains("--zero-padding"));
+    let mixed = Encoder { pooling: "x - mean(x, [1])", ..PLAIN };
+    assert!(refusal(&mixed.text(), &Options::new()).1.contains("may reach an output"));
 
     let whole = compile(&encoder.text(), &Options::new());
     let zeroed = check_answers(encoder, &forced().zero_padding());
