@@ -58,7 +58,7 @@ pub(super) struct Packer<'g, 'a> {
 #[derive(Clone, Copy)]
 pub(super) enum Built<'g> {
     Whole(Expr<'g>),
-    Packed(Expr<'g>, Rows, Kept<'g>),
+    Packed(Expr<'g>, Rows),
 }
 
 impl<'g> Packer<'g, '_> {
@@ -71,7 +71,7 @@ impl<'g> Packer<'g, '_> {
         for (value, node) in graph.nodes() {
             g.set_origins(node.origins.clone());
             let built = match packed[value.0].and_then(|rows| Some((rows, self.kept[rows.batch]?))) {
-                Some((rows, kept)) => Built::Packed(self.on_packed_rows(node, rows, kept), rows, kept),
+                Some((rows, kept)) => Built::Packed(self.on_packed_rows(node, rows, kept), rows),
                 None if self.masks.is_activation(value) => Built::Whole(self.on_all_rows(value, node)),
                 None => Built::Whole(g.expr(value)),
             };
@@ -124,7 +124,8 @@ impl<'g> Packer<'g, '_> {
     fn on_all_rows(&self, value: Value, node: &Node) -> Expr<'g> {
         let mut operands: Vec<Expr<'g>> = node.operands.iter().map(|&operand| self.whole(operand)).collect();
         for sink in self.demand.sinks[value.0].iter().filter(|sink| sink.shield == Shield::Cleared) {
-            let is_clear = matches!(self.built[node.operands[sink.position].0], Built::Packed(_, rows, _) if rows == sink.rows);
+            let built = self.built[node.operands[sink.position].0];
+            let is_clear = matches!(built, Built::Packed(_, rows) if rows == sink.rows);
             if let Some(kept) = self.kept[sink.rows.batch].filter(|_| !is_clear) {
                 let x = operands[sink.position];
                 operands[sink.position] = frame(&x.shape(), sink.rows).spread(kept.span.holds()).select(x, 0);
@@ -163,7 +164,7 @@ impl<'g> Packer<'g, '_> {
 
     /// The kept rows of a value.
     fn packed(&self, value: Value, rows: Rows, kept: Kept<'g>) -> Expr<'g> {
-        if let Built::Packed(packed, own, _) = self.built[value.0]
+        if let Built::Packed(packed, own) = self.built[value.0]
             && own == rows
         {
             return packed;
@@ -203,7 +204,8 @@ impl<'g> Packer<'g, '_> {
     fn unpacked(&self, value: Value) -> Expr<'g> {
         match self.built[value.0] {
             Built::Whole(whole) => whole,
-            Built::Packed(packed, rows, kept) => {
+            Built::Packed(packed, rows) => {
+                let kept = self.kept[rows.batch].expect("only a batch that drops tokens is packed");
                 let frame = frame(&self.masks.graph[value].ty.shape, rows);
                 let mut aligned = vec![Dim::ONE; packed.rank()];
                 aligned[0] = rows.count();
