@@ -69,7 +69,8 @@ impl<'g> Judge<'g, '_> {
             layers = self.layers(batch, &pack::choose(self.masks, self.tokens, &demand));
             if layers.packed_work > layers.other_work {
                 return format!(
-                    "the output `{}` has rows for the padded tokens; --zero-padding gives them up, and the work on them",
+                    "the output `{}` has rows for the padded tokens; --zero-padding gives them up, \
+                     and the work on them",
                     output.name
                 );
             }
