@@ -29,6 +29,8 @@ pub(super) struct Maker<'r> {
     pub conditions: Conditions<'r>,
     /// How many attempts have been made.
     pub attempts: Cell<usize>,
+    /// The item of `when` that is being left out, to see what it is there for.
+    pub questioned: Option<usize>,
 }
 
 /// One program, and what the rule does with it.
@@ -53,11 +55,9 @@ pub(super) struct Program {
 pub(super) struct Application {
     /// What each of [`Conditions::atoms`] said.
     pub testimonies: Vec<Testimony>,
-    /// The items of `when` that refuse it.
-    pub refusing: Vec<usize>,
     /// Why the rule does not fire, if it does not.
     pub obstacle: Option<String>,
-    /// The rewritten graph or the typing error, unless several guards stand in the way.
+    /// The rewritten graph or the typing error, if it fires.
     pub rewrite: Option<Result<Graph, String>>,
     /// The values that the pattern's names stand for.
     pub operands: Vec<Value>,
@@ -82,7 +82,13 @@ pub(super) enum Progress {
 
 impl<'r> Maker<'r> {
     pub fn new(rule: &'r Rule) -> Maker<'r> {
-        Maker { rule, palette: Palette::new(rule), conditions: Conditions::new(rule), attempts: Cell::new(0) }
+        Maker {
+            rule,
+            palette: Palette::new(rule),
+            conditions: Conditions::new(rule),
+            attempts: Cell::new(0),
+            questioned: None,
+        }
     }
 
     /// Follows `earlier`, and draws the other choices from `seed`. Without one they are the simplest.
@@ -121,19 +127,14 @@ impl<'r> Maker<'r> {
     fn application(&self, forms: &Forms<'_>, found: &Match, setting: Setting<'_>) -> Application {
         let rule = self.rule;
         let testimonies = rule.examine(forms, found, setting, &self.conditions.atoms);
-        let mut refusing = Vec::new();
-        let mut obstacle = None;
-        while refusing.len() < 2
-            && let Err((guard, refusal)) = rule.admit(forms, found, setting, &refusing)
-        {
-            obstacle.get_or_insert(format!("`{}` refused, because {refusal}", rule.guards[guard].text));
-            refusing.push(guard);
-        }
-        let rewrite = match (refusing.len() < 2).then(|| rule.replacement(forms, found)) {
+        let refusal = rule.admit(forms, found, setting, self.questioned.as_slice()).err();
+        let mut obstacle = refusal
+            .map(|(guard, refusal)| format!("`{}` refused, because {refusal}", rule.guards[guard].text));
+        let rewrite = match obstacle.is_none().then(|| rule.replacement(forms, found)) {
             Some(Ok(patch)) => spliced(forms, found, &patch).map(Ok),
             Some(Err(Failure::IllTyped(error))) => Some(Err(error.to_string())),
             Some(Err(Failure::Refused(refusal))) => {
-                obstacle.get_or_insert(refusal.to_string());
+                obstacle = Some(refusal.to_string());
                 None
             }
             None => None,
@@ -143,14 +144,7 @@ impl<'r> Maker<'r> {
             Binding::Value(class) => forms.values(*class).first().copied(),
             _ => None,
         });
-        Application { testimonies, refusing, obstacle, rewrite, operands: operands.collect() }
-    }
-}
-
-impl Application {
-    /// Whether there is a rewrite, and no guard refuses it but this one.
-    pub fn is_refused_by(&self, guard: Option<usize>) -> bool {
-        self.rewrite.is_some() && self.refusing == guard.as_slice()
+        Application { testimonies, obstacle, rewrite, operands: operands.collect() }
     }
 }
 
@@ -162,7 +156,7 @@ impl Attempt {
     /// The match that is nearest to `goal`, and how many things would have to change there.
     pub fn nearest(&self, goal: &Goal) -> Option<(&Application, usize)> {
         let distances = self.matches.iter().map(|found| {
-            let is_stopped = !found.is_refused_by(goal.refused_by);
+            let is_stopped = found.rewrite.is_none();
             (found, goal.distance(&found.testimonies, &self.choices).max(is_stopped.into()))
         });
         distances.min_by_key(|&(_, distance)| distance)

@@ -239,9 +239,8 @@ impl<'g> Instance<'_, '_, 'g> {
         let q = self.part(&site.operands[0], &resized(wanted, wanted.rank() - 1, depth)?)?;
         let [ref batch @ .., heads, queries, depth] = q.shape()[..] else { return None };
         let of = |tail: [Dim; 3]| Type::new(q.dtype(), batch.iter().chain(&tail));
-        let groups = self
-            .choose
-            .pick(site.topic("groups"), &[heads, heads, Dim::ONE, heads.exact_div(2).unwrap_or(heads)]);
+        let divisors = [heads, heads, Dim::ONE, heads.exact_div(2).unwrap_or(heads)];
+        let groups = self.choose.size(site.topic("groups"), &divisors);
         let keys = self.same_or_other(site.topic("keys"), queries);
         let k = self.part(&site.operands[1], &of([groups, keys, depth]))?;
         let [.., groups, keys, _] = k.shape()[..] else { return None };
@@ -290,7 +289,10 @@ impl<'g> Instance<'_, '_, 'g> {
             {
                 (share, share)
             }
-            Fit::Concat => ((whole - (pieces - 1)).maximum(1), Dim::ONE),
+            Fit::Concat => {
+                let other = Dim::from(self.choose.whole(site.topic("piece"), Quantity::Size, &[1, 1, 2, 3]));
+                ((whole - other * (pieces - 1)).maximum(1), other)
+            }
             Fit::Update => (whole, whole.floor_div(2)),
             _ => (whole, self.size(site.topic("count"))),
         };

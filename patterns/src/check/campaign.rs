@@ -1,21 +1,19 @@
 //! Checks one rule: finds programs for each of its arms, varies them, and asks what each guard is there for.
 
+use rand::Rng;
 use rand::seq::IndexedRandom;
-use rand::{Rng, SeedableRng};
-use rand_chacha::ChaCha8Rng;
 
 use super::Effort;
-use super::attempt::{Attempt, Maker, Progress, SMALL_WORK};
+use super::attempt::{Application, Attempt, Maker, Progress, SMALL_WORK};
 use super::choices::{Choices, Quantity, Topic};
 use super::coverage::Coverage;
 use super::goals::{Arm, Goal};
 use super::inputs::Trial;
+use super::random::Random;
 use super::report::{Flaw, GuardRole, RuleCheck};
 use super::trial::Outcome;
 use crate::Rule;
 
-/// Attempts at what may well not exist: an arm that holds alone, or a guard that refuses alone.
-const BRIEF_PATIENCE: usize = 400;
 /// Attempts for each program that is asked for.
 const ATTEMPTS_PER_PROGRAM: usize = 10;
 /// How many programs are run for a goal that only large ones meet, whatever the effort.
@@ -29,7 +27,7 @@ const RECENT: usize = 8;
 pub(super) struct Campaign<'r> {
     pub maker: Maker<'r>,
     pub effort: Effort,
-    pub random: ChaCha8Rng,
+    pub random: Random,
     pub coverage: Coverage,
     arms: Vec<Arm>,
 }
@@ -38,8 +36,8 @@ pub(super) struct Campaign<'r> {
 pub(super) struct Pool {
     pub goal: Goal,
     pub members: Vec<Choices>,
-    /// The most work of one of them.
-    ceiling: u64,
+    /// The least work of one that has elements.
+    least_work: u64,
     /// The work that those which are not small may still take.
     budget: u64,
     compared: usize,
@@ -47,19 +45,17 @@ pub(super) struct Pool {
 
 impl Pool {
     fn new(goal: Goal, first: &Attempt, budget: u64) -> Pool {
-        let ceiling =
-            first.work().saturating_mul(if first.work() > SMALL_WORK / GROWTH { GROWTH } else { 0 });
-        Pool {
-            goal,
-            members: vec![first.choices.clone()],
-            ceiling: ceiling.max(SMALL_WORK),
-            budget,
-            compared: 0,
-        }
+        Pool { goal, members: vec![first.choices.clone()], least_work: first.work(), budget, compared: 0 }
+    }
+
+    /// The most work of the next program.
+    fn ceiling(&self) -> u64 {
+        let has_budget = self.budget > 0 || self.compared < LEAST_LARGE_PROGRAMS;
+        if has_budget { self.least_work.saturating_mul(GROWTH).max(SMALL_WORK) } else { SMALL_WORK }
     }
 
     fn is_open(&self) -> bool {
-        self.budget > 0 || self.compared < LEAST_LARGE_PROGRAMS
+        self.least_work <= self.ceiling()
     }
 }
 
@@ -67,7 +63,7 @@ pub(super) fn check(rule: &Rule, effort: Effort) -> RuleCheck {
     let maker = Maker::new(rule);
     let arms = maker.conditions.arms();
     let coverage = Coverage::new(arms.iter().map(|arm| arm.text.clone()));
-    let mut campaign = Campaign { maker, effort, random: ChaCha8Rng::seed_from_u64(0), coverage, arms };
+    let mut campaign = Campaign { maker, effort, random: Random(0), coverage, arms };
     let result = campaign.run();
     RuleCheck::new(rule, campaign.coverage, result)
 }
@@ -81,6 +77,7 @@ impl Campaign<'_> {
         }
         self.sweep(&pools)?;
         self.stretch(&pools)?;
+        self.broaden(&pools)?;
         let arms = self.arms.iter().zip(&self.coverage.arms).zip(obstacles);
         let mut untried = arms.filter(|((arm, (_, count)), _)| *count == 0 && arm.goal.alternative.is_none());
         if let Some(((arm, _), obstacle)) = untried.next() {
@@ -106,7 +103,7 @@ impl Campaign<'_> {
         let mut obstacles = Vec::new();
         for arm in arms.iter() {
             let mut goal = &arm.alone;
-            let mut found = maker.reach(goal, &first.choices, BRIEF_PATIENCE, random);
+            let mut found = maker.reach(goal, &first.choices, self.effort.brief_patience(), random);
             if !can_run(&found, goal) && arm.goal.alternative.is_none() {
                 goal = &arm.goal;
                 found = maker.reach(goal, &found.choices, patience, random);
@@ -120,7 +117,7 @@ impl Campaign<'_> {
     /// Runs programs from each pool in turn, until there are as many as were asked for, and some from each.
     fn sample(&mut self, pools: &mut [Pool]) -> Result<(), Flaw> {
         let wanted = self.effort.programs;
-        for turn in 0..wanted.saturating_mul(ATTEMPTS_PER_PROGRAM).max(BRIEF_PATIENCE) {
+        for turn in 0..wanted.saturating_mul(ATTEMPTS_PER_PROGRAM).max(pools.len()) {
             let is_first = turn < pools.len();
             let pool = &mut pools[turn % pools.len()];
             if !pool.is_open() || (self.coverage.programs >= wanted && pool.compared > 0) {
@@ -156,14 +153,17 @@ impl Campaign<'_> {
             _ => parent.loosened(random),
         };
         let attempt = self.maker.mended_attempt(&pool.goal, &choices, Progress::Empty, random);
-        if !can_run(&attempt, &pool.goal) || attempt.work() > pool.ceiling {
+        if !can_run(&attempt, &pool.goal) || attempt.work() > pool.ceiling() {
             return None;
         }
         if attempt.work() > SMALL_WORK {
             pool.budget = pool.budget.saturating_sub(attempt.work());
         }
+        if attempt.progress(&pool.goal) == Progress::Reached {
+            pool.least_work = pool.least_work.min(attempt.work());
+        }
         // Where only large programs have elements, the empty ones would take over.
-        if attempt.progress(&pool.goal) == Progress::Reached || pool.ceiling == SMALL_WORK {
+        if attempt.progress(&pool.goal) == Progress::Reached || pool.least_work <= SMALL_WORK {
             pool.members.push(attempt.choices.clone());
         } else if !random.random_ratio(1, 8) && !is_first {
             return None;
@@ -177,7 +177,7 @@ impl Campaign<'_> {
         let seed = self.random.random::<u32>().into();
         let mut is_compared = false;
         let mut held = vec![false; self.arms.len()];
-        for found in attempt.matches.iter().filter(|found| found.is_refused_by(None)) {
+        for found in attempt.matches.iter().filter(|found| found.rewrite.is_some()) {
             match self.maker.outcome(program, found, trials, seed, Some(&mut self.coverage)) {
                 Outcome::Nothing => continue,
                 Outcome::Agree => is_compared = true,
@@ -195,18 +195,22 @@ impl Campaign<'_> {
 
     /// Runs the rule on programs that `guard` alone refuses.
     fn role(&mut self, guard: usize, pools: &[Pool]) -> GuardRole {
+        self.maker.questioned = Some(guard);
         let goal = self.maker.conditions.refusal(guard);
         let start = pools[0].members.last().cloned().unwrap_or_default();
-        let first = self.maker.reach(&goal, &start, BRIEF_PATIENCE, &mut self.random);
+        let first = self.maker.reach(&goal, &start, self.effort.brief_patience(), &mut self.random);
         if !can_run(&first, &goal) || first.work() > self.effort.work {
             return GuardRole::Untested;
         }
         let mut pool = Pool::new(goal, &first, self.effort.work / 8);
         for turn in 0..self.effort.programs {
             let attempt = pool.is_open().then(|| self.drawn(&mut pool, turn == 0)).flatten();
-            let Some(Attempt { program: Ok(program), matches, .. }) = attempt else { continue };
+            let Some(Attempt { program: Ok(program), matches, choices }) = attempt else { continue };
             let trials = [Trial::Special, Trial::ALL[turn % Trial::ALL.len()]];
-            for found in matches.iter().filter(|found| found.is_refused_by(Some(guard))) {
+            let is_refused = |found: &&Application| {
+                found.rewrite.is_some() && pool.goal.distance(&found.testimonies, &choices) == 0
+            };
+            for found in matches.iter().filter(is_refused) {
                 match self.maker.outcome(&program, found, &trials, turn as u64, None) {
                     Outcome::Nothing => {}
                     Outcome::Agree => pool.compared += 1,

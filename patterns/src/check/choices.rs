@@ -5,11 +5,12 @@
 
 use std::collections::BTreeMap;
 
+use rand::Rng;
 use rand::seq::IteratorRandom;
-use rand::{Rng, SeedableRng};
-use rand_chacha::ChaCha8Rng;
 use tensmith_ir::Dim;
 use tensmith_ir::text::SourceSpan;
+
+use super::random::Random;
 
 /// The greatest size, count or margin that can be set.
 const GREATEST_WHOLE: f64 = (1 << 25) as f64;
@@ -78,7 +79,7 @@ struct Choice {
 
 impl Choices {
     /// These choices, with a few forgotten, to be drawn again.
-    pub fn loosened(&self, random: &mut ChaCha8Rng) -> Choices {
+    pub fn loosened(&self, random: &mut Random) -> Choices {
         let count = random.random_range(1..=1 + self.0.len() / 4);
         self.without(self.0.keys().copied().choose_multiple(random, count))
     }
@@ -140,7 +141,7 @@ impl Choices {
     pub fn simpler(&self, topic: Topic) -> Vec<Choices> {
         let Some(&own) = self.0.get(&topic) else { return Vec::new() };
         if let Some(number) = own.number.filter(|number| number.is_set) {
-            return self.lesser(number, 1.0);
+            return self.lesser(number, 1.0, &[]);
         }
         let capped = |(together, cap): (bool, usize)| {
             let mut choices = self.clone();
@@ -156,13 +157,15 @@ impl Choices {
     }
 
     /// These choices with lesser values of a whole `number`, from `least` up: by itself, and with its equals.
-    pub fn lesser(&self, number: Number, least: f64) -> Vec<Choices> {
+    /// `thresholds` are among the values.
+    pub fn lesser(&self, number: Number, least: f64, thresholds: &[f64]) -> Vec<Choices> {
         if number.quantity == Quantity::Real {
             return Vec::new();
         }
         let own = number.value;
         let near = [own / 16.0, own / 2.0, own * 0.75, own * 0.875].map(f64::floor);
         let mut values: Vec<f64> = [least, least + 1.0].into_iter().chain(near).collect();
+        values.extend(thresholds);
         values.retain(|&value| least <= value && value < own);
         values.sort_by(f64::total_cmp);
         values.dedup();
@@ -177,14 +180,14 @@ impl Choices {
 /// Follows earlier choices where there are some, and draws the rest.
 pub(super) struct Chooser<'a> {
     earlier: &'a Choices,
-    random: Option<ChaCha8Rng>,
+    random: Option<Random>,
     pub made: Choices,
 }
 
 impl Chooser<'_> {
     /// Without a seed, what has not been chosen before is the simplest.
     pub fn new(earlier: &Choices, seed: Option<u64>) -> Chooser<'_> {
-        Chooser { earlier, random: seed.map(ChaCha8Rng::seed_from_u64), made: Choices::default() }
+        Chooser { earlier, random: seed.map(Random), made: Choices::default() }
     }
 
     /// One of `0..count`, or 0 if there are none.

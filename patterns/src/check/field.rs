@@ -12,6 +12,7 @@ use rustc_hash::FxBuildHasher;
 use tensmith_ir::interpret::evaluate;
 use tensmith_ir::{BinaryOp, Bindings, DType, Graph, Node, Op, ReduceOp, Scalar, Tensor, UnaryOp, Value};
 
+use super::random::scrambled;
 use super::residue::{self, Residue, Residues};
 
 /// What the field says of two programs.
@@ -192,8 +193,7 @@ impl<'a> Evaluation<'a> {
 
 /// An element that depends on `key` in no way that a sum or a product could undo.
 fn arbitrary(key: impl Hash) -> Residue {
-    let half = |topic: u64| super::inputs::scrambled(FxBuildHasher.hash_one(&key), topic) as u64;
-    Residue::from(half(0) << 31 | half(1))
+    Residue::from(scrambled(FxBuildHasher.hash_one(key), 0))
 }
 
 /// Whether a constant is so short that it cannot be what some other number was rounded to.

@@ -35,8 +35,6 @@ pub(super) struct Want {
 #[derive(Clone)]
 pub(super) struct Goal {
     formula: Formula,
-    /// The one item of `when` that must refuse it.
-    pub refused_by: Option<usize>,
     /// The alternative of an `either` that it must be built from.
     pub alternative: Option<(Topic, usize)>,
 }
@@ -102,13 +100,13 @@ impl<'r> Conditions<'r> {
 
     fn firing_with(&self, mut formulas: Vec<Formula>) -> Goal {
         formulas.extend(self.items.iter().map(|[holds, _]| holds.clone()));
-        Goal { formula: Formula::All(formulas), refused_by: None, alternative: None }
+        Goal { formula: Formula::All(formulas), alternative: None }
     }
 
     /// That this item of `when` alone stands in the way.
     pub fn refusal(&self, item: usize) -> Goal {
         let formulas = self.items.iter().enumerate().map(|(at, pair)| pair[usize::from(at == item)].clone());
-        Goal { formula: Formula::All(formulas.collect()), refused_by: Some(item), alternative: None }
+        Goal { formula: Formula::All(formulas.collect()), alternative: None }
     }
 
     pub fn arms(&self) -> Vec<Arm> {

@@ -3,6 +3,7 @@
 use tensmith_ir::interpret::{Values, sample_inputs};
 use tensmith_ir::{BinaryOp, Bindings, DType, Graph, Numerics, Op, Scalar, Tensor, Value};
 
+use super::random::scrambled;
 use super::structure::HIDDEN_SCORE;
 
 /// A kind of input.
@@ -25,8 +26,8 @@ pub(super) enum Trial {
 /// The factors of [`Trial::Large`], whose reciprocals are those of [`Trial::Tiny`]. A dtype has the first few.
 pub(super) const SCALES: [f64; 15] =
     [12.0, 40.0, 75.0, 130.0, 300.0, 1e3, 1e4, 1e6, 1e9, 1e13, 1e20, 1e25, 1e33, 1e100, 1e200];
-/// How far the elements of [`Trial::Offset`] are from 0, in deviations.
-const OFFSETS: [f64; 4] = [4.0, 30.0, 100.0, 1e3];
+/// How far the elements of [`Trial::Offset`] are from 0, in deviations. Successive seeds take them in turn.
+const OFFSETS: [f64; 4] = [4.0, 300.0, 40.0, 2e3];
 
 impl Trial {
     pub const ALL: [Trial; 6] =
@@ -44,6 +45,12 @@ impl Trial {
         seed: u64,
     ) -> Option<Vec<Tensor>> {
         let sampled = |values: Values| sample_inputs(graph, sizes, seed, values).ok();
+        // A logarithm or a root is finite only if every element is positive.
+        let is_positive = scrambled(seed, 0).is_multiple_of(2);
+        let scaled = |input: &Tensor, factor: f64| match is_positive {
+            true => scaled(&map_floats(input, f64::abs), factor),
+            false => scaled(input, factor),
+        };
         let each = |inputs: Vec<Tensor>, change: &dyn Fn(u64, &Tensor) -> Tensor| {
             Some((0..).zip(&inputs).map(|(position, input)| change(position, input)).collect())
         };
@@ -74,7 +81,7 @@ impl Trial {
                 dtype => scaled(input, scale(dtype, seed, position).recip()),
             }),
             Trial::Offset => {
-                let offset = OFFSETS[scrambled(seed, 0) % OFFSETS.len()];
+                let offset = OFFSETS[(seed % OFFSETS.len() as u64) as usize];
                 let sign = if scrambled(seed, 1).is_multiple_of(4) { -1.0 } else { 1.0 };
                 each(sampled(Values::Plain)?, &|_, input| match input.dtype() {
                     DType::Bool => map(input, |_| 1.0),
@@ -104,14 +111,6 @@ fn ceiling(graph: &Graph) -> f64 {
 /// Plain floats, with magnitudes between half of `factor` and twice it.
 pub(super) fn scaled(tensor: &Tensor, factor: f64) -> Tensor {
     map_floats(tensor, |x| (0.5 + x.abs() / 2.0).copysign(x) * factor)
-}
-
-/// A number that looks random, and is another for each `topic`.
-pub(super) fn scrambled(seed: u64, topic: u64) -> usize {
-    let mut bits = (seed ^ topic.rotate_left(40)).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    (bits >> 33) as usize
 }
 
 /// The numbers at and around each constant that a value is compared with or clamped to. Random inputs
@@ -158,7 +157,7 @@ fn made_finite(x: f64) -> f64 {
     }
 }
 
-fn map_floats(tensor: &Tensor, change: impl Fn(f64) -> f64) -> Tensor {
+pub(super) fn map_floats(tensor: &Tensor, change: impl Fn(f64) -> f64) -> Tensor {
     if tensor.dtype().is_float() { map(tensor, change) } else { tensor.clone() }
 }
 

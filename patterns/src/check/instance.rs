@@ -35,9 +35,12 @@ pub(super) fn program(
     instance.roots().ok_or(instance.calls)
 }
 
+/// Each as often as it is drawn.
+const RANKS: [usize; 24] = [0, 0, 1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 3, 3, 4, 4, 4, 4, 4, 5, 5, 6, 7, 8];
+
 impl<'g> Instance<'_, '_, 'g> {
     fn roots(&mut self) -> Option<(Graph, Bindings)> {
-        let rank = self.choose.pick(Topic::general("rank"), &[0, 1, 2, 2, 2, 3, 3, 3, 4, 4, 4, 5, 6]);
+        let rank = self.choose.pick(Topic::general("rank"), &RANKS);
         let shape: Vec<Dim> = (0..rank).map(|axis| self.size(Topic::general("shape").nth(axis))).collect();
         let mut wanted = Type::new(self.dtype(Topic::general("dtype")), shape);
         for (position, root) in self.rule.roots.iter().enumerate() {

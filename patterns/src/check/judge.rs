@@ -2,16 +2,16 @@
 
 use tensmith_ir::interpret::{Comparison, Reference, Tolerance, compare_tensors};
 use tensmith_ir::random_program::Case;
-use tensmith_ir::{DType, Graph, Numerics, Tensor, Value};
+use tensmith_ir::{Graph, Numerics, Tensor, Value};
 
-use super::attempt::terms;
 use super::leeway::{Leeway, has_sum};
 use super::range::{Magnitudes, Run};
+use super::rounding::{rounding, within_bias};
 
-/// How many units in the last place a replacement may round away where the pattern does not round at all.
-const SLACK_UNITS: f64 = 4.0;
-/// An operand whose elements are all this many times greater or less than 1 sets the scale of what is negligible.
+/// An operand whose elements are all this many times greater or less than 1 is large or tiny.
 const EXTREME: f64 = 256.0;
+/// A result whose elements are all below this would vanish in the slack.
+const MINUTE: f64 = 1e-6;
 
 /// What a rewrite is held to.
 #[derive(Clone, Copy)]
@@ -96,7 +96,8 @@ impl Standard<'_> {
         }
         let overflows = rewritten.overflows();
         // Among ordinary numbers what underflows is negligible, and excuses nothing.
-        let underflows = self.has_extreme_operand(given) && rewritten.underflows();
+        let underflows = self.operand_sizes(given).any(|sizes| is_tiny(sizes) || is_large(sizes))
+            && rewritten.underflows();
         if !overflows && !underflows {
             return false;
         }
@@ -108,11 +109,10 @@ impl Standard<'_> {
         self.operands.map_or(graph[value].operands.is_empty(), |operands| operands.contains(&value))
     }
 
-    fn has_extreme_operand(&self, given: &Run<'_>) -> bool {
+    fn operand_sizes(&self, given: &Run<'_>) -> impl Iterator<Item = Magnitudes> {
         let operands = given.graph.nodes().filter(|&(value, _)| self.is_operand(given.graph, value));
         let floats = operands.filter(|(_, node)| node.ty.dtype.is_float());
-        let mut sizes = floats.filter_map(|(value, _)| Magnitudes::of(given.values[value.0].as_ref()?));
-        sizes.any(|sizes| sizes.greatest < EXTREME.recip() || sizes.least > EXTREME)
+        floats.filter_map(|(value, _)| Magnitudes::of(given.values[value.0].as_ref()?))
     }
 
     /// The first output that neither rounding nor the leeway for NaN and infinity explains.
@@ -122,9 +122,13 @@ impl Standard<'_> {
         rewritten: &Run<'_>,
         inputs: &[Tensor],
     ) -> Option<(usize, Comparison)> {
-        let slack = self.slack(given);
-        let first_wrong =
-            |graph: &Graph, actual: &[Tensor]| Reference::new(graph, inputs).ok()?.first_wrong(actual, slack);
+        let slack = self.slack(given, rewritten);
+        let first_wrong = |graph: &Graph, actual: &[Tensor]| {
+            let mut reference = Reference::new(graph, inputs).ok()?;
+            let wrong = reference.first_wrong(actual, slack)?;
+            let excused = within_bias(graph, inputs, reference.expected(), actual);
+            if excused == actual { Some(wrong) } else { reference.first_wrong(&excused, slack) }
+        };
         let leeway = match self.operands {
             _ if given.is_finite() => None,
             None => Leeway::new(given.graph, inputs),
@@ -138,29 +142,41 @@ impl Standard<'_> {
                 let wrong = first_wrong(leeway.program(), &leeway.excused(&rewritten.outputs))?;
                 first_wrong(given.graph, &rewritten.outputs).and(Some(wrong))
             }
-            None => first_wrong(given.graph, &rewritten.outputs),
+            None => {
+                first_wrong(given.graph, &rewritten.outputs).or_else(|| self.lost(given, rewritten, inputs))
+            }
         }
     }
 
-    /// The error that is allowed beyond the noise, times 1 plus an element's magnitude. Where extreme operands give a
-    /// small result, it is in proportion to that result, so that a rule cannot lose it whole.
-    fn slack(&self, given: &Run<'_>) -> f64 {
-        let bits = given.outputs.iter().filter_map(|output| output.dtype().significand_bits()).min();
-        let rounding = bits.map_or(0.0, |bits| SLACK_UNITS / (1u64 << bits) as f64);
-        let rounding = rounding.max(drift(given));
-        let mut scale = 1.0;
-        if self.operands.is_some() && self.has_extreme_operand(given) {
-            let floats = given.outputs.iter().filter(|output| output.dtype().is_float());
-            let greatest = floats.filter_map(Magnitudes::of).map(|sizes| sizes.greatest).reduce(f64::max);
-            scale = greatest.unwrap_or(1.0).min(1.0);
-        }
-        self.bound.unwrap_or(0.0) + rounding * scale
+    /// The first output of a minute result that is wrong in proportion, and not for the rounding of either side.
+    /// The slack would let a rule clamp it or flush it to zero.
+    fn lost(&self, given: &Run<'_>, rewritten: &Run<'_>, inputs: &[Tensor]) -> Option<(usize, Comparison)> {
+        let is_held = self.operands.is_some() && self.bound.is_none() && given.is_finite();
+        let slack =
+            rounding(given) * greatest_result(given).filter(|&greatest| is_held && greatest < MINUTE)?;
+        let wrong = Reference::new(given.graph, inputs).ok()?.first_wrong(&rewritten.outputs, slack)?;
+        Reference::new(rewritten.graph, inputs).ok()?.first_wrong(&given.outputs, slack).and(Some(wrong))
+    }
+
+    /// The error that is allowed beyond the noise, times 1 plus an element's magnitude. Where the operands are tiny or the
+    /// rewrite overflows, it is in proportion to a small result, so that a rule cannot lose that whole.
+    fn slack(&self, given: &Run<'_>, rewritten: &Run<'_>) -> f64 {
+        let is_scaled =
+            self.operands.is_some() && (self.operand_sizes(given).any(is_tiny) || rewritten.overflows());
+        let scale = greatest_result(given).filter(|_| is_scaled).map_or(1.0, |greatest| greatest.min(1.0));
+        self.bound.unwrap_or(0.0) + rounding(given) * scale
     }
 }
 
-/// The interpreter sums in `f64`, so a sum in that dtype is itself rounded at each term.
-fn drift(run: &Run<'_>) -> f64 {
-    let wide = run.graph.nodes().filter(|(_, node)| node.ty.dtype == DType::F64);
-    let terms: u64 = wide.filter_map(|(_, node)| terms(run.graph, node, &run.sizes)).sum();
-    SLACK_UNITS * f64::EPSILON * terms as f64
+fn is_tiny(operand: Magnitudes) -> bool {
+    operand.greatest < EXTREME.recip()
+}
+
+fn is_large(operand: Magnitudes) -> bool {
+    operand.least > EXTREME
+}
+
+fn greatest_result(run: &Run<'_>) -> Option<f64> {
+    let floats = run.outputs.iter().filter(|output| output.dtype().is_float());
+    floats.filter_map(Magnitudes::of).map(|sizes| sizes.greatest).reduce(f64::max)
 }

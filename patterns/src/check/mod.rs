@@ -19,10 +19,12 @@ mod judge;
 mod leaves;
 mod leeway;
 mod palette;
+mod random;
 mod range;
 mod rebuild;
 mod report;
 mod residue;
+mod rounding;
 mod site;
 mod solve;
 mod stretch;
@@ -61,6 +63,11 @@ struct Effort {
 impl Effort {
     const WORK_PER_PROGRAM: u64 = 8192;
     const PATIENCE: usize = 20_000;
+
+    /// Attempts at what may well not exist: an arm that holds alone, or a guard that refuses alone.
+    fn brief_patience(self) -> usize {
+        self.programs.saturating_mul(4).min(self.patience)
+    }
 
     fn new(programs: usize) -> Effort {
         let work = Effort::WORK_PER_PROGRAM.saturating_mul(programs as u64);

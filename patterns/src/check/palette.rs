@@ -11,7 +11,8 @@ use crate::replace::empty_scope;
 use crate::{Condition, Rule};
 
 /// No length at all, and lengths past the usual tiles and blocks, and past what 8 bits, `f16` and 16 bits can count.
-const LONG_SIZES: [f64; 9] = [0.0, 600.0, 37.0, 4099.0, 130.0, 16.0, 1031.0, 256.0, 70_001.0];
+const LONG_SIZES: [f64; 9] = [0.0, 600.0, 37.0, 4099.0, 130.0, 16.0, 1031.0, 256.0, LONGEST_SIZE];
+pub(super) const LONGEST_SIZE: f64 = 70_001.0;
 /// Strides, dilations, taps and paddings that models have, and small programs do not.
 const WIDE_COUNTS: [f64; 7] = [6.0, 4.0, 3.0, 7.0, 12.0, 5.0, 18.0];
 /// The epsilons, scales and masks of models, the limits of dtypes, and numbers that are nearly simple.
@@ -30,6 +31,8 @@ pub(super) struct Palette {
     pub sizes: Vec<Dim>,
     /// The names that a guard wants to be indices, each with its axis if that is a literal.
     pub indices: Vec<(String, Option<f64>)>,
+    /// The sizes at which a guard's answer may turn.
+    pub thresholds: Vec<f64>,
     long_sizes: Vec<f64>,
     wide_counts: Vec<f64>,
     rare_reals: Vec<f64>,
@@ -69,6 +72,7 @@ impl Palette {
             numbers,
             sizes,
             indices: atoms.iter().filter_map(|atom| index(&atom.condition)).collect(),
+            thresholds: distinct(thresholds().flat_map(|&number| [number, number + 1.0])),
             long_sizes: distinct(thresholds().flat_map(around).chain(LONG_SIZES)),
             wide_counts: distinct(WIDE_COUNTS.into_iter().chain(counts)),
             rare_reals: distinct(all.iter().flat_map(near).chain(RARE_REALS)),

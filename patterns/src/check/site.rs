@@ -5,6 +5,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use egg::Id;
 use rustc_hash::FxHashMap;
@@ -83,8 +84,20 @@ impl Sites {
         let run = interpret::run(&host.compacted(), inputs)?;
         let values: FxHashMap<Value, Tensor> = needed.into_iter().zip(run.outputs).collect();
 
-        let results = on_every_core(&self.sites, |site| {
-            site.test(rules.iter().find(|rule| rule.name == site.rule)?, &values, &run.sizes)
+        // Only a rule's first failure is reported, and a failure is slow to confirm, so its later places are skipped.
+        let first_failures: Vec<AtomicUsize> = rules.iter().map(|_| AtomicUsize::new(usize::MAX)).collect();
+        let numbered: Vec<(usize, &Site)> = self.sites.iter().enumerate().collect();
+        let results = on_every_core(&numbered, |&(number, site)| {
+            let (rule, first_failure) =
+                rules.iter().zip(&first_failures).find(|(rule, _)| rule.name == site.rule)?;
+            if first_failure.load(Ordering::Relaxed) < number {
+                return None;
+            }
+            let result = site.test(rule, &values, &run.sizes)?;
+            if result.is_err() {
+                first_failure.fetch_min(number, Ordering::Relaxed);
+            }
+            Some(result)
         });
         let report = |rule: &Arc<Rule>| {
             let own = || self.sites.iter().zip(&results).filter(|(site, _)| site.rule == rule.name);
@@ -97,7 +110,10 @@ impl Sites {
                         coverage.add_program(&case.graph, &Bindings::new());
                         coverage.add_inputs(&case.inputs);
                     }
-                    Err(example) => flaw = flaw.or(Some(Flaw::Wrong(example.clone()))),
+                    Err(example) => {
+                        flaw = Some(Flaw::Wrong(example.clone()));
+                        break;
+                    }
                 }
             }
             let check = RuleCheck::new(rule, coverage, flaw.map_or(Ok(Vec::new()), Err));

@@ -5,7 +5,6 @@
 
 use rand::Rng;
 use rand::seq::{IndexedRandom, IteratorRandom};
-use rand_chacha::ChaCha8Rng;
 use tensmith_ir::registry::Datum;
 use tensmith_ir::text::{Form, SourceSpan, Syntax};
 
@@ -13,6 +12,7 @@ use super::attempt::{Attempt, Maker, Progress, SMALL_WORK};
 use super::choices::{Choices, Number, Quantity, Topic};
 use super::goals::{Goal, Want};
 use super::palette::literal;
+use super::random::Random;
 use crate::{Clause, Condition, Part, Pattern};
 
 /// How many times a program that misses its goal is mended before it is given up.
@@ -30,7 +30,7 @@ pub(super) enum Keep {
 
 impl Maker<'_> {
     /// The attempt that gets nearest to `goal`, in at most `patience` of them, starting from `start`.
-    pub fn reach(&self, goal: &Goal, start: &Choices, patience: usize, random: &mut ChaCha8Rng) -> Attempt {
+    pub fn reach(&self, goal: &Goal, start: &Choices, patience: usize, random: &mut Random) -> Attempt {
         let mut best = self.aimed(goal, start, random);
         let limit = self.attempts.get() + patience;
         while self.attempts.get() < limit && best.progress(goal) < Progress::TooLarge {
@@ -58,7 +58,7 @@ impl Maker<'_> {
         goal: &Goal,
         choices: &Choices,
         wanted: Progress,
-        random: &mut ChaCha8Rng,
+        random: &mut Random,
     ) -> Attempt {
         let mut attempt = self.aimed(goal, choices, random);
         for _ in 0..MENDS {
@@ -74,7 +74,7 @@ impl Maker<'_> {
         attempt
     }
 
-    fn aimed(&self, goal: &Goal, choices: &Choices, random: &mut ChaCha8Rng) -> Attempt {
+    fn aimed(&self, goal: &Goal, choices: &Choices, random: &mut Random) -> Attempt {
         match goal.alternative {
             Some((topic, option)) => self.attempt(&choices.with_option(topic, option), Some(random.random())),
             None => self.attempt(choices, Some(random.random())),
@@ -103,7 +103,7 @@ impl Maker<'_> {
                     let candidates = match attempt.choices.number(topic) {
                         _ if attempt.work() <= work => return attempt,
                         _ if keep == Keep::Number(topic) => continue,
-                        Some(number) => attempt.choices.lesser(number, least),
+                        Some(number) => attempt.choices.lesser(number, least, &self.palette.thresholds),
                         None if keep == Keep::Nothing => attempt.choices.simpler(topic),
                         None => continue,
                     };
@@ -127,7 +127,7 @@ impl Maker<'_> {
     }
 
     /// Choices like those of `attempt`, with a change that aims at one of the conditions that it does not meet.
-    fn mended(&self, goal: &Goal, attempt: &Attempt, random: &mut ChaCha8Rng) -> Choices {
+    fn mended(&self, goal: &Goal, attempt: &Attempt, random: &mut Random) -> Choices {
         let choices = &attempt.choices;
         let Some((found, _)) = attempt.nearest(goal) else { return choices.loosened(random) };
         let Some(&want) = goal.unmet(&found.testimonies).choose(random) else {
@@ -148,13 +148,13 @@ impl Maker<'_> {
     }
 
     /// Nothing is known of what a guard in Rust asks of a number, so one is set to where the answer may turn.
-    fn with_notable_number(&self, choices: &Choices, random: &mut ChaCha8Rng) -> Option<Choices> {
+    fn with_notable_number(&self, choices: &Choices, random: &mut Random) -> Option<Choices> {
         let number = choices.numbers().choose(random)?;
         Some(choices.with_number(number.topic, *self.palette.notable(number.quantity).choose(random)?))
     }
 
     /// Forgets some choices about the tensors that `atom` names, or about the whole program.
-    fn redrawn(&self, atom: &Clause, choices: &Choices, random: &mut ChaCha8Rng) -> Choices {
+    fn redrawn(&self, atom: &Clause, choices: &Choices, random: &mut Random) -> Choices {
         let mut places = Vec::new();
         self.rule.roots.iter().for_each(|root| self.add_places(root, atom, &mut places));
         let is_general = places.is_empty() || random.random_ratio(1, 3);
@@ -214,7 +214,7 @@ fn solved(
     (relation, modulus): (&str, Option<f64>),
     want: Want,
     sides: &[Datum; 2],
-    random: &mut ChaCha8Rng,
+    random: &mut Random,
 ) -> Option<Choices> {
     let [left, right] = differing_numbers(sides)?;
     let moves_left = random.random_ratio(3, 4);
@@ -257,7 +257,7 @@ fn differing_numbers([left, right]: &[Datum; 2]) -> Option<[f64; 2]> {
 }
 
 /// A value above `limit` if it `rises`, and otherwise below it: just so, or well so.
-fn beyond(limit: f64, rises: bool, quantity: Quantity, random: &mut ChaCha8Rng) -> f64 {
+fn beyond(limit: f64, rises: bool, quantity: Quantity, random: &mut Random) -> f64 {
     let size = limit.abs();
     let steps = match quantity {
         Quantity::Real if limit == 0.0 => [1.0, 0.25, 1e-3, 1e-6],

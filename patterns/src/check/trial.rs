@@ -4,7 +4,7 @@ use tensmith_ir::random_program::Case;
 use tensmith_ir::{Graph, Numerics, Tensor};
 
 use super::attempt::{Application, Maker, Program, SMALL_WORK};
-use super::choices::Choices;
+use super::choices::{Choices, Quantity, Topic};
 use super::coverage::Coverage;
 use super::field::{self, Identity};
 use super::inputs::Trial;
@@ -109,7 +109,7 @@ impl Maker<'_> {
         while std::mem::take(&mut has_changed) {
             for topic in smallest.topics() {
                 let most_work = self.attempt(&smallest, None).work().max(SMALL_WORK);
-                let mut candidates = smallest.simpler(topic).into_iter().map(|x| self.attempt(&x, None));
+                let mut candidates = simpler(&smallest, topic).into_iter().map(|x| self.attempt(&x, None));
                 let smaller = candidates.find(|attempt| {
                     let Ok(program) = &attempt.program else { return false };
                     if program.work > most_work || program.work > budget {
@@ -134,7 +134,7 @@ impl Maker<'_> {
     /// The same as [`Maker::failure`], but for a large program only by a plain tolerance, which takes one run.
     fn may_fail(&self, program: &Program, found: &Application, trial: Option<Trial>, seed: u64) -> bool {
         match (verified(found), trial) {
-            (Ok(after), Some(trial)) if program.work > SMALL_WORK && found.is_refused_by(None) => {
+            (Ok(after), Some(trial)) if program.work > SMALL_WORK => {
                 let inputs = self.inputs(program, trial, seed);
                 inputs.is_some_and(|inputs| self.standard(found).suspects(&program.graph, after, &inputs))
             }
@@ -150,7 +150,7 @@ impl Maker<'_> {
         trial: Option<Trial>,
         seed: u64,
     ) -> Option<Failure> {
-        if !found.is_refused_by(None) {
+        if found.rewrite.is_none() {
             return None;
         }
         let Some(trial) = trial else {
@@ -178,7 +178,7 @@ impl Maker<'_> {
     ) -> Option<Counterexample> {
         let attempt = self.attempt(choices, None);
         let program = attempt.program.as_ref().ok()?;
-        let admitted = || attempt.matches.iter().filter(|found| found.is_refused_by(None));
+        let admitted = || attempt.matches.iter().filter(|found| found.rewrite.is_some());
         let (found, failure) = match known {
             Some(failure) if admitted().count() == 1 => (admitted().next()?, failure),
             _ => admitted().find_map(|found| Some((found, self.failure(program, found, trial, seed)?)))?,
@@ -202,6 +202,21 @@ impl Maker<'_> {
             symptom,
         })
     }
+}
+
+/// The choices that are simpler in `topic`. A lower rank may drop the one axis that mattered, so each is also tried
+/// with two elements on every axis.
+fn simpler(choices: &Choices, topic: Topic) -> Vec<Choices> {
+    let simpler = choices.simpler(topic);
+    if topic != Topic::general("rank") {
+        return simpler;
+    }
+    let with_pairs = |choices: Choices| {
+        let sizes = choices.numbers().filter(|number| number.quantity == Quantity::Size);
+        let paired = sizes.fold(choices.clone(), |paired, size| paired.with_number(size.topic, 2.0));
+        [choices, paired]
+    };
+    simpler.into_iter().flat_map(with_pairs).collect()
 }
 
 fn verified(found: &Application) -> Result<&Graph, String> {

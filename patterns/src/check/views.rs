@@ -112,17 +112,20 @@ impl<'g> Instance<'_, '_, 'g> {
         (order.len() == rank && (0..rank).all(|axis| order.contains(&axis))).then_some(order)
     }
 
-    /// The start and the step of a slice, and how many elements it leaves after its last.
+    /// The step of a slice, and how many elements it leaves before its first and after its last.
     fn margins(&mut self, site: &mut Site<'_>) -> Option<(Dim, i64, i64)> {
-        let (start, step) = (
-            self.choose.whole(site.topic("start"), Quantity::Margin, &[0, 1, 2]),
-            self.choose.whole(site.topic("step"), Quantity::Count, &[1, 1, 1, 2]),
-        );
-        let (start, step) = (
-            self.attribute(site, "start", start.into()).as_size()?,
-            self.attribute(site, "step", step.into()).as_integer()?,
-        );
-        Some((start, step, self.choose.whole(site.topic("rest"), Quantity::Margin, &[0, 1, 2]) as i64))
+        let stride = self.choose.whole(site.topic("step"), Quantity::Count, &[1, 1, 1, 2]) as i128;
+        let step = if self.choose.rarely(site.topic("backwards"), 8) { -stride } else { stride };
+        let step =
+            self.attribute(site, "step", Datum::Integer(step)).as_integer().filter(|&step| step != 0)?;
+        let skipped = self.choose.whole(site.topic("start"), Quantity::Margin, &[0, 1, 2]);
+        // Going backwards, the start depends on the size of the source.
+        let skipped = if step < 0 {
+            skipped.into()
+        } else {
+            self.attribute(site, "start", skipped.into()).as_size()?
+        };
+        Some((skipped, step, self.choose.whole(site.topic("rest"), Quantity::Margin, &[0, 1, 2]) as i64))
     }
 
     /// A shape that a view of this kind can take to `shape`.
@@ -137,7 +140,7 @@ impl<'g> Instance<'_, '_, 'g> {
                 .for_each(|(axis, &size)| source[axis] = size),
             Movement::Slice => {
                 let (axis, (start, step, rest)) = (self.axis(site, "axis", rank)?, self.margins(site)?);
-                source[axis] = start + shape[axis] * step + rest;
+                source[axis] = start + shape[axis] * step.abs() + rest;
             }
             Movement::Reshape => source = self.regrouped(site, shape),
             _ => {}
@@ -180,7 +183,9 @@ impl<'g> Instance<'_, '_, 'g> {
             Movement::Slice => {
                 let (axis, (start, step, rest)) =
                     (self.axis(site, "axis", source.len())?, self.margins(site)?);
-                let len = (source[axis] - start - rest).floor_div(step);
+                let len = (source[axis] - start - rest).floor_div(step.abs());
+                let start = if step < 0 { source[axis] - 1 - start } else { start };
+                let start = self.attribute(site, "start", start.into()).as_size()?;
                 let len = self
                     .attribute(site, "len", len.into())
                     .as_size()

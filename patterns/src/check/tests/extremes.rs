@@ -44,6 +44,8 @@ fn mistakes_at_long_axes_and_wide_windows_are_caught() {
         ("total_in_half", "reassociate", "match mean(x, [a]) when dtype(x) == f16, dim(x, a) > 0, dim(x, a) < 1000 rewrite sum(x, [a]) / dim(x, a)"),
         ("tail_of_a_block", "reassociate", "match sum(x, [a]) when dtype(x) == bf16, dim(x, a) > 512, dim(x, a) % 8 == 1 rewrite sum(slice(x, a, 1, dim(x, a) - 1), [a])"),
         ("narrow_dilation", "exact", "match y = conv(x, w, [1], [d]) rewrite slice(conv(x, w, [1], [min(d, 4)]), 1, 0, dim(y, 1))"),
+        ("one_tile", "exact", "match y = a @ b when rank(a) == 2, dtype(a) == i32 rewrite select((size(dim(a, 0)) > 16) & (size(dim(b, 1)) > 16), -y, y)"),
+        ("always_forwards", "exact", "match slice(x, a, start, len, step) when step == 1 or step == -2 rewrite slice(x, a, min(start, start + (len - 1) * step), len, max(step, -step))"),
         ("short_step", "exact", "match y = slice(x, a, start, len, step) when step > 0 rewrite slice(x, a, start, len, min(step, 3))"),
     ]);
 }
@@ -55,6 +57,7 @@ fn mistakes_at_large_and_tiny_values_and_rare_constants_are_caught() {
         ("softmax_unshifted", "finite", "match softmax(x, a) when not is_half(x) rewrite exp(x) / sum(exp(x), [a])"),
         ("exponent_split", "finite", "match exp(a + b) when dtype(a) == f32 rewrite exp(a) * exp(b)"),
         ("logs_joined", "finite", "match log(a) + log(b) when dtype(a) == f32 rewrite log(a * b)"),
+        ("exponent_floored", "reassociate", "match exp(x) when dtype(x) == f32 rewrite exp(maximum(x, -40))"),
         ("one_added_first", "reassociate", "match log1p(x) rewrite log(x + 1)"),
         ("root_of_the_square", "reassociate", "match abs(x) when dtype(x) == f64 rewrite sqrt(x * x)"),
         ("variance_in_one_pass", "finite", "match d = x - mean(x, [a]), mean(d * d, [a]) when dtype(x) == f32 rewrite mean(x * x, [a]) - mean(x, [a]) * mean(x, [a])"),
@@ -62,6 +65,15 @@ fn mistakes_at_large_and_tiny_values_and_rare_constants_are_caught() {
         ("epsilon_floored", "reassociate", "match layer_norm(x, a, e) when e > 0, e < 1e-7 rewrite layer_norm(x, a, 1e-7)"),
         ("nearly_one", "reassociate", "match x * const(c) when dtype(x) == f32, c > 0.99, c < 1.01 rewrite x"),
         ("sum_before_widening", "reassociate", "match cast(a, i64) + cast(b, i64) when dtype(a) == i32, dtype(b) == i32 rewrite i64(a + b)"),
+    ]);
+}
+
+#[test]
+fn a_rewrite_may_round_away_what_is_negligible() {
+    #[rustfmt::skip]
+    assert_right(&[
+        ("by_tanh", "reassociate", "match sigmoid(x) when dtype(x) == f32 rewrite tanh(x * 0.5) * 0.5 + 0.5"),
+        ("sums_apart", "finite", "match sum(x - y, [1]) when dtype(x) == f16, rank(x) == 2, dim(x, 1) > 300 rewrite sum(x, [1]) - sum(y, [1])"),
     ]);
 }
 
@@ -104,6 +116,7 @@ fn narrow_guards_and_patterns_are_solved_for() {
         ("large_product", "exact", "match -(a @ b) * -1 when dtype(a) == i32, dim(a, -2) > 20, dim(b, -2) > 30, dim(b, -1) > 25 rewrite a @ b"),
         ("odd_epsilon", "exact", "match layer_norm(x, a, e) when e == 3e-11 rewrite layer_norm(x, a, 3e-11)"),
         ("wide_filter", "exact", "match conv(x, w, [4], [3]) when dim(w, 1) == 11, dim(w, 2) == 5 rewrite conv(x, w, [4], [3])"),
+        ("grouped_heads", "exact", "match attention(q, k, v) when dim(q, -3) == 12, dim(k, -3) == 4 rewrite attention(q, k, v)"),
         ("pairs_summed", "reassociate", "match sum(view(x, [n, 2], [2, 1]), [1]) when shape(x) == [2 * n] rewrite unsqueeze(slice(x, 0, 0, n, 2) + slice(x, 0, 1, n, 2), 1)"),
         ("trace_of_negation", "exact", "match view(-x, [n], [s]) when rank(x) == 2, s == n + 1, n > 2 rewrite -view(x, [n], [s])"),
     ]);
