@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.nn import functional
+from torch.nn import Linear, functional
 
 MINILM_FILES = "Xenova/all-MiniLM-L6-v2"
 
@@ -79,6 +79,42 @@ def adam_step(*state: torch.Tensor) -> torch.Tensor:
     return weights - 1e-3 * (0.9 * mean + 0.1 * gradient) / spread
 
 
+def sentences(batch: int, longest: int) -> dict[str, torch.Tensor]:
+    """Random sentences, padded to the longest. About 45% of the tokens are real."""
+    lengths = (longest * torch.linspace(0.25, 1, batch) ** 2).round().long()
+    mask = (torch.arange(longest) < lengths[torch.randperm(batch), None]).long()
+    return {"input_ids": torch.randint(1000, 20000, mask.shape) * mask, "attention_mask": mask}
+
+
+def sentence_vectors(name: str, batch: int, longest: int) -> Case:
+    model = hub_model(name)
+
+    def mean_of_real_tokens(ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        vectors = model(ids, mask).last_hidden_state * mask.unsqueeze(2)
+        return functional.normalize(vectors.sum(1) / mask.sum(1, keepdim=True))
+
+    return Case(Function(mean_of_real_tokens, model).eval(), sentences(batch, longest))
+
+
+def sentence_classifier(name: str, batch: int, longest: int) -> Case:
+    return by_name(hub_model(name, "ForSequenceClassification"), sentences(batch, longest))
+
+
+def layers(function: Callable[..., torch.Tensor], parts: list[torch.nn.Module], *shapes: list[int]) -> Case:
+    """`function` takes the parts, and then the inputs."""
+    case = formula(lambda *inputs: function(*parts, *inputs), *shapes)
+    return case._replace(forward=Function(case.forward.forward, torch.nn.ModuleList(parts)).eval())
+
+
+def conv(inputs: int, outputs: int, taps: int) -> torch.nn.Module:
+    return torch.nn.Conv2d(inputs, outputs, taps, padding="same")
+
+
+def many_heads(*heads_and_input: Any) -> torch.Tensor:
+    *heads, x = heads_and_input
+    return torch.cat([head(x).tanh() for head in heads], 1)
+
+
 GROUPS: dict[str, dict[str, Callable[[], Case]]] = {
     "models": {
         "minilm-1x16": lambda: minilm(1, 16),
@@ -119,6 +155,47 @@ GROUPS: dict[str, dict[str, Callable[[], Case]]] = {
         "mobilenet-v3": lambda: classifier("mobilenetv3_large_100", pretrained=False),
         "swin-tiny": lambda: classifier("swin_tiny_patch4_window7_224", pretrained=False),
         "minilm-1x47": lambda: minilm(1, 47),
+    },
+    "tasks": {
+        "embed-32x64": lambda: sentence_vectors("sentence-transformers/all-MiniLM-L6-v2", 32, 64),
+        "rerank-8x192": lambda: sentence_classifier("cross-encoder/ms-marco-MiniLM-L6-v2", 8, 192),
+        "sentiment-8x48": lambda: sentence_classifier(
+            "distilbert/distilbert-base-uncased-finetuned-sst-2-english", 8, 48
+        ),
+    },
+    "idioms": {
+        "sum-of-linear": lambda: layers(lambda fc, x: fc(x).sum(-1), [Linear(768, 768)], [512, 768]),
+        "last-token": lambda: layers(
+            lambda up, down, x: (x + down(up(x).relu()))[:, -1],
+            [Linear(256, 1024), Linear(1024, 256)],
+            [4, 128, 256],
+        ),
+        "pool-of-conv": lambda: layers(
+            lambda layer, x: functional.avg_pool2d(layer(x), 4), [conv(32, 96, 3)], [4, 32, 64, 64]
+        ),
+        "three-branches": lambda: layers(
+            lambda wide, narrow, point, x: wide(x) + narrow(x) + point(x),
+            [conv(48, 48, 5), conv(48, 48, 3), conv(48, 48, 1)],
+            [1, 48, 64, 64],
+        ),
+        "upsample-conv": lambda: layers(
+            lambda layer, x: layer(functional.interpolate(x, scale_factor=2)).relu(),
+            [conv(128, 64, 3)],
+            [1, 128, 32, 32],
+        ),
+        "adapter": lambda: layers(
+            lambda fc, down, up, x: fc(x) + up(down(x)) / 4,
+            [Linear(768, 768), Linear(768, 64, bias=False), Linear(64, 768, bias=False)],
+            [256, 768],
+        ),
+        "twenty-heads": lambda: layers(many_heads, [Linear(384, 3) for _ in range(20)], [1024, 384]),
+        "shared-features": lambda: layers(
+            lambda fc, query, items: fc(torch.cat([query.expand(len(items), -1), items], 1)).sigmoid(),
+            [Linear(640, 128)],
+            [1, 512],
+            [2048, 128],
+        ),
+        "scaled-columns": lambda: formula(lambda x, scales: x @ scales.diag(), [384, 768], [768]),
     },
     "int8": {"minilm-int8": lambda: minilm(8, 128, "onnx/model_quantized.onnx")},
 }

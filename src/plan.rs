@@ -5,11 +5,11 @@
 
 use std::sync::Arc;
 
-use tensmith_ir::{Bindings, Graph};
+use tensmith_ir::{Bindings, Graph, Symbol};
 use tensmith_onnx::ImportOptions;
 use tensmith_passes::lower::{Fusion, LowerOptions, lower};
 use tensmith_passes::padding::{typical_sizes, zero_padded_outputs};
-use tensmith_passes::rewrite::{RewriteOptions, Trace, optimize};
+use tensmith_passes::rewrite::{NO_EMPTY_INPUT, RewriteOptions, Trace, optimize};
 use tensmith_passes::{PlacementOptions, insert_transfers, place, plan_memory};
 use tensmith_patterns::{FUSE_ATTENTION, RuleSet};
 use tensmith_schedule::{DeviceId, MemoryPlan, Schedule};
@@ -32,7 +32,7 @@ pub(crate) struct Compilation {
     pub(crate) fallbacks: Vec<String>,
     /// All that the user should be told, the fallbacks included.
     pub(crate) notes: Vec<String>,
-    /// The checks on sizes that test a guess of the importer's.
+    /// The checks on sizes that test a guess of the importer's or of the rules'.
     pub(crate) guesses: Vec<String>,
 }
 
@@ -92,7 +92,7 @@ impl Planner {
     }
 
     pub(crate) fn plan(&self, import: &ImportOptions) -> Result<Compilation, ImportFailure> {
-        let Import { graph: mut source, mut warnings, guesses } = self.model.import(import)?;
+        let Import { graph: mut source, mut warnings, mut guesses } = self.model.import(import)?;
         if self.options.zero_padding {
             match zero_padded_outputs(&source).map_err(|cause| Error::new(ErrorKind::Unsupported, cause))? {
                 Some(zeroed) => source = zeroed,
@@ -102,10 +102,14 @@ impl Planner {
         }
         self.check_pins(&source).map_err(ImportFailure::Failed)?;
         let (optimized, trace) = if self.options.rewrite {
-            self.rewrite(&source, &self.rewrite_options())
+            self.rewrite(
+                &source,
+                &RewriteOptions { nonempty: self.nonempty(&source, import), ..self.rewrite_options() },
+            )
         } else {
             (source.clone(), Trace::default())
         };
+        guesses.push(NO_EMPTY_INPUT.into());
         let (schedule, memory, fallbacks) = self.schedule(&optimized)?;
         Ok(Compilation {
             notes: [&self.machine.notes[..], &warnings, &trace.warnings, &fallbacks].concat(),
@@ -119,6 +123,18 @@ impl Planner {
             fallbacks,
             guesses,
         })
+    }
+
+    /// The sizes that rules may take to be at least 1. A run with an empty input then goes on to another version,
+    /// which one with state or with tensors on a device cannot do.
+    pub(crate) fn nonempty(&self, graph: &Graph, import: &ImportOptions) -> Vec<Symbol> {
+        if import.wrong_guesses.contains(NO_EMPTY_INPUT)
+            || !graph.updates.is_empty()
+            || self.options.tensors_on_device
+        {
+            return Vec::new();
+        }
+        graph.signature().flat_map(|input| &input.ty.shape).filter_map(|size| size.as_symbol()).collect()
     }
 
     fn check_pins(&self, graph: &Graph) -> Result<()> {
@@ -197,19 +213,16 @@ impl Planner {
     fn disabled_rules(&self) -> Vec<String> {
         let mut names = self.options.disabled.clone();
         if !self.options.merge_siblings {
-            let merging = self.rules.rules().iter().filter(|rule| rule.roots.len() > 1);
+            let merging = self.rules.rules().iter().filter(|rule| rule.merges_siblings());
             names.extend(merging.map(|rule| rule.name.to_string()));
         }
         names
     }
 
     fn own_rules(&self) -> Vec<Arc<str>> {
-        let builtin = RuleSet::builtin();
         let disabled = self.disabled_rules();
         let own = self.rules.rules().iter().filter(|rule| {
-            self.options.rewrite
-                && !builtin.rules().iter().any(|other| Arc::ptr_eq(rule, other))
-                && !disabled.iter().any(|name| rule.answers_to(name))
+            self.options.rewrite && !rule.is_built_in && !disabled.iter().any(|name| rule.answers_to(name))
         });
         own.map(|rule| rule.name.clone()).collect()
     }

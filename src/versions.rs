@@ -74,15 +74,18 @@ impl Needs {
         failure: &RunError,
     ) -> Option<Lesson> {
         let graph = &version.plan.source;
-        if !model.is_onnx() || !graph.updates.is_empty() {
+        if !graph.updates.is_empty() {
             return None;
         }
+        if let RunError::Dim(DimError::CheckFailed { node, .. }) = failure
+            && version.plan.guesses.contains(node)
+            && self.wrong_guesses.insert(node.clone())
+        {
+            return Some(Lesson::WrongGuess);
+        }
         match failure {
-            RunError::Dim(DimError::CheckFailed { node, .. }) => {
-                if version.plan.guesses.contains(node) && self.wrong_guesses.insert(node.clone()) {
-                    return Some(Lesson::WrongGuess);
-                }
-            }
+            _ if !model.is_onnx() => return None,
+            RunError::Dim(DimError::CheckFailed { .. }) => {}
             // The expression for a size has grown too large to keep. With fixed shapes it is a number.
             RunError::Dim(DimError::Overflow(size)) if !size.is_valid() => {}
             RunError::Mismatch { .. }

@@ -5,6 +5,8 @@ use crate::{Answer, BlockFormat, ConvSpec, DType, Dim, Op, Type};
 
 /// The most axes that a tensor can have.
 pub const MAX_RANK: usize = 32;
+/// The greatest stride or dilation of a transposed convolution, so that products of them do not overflow.
+pub(crate) const LONGEST_STEP: usize = 1 << 20;
 
 /// Why operands do not fit an op.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -100,6 +102,7 @@ impl Op {
                 ensure!(**bias == result, "the bias must have the type of the product, {result}");
                 result
             }
+            (Op::ConvTransposed(spec), [x, weights]) => spread(x, weights, spec)?,
             (Op::Conv(spec), [x, weights]) => convolved(x, weights, spec)?,
             (Op::Gather { axis }, [data, indices]) => retyped(data.dtype, indexing(data, indices, *axis)?),
             (Op::Scatter { axis, combine }, [data, indices, updates]) => {
@@ -241,6 +244,30 @@ fn convolved(x: &Type, weights: &Type, spec: &ConvSpec) -> Result<Type, String> 
         shape.push(slide.count(size, taps));
     }
     shape.push(*filters);
+    Ok(Type { dtype: spec.out, shape })
+}
+
+fn spread(x: &Type, weights: &Type, spec: &ConvSpec) -> Result<Type, String> {
+    multiplies(x, weights, spec.out)?;
+    let ([batch, spatial @ .., channels], [depth, filters, taps @ ..]) = (&x.shape[..], &weights.shape[..])
+    else {
+        return Err("both operands need at least two axes".into());
+    };
+    let (rank, groups) = (spec.slides.len(), spec.groups);
+    ensure!(rank > 0 && spatial.len() == rank && taps.len() == rank, "it slides over {rank} axes");
+    ensure!(channels == depth, "the weights are for {depth} channels, not {channels}");
+    ensure!(depth.exact_div(groups).is_some(), "{depth} channels do not divide into {groups} groups");
+    let mut shape = vec![*batch];
+    for ((slide, &size), &taps) in spec.slides.iter().zip(spatial).zip(taps) {
+        let steps = [slide.stride, slide.dilation];
+        ensure!(
+            steps.iter().all(|step| (1..=LONGEST_STEP).contains(step)),
+            "a stride or dilation is 0 or too long"
+        );
+        ensure!(taps.as_const().is_some_and(i64::is_positive), "a window is empty, or its size is not known");
+        shape.push(slide.spread(size, taps) - slide.pad.0 - slide.pad.1);
+    }
+    shape.push(*filters * groups);
     Ok(Type { dtype: spec.out, shape })
 }
 

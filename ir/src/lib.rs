@@ -18,6 +18,7 @@ mod pointwise;
 #[doc(hidden)]
 pub mod random_program;
 pub mod registry;
+mod run;
 mod scalar;
 mod setting;
 mod specialise;
@@ -36,10 +37,11 @@ pub use handles::{Constant, Region};
 pub use infer::{MAX_RANK, TypeError};
 pub use op::{AttentionSpec, Branches, ConvSpec, Input, LoopSpec, Op, Slide, SortOrder};
 pub use pointwise::{BinaryOp, CompareOp, Domain, ReduceOp, UnaryOp};
+pub use run::{PointwiseRun, Trend};
 pub use scalar::{Real, Scalar};
 pub use setting::{DeviceKind, GpuKind, Numerics, Refusal};
 pub use tensor::{
     BytesIdentity, Element, SharedBytes, StoredBytes, Tensor, TensorError, TensorMut, TensorRef,
 };
 pub use verify::{MAX_NESTING, VerifyError};
-pub use view::{Layer, Span, View, contiguous_strides};
+pub use view::{AxisMaps, Layer, Span, View, Window, WindowAxis, contiguous_strides};

@@ -134,6 +134,10 @@ pub enum Op {
         axis: usize,
         epsilon: Real,
     },
+    /// `(x[n, spatial.., c], w[c, o / groups, taps..])` gives `[n, spatial.., o]`: tap `t` carries pixel `i` to
+    /// `i · stride + t · dilation`, and a slide's `pad` is cut off the result, or extends it with zeros if negative.
+    /// As in `Conv`, the weights also meet zeros beyond the ends of `x`.
+    ConvTransposed(Arc<ConvSpec>),
     /// `(q[.., h, lq, d], k[.., g, lk, d], v[.., g, lk, e])` and optionally `mask[.., h, lq, lk]`:
     /// `softmax(scale · q @ kᵀ + mask) @ v`. Each of the `g` heads serves `h / g` consecutive ones of `q`.
     /// The scores are rounded to the widened dtype, so a huge finite mask swallows them as it does unfused.
@@ -184,6 +188,11 @@ pub struct Slide {
 impl Slide {
     /// Stride 1, no dilation, no padding.
     pub const DENSE: Slide = Slide { stride: 1, dilation: 1, pad: (Dim::ZERO, Dim::ZERO) };
+
+    /// The size of a transposed convolution of `size` pixels, before its padding is cut off.
+    pub fn spread(self, size: Dim, taps: Dim) -> Dim {
+        (size - 1) * self.stride + (taps - 1) * self.dilation + 1
+    }
 
     /// How many windows of `taps` fit in an input of `size`.
     pub fn count(self, size: Dim, taps: Dim) -> Dim {
@@ -295,6 +304,7 @@ impl Op {
             Op::ArgSort { .. } => "argsort",
             Op::MatMul { .. } => "matmul",
             Op::Conv(_) => "conv",
+            Op::ConvTransposed(_) => "conv_transposed",
             Op::Gather { .. } => "gather",
             Op::Scatter { .. } => "scatter",
             Op::Concat { .. } => "concat",
@@ -365,7 +375,9 @@ impl Op {
             }
             Op::Iota(dim) | Op::Size(dim) | Op::Update { start: dim, .. } => vec![*dim],
             Op::View(view) => view.dims().collect(),
-            Op::Conv(spec) => spec.slides.iter().flat_map(|slide| [slide.pad.0, slide.pad.1]).collect(),
+            Op::Conv(spec) | Op::ConvTransposed(spec) => {
+                spec.slides.iter().flat_map(|slide| [slide.pad.0, slide.pad.1]).collect()
+            }
             Op::Pad { widths } => widths.iter().flat_map(|&(before, after)| [before, after]).collect(),
             Op::Result { ty, .. } => ty.shape.clone(),
             _ => self.results().iter().flat_map(|ty| ty.shape.clone()).collect(),

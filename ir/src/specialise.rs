@@ -58,6 +58,10 @@ impl Op {
         let pair = |(before, after): (Dim, Dim)| (map(before), map(after));
         let types = |types: &[Type]| types.iter().map(|ty| retyped(ty, value_of)).collect();
         let region = |region: &Region| Ok(Region::new(region.name(), region.with_dims(value_of)?));
+        let conv = |spec: &ConvSpec| {
+            let slides = spec.slides.iter().map(|slide| Slide { pad: pair(slide.pad), ..*slide }).collect();
+            Arc::new(ConvSpec { slides, ..*spec })
+        };
         Ok(match self {
             Op::Input(input) => Op::Input(Arc::new(Input {
                 name: input.name.clone(),
@@ -67,11 +71,8 @@ impl Op {
             Op::Iota(len) => Op::Iota(map(*len)),
             Op::Size(size) => Op::Size(map(*size)),
             Op::View(view) => Op::View(view.map_dims(&map)),
-            Op::Conv(spec) => {
-                let slides =
-                    spec.slides.iter().map(|slide| Slide { pad: pair(slide.pad), ..*slide }).collect();
-                Op::Conv(Arc::new(ConvSpec { slides, ..**spec }))
-            }
+            Op::Conv(spec) => Op::Conv(conv(spec)),
+            Op::ConvTransposed(spec) => Op::ConvTransposed(conv(spec)),
             Op::Pad { widths } => Op::Pad { widths: widths.iter().copied().map(pair).collect() },
             Op::Update { axis, start } => Op::Update { axis: *axis, start: map(*start) },
             Op::If(branches) => Op::If(Arc::new(Branches {

@@ -4,7 +4,7 @@
 //! one program; they do not predict a clock.
 
 use rustc_hash::FxHashSet;
-use tensmith_ir::{Bindings, Constant, Dim, Graph, Numerics, Op, Type, Value, View};
+use tensmith_ir::{Bindings, Constant, ConvSpec, Dim, Graph, Numerics, Op, Type, Value, View};
 use tensmith_schedule::cost::{binary_lane_ops, picoseconds, typical_count, unary_lane_ops};
 use tensmith_schedule::kernel::InstrKind;
 use tensmith_schedule::{Action, Costs, DeviceId, Kernel, Need, Product, Query, Schedule, Step, Target};
@@ -72,7 +72,11 @@ pub fn of_op(op: &Op, operands: &[&Type], result: &Type, target: &Target, sizes:
     let largest =
         operands.iter().chain([&result]).map(|ty| model.count(ty.element_count())).max().unwrap_or(0);
     let bytes = operands.iter().chain([&result]).map(|ty| model.bytes(ty)).sum();
-    let main_loop = product_of_types(op, operands, result).map_or(0, |product| model.main_loop(&product));
+    let product = match (op, operands) {
+        (Op::ConvTransposed(spec), [x, weights]) => product_with_as_many_terms(spec, x, weights),
+        _ => product_of_types(op, operands, result),
+    };
+    let main_loop = product.map_or(0, |product| model.main_loop(&product));
     model.step(bytes, largest * lane_ops(op)) + main_loop
 }
 
@@ -89,6 +93,15 @@ pub fn of_step(schedule: &Schedule, step: &Step, sizes: &Bindings, numerics: Num
         _ => {}
     }
     Some(model.step(model.count(schedule.work(step).bytes), work).saturating_add(main_loop))
+}
+
+/// A transposed convolution multiplies each pixel by every tap.
+fn product_with_as_many_terms(spec: &ConvSpec, x: &Type, weights: &Type) -> Option<Product> {
+    let (&depth, pixels) = x.shape.split_last()?;
+    let rows = Dim::product(pixels);
+    let columns = Dim::product(&weights.shape[1..]);
+    let operands = [&Type::new(x.dtype, [rows, depth]), &Type::new(weights.dtype, [depth, columns])];
+    product_of_types(&Op::MatMul { out: spec.out }, &operands, &Type::new(spec.out, [rows, columns]))
 }
 
 /// The part of [`of_op`] that stays however `op` is fused.

@@ -23,6 +23,17 @@ pub struct Clause {
     /// What it tests.
     pub condition: Condition,
     span: SourceSpan,
+    over: Over,
+}
+
+/// How a condition ranges over the members of a match.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Over {
+    Every,
+    /// `any(condition)`.
+    Any,
+    /// `same(value)`, whose condition compares the value with itself.
+    Same,
 }
 
 /// The kinds of condition.
@@ -46,7 +57,10 @@ impl Clause {
         variables: &[Variable],
         guards: &[Guard],
     ) -> Result<Clause, Diagnostic> {
-        let inner = |syntax: &Syntax| Clause::resolve(syntax, source, variables, guards);
+        let inner = |syntax: &Syntax| match Clause::resolve(syntax, source, variables, guards)? {
+            clause @ Clause { over: Over::Every, .. } => Ok(clause),
+            _ => Err(syntax.span.error("`any` and `same` must be whole items of `when`")),
+        };
         let names: Vec<String> = variables.iter().map(|variable| variable.name.clone()).collect();
         let position = |name: &str| names.iter().position(|known| known == name);
         let is_tensor = |syntax: &Syntax| {
@@ -73,7 +87,17 @@ impl Clause {
         let is_flag = |&at: &usize| {
             variables[at].kind == VariableKind::Attribute(tensmith_ir::registry::AttributeKind::Flag)
         };
+        let is_guard = guards.iter().any(|guard| guard.name() == name.text);
+        let mut over = Over::Every;
         let condition = match (name.text.as_str(), &syntax.children()[..]) {
+            ("any", [a]) if !is_guard => {
+                over = Over::Any;
+                inner(a)?.condition
+            }
+            ("same", [a]) if !is_guard => {
+                over = Over::Same;
+                Condition::Compare(Name { text: "eq".into(), ..name }, datum(a)?, datum(a)?)
+            }
             ("and", [a, b]) => Condition::And(Box::new([inner(a)?, inner(b)?])),
             ("or", [a, b]) => Condition::Or(Box::new([inner(a)?, inner(b)?])),
             ("not", [a]) => Condition::Not(Box::new(inner(a)?)),
@@ -89,7 +113,7 @@ impl Clause {
                     return Err(error.with_help(format!("call it as `{}`", guard.signature())));
                 }
                 let argument = |(&argument, parameter): (&&Syntax, &Parameter)| match parameter {
-                    Parameter::Number => datum(argument),
+                    Parameter::Number | Parameter::Attribute => datum(argument),
                     Parameter::Value if is_tensor(argument) => Ok(argument.clone()),
                     Parameter::Value => {
                         check_names(argument, &names)?;
@@ -103,7 +127,7 @@ impl Clause {
             }
         };
         let words: Vec<&str> = source[syntax.span.start..syntax.span.end].split_whitespace().collect();
-        Ok(Clause { text: words.join(" ").into(), condition, span: syntax.span })
+        Ok(Clause { text: words.join(" ").into(), condition, span: syntax.span, over })
     }
 
     /// Its place in the rule's text.
@@ -121,7 +145,7 @@ enum Verdict {
 struct Judge<'a> {
     rule: &'a Rule,
     forms: &'a Forms<'a>,
-    found: &'a Match,
+    bindings: &'a [Binding],
     setting: Setting<'a>,
     g: &'a Builder,
     /// Made only when an argument is more than a name or a literal.
@@ -138,11 +162,25 @@ impl Rule {
         setting: Setting<'_>,
         dropped: &[usize],
     ) -> Result<(), (usize, Refusal)> {
-        let judge = Judge { rule: self, forms, found, setting, g: &Builder::new(), scope: OnceCell::new() };
+        let g = Builder::new();
+        let judge = |bindings| Judge { rule: self, forms, bindings, setting, g: &g, scope: OnceCell::new() };
+        let judges: Vec<Judge<'_>> = found.members().map(judge).collect();
         let mut kept = self.guards.iter().enumerate().filter(|(position, _)| !dropped.contains(position));
-        kept.try_for_each(|(position, clause)| match judge.verdict(clause) {
-            Verdict::Holds => Ok(()),
-            Verdict::Fails(refusal) | Verdict::Unknown(refusal) => Err((position, refusal)),
+        forms.assumptions.tentatively(|| {
+            kept.try_for_each(|(position, clause)| {
+                let mut verdicts = judges.iter().map(|judge| match judge.verdict(clause) {
+                    Verdict::Holds => Ok(()),
+                    Verdict::Fails(refusal) | Verdict::Unknown(refusal) => Err(refusal),
+                });
+                let verdict = match (clause.over, &clause.condition) {
+                    // One sibling is judged before the others are known.
+                    (Over::Any, _) if self.repeats_root() && judges.len() == 1 => Ok(()),
+                    (Over::Any, _) => verdicts.reduce(Result::or).unwrap_or(Ok(())),
+                    (Over::Same, Condition::Compare(_, value, _)) => agree(&judges, value),
+                    _ => verdicts.try_for_each(|verdict| verdict),
+                };
+                verdict.map_err(|refusal| (position, refusal))
+            })
         })
     }
 
@@ -154,7 +192,9 @@ impl Rule {
         setting: Setting<'_>,
         clauses: &[&Clause],
     ) -> Vec<Testimony> {
-        let judge = Judge { rule: self, forms, found, setting, g: &Builder::new(), scope: OnceCell::new() };
+        let bindings = found.members().next().unwrap_or_default();
+        let judge =
+            Judge { rule: self, forms, bindings, setting, g: &Builder::new(), scope: OnceCell::new() };
         let datum = |syntax: &Syntax| {
             if let Ok(Binding::Datum(datum)) = judge.binding(syntax) { Some(datum) } else { None }
         };
@@ -171,6 +211,29 @@ impl Rule {
         };
         clauses.iter().map(testimony).collect()
     }
+
+    /// The values that a member must share with its siblings, by the `same` items of `when`.
+    pub(crate) fn agreements(&self, forms: &Forms<'_>, member: &Match) -> Vec<Binding> {
+        let g = Builder::new();
+        let bindings = member.members().next().unwrap_or_default();
+        let judge =
+            Judge { rule: self, forms, bindings, setting: Setting::CPU, g: &g, scope: OnceCell::new() };
+        let value = |clause: &Clause| match (clause.over, &clause.condition) {
+            (Over::Same, Condition::Compare(_, value, _)) => judge.binding(value).ok(),
+            _ => None,
+        };
+        self.guards.iter().filter_map(value).collect()
+    }
+}
+
+fn agree(judges: &[Judge<'_>], value: &Syntax) -> Result<(), Refusal> {
+    let first = judges[0].binding(value)?;
+    for judge in &judges[1..] {
+        if judge.binding(value)? != first {
+            return Err(Refusal::new(format!("`{}` differs", judge.rule.spelling(value.span))));
+        }
+    }
+    Ok(())
 }
 
 impl Judge<'_> {
@@ -179,7 +242,7 @@ impl Judge<'_> {
         match &clause.condition {
             Condition::Guard(guard, arguments) => self.guard(guard, arguments).unwrap_or_else(Unknown),
             Condition::Compare(relation, a, b) => self.compare(&relation.text, a, b).unwrap_or_else(Unknown),
-            Condition::Flag(variable) => match self.found.binding(*variable) {
+            Condition::Flag(variable) => match &self.bindings[*variable] {
                 Binding::Datum(Datum::Bool(true)) => Holds,
                 _ => Fails(Refusal::new(format!("`{}` is false", clause.text))),
             },
@@ -212,6 +275,10 @@ impl Judge<'_> {
         let given =
             arguments.iter().map(|syntax| Ok((self.rule.spelling(syntax.span), self.binding(syntax)?)));
         let given: Vec<(&str, Binding)> = given.collect::<Result<_, Refusal>>()?;
+        // A term that is not there stands in no rule's way.
+        if given.iter().any(|(_, binding)| matches!(binding, Binding::Neutral(..))) {
+            return Ok(Verdict::Holds);
+        }
         let arguments = Arguments {
             setting: self.setting,
             forms: self.forms,
@@ -229,14 +296,20 @@ impl Judge<'_> {
         let (Binding::Datum(a), Binding::Datum(b)) = (self.binding(left)?, self.binding(right)?) else {
             return Err(Refusal::new("a tensor's value is not known here"));
         };
-        let answer = match relation {
-            "eq" => equals(&a, &b),
-            "ne" => negated(equals(&a, &b)),
-            "lt" => less(&a, &b),
-            "le" => at_most(&a, &b),
-            "gt" => less(&b, &a),
-            _ => at_most(&b, &a),
-        };
+        let answer = self.forms.assumptions.answer(|narrow| {
+            let narrowed = |datum: &Datum| {
+                if let Datum::Size(size) = datum { narrow(*size).into() } else { datum.clone() }
+            };
+            let (a, b) = (narrowed(&a), narrowed(&b));
+            match relation {
+                "eq" => equals(&a, &b),
+                "ne" => negated(equals(&a, &b)),
+                "lt" => less(&a, &b),
+                "le" => at_most(&a, &b),
+                "gt" => less(&b, &a),
+                _ => at_most(&b, &a),
+            }
+        });
         let seen = || {
             let sides = [(left, &a), (right, &b)]
                 .into_iter()
@@ -259,7 +332,7 @@ impl Judge<'_> {
         let (tensor, rest) =
             arguments.split_first().filter(|_| arguments.iter().all(|x| x.name.is_none()))?;
         let variable = self.rule.variables.iter().position(|x| Some(&*x.name) == tensor.value.as_name())?;
-        let &Binding::Value(class) = self.found.binding(variable) else { return None };
+        let Binding::Value(class) = self.bindings[variable] else { return None };
         let ty = self.forms.ty(class);
         match (name.text.as_str(), rest) {
             ("rank", []) => Some(ty.rank().into()),
@@ -273,11 +346,14 @@ impl Judge<'_> {
         let variable =
             syntax.as_name().and_then(|name| self.rule.variables.iter().position(|known| known.name == name));
         match (variable, &syntax.form) {
-            (Some(variable), _) => Ok(self.found.binding(variable).clone()),
+            (Some(variable), _) => Ok(self.bindings[variable].clone()),
             (_, Form::Integer(value)) => Ok(Binding::Datum(Datum::Integer(*value))),
             _ if let Some(datum) = self.type_query(syntax) => Ok(Binding::Datum(datum)),
             _ => {
-                match self.scope.get_or_init(|| self.rule.scope(self.g, self.forms, self.found)).item(syntax)
+                match self
+                    .scope
+                    .get_or_init(|| self.rule.scope(self.g, self.forms, self.bindings))
+                    .item(syntax)
                 {
                     Ok(Item::Datum(datum)) => Ok(Binding::Datum(datum)),
                     Ok(Item::Tensor(_)) => {

@@ -13,8 +13,8 @@ use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use tensmith_ir::{Graph, Op, Scalar, Type, Value, View};
 
-use crate::Match;
 use crate::matcher::Readings;
+use crate::{Assumptions, Match};
 
 /// A program and everything that is known to equal a part of it.
 pub struct Forms<'g> {
@@ -27,6 +27,8 @@ pub struct Forms<'g> {
     compositions: FxHashMap<(u32, u32), u32>,
     /// What matchers have worked out about ops, which no change to the classes makes stale.
     pub(crate) readings: RefCell<Readings>,
+    /// What guards may assume of sizes. At first that is nothing.
+    pub assumptions: Assumptions,
 }
 
 /// Where a form came from.
@@ -79,6 +81,7 @@ impl<'g> Forms<'g> {
             users: vec![Vec::new(); graph.len()],
             compositions: FxHashMap::default(),
             readings: RefCell::default(),
+            assumptions: Assumptions::default(),
         };
         for (value, node) in graph.nodes() {
             node.operands.iter().for_each(|operand| forms.users[operand.0].push(Some(value)));
@@ -258,6 +261,16 @@ impl<'g> Forms<'g> {
         }
     }
 
+    /// A number that is greater for a class than for the operands of its oldest form.
+    pub(crate) fn born(&self, class: Id) -> Id {
+        self.egraph[class].data.born
+    }
+
+    /// The form that a class began with.
+    pub(crate) fn oldest(&self, class: Id) -> &Form {
+        self.egraph.id_to_node(self.born(class))
+    }
+
     /// The forms that read a class, each with its own class.
     pub(crate) fn parents(&self, class: Id) -> impl ExactSizeIterator<Item = (Id, &Form)> {
         self.egraph[class].parents().map(|parent| (self.find(parent), self.egraph.id_to_node(parent)))
@@ -299,7 +312,14 @@ impl Analysis<Form> for Tables {
         let op = &egraph.analysis.ops[form.op as usize];
         let splat = match op {
             Op::Scalar(value) => Some(*value),
-            Op::View(_) => egraph[form.operands[0]].data.splat,
+            Op::View(view) => egraph[form.operands[0]].data.splat.or_else(|| {
+                let source = egraph.id_to_node(egraph[form.operands[0]].data.born);
+                one_element(view, &egraph.analysis.ops[source.op as usize])
+            }),
+            Op::Concat { .. } => {
+                let mut pieces = form.operands.iter().map(|&piece| egraph[piece].data.splat);
+                pieces.next().flatten().filter(|&first| pieces.all(|other| other == Some(first)))
+            }
             Op::Constant(constant) if constant.is_literal() => {
                 let mut elements = constant.tensor().iter();
                 elements.next().filter(|&first| elements.all(|other| other == first))
@@ -343,6 +363,15 @@ impl Analysis<Form> for Tables {
     fn modify(egraph: &mut EGraph<Form, Tables>, class: Id) {
         egraph.analysis.changed.push(class);
     }
+}
+
+/// The element of a literal that a view repeats, if it reads no other.
+fn one_element(view: &View, source: &Op) -> Option<Scalar> {
+    let Op::Constant(constant) = source else { return None };
+    let layer =
+        view.as_strided().filter(|layer| layer.strides.iter().all(|stride| stride.as_const() == Some(0)))?;
+    let position = usize::try_from(layer.offset.as_const()?).ok()?;
+    (constant.is_literal() && position < constant.tensor().len()).then(|| constant.tensor().at(position))
 }
 
 impl Language for Form {

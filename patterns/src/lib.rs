@@ -17,23 +17,31 @@
 
 #![forbid(unsafe_code)]
 
+mod assumptions;
 pub mod check;
 mod condition;
 mod forms;
 pub mod guards;
 mod matcher;
+mod members;
 mod parse;
 mod reference;
+mod repetition;
 mod replace;
 mod rule;
 mod set;
 
+pub use assumptions::Assumptions;
 pub use condition::{Clause, Condition};
 pub use forms::{Form, Forms, Source};
 pub use matcher::{Binding, Match, Matcher, Miss, Search, Signature};
+pub use repetition::Siblings;
 pub use replace::Failure;
 pub use rule::{AttributePattern, Part, Pattern, Rule, Variable, VariableKind};
-pub use set::{ATTENTION_FAMILY, DROP_PADDING, FOLD_CONSTANTS, FUSE_ATTENTION, RuleError, RuleSet};
+pub use set::{
+    ATTENTION_FAMILY, DROP_PADDING, FOLD_CONSTANTS, FUSE_ATTENTION, NARROW_TO_DEMAND, RuleError, RuleSet,
+    SLICES_FAMILY,
+};
 
 #[cfg(test)]
 mod tests;

@@ -2,17 +2,19 @@
 //!
 //! Invariant: a replacement has the type of its root, and needs no condition on sizes.
 
-use tensmith_ir::registry::{Item, Language};
+use tensmith_ir::registry::Language;
 use tensmith_ir::text::{Diagnostic, Scope, Syntax, TextError};
-use tensmith_ir::{Builder, Expr, Graph, Node, Op, Output, Refusal, Type, Value};
+use tensmith_ir::{Builder, DimCheck, Expr, Graph, Node, Op, Output, Refusal, Type, Value};
 
+use crate::assumptions::Narrow;
 use crate::guards::Setting;
-use crate::{Binding, Forms, Match, Matcher, Rule};
+use crate::members::Members;
+use crate::{Binding, Forms, Match, Matcher, Rule, Variable};
 
 /// Why a match has no replacement.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Failure {
-    /// It would be right only for some sizes.
+    /// It would be right only for some sizes, or one of its functions does not apply.
     #[error("{0}")]
     Refused(Refusal),
     /// It does not fit its operands or its root, which is a mistake in the rule.
@@ -25,41 +27,69 @@ impl Rule {
     /// It depends on nothing but the match's [signature](Match::signature).
     pub fn replacement(&self, forms: &Forms<'_>, found: &Match) -> Result<Graph, Failure> {
         let g = Builder::new();
-        self.build(&g, forms, found).map_err(|mistake| Failure::IllTyped(self.locate(mistake)))?;
-        match g.inspect(Graph::compacted) {
-            patch if patch.checks.is_empty() => Ok(patch),
-            patch => Err(Failure::Refused(Refusal::new(format!(
-                "the replacement needs {}, which is not proved",
-                patch.checks[0]
+        if let Err(mistake) = self.build(&g, forms, found) {
+            let declined = g.declined().map(|reason| Failure::Refused(Refusal::new(reason)));
+            return Err(declined.unwrap_or_else(|| Failure::IllTyped(self.locate(mistake))));
+        }
+        let mut patch = g.inspect(Graph::compacted);
+        let is_proved = |check: &DimCheck| {
+            let narrowed = |narrow: Narrow<'_>| DimCheck {
+                left: narrow(check.left),
+                right: narrow(check.right),
+                ..check.clone()
+            };
+            forms.assumptions.answer(|narrow| narrowed(narrow).answer()).is_yes()
+        };
+        match std::mem::take(&mut patch.checks).into_iter().find(|check| !is_proved(check)) {
+            None => Ok(patch),
+            Some(check) => Err(Failure::Refused(Refusal::new(format!(
+                "the replacement needs {check}, which is not proved"
             )))),
         }
     }
 
     fn build(&self, g: &Builder, forms: &Forms<'_>, found: &Match) -> Result<(), Diagnostic> {
-        let mut scope = self.scope(g, forms, found);
-        for (name, value) in &self.lets {
-            match scope.item(value)? {
-                Item::Tensor(tensor) => drop(scope.tensors.insert(name.text.clone(), tensor)),
-                Item::Datum(datum) => drop(scope.data.insert(name.text.clone(), datum)),
+        let mut scopes: Vec<Scope<'_>> = found.members().map(|member| self.scope(g, forms, member)).collect();
+        // With one input for a tensor that the members share, their work on it is built once.
+        for variable in (0..self.variables.len()).filter(|&variable| !self.is_own(variable)) {
+            let name = &self.variables[variable].name;
+            if let Some(&tensor) = scopes[0].tensors.get(name) {
+                for scope in &mut scopes[1..] {
+                    scope.tensors.insert(name.clone(), tensor);
+                }
             }
         }
-        for ((root, _), replacement) in found.roots().iter().zip(&self.replacements) {
-            g.output("", typed(&scope, replacement, forms.ty(*root))?);
+        let mut members = Members::new(g, self, scopes);
+        for (name, value) in &self.lets {
+            members.define(&name.text, value)?;
+        }
+        for (position, (root, _)) in found.roots().iter().enumerate() {
+            let (member, replacement) = if self.repeats_root() { (position, 0) } else { (0, position) };
+            let replacement = members.resolved(member, &self.replacements[replacement])?;
+            g.output("", typed(&members.scopes[member], &replacement, forms.ty(*root))?);
         }
         Ok(())
     }
 
     /// A scope in which each variable has its binding.
-    pub(crate) fn scope<'g>(&self, g: &'g Builder, forms: &Forms<'_>, found: &Match) -> Scope<'g> {
+    pub(crate) fn scope<'g>(&self, g: &'g Builder, forms: &Forms<'_>, bindings: &[Binding]) -> Scope<'g> {
         let mut scope = empty_scope(g);
-        for (position, variable) in self.variables.iter().enumerate() {
-            match found.binding(position) {
+        for (Variable { name, .. }, binding) in self.variables.iter().zip(bindings) {
+            let tensor = match binding {
                 Binding::Value(class) => {
                     let ty = forms.ty(*class);
-                    scope.tensors.insert(variable.name.clone(), g.input(&variable.name, ty.dtype, &ty.shape));
+                    g.input(&g.unique_name(name), ty.dtype, &ty.shape)
                 }
-                Binding::Datum(datum) => drop(scope.data.insert(variable.name.clone(), datum.clone())),
-            }
+                Binding::Neutral(class, number) => {
+                    let ty = forms.ty(*class);
+                    g.scalar(ty.dtype, number.as_real().unwrap_or_default()).broadcast(&ty.shape)
+                }
+                Binding::Datum(datum) => {
+                    scope.data.insert(name.clone(), datum.clone());
+                    continue;
+                }
+            };
+            scope.tensors.insert(name.clone(), tensor);
         }
         scope
     }
@@ -73,19 +103,19 @@ impl Rule {
         dropped: &[usize],
     ) -> Result<Vec<Graph>, TextError> {
         let forms = Forms::new(graph);
-        let (mut matcher, mut rewritten) = (Matcher::new(&forms), Vec::new());
+        let (mut matcher, mut matches) = (Matcher::new(&forms), Vec::new());
         for class in forms.classes() {
             for form in forms.of(class) {
-                let matches = matcher.search(self, class, form).matches;
-                for found in
-                    matches.iter().filter(|found| self.admit(&forms, found, setting, dropped).is_ok())
-                {
-                    match self.replacement(&forms, found) {
-                        Ok(patch) => rewritten.extend(spliced(&forms, found, &patch)),
-                        Err(Failure::IllTyped(error)) => return Err(error),
-                        Err(Failure::Refused(_)) => {}
-                    }
-                }
+                matches.extend(matcher.search(self, class, form).matches);
+            }
+        }
+        matches.retain(|found| self.admit(&forms, found, setting, dropped).is_ok());
+        let mut rewritten = Vec::new();
+        for found in self.grouped(&forms, matches) {
+            match self.replacement(&forms, &found) {
+                Ok(patch) => rewritten.extend(spliced(&forms, &found, &patch)),
+                Err(Failure::IllTyped(error)) => return Err(error),
+                Err(Failure::Refused(_)) => {}
             }
         }
         Ok(rewritten)

@@ -8,17 +8,21 @@ use std::sync::Arc;
 
 use tensmith_ir::Numerics;
 use tensmith_ir::registry::{AttributeKind, Datum, Function};
-use tensmith_ir::text::{Diagnostic, Name, SourceSpan, Syntax, TextError};
+use tensmith_ir::text::{Diagnostic, Form, Name, SourceSpan, Syntax, TextError};
 
 use crate::Clause;
+use crate::repetition::Repetition;
 
 /// A pattern, the conditions under which it may be replaced, and the replacement.
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct Rule {
     /// The name, unique in its set.
     pub name: Arc<str>,
     /// The stem of the file that it came from.
     pub family: Arc<str>,
+    /// Whether it is of the library, and not a user's.
+    pub is_built_in: bool,
     /// What it does to the numbers.
     pub numerics: Numerics,
     /// For an `approximate` rule, the error that it may add.
@@ -37,6 +41,7 @@ pub struct Rule {
     pub replacements: Vec<Syntax>,
     /// For each root after the first, a tensor that an earlier root binds, and how deep it lies in this one.
     pub(crate) joins: Vec<(usize, usize)>,
+    pub(crate) repetition: Option<Repetition>,
     pub(crate) depth: usize,
     pub(crate) file: Arc<str>,
     pub(crate) source: Arc<str>,
@@ -86,7 +91,7 @@ pub enum Part {
     Named(usize, Box<Pattern>),
     /// `either(a, b, ..)`. The alternatives bind the same variables.
     Either(Vec<Pattern>),
-    /// `optional(x)`, in the place of an operand that a call may lack.
+    /// `optional(x)`, in the place of a mask, a term or a factor that may be missing.
     Optional(usize),
     /// A function with its operands, and one pattern for each of its attributes.
     Call(&'static Function, Vec<Pattern>, Vec<AttributePattern>),
@@ -118,6 +123,20 @@ impl Rule {
         self.depth
     }
 
+    /// Whether its patterns or its replacements call `function`.
+    pub fn mentions(&self, function: &str) -> bool {
+        fn matches(pattern: &Pattern, name: &str) -> bool {
+            matches!(pattern.part, Part::Call(function, ..) if function.name == name)
+                || pattern.children().iter().any(|inner| matches(inner, name))
+        }
+        fn calls(syntax: &Syntax, name: &str) -> bool {
+            matches!(&syntax.form, Form::Call(function, _) if function.text == name)
+                || syntax.children().into_iter().any(|inner| calls(inner, name))
+        }
+        let mut built = self.replacements.iter().chain(self.lets.iter().map(|(_, value)| value));
+        self.roots.iter().any(|root| matches(root, function)) || built.any(|syntax| calls(syntax, function))
+    }
+
     /// The rule's own words at `span`.
     pub fn spelling(&self, span: SourceSpan) -> &str {
         &self.source[span.start..span.end]
@@ -136,6 +155,13 @@ impl fmt::Debug for Rule {
 }
 
 impl Pattern {
+    /// For `rest + optional(b)` or `rest * optional(s)`: the rest, the variable, and the number that changes nothing.
+    pub fn as_optional_step(&self) -> Option<(&Pattern, usize, Datum)> {
+        let Part::Call(function, operands, _) = &self.part else { return None };
+        let [rest, Pattern { part: Part::Optional(variable), .. }] = &operands[..] else { return None };
+        Some((rest, *variable, neutral_operand(function)?))
+    }
+
     /// The patterns directly inside this one.
     pub fn children(&self) -> &[Pattern] {
         match &self.part {
@@ -143,5 +169,14 @@ impl Pattern {
             Part::Either(parts) | Part::Call(_, parts, _) => parts,
             _ => &[],
         }
+    }
+}
+
+/// The right operand with which `function` gives its left one, if that operand may be left out of a pattern.
+pub(crate) fn neutral_operand(function: &Function) -> Option<Datum> {
+    match function.name {
+        "add" => Some((-0.0).into()),
+        "mul" => Some(Datum::Integer(1)),
+        _ => None,
     }
 }

@@ -18,13 +18,17 @@ const LIBRARY: &[(&str, &str)] = &families![
     "activations",
     "attention",
     "bias",
+    "branches",
     "casts",
     "convolution",
     "identities",
     "matmul",
+    "monotone",
     "normalization",
     "projections",
+    "reductions",
     "slices",
+    "sparse",
     "views"
 ];
 
@@ -36,7 +40,11 @@ pub const FUSE_ATTENTION: &str = "fuse_attention";
 pub const ATTENTION_FAMILY: &str = "attention";
 /// The name under which the pass that leaves out padded tokens is traced and steered.
 pub const DROP_PADDING: &str = "drop_padding";
-const BUILT_INTO_PASSES: [&str; 3] = [FOLD_CONSTANTS, FUSE_ATTENTION, DROP_PADDING];
+/// The name of the pass that computes only the part of each value that is read.
+pub const NARROW_TO_DEMAND: &str = "narrow_to_demand";
+/// The family that it belongs to.
+pub const SLICES_FAMILY: &str = "slices";
+const BUILT_INTO_PASSES: [&str; 4] = [FOLD_CONSTANTS, FUSE_ATTENTION, NARROW_TO_DEMAND, DROP_PADDING];
 
 /// A mistake in a rule or in the name of one. It shows the line with a caret, where there is a line.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -63,26 +71,33 @@ impl RuleSet {
             for (file, text) in LIBRARY {
                 set.add_text(file, text).unwrap_or_else(|error| panic!("a built-in rule is wrong: {error}"));
             }
+            set.rules.iter_mut().for_each(|rule| Arc::make_mut(rule).is_built_in = true);
             set
         });
         BUILTIN.clone()
     }
 
     /// Adds the rules in `text`, or none of them, and returns them. Errors name `file`, and its stem
-    /// is the family of the rules.
+    /// is the family of the rules. One that has the name of a built-in rule takes its place, so that a file goes on
+    /// loading as the library grows.
     pub fn add_text(&mut self, file: &str, text: &str) -> Result<&[Arc<Rule>], RuleError> {
-        let (first, added) = (self.rules.len(), parse::rules(file, text, self)?);
+        let added = parse::rules(file, text, self)?;
+        self.rules.retain(|rule| !rule.is_built_in || added.iter().all(|own| own.name != rule.name));
+        let first = self.rules.len();
         self.rules.extend(added.into_iter().map(Arc::new));
         Ok(&self.rules[first..])
     }
 
     /// Adds a guard that rules added later can name. It gets one argument for each of `parameters`.
+    /// To those rules it hides a built-in guard of the same name.
     pub fn add_guard(
         &mut self,
         name: &str,
         parameters: &[Parameter],
         test: impl Fn(&Arguments<'_>) -> Result<(), Refusal> + Send + Sync + 'static,
     ) -> Result<(), RuleError> {
+        // Only the built-in guards say what they are about.
+        self.guards.retain(|guard| guard.name() != name || guard.about().is_empty());
         if self.guards.iter().any(|guard| guard.name() == name) {
             return Err(RuleError(format!(
                 "there is already a guard named `{name}`\nhelp: choose another name"
@@ -119,6 +134,14 @@ impl RuleSet {
             }
         }
         Ok(RuleSet { rules, guards: self.guards.clone() })
+    }
+
+    /// The same guards, and the rules that `keep` picks.
+    pub fn filtered(&self, keep: impl Fn(&Arc<Rule>) -> bool) -> RuleSet {
+        RuleSet {
+            rules: self.rules.iter().filter(|rule| keep(rule)).cloned().collect(),
+            guards: self.guards.clone(),
+        }
     }
 
     /// The rule or the family of rules with this name. Those that are built into passes, such as

@@ -76,7 +76,7 @@ fn each_mistake_in_a_body_has_its_message() {
         ("match softmax(x, x) rewrite x", "x", &["both a tensor and a number", "const(x)"]),
         ("match x + [1, 2] rewrite x", "[1, 2]", &["must be one number"]),
         ("match x + [y] rewrite x", "[y]", &["expected a name, a number or a call"]),
-        ("match x + optional(y) rewrite x", "optional", &["only the mask of `attention`"]),
+        ("match x - optional(y) rewrite x", "optional", &["only the mask of `attention`"]),
         ("match take(x, i) rewrite x", "take", &["cannot stand in a pattern", "--emit ir"]),
         ("match sum(x, keep = false) rewrite x", "false", &["keeps its axes", "`reshape`"]),
         ("match is_nan(exp(x)) rewrite x", "exp(x)", &["takes a name here"]),
@@ -132,9 +132,19 @@ fn a_file_with_a_mistake_adds_none_of_its_rules() {
 }
 
 #[test]
-fn a_guard_cannot_be_defined_twice() {
-    let error = RuleSet::empty().add_guard("is_float", &[Parameter::Value], |_| Ok(())).unwrap_err();
+fn a_guard_hides_a_built_in_one_but_cannot_be_defined_twice() {
+    let mut set = RuleSet::empty();
+    set.add_guard("is_float", &[], |_| Ok(())).unwrap();
+    set.add_text("mine.rules", "rule a: exact { match -x  when is_float  rewrite -x }").unwrap();
+    let error = set.add_guard("is_float", &[Parameter::Value], |_| Ok(())).unwrap_err();
     assert!(error.to_string().contains("already a guard named `is_float`"), "{error}");
+}
+
+#[test]
+fn a_rule_takes_the_place_of_a_built_in_one_of_its_name() {
+    let mut set = RuleSet::builtin();
+    set.add_text("mine.rules", "rule mul_one: exact { match 1 * x  rewrite x }").unwrap();
+    assert_eq!(Vec::from_iter(set.find("mul_one").unwrap().iter().map(|rule| &*rule.family)), ["mine"]);
 }
 
 #[test]

@@ -9,11 +9,16 @@ from .errors import OptionsError
 #: The format of the pickles that this version writes.
 FORMAT = 2
 
-#: The rules that each found one spelling of attention, in format 1.
-_ATTENTION_RULES = frozenset(
-    f"recognize_{spelling}attention"
-    for spelling in ("", "masked_", "safe_", "safe_masked_", "baddbmm_", "filled_", "inverted_filled_")
-)
+_ATTENTION_SPELLINGS = ("", "masked_", "safe_", "safe_masked_", "baddbmm_", "filled_", "inverted_filled_")
+
+#: The rules of format 1 that a more general one has replaced.
+_RENAMED_RULES = {f"recognize_{spelling}attention": "fuse_attention" for spelling in _ATTENTION_SPELLINGS} | {
+    "merge_two_projections": "merge_projections",
+    "merge_three_projections": "merge_projections",
+    "merge_two_biased_projections": "merge_biased_projections",
+    "merge_three_biased_projections": "merge_biased_projections",
+    "merge_three_addmm_projections": "merge_biased_projections",
+}
 
 
 def migrated(options: dict[str, Any], stored_format: int) -> dict[str, Any]:
@@ -26,7 +31,7 @@ def migrated(options: dict[str, Any], stored_format: int) -> dict[str, Any]:
     if stored_format == FORMAT:
         return options
     renamed = {
-        key: ["fuse_attention" if name in _ATTENTION_RULES else name for name in options[key]]
+        key: [_RENAMED_RULES.get(name, name) for name in options[key]]
         for key in options.keys() & {"disable", "force"}
     }
     return options | renamed

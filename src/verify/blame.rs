@@ -65,6 +65,7 @@ impl Inquiry<'_> {
         let up_to = |last: usize, force: Option<&str>| {
             let mut options =
                 RewriteOptions { application_limit: Some(last + 1), ..self.planner.rewrite_options() };
+            options.nonempty.extend(&self.plan.trace.assumed_nonempty);
             options.forced.extend(force.map(str::to_owned));
             self.planner.rewrite(&self.plan.source, &options)
         };

@@ -36,7 +36,7 @@ fn weights_stay_narrow_even_when_products_are_merged() {
         })
         .unwrap();
         for (device, stays_narrow) in devices() {
-            let options = Options::new().device(device.clone()).force_rule("merge_two_projections");
+            let options = Options::new().device(device.clone()).force_rule("merge_projections");
             let program = tensmith::compile(&model, &options).unwrap();
             for m in [1, 3, 9] {
                 let verification = program.verify(&[("x", waves(&[1, m, 64], 0.13).as_ref())]).unwrap();

@@ -13,13 +13,13 @@ fn filled(rows: usize, value: f64) -> Tensor {
     Tensor::from_fn(DType::F32, &[rows, SIDE], |_| Scalar::from_f64(DType::F32, value)).unwrap()
 }
 
-/// A square matrix of ones, which counts how often it is read.
+/// A square matrix of ones, which counts how often it is read to its end.
 #[derive(Default)]
 struct Counted(AtomicUsize);
 
 impl StoredBytes for Counted {
     fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), TensorError> {
-        self.0.fetch_add(1, Ordering::Relaxed);
+        self.0.fetch_add((offset + into.len() == 4 * SIDE * SIDE).into(), Ordering::Relaxed);
         filled(SIDE, 1.0).read_bytes(offset, into)
     }
 
@@ -120,7 +120,7 @@ fn projections_can_keep_their_own_weights() {
     let merges = |options: Options| {
         let explanation = tensmith::explain(&model, &options).unwrap();
         assert!(!explanation.fired().is_empty());
-        explanation.fired().contains_key("merge_two_projections")
+        explanation.fired().contains_key("merge_projections")
     };
     assert!(merges(Options::new()));
     assert!(!merges(Options::new().no_merging()));

@@ -120,3 +120,18 @@ fn a_named_size_that_turns_out_to_be_one_broadcasts() {
     let error = program.run(&[x(), ("row", TensorRef::new(&[3, 3], &[0f32; 9]).unwrap())]).unwrap_err();
     assert_eq!(error.to_string(), "node `y` needs n == m, but n = 2, m = 3");
 }
+
+#[test]
+fn a_rule_that_needs_elements_serves_symbolic_sizes_and_an_empty_run_does_without_it() {
+    let model = Model::parse("fn main(x: f32[2, n]) { y = max(exp(x), [1]); return y }").unwrap();
+    let program = tensmith::compile(model, &Options::new()).unwrap();
+    assert_eq!(program.explain().unwrap().kept()["extreme_before_increasing"], 1);
+    let empty = [("x", TensorRef::new(&[2, 0], &[0f32; 0]).unwrap())];
+    let zeros = [("x", TensorRef::new(&[2, 1], &[0f32; 2]).unwrap())];
+    let mut instance = program.instance().unwrap();
+    for (inputs, expected) in [(&empty, f64::NEG_INFINITY), (&zeros, 1.0), (&empty, f64::NEG_INFINITY)] {
+        assert_eq!(numbers(&program.run(inputs).unwrap()["y"]), [expected; 2]);
+        assert_eq!(numbers(&instance.run(inputs).unwrap()["y"]), [expected; 2]);
+        assert!(program.verify(inputs).unwrap().matches());
+    }
+}

@@ -79,6 +79,7 @@ struct State {
     origin: Option<Origins>,
     broadcasting: Broadcasting,
     error: Option<BuildError>,
+    declined: Option<String>,
 }
 
 impl Builder {
@@ -323,6 +324,19 @@ impl Builder {
             .map_or_else(|| caller.to_string(), |origin| format!("node `{}`", origin.first()));
         state.error.get_or_insert(BuildError { place, cause });
         Expr::failed(self)
+    }
+
+    /// Records that a rule's replacement does not apply here, which is no mistake, and returns a placeholder.
+    #[track_caller]
+    pub fn decline(&self, reason: &str) -> Expr<'_> {
+        let is_first = self.status().is_ok();
+        self.state.borrow_mut().declined = is_first.then(|| reason.to_owned());
+        self.fail(reason)
+    }
+
+    /// The reason that was given to [`Builder::decline`].
+    pub fn declined(&self) -> Option<String> {
+        self.state.borrow().declined.clone()
     }
 
     /// Whether the condition can hold. If it depends on the sizes, each run tests it.

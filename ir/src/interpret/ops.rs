@@ -59,6 +59,7 @@ pub fn evaluate(op: &Op, operands: &[&Tensor], sizes: &Bindings) -> Result<Tenso
         Op::AddMm { alpha, beta } | Op::BAddBmm { alpha, beta } => {
             products::biased_matmul(operands, alpha.get(), beta.get())
         }
+        Op::ConvTransposed(spec) => products::conv_transposed(operands[0], operands[1], spec, shape, sizes),
         Op::Conv(spec) => products::conv(operands[0], operands[1], spec, shape, sizes),
         Op::Attention(spec) => products::attention(operands, *spec, shape),
     }

@@ -146,6 +146,62 @@ fn convolve<T: Wide>(
     result
 }
 
+pub(super) fn conv_transposed(
+    x: &Tensor,
+    weights: &Tensor,
+    spec: &ConvSpec,
+    shape: &[usize],
+    sizes: &Bindings,
+) -> Result<Tensor, Fault> {
+    let cuts: Vec<i64> = spec.slides.iter().map(|slide| sizes.eval(slide.pad.0)).collect::<Result<_, _>>()?;
+    if spec.out.is_float() {
+        store(&spread::<f64>(x, weights, spec, &cuts, shape), spec.out, shape)
+    } else {
+        store(&spread::<Wrapping<u64>>(x, weights, spec, &cuts, shape), spec.out, shape)
+    }
+}
+
+fn spread<T: Wide>(x: &Tensor, weights: &Tensor, spec: &ConvSpec, cuts: &[i64], shape: &[usize]) -> Vec<T> {
+    if weights.is_empty() {
+        return Vec::new();
+    }
+    let [channels, filters, window @ ..] = weights.shape() else {
+        unreachable!("the typing rule asks for more")
+    };
+    let (pixels, depth) = (&shape[..=window.len()], channels / spec.groups);
+    let taps: Vec<Vec<usize>> = (0..window.iter().product()).map(|tap| unravel(tap, window)).collect();
+    let (elements, factors, padding) = (load::<T>(x), load::<T>(weights), vec![T::default(); *channels]);
+    // The pixel, or the zeros past an end, that a tap carries to a result, if it is in that result's phase.
+    let source = |result: &[usize], tap: &[usize]| {
+        let mut position = Some(result[0]);
+        for (axis, slide) in spec.slides.iter().enumerate() {
+            let (size, stride) = (x.shape()[axis + 1] as i64, slide.stride as i64);
+            let uncut = result[axis + 1] as i64 + cuts[axis];
+            let last = (size - 1) * stride + ((window[axis] - 1) * slide.dilation) as i64;
+            let origin = uncut - (tap[axis] * slide.dilation) as i64;
+            if !(0..=last).contains(&uncut) || origin % stride != 0 {
+                return None;
+            }
+            let index = Some(origin / stride).filter(|index| (0..size).contains(index));
+            position = position.zip(index).map(|(position, index)| position * size as usize + index as usize);
+        }
+        Some(position.map_or(&padding[..], |position| &elements[position * channels..][..*channels]))
+    };
+    let mut results = Vec::new();
+    for result in (0..pixels.iter().product()).map(|pixel| unravel(pixel, pixels)) {
+        let mut sums = vec![T::default(); filters * spec.groups];
+        for (number, tap) in taps.iter().enumerate() {
+            for (channel, &element) in source(&result, tap).unwrap_or_default().iter().enumerate() {
+                for (filter, sum) in sums[channel / depth * filters..][..*filters].iter_mut().enumerate() {
+                    *sum = *sum + element * factors[(channel * filters + filter) * taps.len() + number];
+                }
+            }
+        }
+        results.extend(sums);
+    }
+    results
+}
+
 pub(super) fn attention(operands: &[&Tensor], spec: AttentionSpec, shape: &[usize]) -> Result<Tensor, Fault> {
     let ([heads, queries, depth], [groups, keys, width]) = (last(operands[0]), last(operands[2]));
     let (dtype, mask) = (operands[0].dtype(), operands.get(3));

@@ -114,7 +114,9 @@ fn freedom(op: &Op) -> Freedom {
         Op::MatMul { .. } | Op::Conv(_) | Op::AddMm { .. } | Op::BAddBmm { .. } | Op::Attention(_) => {
             Freedom::Accumulation
         }
-        Op::Mean { .. } | Op::LayerNorm { .. } | Op::RmsNorm { .. } => Freedom::Accumulation,
+        Op::ConvTransposed(_) | Op::Mean { .. } | Op::LayerNorm { .. } | Op::RmsNorm { .. } => {
+            Freedom::Accumulation
+        }
         Op::Softmax { .. } | Op::LogSoftmax { .. } => Freedom::Rounding,
         _ => Freedom::None,
     }

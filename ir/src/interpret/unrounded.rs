@@ -30,9 +30,11 @@ pub fn unrounded(graph: &Graph) -> Result<Graph, BuildError> {
 
 /// The op on wide operands, if a kernel can take them unrounded.
 fn widened(op: &Op) -> Option<Op> {
+    let wide = |spec: &ConvSpec| Arc::new(ConvSpec { out: spec.out.widened(), ..spec.clone() });
     match op {
         Op::MatMul { out } => Some(Op::MatMul { out: out.widened() }),
-        Op::Conv(spec) => Some(Op::Conv(Arc::new(ConvSpec { out: spec.out.widened(), ..(**spec).clone() }))),
+        Op::Conv(spec) => Some(Op::Conv(wide(spec))),
+        Op::ConvTransposed(spec) => Some(Op::ConvTransposed(wide(spec))),
         Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Cast(_) | Op::View(_) => Some(op.clone()),
         Op::Reduce { .. } | Op::Scan { .. } | Op::Mean { .. } => Some(op.clone()),
         Op::Softmax { .. } | Op::LogSoftmax { .. } | Op::LayerNorm { .. } | Op::RmsNorm { .. } => {

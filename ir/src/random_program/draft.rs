@@ -104,7 +104,7 @@ impl<'g> Draft<'g, '_> {
                 * match node.op {
                     Op::MatMul { .. } => shape(0)[shape(0).len() - 1],
                     Op::AddMm { .. } | Op::BAddBmm { .. } => shape(1)[shape(1).len() - 1],
-                    Op::Conv(_) => Dim::product(&shape(1)[1..]),
+                    Op::Conv(_) | Op::ConvTransposed(_) => Dim::product(&shape(1)[1..]),
                     Op::Attention(_) => shape(1)[shape(1).len() - 2] * 2,
                     _ => Dim::from(10),
                 }

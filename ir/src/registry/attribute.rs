@@ -63,6 +63,9 @@ pub enum AttributeKind {
     /// Numbers in nested lists.
     Elements,
     View,
+    Window,
+    /// A run of pointwise ops.
+    Run,
 }
 
 impl AttributeKind {
@@ -86,6 +89,8 @@ impl AttributeKind {
             Self::Type => matches!(datum, Datum::Type(_)),
             Self::Name => matches!(datum, Datum::Name(_)),
             Self::View => matches!(datum, Datum::View(_)),
+            Self::Window => matches!(datum, Datum::Window(_)),
+            Self::Run => matches!(datum, Datum::Run(_)),
             Self::Elements => datum.as_list().is_some(),
         }
     }
@@ -106,6 +111,8 @@ impl AttributeKind {
             Self::Type => "a type such as `f32[2, 3]`",
             Self::Name => "a name",
             Self::View => "a view that the pattern binds",
+            Self::Window => "windows that the pattern binds with `pool`",
+            Self::Run => "a run of ops that the pattern binds with `pointwise`",
             Self::Elements => "a list of numbers",
         }
     }

@@ -1,7 +1,7 @@
 //! What an entry's `build` works from.
 
 use super::{Attribute, Datum};
-use crate::{Builder, DType, Dim, Expr, View};
+use crate::{Builder, DType, Dim, Expr, View, Window};
 
 /// The operands of a call, and a value of the declared kind for each attribute.
 pub(super) struct Call<'a, 'g> {
@@ -61,6 +61,11 @@ impl Call<'_, '_> {
     pub fn view(&self, name: &str) -> &View {
         let Datum::View(view) = self.value(name) else { unreachable!("{CHECKED}") };
         view
+    }
+
+    pub fn window(&self) -> &Window {
+        let Datum::Window(window) = self.value("window") else { unreachable!("{CHECKED}") };
+        window
     }
 
     pub fn integers(&self, name: &str) -> Vec<isize> {

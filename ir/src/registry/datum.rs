@@ -1,9 +1,13 @@
 //! What an expression stands for: a tensor, or something that is known while the program is built.
 
 use std::fmt;
+use std::sync::Arc;
 
 use crate::dim::write_name;
-use crate::{BinaryOp, Builder, DType, Dim, Expr, Real, Scalar, Tensor, Type, UnaryOp, View, interpret};
+use crate::{
+    BinaryOp, Builder, DType, Dim, Expr, PointwiseRun, Real, Scalar, Tensor, Type, UnaryOp, View, Window,
+    interpret,
+};
 
 /// The value of an expression.
 #[derive(Clone, Debug)]
@@ -29,6 +33,10 @@ pub enum Datum {
     List(Vec<Datum>),
     /// An index map, which only a rule's pattern can bind.
     View(View),
+    /// The windows of a reduction, which only a pattern can bind.
+    Window(Arc<Window>),
+    /// Pointwise ops, which only a pattern can bind.
+    Run(Arc<PointwiseRun>),
     /// An attribute that was left out, for the function to work out.
     Absent,
 }
@@ -66,6 +74,18 @@ impl From<bool> for Datum {
 impl From<DType> for Datum {
     fn from(dtype: DType) -> Datum {
         Datum::DType(dtype)
+    }
+}
+
+impl From<Window> for Datum {
+    fn from(window: Window) -> Datum {
+        Datum::Window(Arc::new(window))
+    }
+}
+
+impl From<PointwiseRun> for Datum {
+    fn from(run: PointwiseRun) -> Datum {
+        Datum::Run(Arc::new(run))
     }
 }
 
@@ -230,6 +250,8 @@ impl fmt::Display for Datum {
                 write!(f, "[{}]", items.iter().map(Datum::to_string).collect::<Vec<_>>().join(", "))
             }
             Datum::View(view) => view.fmt(f),
+            Datum::Window(window) => window.fmt(f),
+            Datum::Run(run) => run.fmt(f),
             Datum::Absent => f.write_str("_"),
         }
     }

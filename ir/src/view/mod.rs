@@ -6,12 +6,16 @@
 //! Invariant: views are normalised. An axis of size 1 has stride 0, and two layers that can be
 //! shown to act as one are merged.
 
+mod axes;
 mod merge;
 mod queries;
+mod window;
 
 use std::fmt;
 
+pub use axes::AxisMaps;
 pub use queries::Span;
+pub use window::{Window, WindowAxis};
 
 use crate::dim::Dims;
 use crate::{Bindings, Dim, DimError};

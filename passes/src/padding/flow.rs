@@ -78,7 +78,10 @@ pub(super) fn activations(graph: &Graph) -> Vec<bool> {
     let mut is_activation: Vec<bool> = Vec::with_capacity(graph.len());
     for (value, node) in graph.nodes() {
         let starts = is_product(&node.op)
-            || matches!(node.op, Op::Conv(_) | Op::Attention(_) | Op::If(_) | Op::Loop(_));
+            || matches!(
+                node.op,
+                Op::Conv(_) | Op::ConvTransposed(_) | Op::Attention(_) | Op::If(_) | Op::Loop(_)
+            );
         let follows = node.operands.iter().any(|operand| is_activation[operand.0])
             || (!late_sizes.is_empty() && node.op.symbols().iter().any(|size| late_sizes.contains(size)));
         let own = (starts && !is_constant[value.0]) || follows;

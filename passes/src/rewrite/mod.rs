@@ -5,9 +5,13 @@
 
 mod extract;
 mod fold;
+mod narrow;
+mod normal;
 mod options;
 mod outcomes;
+mod rebuild;
 mod saturate;
+mod stages;
 mod trace;
 
 use std::sync::Arc;
@@ -16,6 +20,7 @@ use extract::selection::{Pick, Selection};
 use extract::{Extractor, Requests};
 pub use options::RewriteOptions;
 use saturate::Logged;
+pub use stages::NO_EMPTY_INPUT;
 use tensmith_ir::{Bindings, Graph, Node, Op, Region};
 use tensmith_patterns::{FUSE_ATTENTION, Forms, RuleSet};
 use tensmith_schedule::DeviceId;
@@ -29,7 +34,8 @@ pub fn optimize(graph: &Graph, rules: &RuleSet, options: &RewriteOptions) -> (Gr
     let mut trace = Trace::default();
     let sizes = graph.typical_sizes(&options.typical_sizes);
     let rewriter = Rewriter { rules, options, sizes: &sizes };
-    let optimized = rewriter.nested(graph, &mut trace);
+    let mut optimized = rewriter.nested(graph, &mut trace);
+    stages::check_assumptions(&mut optimized, &trace);
     let optimized = padding::drop_padding(&optimized, options, &mut trace).unwrap_or(optimized);
     let sizes = padding::typical_sizes(&optimized, &options.typical_sizes);
     Rewriter { rules, options, sizes: &sizes }.trace_attention(&optimized, &mut trace);
@@ -59,7 +65,7 @@ impl Rewriter<'_> {
     /// Rewrites the regions of `graph`, and then `graph`. The verifier bounds the recursion.
     fn nested(&self, graph: &Graph, trace: &mut Trace) -> Graph {
         if graph.nodes().all(|(_, node)| node.op.regions().is_empty()) {
-            return self.flat(graph, trace);
+            return self.staged(graph, trace);
         }
         let mut outer = Graph::default();
         for (_, node) in graph.nodes() {
@@ -79,7 +85,7 @@ impl Rewriter<'_> {
         }
         (outer.inputs, outer.outputs) = (graph.inputs.clone(), graph.outputs.clone());
         (outer.updates, outer.checks) = (graph.updates.clone(), graph.checks.clone());
-        self.flat(&outer, trace)
+        self.staged(&outer, trace)
     }
 
     fn flat(&self, graph: &Graph, trace: &mut Trace) -> Graph {

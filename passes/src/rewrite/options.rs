@@ -1,6 +1,6 @@
 //! What a caller can choose about rewriting.
 
-use tensmith_ir::Numerics;
+use tensmith_ir::{Numerics, Symbol};
 use tensmith_patterns::{ATTENTION_FAMILY, FUSE_ATTENTION, Rule};
 use tensmith_schedule::Target;
 
@@ -18,6 +18,9 @@ pub struct RewriteOptions {
     pub unfuse_half: bool,
     /// The sizes at which symbolic dims are costed, where the usual guess will not do.
     pub typical_sizes: Vec<(String, i64)>,
+    /// The sizes that guards may take to be at least 1. A run in which one of them is 0 may then fail the check
+    /// [`NO_EMPTY_INPUT`](super::NO_EMPTY_INPUT), and needs a graph that was rewritten without them.
+    pub nonempty: Vec<Symbol>,
     /// Rules, or families of rules, that never fire.
     pub disabled: Vec<String>,
     /// Rules whose replacements are kept whatever they cost. Their guards still hold.
@@ -39,6 +42,7 @@ impl RewriteOptions {
             numerics: Numerics::default(),
             unfuse_half: false,
             typical_sizes: Vec::new(),
+            nonempty: Vec::new(),
             disabled: Vec::new(),
             forced: Vec::new(),
             allowed: Vec::new(),

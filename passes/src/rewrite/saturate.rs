@@ -1,7 +1,7 @@
 //! Applies rules to the e-graph until none adds anything, or a limit is hit.
 //!
 //! Invariant: a round finds all of its matches, and tests their guards, before it changes anything.
-//! Rules go in order of name and no limit is a clock, so the result depends on neither the order of
+//! Rules go in order of name, a user's first, and no limit is a clock, so the result depends on neither the order of
 //! the rule files nor the machine.
 
 use std::rc::Rc;
@@ -13,13 +13,16 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use tensmith_ir::{Dim, Graph, Op, Origins, Refusal};
 use tensmith_patterns::guards::Setting;
 use tensmith_patterns::{
-    Binding, FOLD_CONSTANTS, Failure, Form, Forms, Match, Matcher, Miss, Rule, RuleSet, Signature, Source,
+    Assumptions, Binding, FOLD_CONSTANTS, Failure, Form, Forms, Match, Matcher, Miss, Rule, RuleSet,
+    Siblings, Signature, Source,
 };
 
 use super::{NearMiss, Refused, RewriteOptions, Trace, fold};
 
 /// A rule that feeds on its own results advances one step in a round.
 const ROUNDS: usize = 32;
+/// A round that gives one of the program's values its first rewrite does not count, up to this many in all.
+const MOST_ROUNDS: usize = 256;
 /// How often one rule may fire: this many times for each node of the graph, and a fixed allowance.
 const APPLICATIONS_PER_NODE: usize = 4;
 const APPLICATIONS_FOR_ANY_GRAPH: usize = 1024;
@@ -46,6 +49,7 @@ struct Progress<'a> {
     is_stopped: bool,
     has_matched: bool,
     closest: Option<(Miss<'a>, Form)>,
+    siblings: Siblings,
 }
 
 struct Saturation<'a, 'g> {
@@ -77,9 +81,18 @@ pub(super) fn saturate(
     }
     let enabled = rules.rules().iter().filter(|rule| !options.disables(rule));
     let mut rules: Vec<_> = enabled
-        .map(|rule| Progress { rule, applications: 0, is_stopped: false, has_matched: false, closest: None })
+        .map(|rule| Progress {
+            rule,
+            applications: 0,
+            is_stopped: false,
+            has_matched: false,
+            closest: None,
+            siblings: Siblings::default(),
+        })
         .collect();
-    rules.sort_by_key(|progress| &progress.rule.name);
+    // Where two rules give the same, the user's gets the credit.
+    rules.sort_by_key(|progress| (progress.rule.is_built_in, &progress.rule.name));
+    forms.assumptions = Assumptions::allowing(options.nonempty.iter().copied());
     let mut saturation = Saturation {
         forms,
         options,
@@ -118,7 +131,9 @@ impl<'a> Saturation<'a, '_> {
     fn run(&mut self) {
         let depth = self.rules.iter().map(|progress| progress.rule.depth()).max().unwrap_or(0).max(1);
         let mut fired_last = Vec::new();
-        for _ in 0..ROUNDS {
+        let mut rewritten = FxHashSet::default();
+        let mut counted = 0;
+        for _ in 0..MOST_ROUNDS {
             let (changes, before) = (self.forms.take_changes(depth), self.log.len());
             // Folding goes first, so that rules see the constants in this round and not the parts.
             if !self.options.disabled.iter().any(|name| name == FOLD_CONSTANTS) {
@@ -140,9 +155,16 @@ impl<'a> Saturation<'a, '_> {
                 return;
             }
             self.forms.rebuild();
+            let known = rewritten.len();
+            let roots = self.log[before..].iter().flat_map(|logged| &logged.roots);
+            rewritten.extend(roots.filter_map(|(root, _)| self.forms.values(*root).first().copied()));
+            counted += usize::from(rewritten.len() == known);
+            if counted == ROUNDS {
+                break;
+            }
         }
         for rule in fired_last {
-            self.stop(rule, &format!("was still adding forms after {ROUNDS} rounds"));
+            self.stop(rule, &format!("was still adding forms after {ROUNDS} rounds or more"));
         }
     }
 
@@ -212,7 +234,11 @@ impl<'a> Saturation<'a, '_> {
                         match admit(rule, forms, &found, setting, options) {
                             Ok(()) => {
                                 self.admitted.insert(key);
-                                admitted.push((number, found));
+                                if rule.repeats_root() {
+                                    progress.siblings.add(rule, forms, found);
+                                } else {
+                                    admitted.push((number, found));
+                                }
                             }
                             Err(refusal) => {
                                 let node = first_name(origins(forms, &self.log, form));
@@ -222,6 +248,13 @@ impl<'a> Saturation<'a, '_> {
                     }
                 }
             }
+        }
+        for (number, progress) in self.rules.iter_mut().enumerate() {
+            // Each member has passed by itself, which leaves the conditions on them all.
+            let families = progress.siblings.take_grown(forms).into_iter();
+            let families =
+                families.filter(|found| admit(progress.rule, forms, found, setting, options).is_ok());
+            admitted.extend(families.map(|found| (number, found)));
         }
         for rule in overwhelmed {
             self.rules[rule].is_stopped = false;
@@ -317,6 +350,7 @@ impl<'a> Saturation<'a, '_> {
     }
 
     fn finish(self) -> Vec<Logged> {
+        self.trace.assumed_nonempty.extend(self.forms.assumptions.made());
         for ((rule, node), refusal) in self.refusals {
             if let Some((guard, reason)) = refusal {
                 let rule = self.rules[rule].rule.name.clone();

@@ -21,6 +21,8 @@ pub struct Trace {
     pub warnings: Vec<String>,
     /// The firings of the rules that were [watched](super::RewriteOptions::watched).
     pub sites: Sites,
+    /// The sizes that guards took to be at least 1.
+    pub assumed_nonempty: std::collections::BTreeSet<tensmith_ir::Symbol>,
 }
 
 /// One firing of a rule.

@@ -121,6 +121,7 @@ impl<'r> Maker<'r> {
                 matches.extend(matcher.search(self.rule, class, form).matches);
             }
         }
+        let matches = self.rule.grouped(&forms, matches);
         matches.iter().take(MATCHES).map(|found| self.application(&forms, found, setting)).collect()
     }
 
@@ -201,6 +202,7 @@ pub(super) fn terms(graph: &Graph, node: &Node, sizes: &Bindings) -> Option<u64>
         Op::MatMul { .. } => size(*operand(0).shape.last()?),
         Op::AddMm { .. } | Op::BAddBmm { .. } => size(*operand(1).shape.last()?),
         Op::Conv(_) => elements(operand(1), sizes).checked_div(size(operand(1).shape[0])?),
+        Op::ConvTransposed(_) => elements(operand(1), sizes).checked_div(size(operand(1).shape[1])?),
         Op::Attention(_) => size(*operand(1).shape.iter().nth_back(1)?),
         Op::Reduce { .. } | Op::Mean { .. } => {
             elements(operand(0), sizes).checked_div(elements(&node.ty, sizes))
@@ -219,7 +221,11 @@ fn work(graph: &Graph, sizes: &Bindings) -> u64 {
         let lengths = node.ty.shape.iter().map(|&size| sizes.eval(size).map_or(u64::MAX, i64::unsigned_abs));
         let own = lengths.fold(1u64, |count, length| count.saturating_mul(length.max(1)));
         let products = match node.op {
-            Op::MatMul { .. } | Op::AddMm { .. } | Op::BAddBmm { .. } | Op::Conv(_) => own,
+            Op::MatMul { .. }
+            | Op::AddMm { .. }
+            | Op::BAddBmm { .. }
+            | Op::Conv(_)
+            | Op::ConvTransposed(_) => own,
             Op::Attention(_) => {
                 let queries = elements(&graph[node.operands[0]].ty, sizes);
                 own.saturating_add(queries).saturating_mul(PRODUCTS_PER_ELEMENT / 2)

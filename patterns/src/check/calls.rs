@@ -56,6 +56,7 @@ impl<'g> Instance<'_, '_, 'g> {
     ) -> Option<Expr<'g>> {
         let site = &mut Site { span, function, operands, attributes, values: vec![None; attributes.len()] };
         let built = match function.fit? {
+            _ if function.name == "pool" => self.pooled(site, wanted)?,
             Fit::Elementwise | Fit::Converting => self.elementwise(site, wanted)?,
             Fit::View(movement) => vec![self.viewed(site, movement, wanted)?],
             Fit::Product(batching) => self.factors(site, batching, wanted)?,
@@ -152,6 +153,8 @@ impl<'g> Instance<'_, '_, 'g> {
                     .then(|| self.choose.pick(topic, &attribute.choices))
                     .into()
             }
+            AttributeKind::Window => self.window(topic, &first.shape),
+            AttributeKind::Run => self.run(topic, first.dtype),
             _ => Datum::Integer(1),
         }
     }

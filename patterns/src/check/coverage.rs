@@ -52,7 +52,7 @@ impl Coverage {
                 self.longest_sum = self.longest_sum.max(terms(graph, node, sizes).unwrap_or(0));
             }
             let constants = match &node.op {
-                Op::Conv(spec) => {
+                Op::Conv(spec) | Op::ConvTransposed(spec) => {
                     for slide in &spec.slides {
                         self.widest_stride = self.widest_stride.max(slide.stride);
                         self.widest_dilation = self.widest_dilation.max(slide.dilation);

@@ -10,6 +10,9 @@ use super::choices::{Chooser, Quantity, Topic};
 use super::palette::Palette;
 use crate::{Part, Pattern, Rule};
 
+/// How many siblings or operands a rule with `each` is tried on.
+const MEMBERS: [usize; 4] = [2, 2, 3, 5];
+
 /// A program under construction.
 pub(super) struct Instance<'a, 'c, 'g> {
     pub g: &'g Builder,
@@ -28,6 +31,8 @@ pub(super) fn program(
     palette: &Palette,
     choose: &mut Chooser<'_>,
 ) -> Result<(Graph, Bindings), usize> {
+    let unrolled = rule.unrolled(choose.pick(Topic::general("members"), &MEMBERS));
+    let rule = unrolled.as_ref().unwrap_or(rule);
     let g = Builder::new();
     g.set_origins(Default::default());
     let mut instance =
@@ -136,6 +141,11 @@ impl<'g> Instance<'_, '_, 'g> {
                 return self.part(&parts[chosen], wanted);
             }
             Part::Call(function, operands, attributes) => {
+                if let Some((rest, ..)) = pattern.as_optional_step()
+                    && !self.choose.rarely(topic("present"), 2)
+                {
+                    return self.part(rest, wanted);
+                }
                 return self.call(pattern.span, function, operands, attributes, wanted);
             }
             Part::Tensor(variable)

@@ -50,14 +50,26 @@ impl<'g> Instance<'_, '_, 'g> {
             return self.index(topic("counted"), axis, &wanted.shape);
         }
         let (g, dtype) = (self.g, wanted.dtype);
+        let palette = self.palette;
+        let line = palette.lines.iter().find(|(line, _)| line == name).and_then(|&(_, axis)| axis);
+        let is_weight = palette.weights.iter().any(|weight| weight == name);
         let name = g.unique_name(name);
-        let shape = match self.choose.rarely(topic("broadcast"), 3) {
-            true => self.narrowed(topic("narrow"), &wanted.shape),
-            false => wanted.shape.clone(),
+        if palette.wants_products && wanted.rank() >= 2 && self.choose.rarely(topic("product"), 3) {
+            return Some(self.product(&name, wanted));
+        }
+        // A rule may have many such guards, which chance alone would never meet together.
+        let shape = match line {
+            Some(axis) if !self.choose.rarely(topic("no line"), 8) => line_of(&wanted.shape, axis),
+            _ if self.choose.rarely(topic("broadcast"), 3) => self.narrowed(topic("narrow"), &wanted.shape),
+            _ => wanted.shape.clone(),
+        };
+        let guise = match is_weight && self.choose.rarely(topic("weight"), 2) {
+            true => Guise::Weight,
+            false => self.choose.pick(topic("guise"), &GUISES),
         };
         let count = |sizes: &[usize]| sizes.iter().fold(1usize, |count, &size| count.saturating_mul(size));
         let fixed = Bindings::new().eval_shape(&shape).ok().filter(|sizes| count(sizes) <= MOST_ELEMENTS);
-        let source = match (self.choose.pick(topic("guise"), &GUISES), fixed.as_deref()) {
+        let source = match (guise, fixed.as_deref()) {
             (Guise::Weight, Some(sizes)) => {
                 let scale = self.choose.pick(topic("scale"), &WEIGHT_SCALES);
                 g.weight(&name, weight(dtype, sizes, pattern.span.start as u64, scale)?)
@@ -89,6 +101,19 @@ impl<'g> Instance<'_, '_, 'g> {
         Some(source.broadcast(&wanted.shape))
     }
 
+    /// A product of two inputs, whose type is `wanted`.
+    fn product(&self, name: &str, wanted: &Type) -> Expr<'g> {
+        const DEPTH: usize = 2;
+        let g = self.g;
+        let mut shape = wanted.shape.clone();
+        let columns = std::mem::replace(&mut shape[wanted.rank() - 1], DEPTH.into());
+        g.input(name, wanted.dtype, shape).matmul(g.input(
+            &g.unique_name(name),
+            wanted.dtype,
+            [DEPTH.into(), columns],
+        ))
+    }
+
     /// A tensor whose elements are their own index along `axis`, or along any one.
     fn index(&mut self, topic: Topic, axis: Option<f64>, shape: &[Dim]) -> Option<Expr<'g>> {
         let rank = shape.len();
@@ -100,6 +125,12 @@ impl<'g> Instance<'_, '_, 'g> {
         let aligned = (axis..rank).map(|at| if at == axis { shape[at] } else { Dim::ONE });
         Some(self.g.iota(*shape.get(axis)?).reshape(aligned).broadcast(shape))
     }
+}
+
+/// `shape` with size 1 on every axis but this one, which counts from the back if it is negative.
+fn line_of(shape: &[Dim], axis: f64) -> Vec<Dim> {
+    let axis = if axis < 0.0 { axis + shape.len() as f64 } else { axis };
+    shape.iter().enumerate().map(|(at, &size)| if at as f64 == axis { size } else { Dim::ONE }).collect()
 }
 
 fn weight(dtype: DType, shape: &[usize], seed: u64, scale: f64) -> Option<Tensor> {

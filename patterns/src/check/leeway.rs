@@ -126,7 +126,9 @@ pub(super) fn has_sum(graph: &Graph) -> bool {
 
 pub(super) fn is_sum(op: &Op) -> bool {
     match op {
-        Op::MatMul { .. } | Op::Conv(_) | Op::AddMm { .. } | Op::BAddBmm { .. } => true,
+        Op::MatMul { .. } | Op::Conv(_) | Op::ConvTransposed(_) | Op::AddMm { .. } | Op::BAddBmm { .. } => {
+            true
+        }
         Op::Mean { .. } | Op::Attention(_) => true,
         Op::Reduce { op, .. } | Op::Scan { op, .. } => *op == ReduceOp::Sum,
         _ => false,

@@ -25,6 +25,7 @@ mod rebuild;
 mod report;
 mod residue;
 mod rounding;
+mod samples;
 mod site;
 mod solve;
 mod stretch;

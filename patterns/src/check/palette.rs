@@ -33,6 +33,12 @@ pub(super) struct Palette {
     pub indices: Vec<(String, Option<f64>)>,
     /// The sizes at which a guard's answer may turn.
     pub thresholds: Vec<f64>,
+    /// The same for those that a guard wants to vary along one axis alone.
+    pub lines: Vec<(String, Option<f64>)>,
+    /// The names that a guard wants to be weights.
+    pub weights: Vec<String>,
+    /// Whether a guard looks for a product behind some name.
+    pub wants_products: bool,
     long_sizes: Vec<f64>,
     wide_counts: Vec<f64>,
     rare_reals: Vec<f64>,
@@ -62,16 +68,24 @@ impl Palette {
             |&number: &f64| [number, number * 0.98, number * 1.02, number / 10.0, number * 10.0, -number];
         let counts = thresholds().filter(|&&number| number <= GREATEST_COUNT).flat_map(around);
 
-        let index = |condition: &Condition| match condition {
-            Condition::Guard(guard, arguments) if guard.name() == "counts_along" => {
-                Some((arguments[0].as_name()?.to_owned(), literal(&arguments[1])))
-            }
-            _ => None,
+        // The name that each use of a guard asks about, and the number after it.
+        let asked_by = |wanted: &str| {
+            let asked = |condition: &Condition| match condition {
+                Condition::Guard(guard, arguments) if guard.name() == wanted => {
+                    Some((arguments[0].as_name()?.to_owned(), arguments.get(1).and_then(literal)))
+                }
+                _ => None,
+            };
+            atoms.iter().filter_map(|atom| asked(&atom.condition)).collect::<Vec<_>>()
         };
+        let weights = ["is_constant", "is_moderate"].into_iter().flat_map(asked_by);
         Palette {
             numbers,
             sizes,
-            indices: atoms.iter().filter_map(|atom| index(&atom.condition)).collect(),
+            indices: asked_by("counts_along"),
+            lines: asked_by("varies_only_along"),
+            weights: weights.map(|(name, _)| name).collect(),
+            wants_products: !asked_by("ends_product").is_empty(),
             thresholds: distinct(thresholds().flat_map(|&number| [number, number + 1.0])),
             long_sizes: distinct(thresholds().flat_map(around).chain(LONG_SIZES)),
             wide_counts: distinct(WIDE_COUNTS.into_iter().chain(counts)),

@@ -166,6 +166,10 @@ impl<'a> Run<'a> {
             Op::Scan { op: ReduceOp::Sum, axis } => of(0).summed(tensor(0)?.shape()[axis] as f64),
             Op::Mean { .. } => of(0),
             Op::MatMul { .. } => of(0).times(of(1)).summed(depth(0)?),
+            Op::ConvTransposed(_) => {
+                let filters = tensor(1)?;
+                of(0).times(of(1)).summed(filters.len() as f64 / filters.shape()[1].max(1) as f64)
+            }
             Op::Conv(_) => {
                 let filters = tensor(1)?;
                 of(0).times(of(1)).summed(filters.len() as f64 / filters.shape()[0].max(1) as f64)

@@ -37,14 +37,19 @@ impl<'g> Instance<'_, '_, 'g> {
         let depth = self.choose.whole(site.topic("depth"), Quantity::Size, &[1, 2, 3]);
         let mut asked = self.multiplied(site, wanted, groups * depth).filter(|asked| asked.rank() >= 3)?;
         let windows = self.slides(site, asked.rank() - 2)?;
-        for (size, window) in asked.shape[1..].iter_mut().zip(&windows) {
+        let is_transposed = site.function.name == "conv_transposed";
+        for (size, window) in asked.shape[1..].iter_mut().zip(&windows).filter(|_| !is_transposed) {
             *size = window.source(*size);
         }
         let x = self.part(&site.operands[0], &asked)?;
         let outputs = *wanted.shape.last()?;
         let outputs = if outputs.exact_div(groups).is_some() { outputs } else { outputs * groups };
         let taps = windows.iter().map(|window| window.taps);
-        let shape = [outputs].into_iter().chain(taps).chain([x.shape().last()?.exact_div(groups)?]);
+        let channels = *x.shape().last()?;
+        let shape: Vec<Dim> = match is_transposed {
+            true => [channels, outputs.exact_div(groups)?].into_iter().chain(taps).collect(),
+            false => [outputs].into_iter().chain(taps).chain([channels.exact_div(groups)?]).collect(),
+        };
         Some(vec![x, self.part(&site.operands[1], &Type::new(x.dtype(), shape))?])
     }
 

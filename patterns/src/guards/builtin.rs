@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use tensmith_ir::{Answer, DeviceKind, Dim, GpuKind, Op, Refusal, Scalar, View};
+use tensmith_ir::{Answer, DeviceKind, Dim, GpuKind, Op, Refusal, Scalar, Trend, View};
 
-use super::Parameter::{self, Number, Value};
+use super::Parameter::{self, Attribute, Number, Value};
 use super::moderate::is_moderate;
-use super::{Arguments, Facts, Guard};
+use super::{Arguments, Facts, Guard, classes};
 
-type Verdict = Result<(), Refusal>;
+pub(super) type Verdict = Result<(), Refusal>;
 type Row = (&'static str, &'static [Parameter], fn(&Arguments<'_>) -> Verdict, &'static str);
 
 #[rustfmt::skip]
@@ -25,11 +25,16 @@ const GUARDS: &[Row] = &[
     ("is_contiguous", &[Value], is_contiguous, "Its elements lie in row-major order, with no gaps."),
     ("is_broadcast", &[Value], is_broadcast, "Some axis repeats one element: its stride is 0."),
     ("varies_only_along", &[Value, Number], varies_only_along, "It repeats along every axis but this one."),
+    ("repeats_along", &[Value, Number], repeats_along_one, "It repeats along this axis."),
+    ("has_elements", &[Value], has_elements, "No axis is empty."),
+    ("is_same_matrix", &[Value, Value], is_same_matrix, "The first is, in its last two axes, the whole of a matrix of the second's size, or of its transpose."),
     ("is_one_matrix", &[Value], is_one_matrix, "It repeats along every axis but the last two."),
     ("counts_along", &[Value, Number], counts_along, "Each element is its own index along this axis, whose size is not fixed at 1."),
     ("bias_like", &[Value], bias_like, "It is an input or a weight, or has a lower rank, or is broadcast or expanded."),
     ("users_pointwise", &[Value], users_pointwise, "Every user is pointwise, looking through views. An output is not."),
     ("used_once", &[Value], used_once, "One node reads it, or it is only an output. A view is a node here."),
+    ("is_stored", &[Value], is_stored, "It is in memory anyway: an input, or a value with several users."),
+    ("ends_product", &[Value], classes::ends_product, "It is a product or a convolution, perhaps scaled, shifted, cast or viewed, and no value on that way has two users."),
     ("discards", &[Value, Value], discards, "The first may have fewer elements than the second, and repeats none."),
     ("shorter_from_left", &[Value, Value, Value], |a| is_shorter(a, 0), "`(a @ b) @ c` may take less arithmetic than `a @ (b @ c)`."),
     ("shorter_from_right", &[Value, Value, Value], |a| is_shorter(a, 1), "`a @ (b @ c)` may take less arithmetic than `(a @ b) @ c`."),
@@ -37,6 +42,14 @@ const GUARDS: &[Row] = &[
     ("is_finite", &[Number], is_finite, "The number is neither infinite nor NaN."),
     ("is_normal", &[Number, Value], is_normal, "The number keeps its full precision in the tensor's float dtype: it is not 0, subnormal, infinite or NaN there."),
     ("is_power_of_two", &[Number], is_power_of_two, "The number, or its negation, is 2 to a whole power."),
+    ("is_increasing", &[Attribute], |a| classes::has_trend(a, Trend::Increasing), "The op or the run never falls, and gives NaN for NaN alone."),
+    ("is_decreasing", &[Attribute], |a| classes::has_trend(a, Trend::Decreasing), "The op or the run never rises, and gives NaN for NaN alone."),
+    ("is_linear", &[Attribute], classes::is_linear, "The op is `sum`, `mean`, `add`, `sub` or `neg`, or the run only scales by numbers and casts to floats other than `f16`."),
+    ("is_extreme", &[Attribute], classes::is_extreme, "The op picks the greatest or the least."),
+    ("is_idempotent", &[Attribute], classes::is_idempotent, "Of copies of one number, the op gives that number."),
+    ("has_terms", &[Attribute], classes::has_terms, "The windows of a `pool` are not empty."),
+    ("is_uniform", &[Value, Attribute], classes::is_uniform, "It repeats within each of these windows."),
+    ("sees_past_padding", &[Attribute, Value, Attribute], classes::sees_past_padding, "Each of these windows, over the tensor with this padding before it, holds some of the tensor."),
 ];
 
 pub(crate) fn builtin() -> Vec<Guard> {
@@ -51,6 +64,7 @@ macro_rules! require {
         if $holds { Ok(()) } else { Err(Refusal::new(format!($($reason)*))) }
     };
 }
+pub(super) use require;
 
 fn device(arguments: &Arguments<'_>, wanted: &str, holds: bool) -> Verdict {
     require!(holds, "the device is {}, not {wanted}", arguments.device())
@@ -91,6 +105,44 @@ fn varies_only_along(arguments: &Arguments<'_>) -> Verdict {
     repeats_along(x, (0..x.shape().len()).filter(|&other| other as f64 != axis))
 }
 
+fn repeats_along_one(arguments: &Arguments<'_>) -> Verdict {
+    let (x, axis) = (arguments.value(0)?, arguments.number(1)?);
+    let rank = x.shape().len() as f64;
+    let axis = if axis < 0.0 { axis + rank } else { axis };
+    require!((0.0..rank).contains(&axis), "`{}` has no such axis", x.name())?;
+    repeats_along(x, [axis as usize].into_iter())
+}
+
+fn has_elements(arguments: &Arguments<'_>) -> Verdict {
+    let x = arguments.value(0)?;
+    let holds = x.shape().iter().all(|&size| x.forms.assumptions.reaches(size, 1));
+    if holds { Ok(()) } else { Err(arguments.unknown(format!("`{}` may be empty", x.name()))) }
+}
+
+fn is_same_matrix(arguments: &Arguments<'_>) -> Verdict {
+    let (x, matrix) = (arguments.value(0)?, arguments.value(1)?);
+    let is_whole = || {
+        let layer = x.strides().map(|_| x.layout().top().clone())?;
+        let size = matrix.shape().last_chunk::<2>()?;
+        let plain = View::contiguous(size).top().strides.clone();
+        let strides = layer.strides.last_chunk::<2>()?;
+        let is_aligned = *strides == plain[..] || *strides == [plain[1], plain[0]];
+        let is_one = Dim::product(x.source().shape()) == Dim::product(size);
+        Some(is_one && is_aligned && layer.offset == Dim::ZERO && layer.shape.ends_with(size))
+    };
+    require!(is_whole() == Some(true), "`{}` is not the whole of one such matrix", x.name())
+}
+
+fn is_stored(arguments: &Arguments<'_>) -> Verdict {
+    let x = arguments.value(0)?;
+    let source = x.source();
+    if source.ops().any(|(op, _)| matches!(op, Op::Input(_))) {
+        return Ok(());
+    }
+    let users = source.users().ok_or_else(|| unknown_users(arguments, x))?;
+    require!(users.windows(2).any(|pair| pair[0] != pair[1]), "`{}` has one user", x.name())
+}
+
 fn is_one_matrix(arguments: &Arguments<'_>) -> Verdict {
     let x = arguments.value(0)?;
     repeats_along(x, 0..x.shape().len().saturating_sub(2))
@@ -101,11 +153,11 @@ fn is_one_matrix(arguments: &Arguments<'_>) -> Verdict {
 fn repeats_along(x: Facts<'_>, mut axes: impl Iterator<Item = usize>) -> Verdict {
     let own = x.forms.as_view(x.class).and_then(|(_, view)| view.as_strided());
     let (layout, is_empty) = (x.layout(), x.shape().contains(&Dim::ZERO));
-    let has_elements = x.source().shape().iter().all(|size| size.at_least(1).is_yes());
+    let has_elements = || x.source().shape().iter().all(|&size| x.forms.assumptions.reaches(size, 1));
     axes.try_for_each(|axis| {
-        let is_broadcast = has_elements && own.is_some_and(|layer| layer.strides[axis] == Dim::ZERO);
+        let is_broadcast = || own.is_some_and(|layer| layer.strides[axis] == Dim::ZERO) && has_elements();
         let repeats = layout.top().strides[axis] == Dim::ZERO && x.shape()[axis].at_least(1).is_yes();
-        require!(!is_empty && (is_broadcast || repeats), "`{}` may vary along axis {axis}", x.name())
+        require!(!is_empty && (repeats || is_broadcast()), "`{}` may vary along axis {axis}", x.name())
     })
 }
 
@@ -117,7 +169,19 @@ fn counts_along(arguments: &Arguments<'_>) -> Verdict {
     require!(!is_single, "`{}` has one element along axis {axis}", x.name())?;
     let unit = |other: usize| if other as f64 == axis { Dim::ONE } else { Dim::ZERO };
     let counting = View::strided(x.shape().to_vec(), (0..x.shape().len()).map(unit).collect(), Dim::ZERO);
-    let is_iota = x.source().ops().any(|(op, _)| matches!(op, Op::Iota(_)));
+    let is_exact = |len: Dim| {
+        let most =
+            x.dtype().significand_bits().map_or(Scalar::greatest(x.dtype()).as_int(), |bits| Some(1 << bits));
+        most.is_some_and(|most| len.range().1 - 1 <= most)
+    };
+    let is_iota = x.source().ops().any(|(op, operands)| match op {
+        Op::Cast(_) => x
+            .forms
+            .of(operands[0])
+            .iter()
+            .any(|form| matches!(*x.forms.op(form), Op::Iota(len) if is_exact(len))),
+        _ => matches!(op, Op::Iota(_)),
+    });
     require!(is_iota && x.layout() == counting, "`{}` is not the index along axis {axis}", x.name())
 }
 

@@ -3,6 +3,7 @@
 //! Invariant: a guard passes only on what is proved. What is unknown refuses.
 
 mod builtin;
+mod classes;
 mod facts;
 mod moderate;
 
@@ -12,6 +13,7 @@ use std::sync::Arc;
 
 pub(crate) use builtin::builtin;
 pub use facts::{Facts, User};
+use tensmith_ir::registry::Datum;
 use tensmith_ir::{DeviceKind, GpuKind, Refusal};
 
 use crate::Binding;
@@ -45,6 +47,8 @@ pub enum Parameter {
     Value,
     /// A number, an attribute or a dim, read with [`Arguments::number`].
     Number,
+    /// Any other attribute that the pattern bound, such as an op or a list, read with [`Arguments::attribute`].
+    Attribute,
 }
 
 /// The arguments of one use of a guard.
@@ -80,6 +84,14 @@ impl<'a> Arguments<'a> {
         let (name, binding) = self.argument(position)?;
         let number = if let Binding::Datum(datum) = binding { datum.as_real() } else { None };
         number.ok_or_else(|| self.unknown(format!("`{name}` is not a known number")))
+    }
+
+    /// The attribute at `position`.
+    pub fn attribute(&self, position: usize) -> Result<&'a Datum, Refusal> {
+        match self.argument(position)? {
+            (_, Binding::Datum(datum)) => Ok(datum),
+            (name, _) => Err(Refusal::new(format!("`{name}` is not an attribute"))),
+        }
     }
 
     /// A refusal that says "cannot tell" and not "no", so that `not` of the guard refuses as well.
@@ -124,7 +136,11 @@ impl Guard {
         let kinds: Vec<_> = self
             .parameters
             .iter()
-            .map(|&x| if x == Parameter::Value { "tensor" } else { "number" })
+            .map(|parameter| match parameter {
+                Parameter::Value => "tensor",
+                Parameter::Number => "number",
+                Parameter::Attribute => "attribute",
+            })
             .collect();
         if kinds.is_empty() { self.name.to_string() } else { format!("{}({})", self.name, kinds.join(", ")) }
     }

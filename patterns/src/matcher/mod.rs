@@ -4,55 +4,26 @@
 //! operands. So a part is found behind the broadcast that the builder would have put around it, and
 //! a name stands for the operand as it is, broadcast included.
 
+mod found;
 mod readings;
+mod runs;
 mod siblings;
 
 use std::rc::Rc;
 
 use egg::Id;
+pub use found::{Binding, Match, Miss, Signature};
 use readings::Reading;
 pub(crate) use readings::Readings;
 use rustc_hash::FxHashMap;
 use tensmith_ir::Op;
 use tensmith_ir::registry::{AttributeKind, Datum, Function, Movement};
-use tensmith_ir::text::SourceSpan;
 
 use crate::condition::equals;
 use crate::{AttributePattern, Form, Forms, Part, Pattern, Rule};
 
 /// How many steps one search may take. Only classes that a runaway rule has swollen come near it.
 const STEP_LIMIT: usize = 20_000;
-
-/// What a variable stands for in a match.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Binding {
-    /// A tensor.
-    Value(Id),
-    /// An attribute or a number. An optional operand that is not there is [`Datum::Absent`].
-    Datum(Datum),
-}
-
-/// One way in which a pattern matches.
-#[derive(Clone, Debug)]
-pub struct Match {
-    roots: Vec<(Id, Form)>,
-    bindings: Vec<Binding>,
-    forms: Vec<Form>,
-}
-
-/// All that a replacement depends on.
-#[derive(PartialEq, Eq, Hash)]
-pub struct Signature(Vec<u32>, Vec<Option<Datum>>);
-
-/// Where a pattern broke off.
-pub struct Miss<'a> {
-    /// How many of its calls had matched.
-    pub matched: usize,
-    rule: &'a Rule,
-    wanted: SourceSpan,
-    found: Id,
-    attribute: Option<(&'static str, Datum)>,
-}
 
 /// The result of trying one rule at one form.
 #[allow(missing_docs)]
@@ -88,6 +59,8 @@ struct Attempt<'m, 'a, 'r> {
     /// Each root, with the position of its form in `matched`.
     roots: Vec<(Id, usize)>,
     matched: Vec<&'a Form>,
+    /// The operands after the first of a call whose operands repeat, and their pattern.
+    later_members: Option<(&'r Pattern, &'a [Id])>,
     steps: usize,
     search: Search<'r>,
 }
@@ -105,27 +78,12 @@ impl<'a> Matcher<'a> {
 
     /// The matches of `rule` whose first root is `form`, of `class`.
     pub fn search<'r>(&mut self, rule: &'r Rule, class: Id, form: &'a Form) -> Search<'r> {
-        let search = Search { matches: Vec::new(), miss: None, was_cut_short: false };
+        let mut attempt = Attempt::new(self, rule, (class, form));
         // Merged values would be merged again without end, so only those of the program are.
-        if rule.roots.len() > 1 && self.forms.values(class).is_empty() {
-            return search;
+        if !rule.merges_siblings() || !attempt.matcher.forms.values(class).is_empty() {
+            attempt.goals.extend((1..rule.roots.len()).rev().map(Goal::Root));
+            attempt.class(&rule.roots[0], class);
         }
-        let mut goals = Vec::with_capacity(16);
-        goals.extend((1..rule.roots.len()).rev().map(Goal::Root));
-        let (bindings, roots) = (vec![None; rule.variables.len()], vec![(class, 0)]);
-        let mut attempt = Attempt {
-            matcher: self,
-            rule,
-            first: form,
-            goals,
-            bindings,
-            trail: Vec::new(),
-            roots,
-            matched: Vec::new(),
-            steps: 0,
-            search,
-        };
-        attempt.class(&rule.roots[0], class);
         attempt.search
     }
 }
@@ -139,7 +97,9 @@ impl Rule {
 
 fn may_match(pattern: &Pattern, op: &Op) -> bool {
     match &pattern.part {
-        Part::Call(function, ..) => function.may_read(op),
+        Part::Call(function, ..) => {
+            function.may_read(op) || pattern.as_optional_step().is_some_and(|(rest, ..)| may_match(rest, op))
+        }
         _ => pattern.children().iter().any(|inner| may_match(inner, op)),
     }
 }
@@ -149,6 +109,10 @@ fn may_pass(forms: &Forms<'_>, pattern: &Pattern, form: &Form) -> bool {
         return pattern.children().iter().any(|inner| may_pass(forms, inner, form));
     };
     let (op, classes) = (forms.op(form), form.operands());
+    // These reach past the form's own operands.
+    if function.name == "pointwise" || pattern.as_optional_step().is_some() {
+        return may_match(pattern, op);
+    }
     if !function.may_read(op) {
         return false;
     }
@@ -170,6 +134,12 @@ fn may_hold(forms: &Forms<'_>, pattern: &Pattern, class: Id) -> bool {
     let has_op = |class: Id| forms.of(class).iter().any(|form| may_match(pattern, forms.op(form)));
     let is_view_of_op = |form: &Form| matches!(forms.op(form), Op::View(_)) && has_op(form.operands()[0]);
     match &pattern.part {
+        _ if let Some((rest, ..)) = pattern.as_optional_step() => {
+            // The rest is here, or is an operand of the term or the factor.
+            let operands = forms.of(class).iter().filter(|form| matches!(forms.op(form), Op::Binary(_)));
+            let mut places = operands.flat_map(|form| form.operands()).chain([&class]);
+            places.any(|&place| may_hold(forms, rest, place))
+        }
         Part::Call(function, ..) => {
             function.movement() == Some(Movement::Any)
                 || has_op(class)
@@ -188,7 +158,23 @@ fn is_number(pattern: &Pattern) -> bool {
     matches!(pattern.part, Part::Literal(_) | Part::Number(_))
 }
 
-impl<'a, 'r> Attempt<'_, 'a, 'r> {
+impl<'m, 'a, 'r> Attempt<'m, 'a, 'r> {
+    fn new(matcher: &'m mut Matcher<'a>, rule: &'r Rule, (class, first): (Id, &'a Form)) -> Self {
+        Attempt {
+            matcher,
+            rule,
+            first,
+            goals: Vec::new(),
+            bindings: vec![None; rule.variables.len()],
+            trail: Vec::new(),
+            roots: vec![(class, 0)],
+            matched: Vec::new(),
+            later_members: None,
+            steps: 0,
+            search: Search { matches: Vec::new(), miss: None, was_cut_short: false },
+        }
+    }
+
     /// Meets the remaining goals in every way, and leaves them as they were.
     fn solve(&mut self) {
         self.steps += 1;
@@ -196,20 +182,39 @@ impl<'a, 'r> Attempt<'_, 'a, 'r> {
         if self.search.was_cut_short {
             return;
         }
-        let Some(goal) = self.goals.pop() else {
-            let bindings =
-                self.bindings.iter().map(|binding| binding.clone().expect("a match binds every variable"));
-            return self.search.matches.push(Match {
-                roots: self.roots.iter().map(|&(class, at)| (class, self.matched[at].clone())).collect(),
-                bindings: bindings.collect(),
-                forms: self.matched.iter().map(|&form| form.clone()).collect(),
-            });
-        };
+        let Some(goal) = self.goals.pop() else { return self.record() };
         match goal {
             Goal::Class(pattern, class) => self.class(pattern, class),
             Goal::Root(position) => self.root(position),
         }
         self.goals.push(goal);
+    }
+
+    /// Every goal is met. If the call with repeated operands has more of them, each must match as the first did.
+    fn record(&mut self) {
+        let bindings =
+            self.bindings.iter().map(|binding| binding.clone().expect("a match binds every variable"));
+        let mut found = Match {
+            roots: self.roots.iter().map(|&(class, at)| (class, self.matched[at].clone())).collect(),
+            bindings: bindings.collect(),
+            others: Vec::new(),
+            forms: self.matched.iter().map(|&form| form.clone()).collect(),
+        };
+        if let Some((pattern, operands)) = self.later_members {
+            let own = (0..self.bindings.len()).filter(|&variable| self.rule.is_own(variable));
+            let mut shared = self.bindings.clone();
+            own.for_each(|variable| shared[variable] = None);
+            for &operand in operands {
+                let mut attempt = Attempt::new(self.matcher, self.rule, (self.roots[0].0, self.first));
+                attempt.bindings.clone_from(&shared);
+                attempt.matched.push(self.first);
+                attempt.class(pattern, operand);
+                let Some(member) = attempt.search.matches.into_iter().next() else { return };
+                found.forms.extend(member.forms.into_iter().skip(1));
+                found.others.push(member.bindings);
+            }
+        }
+        self.search.matches.push(found);
     }
 
     fn root(&mut self, position: usize) {
@@ -265,11 +270,18 @@ impl<'a, 'r> Attempt<'_, 'a, 'r> {
         let is_candidate =
             |form: &&Form| function.may_read(forms.op(form)) && !form.operands().contains(&class);
         for form in candidates.iter().filter(is_candidate) {
-            for reading in self.matcher.read(function, form) {
+            for reading in self.matcher.read(function, operands, form) {
                 self.matched.push(form);
                 self.reading(pattern, class, function, (operands, attributes), &reading);
                 self.matched.pop();
             }
+        }
+        if let Some((rest, variable, neutral)) = pattern.as_optional_step() {
+            let mark = self.trail.len();
+            if self.bind(variable, Binding::Neutral(class, neutral)) {
+                self.class(rest, class);
+            }
+            self.unwind(mark);
         }
         if function.movement() == Some(Movement::Any) && !is_root {
             let attributes_of_none = vec![Datum::View(tensmith_ir::View::contiguous(&forms.ty(class).shape))];
@@ -318,6 +330,10 @@ impl<'a, 'r> Attempt<'_, 'a, 'r> {
         };
         if let Some((_, (attribute, value))) = differs {
             self.miss(pattern, class, Some((attribute.name, value)));
+        } else if self.rule.repetition.as_ref().is_some_and(|x| x.operands_of == Some(pattern.span)) {
+            self.later_members = Some((&operands[0], &reading.operands[1..]));
+            self.operands(None, operands, &classes[..1]);
+            self.later_members = None;
         } else if operands.len() == classes.len() {
             let op = self.matched.last().filter(|_| reading.source.is_none()).map(|form| forms.op(form));
             self.operands(op, operands, classes);
@@ -407,71 +423,6 @@ impl<'a, 'r> Attempt<'_, 'a, 'r> {
         if matched > self.search.miss.as_ref().map_or(0, |miss| miss.matched) {
             let attribute = attribute.map(|(name, value)| (name, value.clone()));
             self.search.miss = Some(Miss { matched, rule: self.rule, wanted: wanted.span, found, attribute });
-        }
-    }
-}
-
-impl Match {
-    /// A match of one form, for a replacement that no pattern describes.
-    pub fn of_form(class: Id, form: Form) -> Match {
-        Match { roots: vec![(class, form.clone())], bindings: Vec::new(), forms: vec![form] }
-    }
-
-    /// The classes to replace, each with its form that matched.
-    pub fn roots(&self) -> &[(Id, Form)] {
-        &self.roots
-    }
-
-    /// Every form that a call of the pattern matched, the first root's first.
-    pub fn forms(&self) -> &[Form] {
-        &self.forms
-    }
-
-    /// What the variable at this position stands for.
-    pub fn binding(&self, variable: usize) -> &Binding {
-        &self.bindings[variable]
-    }
-
-    /// The tensors among the bindings, in order.
-    pub fn tensors(&self) -> impl Iterator<Item = Id> {
-        self.bindings.iter().filter_map(|x| if let Binding::Value(class) = x { Some(*class) } else { None })
-    }
-
-    /// The types of the roots and the tensors, and the other bindings. The layers of a model repeat them.
-    pub fn signature(&self, forms: &Forms<'_>) -> Signature {
-        let classes = self.roots.iter().map(|&(root, _)| root).chain(self.tensors());
-        let datum = |binding: &Binding| if let Binding::Datum(x) = binding { Some(x.clone()) } else { None };
-        Signature(classes.map(|x| forms.type_number(x)).collect(), self.bindings.iter().map(datum).collect())
-    }
-
-    /// What matches of one rule share if one of them is enough: the root and the bindings, or the
-    /// set of roots where there are several.
-    pub fn key(&self) -> Vec<Binding> {
-        let mut roots: Vec<Id> = self.roots.iter().map(|&(root, _)| root).collect();
-        roots.sort_unstable();
-        let bindings = if roots.len() == 1 { &self.bindings[..] } else { &[] };
-        roots.into_iter().map(Binding::Value).chain(bindings.iter().cloned()).collect()
-    }
-}
-
-impl Miss<'_> {
-    /// What the pattern wanted, and what was there.
-    pub fn describe(&self, forms: &Forms<'_>) -> String {
-        let wanted = self.rule.spelling(self.wanted).split_whitespace().collect::<Vec<_>>().join(" ");
-        let given = forms.values(self.found).first().map(|&value| &forms.graph()[value]);
-        let op = given.map_or(forms.op(&forms.of(self.found)[0]), |node| &node.op);
-        let place = match (op, given) {
-            (Op::Input(input), _) => format!(" `{}`", input.name),
-            (_, Some(node)) => format!(" `{}`", node.origins.first()),
-            _ => String::new(),
-        };
-        match (&self.attribute, forms.splat(self.found)) {
-            (Some((name, value)), _) => format!(
-                "wanted `{wanted}`, but `{name}` is {value} at{}",
-                if place.is_empty() { " that node" } else { &place }
-            ),
-            (_, Some(number)) => format!("wanted `{wanted}`, but found the number {number}"),
-            _ => format!("wanted `{wanted}`, but found {}{place}", op.name()),
         }
     }
 }

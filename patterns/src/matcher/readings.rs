@@ -4,17 +4,19 @@ use std::rc::Rc;
 
 use egg::Id;
 use rustc_hash::FxHashMap;
+use tensmith_ir::builder::expand::Reduction;
 use tensmith_ir::registry::{Batching, Datum, Fit, Function, Language, Movement, slice_attributes};
-use tensmith_ir::{Op, Span, Type, View};
+use tensmith_ir::{Op, Span, Type, View, Window};
 
-use super::Matcher;
+use super::{Matcher, runs};
 use crate::{Form, Pattern};
 
 /// How many other readers of a tensor are tried as the whole that a slice was taken from.
 const WHOLES_LIMIT: usize = 64;
 
-/// The values of the attributes in each way to read an op: by function, op and type of the first operand.
-pub(crate) type Readings = FxHashMap<(&'static str, u32, u32), Rc<[Vec<Datum>]>>;
+/// The values of the attributes in each way to read an op: by function, op, type of the first operand, and the
+/// view of it that the op reads, if the function looks through one.
+pub(crate) type Readings = FxHashMap<(&'static str, u32, u32, Option<u32>), Rc<[Vec<Datum>]>>;
 
 /// One way to read a form.
 pub(super) struct Reading<'a> {
@@ -27,10 +29,11 @@ pub(super) struct Reading<'a> {
 }
 
 impl<'a> Matcher<'a> {
-    /// The ways to read `form`, which [`Function::may_read`] allows, as `function`.
+    /// The ways to read `form`, which [`Function::may_read`] allows, as `function` of these `patterns`.
     pub(super) fn read(
         &self,
         function: &'static Function,
+        patterns: &[Pattern],
         form: &'a Form,
     ) -> impl Iterator<Item = Reading<'a>> + use<'a> {
         let forms = self.forms;
@@ -46,13 +49,13 @@ impl<'a> Matcher<'a> {
             which,
         });
         // The builder has joined a slice of a view into one view, so the whole is among the source's readers.
-        let mut of_wholes = Vec::new();
+        let mut of_others = Vec::new();
         if let (Some(Movement::Slice), Op::View(part)) = (function.movement(), forms.op(form)) {
             for (class, reader) in forms.parents(operands[0]).take(WHOLES_LIMIT) {
                 if let Op::View(whole) = forms.op(reader)
                     && let Some((axis, span)) = slice_of(whole, part)
                 {
-                    of_wholes.push(Reading {
+                    of_others.push(Reading {
                         operands,
                         source: Some(class),
                         attributes: Rc::from([slice_attributes(axis, span)]),
@@ -61,14 +64,48 @@ impl<'a> Matcher<'a> {
                 }
             }
         }
-        own.chain(of_wholes)
+        let from = |(source, attributes)| Reading { operands, source: Some(source), attributes, which: 0 };
+        match function.name {
+            "pool" => of_others.extend(self.pooled_sources(form).map(from)),
+            "pointwise" => {
+                let runs =
+                    runs::below(forms, form, |class| super::may_hold(forms, &patterns[0], class)).into_iter();
+                of_others.extend(runs.map(|(argument, run)| from((argument, Rc::from([vec![run.into()]])))));
+            }
+            _ => {}
+        }
+        own.chain(of_others)
+    }
+
+    /// Each tensor that the reduction `form` reads through a view, with the attributes of `pool` over that tensor.
+    fn pooled_sources(&self, form: &'a Form) -> impl Iterator<Item = (Id, Rc<[Vec<Datum>]>)> + use<'a> {
+        let forms = self.forms;
+        forms.of(form.operands()[0]).iter().filter_map(move |operand| {
+            let (Op::View(view), &[source]) = (forms.op(operand), operand.operands()) else { return None };
+            let op = forms.op(form);
+            let read = || {
+                let window =
+                    Reduction::axes_of(op).and_then(|axes| Window::of(view, &forms.ty(source).shape, axes));
+                window.map(|window| vec![op.name().into(), window.into()]).into_iter().collect()
+            };
+            let key = ("pool", form.op_number(), forms.type_number(source), Some(operand.op_number()));
+            let attributes = forms.readings.borrow_mut().entry(key).or_insert_with(read).clone();
+            (!attributes.is_empty()).then_some((source, attributes))
+        })
     }
 
     fn attributes(&self, function: &'static Function, form: &Form) -> Rc<[Vec<Datum>]> {
         let forms = self.forms;
-        let first = form.operands().first().filter(|_| !function.attributes.is_empty());
-        let key =
-            (function.name, form.op_number(), first.map_or(u32::MAX, |&first| forms.type_number(first)));
+        let first = form
+            .operands()
+            .first()
+            .filter(|_| !function.attributes.is_empty() || function.movement().is_some());
+        let key = (
+            function.name,
+            form.op_number(),
+            first.map_or(u32::MAX, |&first| forms.type_number(first)),
+            None,
+        );
         let read = || {
             let first = first.map(|&first| forms.ty(first));
             let readings = function.read(forms.op(form), first);

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! rule NAME: CLASS [within BOUND] {
+//!   each    name, ..
 //!   match   [name =] pattern, ..
 //!   when    condition, ..
 //!   let     name = expression
@@ -12,6 +13,7 @@
 //! Invariant: in a rule that was read, every name is bound and every call fits its function.
 
 mod pattern;
+mod structure;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -21,6 +23,7 @@ use tensmith_ir::registry::{AttributeKind, Function, Language};
 use tensmith_ir::text::{Diagnostic, Form, Parser, Syntax, Token};
 use tensmith_ir::{DType, Numerics};
 
+use crate::members::OVER_MEMBERS;
 use crate::{Clause, FOLD_CONSTANTS, Rule, RuleError, RuleSet};
 
 /// The rules in `text`, resolved against the guards of `set`.
@@ -41,7 +44,7 @@ impl Reader<'_> {
     fn rules(&self, text: &str) -> Result<Vec<Rule>, Diagnostic> {
         let mut parser = Parser::new(text)?;
         let mut taken: rustc_hash::FxHashSet<Arc<str>> =
-            self.set.rules().iter().map(|rule| rule.name.clone()).collect();
+            self.set.rules().iter().filter(|rule| !rule.is_built_in).map(|rule| rule.name.clone()).collect();
         taken.insert(FOLD_CONSTANTS.into());
         let mut rules = Vec::new();
         while *parser.token() != Token::End {
@@ -60,10 +63,12 @@ impl Reader<'_> {
     fn rule(&self, parser: &mut Parser<'_>, name: &str, reason: String) -> Result<Rule, Diagnostic> {
         let (numerics, bound) = class(parser)?;
         parser.expect("{")?;
+        let own = if parser.eat("each")? { list(parser, Parser::name)? } else { Vec::new() };
         parser.expect("match")?;
         let mut resolver = Resolver::default();
         let roots = resolver.roots(&list(parser, Parser::argument)?)?;
-        let joins = pattern::joins(&roots)?;
+        let joins = structure::joins(&roots)?;
+        let repetition = structure::repetition(&own, &resolver, &roots)?;
         let variables = resolver.variables;
         let mut names: Vec<String> = variables.iter().map(|variable| variable.name.clone()).collect();
 
@@ -112,16 +117,18 @@ impl Reader<'_> {
         Ok(Rule {
             name: name.into(),
             family: self.family.clone(),
+            is_built_in: false,
             numerics,
             bound,
             reason,
             variables,
-            depth: roots.iter().map(pattern::depth).max().unwrap_or(0),
+            depth: roots.iter().map(structure::depth).max().unwrap_or(0),
             roots,
             guards,
             lets,
             replacements,
             joins,
+            repetition,
             file: self.file.clone(),
             source: self.source.clone(),
         })
@@ -171,6 +178,7 @@ fn comment_above(gap: &str) -> String {
 pub(crate) fn check_names(syntax: &Syntax, bound: &[String]) -> Result<(), Diagnostic> {
     let is_built_in = |function: &str, arguments: usize| match function {
         "shape" | "rank" | "dtype" => arguments == 1,
+        _ if OVER_MEMBERS.contains(&function) => arguments == 1,
         "dim" | "min" | "max" => arguments == 2,
         _ => DType::from_name(function).is_some() && arguments == 1,
     };

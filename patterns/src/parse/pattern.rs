@@ -4,7 +4,10 @@ use tensmith_ir::registry::{Arity, AttributeKind, Function, Item, Language, Move
 use tensmith_ir::text::{Argument, Diagnostic, Form, Name, SourceSpan, Syntax};
 use tensmith_ir::{Builder, DType};
 
+use super::structure::bound_by;
+use crate::members::as_each;
 use crate::replace::empty_scope;
+use crate::rule::neutral_operand;
 use crate::{AttributePattern, Part, Pattern, Variable, VariableKind};
 
 /// The most parts in one rule's patterns, counting a named one wherever it is used. Matching recurses on them.
@@ -16,6 +19,8 @@ pub(super) struct Resolver {
     /// The items so far, each with whether a later one uses it.
     items: Vec<(Pattern, bool)>,
     parts: usize,
+    /// The call whose one operand is `each(..)`.
+    pub repeats_operands: Option<SourceSpan>,
 }
 
 impl Resolver {
@@ -86,17 +91,24 @@ impl Resolver {
                 self.count(size(&item), syntax.span)?;
                 item.part
             }
-            Form::Call(name, arguments) => self.call(name, arguments)?,
+            Form::Call(name, arguments) => self.call(name, arguments, syntax.span)?,
             _ => return Err(syntax.span.error("expected a name, a number or a call")),
         };
         Ok(Pattern { part, span: syntax.span })
     }
 
-    fn call(&mut self, name: &Name, arguments: &[Argument]) -> Result<Part, Diagnostic> {
+    fn call(&mut self, name: &Name, arguments: &[Argument], span: SourceSpan) -> Result<Part, Diagnostic> {
         match name.text.as_str() {
             "const" => return self.only_name(name, arguments, VariableKind::Number).map(Part::Number),
             "either" => return self.either(name, arguments),
-            "optional" => return Err(name.span.error("only the mask of `attention` can be optional")),
+            "optional" => {
+                let cause =
+                    "only the mask of `attention`, and the right operand of `+` or `*`, can be optional";
+                return Err(name.span.error(cause));
+            }
+            "each" => {
+                return Err(name.span.error("`each` can be the one operand of one `concat` in a pattern"));
+            }
             "shape" | "rank" | "dim" | "dtype" => return Err(unmatchable(name)),
             _ => {}
         }
@@ -107,8 +119,16 @@ impl Resolver {
         let sorted = function.sort(name, arguments)?;
         let mut operands = Vec::with_capacity(sorted.operands.len());
         for (position, operand) in sorted.operands.iter().enumerate() {
-            let may_lack = function.arity == Arity::LastOptional && position + 1 == function.operands.len();
+            let may_lack = (function.arity == Arity::LastOptional || neutral_operand(function).is_some())
+                && position + 1 == function.operands.len();
+            let may_repeat = function.arity == Arity::LastRepeats && sorted.operands.len() == 1;
             operands.push(match &operand.form {
+                _ if let Some((_, member)) =
+                    as_each(operand).filter(|_| may_repeat && self.repeats_operands.is_none()) =>
+                {
+                    self.repeats_operands = Some(span);
+                    self.pattern(member)?
+                }
                 Form::Call(inner, arguments) if inner.text == "optional" && may_lack => Pattern {
                     part: Part::Optional(self.only_name(inner, arguments, VariableKind::Tensor)?),
                     span: operand.span,
@@ -235,6 +255,7 @@ fn is_closed(syntax: &Syntax) -> bool {
 
 fn is_computed(pattern: &Pattern) -> bool {
     match &pattern.part {
+        _ if let Some((rest, ..)) = pattern.as_optional_step() => is_computed(rest),
         Part::Call(..) => true,
         Part::Named(..) | Part::Either(_) => pattern.children().iter().all(is_computed),
         _ => false,
@@ -243,57 +264,4 @@ fn is_computed(pattern: &Pattern) -> bool {
 
 fn size(pattern: &Pattern) -> usize {
     1 + pattern.children().iter().map(size).sum::<usize>()
-}
-
-fn bound_by(pattern: &Pattern) -> Vec<usize> {
-    fn in_attribute(attribute: &AttributePattern) -> Vec<usize> {
-        match attribute {
-            AttributePattern::Variable(variable) => vec![*variable],
-            AttributePattern::List(items) => items.iter().flat_map(in_attribute).collect(),
-            _ => Vec::new(),
-        }
-    }
-    let own = match &pattern.part {
-        Part::Tensor(variable)
-        | Part::Number(variable)
-        | Part::Optional(variable)
-        | Part::Named(variable, _) => vec![*variable],
-        Part::Call(_, _, attributes) => attributes.iter().flat_map(in_attribute).collect(),
-        _ => Vec::new(),
-    };
-    own.into_iter().chain(pattern.children().iter().flat_map(bound_by)).collect()
-}
-
-fn own_depth(pattern: &Pattern) -> usize {
-    usize::from(matches!(pattern.part, Part::Call(function, ..) if function.movement().is_none()))
-}
-
-pub(super) fn depth(pattern: &Pattern) -> usize {
-    own_depth(pattern) + pattern.children().iter().map(depth).max().unwrap_or(0)
-}
-
-/// For each root after the first, the shallowest tensor that it shares with those before it.
-pub(super) fn joins(roots: &[Pattern]) -> Result<Vec<(usize, usize)>, Diagnostic> {
-    fn shallowest(pattern: &Pattern, known: &[usize]) -> Option<(usize, usize)> {
-        match pattern.part {
-            Part::Tensor(variable) | Part::Named(variable, _) if known.contains(&variable) => {
-                Some((0, variable))
-            }
-            _ => {
-                let (depth, variable) =
-                    pattern.children().iter().filter_map(|child| shallowest(child, known)).min()?;
-                Some((depth + own_depth(pattern), variable))
-            }
-        }
-    }
-    let join = |position: usize| {
-        let known: Vec<usize> = roots[..position].iter().flat_map(bound_by).collect();
-        let apart = || roots[position].span.error("this root shares no tensor with the roots before it");
-        let help =
-            "roots are found through an operand that they share; name a part before the item that uses it";
-        shallowest(&roots[position], &known)
-            .map(|(depth, variable)| (variable, depth))
-            .ok_or_else(|| apart().with_help(help))
-    };
-    (1..roots.len()).map(join).collect()
 }

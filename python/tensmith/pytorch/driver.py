@@ -82,6 +82,11 @@ class _Driver:
         launcher = Launcher(program, *names) if gpu is None else CudaLauncher(program, *names, gpu)
         inputs = [*map(self._tensor, translation.inputs), *map(self._empty, sizes.values())]
         self.graph.call_function(launcher.launch, (inputs, [self._allocate(x) for x in region.outputs]))
+        for node in region.outputs:
+            if node in self._partition.slices and not self._symbols.is_dense(node.meta["val"]):
+                self._values[node] = self.graph.call_method(
+                    "copy_", (self._strided(node), self._values[node])
+                )
 
     def _check_numbers(self, node: Node) -> None:
         for number, conversion in conversions(node):
@@ -107,15 +112,23 @@ class _Driver:
         """Makes the tensor for `node`, and returns the view of it whose axes are in memory order."""
         value = node.meta["val"]
         order = self._symbols.memory_order(value)
-        shape = [self._size(expression(size)) for size in value.shape]
-        keywords = {"dtype": value.dtype, "device": value.device}
         if self._symbols.is_dense(value):
-            strides = [self._size(expression(stride)) for stride in value.stride()]
-            tensor = self.graph.call_function(torch.empty_strided, (shape, strides), keywords)
+            tensor = self._strided(node)
         else:
+            shape = [self._size(expression(size)) for size in value.shape]
+            keywords = {"dtype": value.dtype, "device": value.device}
             tensor = self.graph.call_function(torch.empty_permuted, (shape, order), keywords)
         self._values[node] = tensor
         return tensor if order == sorted(order) else self.graph.call_method("permute", (tensor, order))
+
+    def _strided(self, node: Node) -> Node:
+        """An empty tensor with the strides that eager mode gives `node`."""
+        value = node.meta["val"]
+        shape, strides = (
+            [self._size(expression(x)) for x in sizes] for sizes in (value.shape, value.stride())
+        )
+        keywords = {"dtype": value.dtype, "device": value.device}
+        return self.graph.call_function(torch.empty_strided, (shape, strides), keywords)
 
     def _size(self, size: sympy.Expr) -> Any:
         if size.is_Integer:

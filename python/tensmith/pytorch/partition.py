@@ -2,6 +2,7 @@
 
 Views and arithmetic on sizes *float*: they belong to no region, and are redone wherever they are
 used. So a view is never copied out of a region, and outputs alias each other as they do in eager mode.
+The exception is a slice that is all that a graph returns of a value: the region computes that alone.
 
 Invariant: the ops left to PyTorch keep their order, so random numbers are drawn as in eager mode.
 """
@@ -28,6 +29,20 @@ aten = torch.ops.aten
 QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default)
 _UNINITIALIZED = (aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default)
 _READ_STORAGE = (aten.as_strided.default, aten.as_strided_scatter.default, aten.as_strided_copy.default)
+_PICKS = (
+    aten._unsafe_view.default,
+    aten.alias.default,
+    aten.diagonal.default,
+    aten.permute.default,
+    aten.select.int,
+    aten.slice.Tensor,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+    aten.t.default,
+    aten.transpose.int,
+    aten.unsqueeze.default,
+    aten.view.default,
+)
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 
 
@@ -49,7 +64,11 @@ class Partition:
         self.unsupported: dict[Node, str] = {}
         self.steps: list[Node | Region] = []
         self._reads_storage = any(node.target in _READ_STORAGE for node in graph.nodes)
-        self._schedule(graph, self._classify(graph, constants))
+        compiled = self._classify(graph, constants)
+        #: The views that regions compute in place of what they are views of.
+        self.slices = set() if self._reads_storage else self._returned_slices(graph, compiled)
+        self.floating -= self.slices
+        self._schedule(graph, compiled | self.slices)
 
     def _classify(self, graph: torch.fx.Graph, constants: Mapping[Node, Weight]) -> set[Node]:
         """Finds the nodes that compile by trying each, so that there is no second table to keep right."""
@@ -94,6 +113,28 @@ class Partition:
             return
         if not self.symbols.is_dense(value) or self.symbols.hint(value.storage_offset()) != 0:
             raise UnsupportedError("`as_strided` may read the memory around the result")
+
+    def _returned_slices(self, graph: torch.fx.Graph, compiled: set[Node]) -> set[Node]:
+        """The returned views that are a small part of a compiled value, and all that PyTorch sees of it."""
+        seen: dict[Node, list[Node]] = {}
+        for node in graph.nodes:
+            if node not in compiled and node not in self.floating:
+                for operand in node.all_input_nodes:
+                    for source in self._sources([operand]):
+                        seen.setdefault(source, []).append(operand if node.op == "output" else source)
+        only = (
+            (source, views[0]) for source, views in seen.items() if source in compiled and len(views) == 1
+        )
+        return {view for source, view in only if self._is_small_part(view, source)}
+
+    def _is_small_part(self, view: Node, whole: Node) -> bool:
+        part, source = view.meta["val"], whole.meta["val"]
+        if view is whole or not isinstance(part, torch.Tensor) or not isinstance(source, torch.Tensor):
+            return False
+        # Other views may give one element several places.
+        while view is not whole and view.target in _PICKS and isinstance(view.args[0], Node):
+            view = view.args[0]
+        return view is whole and 0 < 2 * self.symbols.hint(part.numel()) <= self.symbols.hint(source.numel())
 
     def _schedule(self, graph: torch.fx.Graph, compiled: set[Node]) -> None:
         """Keeps a region open until PyTorch needs one of its values, or may write to one of its inputs."""

@@ -95,7 +95,6 @@ fn a_query_that_is_hidden_from_its_keys_may_see_padding() {
     for attention in [
         "y = softmax(q @ transpose(k) + select(m * transpose(m) == 0.0, f32(-1e9), 0.0)) @ v",
         "y = softmax(select((m != 0.0) & (iota(n) <= unsqueeze(iota(n), 1)), q @ transpose(k), -1e9)) @ v",
-        "y = attention(q, k, v, (1.0 - m) * -1e9, causal = true)",
         "near = abs(unsqueeze(iota(n), 1) - iota(n)) <= 1
          y = attention(q, k, v, select((m != 0.0) & near, f32(0), -3.4028235e38))",
     ] {
@@ -103,6 +102,9 @@ fn a_query_that_is_hidden_from_its_keys_may_see_padding() {
             check(Encoder { attention, pooling, ..PLAIN });
         }
     }
+    // The first token of this one depends on no other, so narrowing would leave no padding to drop.
+    let attention = "y = attention(q, k, v, (1.0 - m) * -1e9, causal = true)";
+    check(Encoder { attention, pooling: MEAN, ..PLAIN });
 }
 
 #[test]

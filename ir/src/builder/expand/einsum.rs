@@ -1,7 +1,14 @@
-//! Einstein summation, as batched matrix products from left to right.
+//! Einstein summation, as batched matrix products in the order that takes the least arithmetic.
+
+use std::collections::BTreeMap;
 
 use crate::ReducedDim::Drop;
-use crate::{Builder, Dim, Expr, View, contiguous_strides};
+use crate::{Builder, DType, Dim, Expr, View, contiguous_strides};
+
+/// The most operands whose orders are all compared. More are multiplied from left to right.
+const MOST_ORDERED: usize = 10;
+/// What a symbolic size is taken to be in that comparison.
+const USUAL_SIZE: f64 = 128.0;
 
 /// An axis of an operand. Those under an ellipsis count from its end.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -11,6 +18,7 @@ enum Label {
 }
 
 /// A tensor with a different label on each axis.
+#[derive(Clone)]
 struct Term<'g> {
     value: Expr<'g>,
     labels: Vec<Label>,
@@ -48,12 +56,71 @@ fn contract<'g>(equation: &str, operands: &[Expr<'g>]) -> Option<Expr<'g>> {
         return None;
     }
 
-    let mut result = Term::diagonal(operands[0], &spelled[0])?;
-    for position in 1..operands.len() {
-        let needed = [&wanted[..], &spelled[position + 1..].concat()].concat();
-        result = result.times(Term::diagonal(operands[position], &spelled[position])?, &needed)?;
-    }
+    let terms = operands.iter().zip(&spelled).map(|(&operand, labels)| Term::diagonal(operand, labels));
+    let terms: Vec<Term<'g>> = terms.collect::<Option<_>>()?;
+    // The range of `f16` is so narrow that another order may overflow.
+    let is_free = (3..=MOST_ORDERED).contains(&terms.len()) && operands[0].dtype() != DType::F16;
+    let result = if is_free {
+        product_of((1 << terms.len()) - 1, &best_splits(&terms, &wanted), &terms, &wanted)?
+    } else {
+        let mut result = terms[0].clone();
+        for (position, term) in terms.iter().enumerate().skip(1) {
+            result =
+                result.times(term.clone(), &[&wanted[..], &spelled[position + 1..].concat()].concat())?;
+        }
+        result
+    };
     Some(result.summed_to(&wanted).arranged(&wanted))
+}
+
+/// The labels that the result has, or a term outside `set`, in which bit `i` stands for term `i`.
+fn needed_outside(set: usize, terms: &[Term<'_>], wanted: &[Label]) -> Vec<Label> {
+    let outside = terms.iter().enumerate().filter(|(position, _)| set >> position & 1 == 0);
+    outside.flat_map(|(_, term)| &term.labels).chain(wanted).copied().collect()
+}
+
+/// For each set of terms, the part of it that is the left operand of its last product.
+fn best_splits(terms: &[Term<'_>], wanted: &[Label]) -> Vec<usize> {
+    let mut sizes = BTreeMap::new();
+    for term in terms {
+        for (&label, size) in term.labels.iter().zip(term.value.shape()) {
+            let longest: &mut f64 = sizes.entry(label).or_default();
+            *longest = longest.max(size.as_const().map_or(USUAL_SIZE, |size| size as f64));
+        }
+    }
+    // For each set, whether its product has each label.
+    let has_labels = |set: usize| {
+        let (inside, needed) = (needed_outside(!set, terms, &[]), needed_outside(set, terms, wanted));
+        sizes.keys().map(|label| inside.contains(label) && needed.contains(label)).collect::<Vec<bool>>()
+    };
+    let labels: Vec<Vec<bool>> = (0..1 << terms.len()).map(has_labels).collect();
+    let mut costs = vec![0.0; labels.len()];
+    let mut splits = vec![0; labels.len()];
+    for set in (1..labels.len()).filter(|set| !set.is_power_of_two()) {
+        costs[set] = f64::INFINITY;
+        // Left to right comes first, and so wins a tie.
+        let in_order = set ^ (1 << set.ilog2());
+        for left in (1..=in_order).rev().filter(|left| left & !in_order == 0) {
+            let right = set ^ left;
+            let used =
+                sizes.values().enumerate().filter(|&(label, _)| labels[left][label] || labels[right][label]);
+            let cost = costs[left] + costs[right] + used.map(|(_, size)| size).product::<f64>();
+            if cost < costs[set] || splits[set] == 0 {
+                costs[set] = cost;
+                splits[set] = left;
+            }
+        }
+    }
+    splits
+}
+
+fn product_of<'g>(set: usize, splits: &[usize], terms: &[Term<'g>], wanted: &[Label]) -> Option<Term<'g>> {
+    if set.is_power_of_two() {
+        return Some(terms[set.ilog2() as usize].clone());
+    }
+    let left = product_of(splits[set], splits, terms, wanted)?;
+    let right = product_of(set ^ splits[set], splits, terms, wanted)?;
+    left.times(right, &needed_outside(set, terms, wanted))
 }
 
 fn labels(text: &str, hidden: usize) -> Option<Vec<Label>> {
@@ -135,5 +202,28 @@ impl<'g> Term<'g> {
         let product = if inner.is_empty() { a * b } else { a.matmul(b) };
         let value = product.reshape([batch_sizes, row_sizes, column_sizes].concat());
         Some(Term { value, labels: [batch, rows, columns].concat() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::interpret::{Values, run, sample_inputs};
+    use crate::{Bindings, Builder, DType, Op};
+
+    #[test]
+    fn a_chain_that_ends_in_a_vector_makes_no_matrix() {
+        let g = Builder::new();
+        let [a, b, c] = ["a", "b", "c"].map(|name| g.input(name, DType::I32, [9, 9]));
+        let v = g.input("v", DType::I32, [9, 1]);
+        g.output("ordered", g.einsum("ij,jk,kl,lm->im", &[a, b, c, v]));
+        let ordered = g.finish().unwrap();
+        let products = ordered.nodes().filter(|(_, node)| matches!(node.op, Op::MatMul { .. }));
+        assert_eq!(Vec::from_iter(products.map(|(_, node)| node.ty.to_string())), ["i32[9, 1]"; 3]);
+
+        g.output("plain", a.matmul(b).matmul(c).matmul(v));
+        let both = g.finish().unwrap();
+        let inputs = sample_inputs(&both, &Bindings::new(), 1, Values::Plain).unwrap();
+        let outputs = run(&both, &inputs).unwrap().outputs;
+        assert_eq!(outputs[0], outputs[1]);
     }
 }

@@ -5,10 +5,10 @@
 //!
 //! Invariant: no input meets a weight that was not given, so a NaN reaches only what its taps reach.
 
-use crate::{ConvSpec, Dim, Expr, Op, Slide};
+use std::sync::Arc;
 
-/// The greatest stride or dilation, so that products of them do not overflow.
-const LONGEST_STEP: usize = 1 << 20;
+use crate::infer::LONGEST_STEP;
+use crate::{ConvSpec, Dim, Expr, Op, Relation, Slide};
 
 #[doc(hidden)]
 impl<'g> Expr<'g> {
@@ -16,6 +16,12 @@ impl<'g> Expr<'g> {
     ///
     /// Each slide's `pad` is cut off the full result, and a negative one extends it with zeros.
     pub fn conv_transpose(self, weights: Expr<'g>, bias: Option<Expr<'g>>, spec: ConvSpec) -> Expr<'g> {
+        let sums = self.move_axis(1, -1).conv_transposed(weights, spec);
+        bias.map_or(sums, |bias| sums + bias).move_axis(-1, 1)
+    }
+
+    /// [`Op::ConvTransposed`]: channels are last in this value and in the result.
+    pub fn conv_transposed(self, weights: Expr<'g>, spec: ConvSpec) -> Expr<'g> {
         let rank = spec.slides.len();
         if self.rank() != rank + 2 || weights.rank() != rank + 2 {
             return self.fail(format!("{} and {} must have {rank} spatial axes", self.ty(), weights.ty()));
@@ -26,28 +32,68 @@ impl<'g> Expr<'g> {
         if spec.slides.iter().any(|slide| slide.stride.max(slide.dilation) > LONGEST_STEP) {
             return self.fail(format!("a transposed convolution takes steps of {LONGEST_STEP} at most"));
         }
+        let mut shape = self.shape();
+        shape[rank + 1] = weights.dim(0);
+        let x = self.coerce(&shape);
+        let op = Op::ConvTransposed(Arc::new(spec.clone()));
+        let has_known_taps =
+            weights.shape().iter().skip(2).all(|taps| taps.as_const().is_some_and(i64::is_positive));
+        if has_known_taps && let Err(mistake) = op.infer(&[&x.ty(), &weights.ty()]) {
+            return self.fail(mistake);
+        }
+        if !has_known_taps || is_known_not_finite(weights) {
+            return x.conv_by_phases(weights, &spec);
+        }
+        if let Some(ordinary) = x.as_ordinary_conv(weights, &spec) {
+            return ordinary;
+        }
+        let result = self.builder.apply(op, &[x, weights]);
+        for size in result.shape() {
+            // The typing rule has refused a size that is certainly negative.
+            let _ = self.builder.require(Dim::ZERO, Relation::AtMost, size);
+        }
+        result
+    }
+
+    /// With a stride of 1 there is one phase, and what is cut off it need not be computed.
+    fn as_ordinary_conv(self, weights: Expr<'g>, spec: &ConvSpec) -> Option<Expr<'g>> {
+        let mut kernel = filters_first(weights, spec.groups);
+        let mut slides = Vec::new();
+        for (at, slide) in (1..).zip(&spec.slides) {
+            let reach = (kernel.dim(at) - 1) * slide.dilation;
+            let is_padding = |cut: Dim| cut.at_least(0).is_yes() && cut.at_most(reach).is_yes();
+            if slide.stride > 1 || !is_padding(slide.pad.0) || !is_padding(slide.pad.1) {
+                return None;
+            }
+            kernel = kernel.flip(at);
+            slides.push(Slide { pad: (reach - slide.pad.0, reach - slide.pad.1), ..*slide });
+        }
+        Some(self.conv_channels_last(kernel, ConvSpec { slides, ..*spec }))
+    }
+
+    /// [`Op::ConvTransposed`] in primitives.
+    pub fn conv_by_phases(self, weights: Expr<'g>, spec: &ConvSpec) -> Expr<'g> {
         let groups = Dim::from(spec.groups);
         let kernel = weights.unflatten(0, &[groups, weights.dim(0).floor_div(groups)]);
-        let axis = |(at, &slide): (isize, &Slide)| Axis::new(self.dim(at), weights.dim(at), slide);
-        let axes: Option<Vec<Axis>> = (2..).zip(&spec.slides).map(axis).collect();
+        let axis = |(at, &slide): (isize, &Slide)| Axis::new(self.dim(at), weights.dim(at + 1), slide);
+        let axes: Option<Vec<Axis>> = (1..).zip(&spec.slides).map(axis).collect();
         let full = match axes {
             // A convolution multiplies its weights by its padding, which is harmless only if they are finite.
             Some(axes) if !is_known_not_finite(weights) => {
-                let phases = Phases { x: self.move_axis(1, -1), kernel, axes: &axes, spec: &spec };
+                let phases = Phases { x: self, kernel, axes: &axes, spec };
                 let sizes = axes.iter().map(|axis| axis.positions * axis.slide.stride);
                 let shape: Vec<Dim> =
                     [self.dim(0)].into_iter().chain(sizes).chain([groups * weights.dim(1)]).collect();
                 phases.joined(&[]).reshape(shape)
             }
-            _ => self.scattered_products(kernel, &spec).move_axis(1, -1),
+            _ => self.move_axis(-1, 1).scattered_products(kernel, spec).move_axis(1, -1),
         };
-        let mut crops = vec![(Dim::ZERO, Dim::ZERO); rank + 2];
+        let mut crops = vec![(Dim::ZERO, Dim::ZERO); spec.slides.len() + 2];
         for (at, slide) in (1..).zip(&spec.slides) {
-            let unused = full.dim(at) - full_size(self.dim(at + 1), weights.dim(at + 1), slide);
+            let unused = full.dim(at) - slide.spread(self.dim(at), weights.dim(at + 1));
             crops[at as usize] = (-slide.pad.0, -unused - slide.pad.1);
         }
-        let sums = full.pad_or_crop(&crops, full.scalar_like(0.0));
-        bias.map_or(sums, |bias| sums + bias).move_axis(-1, 1)
+        full.pad_or_crop(&crops, full.scalar_like(0.0))
     }
 
     /// The full result as it is defined, with channels first: each input times each tap, added in its place.
@@ -58,7 +104,7 @@ impl<'g> Expr<'g> {
         let products = rows.matmul_to(columns, spec.out.widened());
         let blocks = products.reshape([self.dim(0), rows.dim(0) * rows.dim(1), columns.dim(3)]);
         let taps = kernel.shape().split_off(3);
-        let size = |(at, (&taps, slide)): (isize, (&Dim, &Slide))| full_size(self.dim(at), taps, slide);
+        let size = |(at, (&taps, slide)): (isize, (&Dim, &Slide))| slide.spread(self.dim(at), taps);
         let image: Vec<Dim> = (2..).zip(taps.iter().zip(&spec.slides)).map(size).collect();
         let slides: Vec<Slide> =
             spec.slides.iter().map(|&slide| Slide { pad: Slide::DENSE.pad, ..slide }).collect();
@@ -66,9 +112,12 @@ impl<'g> Expr<'g> {
     }
 }
 
-/// The size of the result along one axis, before anything is cut off.
-fn full_size(inputs: Dim, taps: Dim, slide: &Slide) -> Dim {
-    (inputs - 1) * slide.stride + (taps - 1) * slide.dilation + 1
+/// The weights `[c, o / groups, taps..]` of a transposed convolution as `[o, taps.., c / groups]`.
+pub(super) fn filters_first(weights: Expr<'_>, groups: usize) -> Expr<'_> {
+    let groups = Dim::from(groups);
+    let by_group = weights.unflatten(0, &[groups, weights.dim(0).floor_div(groups)]).move_axis(1, -1);
+    let shape = by_group.shape();
+    by_group.reshape([groups * weights.dim(1)].into_iter().chain(shape.into_iter().skip(2)))
 }
 
 /// Whether `weights` is a constant that holds a NaN or an infinity.

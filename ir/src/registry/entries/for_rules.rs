@@ -24,6 +24,12 @@ pub(super) fn entries() -> Vec<Function> {
             Fit::Elementwise,
             read!(Op::Binary(function) => [function.name()]),
         ),
+        // A run spans several nodes, so the matcher reads it.
+        Function::new("pointwise", &["x"], &[needs("f", Kind::Run)], pointwise).covering(
+            Op::is_pointwise,
+            Fit::Elementwise,
+            |_, _| Vec::new(),
+        ),
         Function::new("viewed", &["x"], &layout, |c| c.x[0].view(c.view("layout").clone()))
             .view(Movement::Any, |view, _| vec![vec![Datum::View(view.clone())]]),
         Function::new("rows", &["x"], &layout, |c| {
@@ -32,6 +38,23 @@ pub(super) fn entries() -> Vec<Function> {
         .view(Movement::Rows, |view, source| {
             at_most_one(row_picks(view, source).map(|picks| vec![Datum::View(picks)]))
         }),
+        Function::new("diagonal", &["x"], &[], |c| match diagonal(&c.x[0].shape()) {
+            Some(view) => c.x[0].view(view),
+            None => c.x[0].fail(format!("{} is not a matrix", c.x[0].ty())),
+        })
+        .view(Movement::Strided, |view, source| {
+            at_most_one(diagonal(source).filter(|x| x == view).map(|_| Vec::new()))
+        }),
+        Function::new("once", &["x"], &layout, |c| c.x[0].view(without_repeats(c.view("layout"), None))),
+        Function::new("rows_once", &["x"], &layout, |c| {
+            let layout = c.view("layout");
+            c.x[0].view(without_repeats(layout, layout.shape().len().checked_sub(1)))
+        }),
+        Function::new("terms", &["x"], &[needs("axes", Kind::Axes)], |c| {
+            let sizes: Vec<Dim> = c.integers("axes").into_iter().map(|axis| c.x[0].dim(axis)).collect();
+            c.g.size(Dim::product(&sizes)).cast(c.x[0].dtype().widened())
+        }),
+        Function::new("widen", &["x"], &[], |c| c.x[0].widen()),
         Function::new("repeat", &["x"], &[axis(), needs("times", Kind::Count)], |c| {
             along_axis(c, |shape, axis| repeated(shape, axis, c.size("times")))
         })
@@ -64,6 +87,26 @@ fn binary<'g>(c: &Call<'_, 'g>) -> Expr<'g> {
         Some(op) => c.g.pointwise(Op::Binary(op), c.x),
         None => c.x[0].fail(format!("`{}` is not a function of two elements", c.value("op"))),
     }
+}
+
+fn pointwise<'g>(c: &Call<'_, 'g>) -> Expr<'g> {
+    let Datum::Run(run) = c.value("f") else { unreachable!("the attribute is a run") };
+    run.apply(c.x[0])
+}
+
+/// The diagonal of the last two axes of `source`.
+fn diagonal(source: &[Dim]) -> Option<View> {
+    let [batch @ .., rows, columns] = source else { return None };
+    let strides = [&contiguous_strides(source)[..batch.len()], &[*columns + 1]].concat();
+    Some(View::strided([batch, &[rows.minimum(*columns)]].concat(), strides, Dim::ZERO))
+}
+
+/// The view with size 1 on each axis that repeats, except `kept`.
+fn without_repeats(view: &View, kept: Option<usize>) -> View {
+    let Layer { shape, strides, .. } = view.top();
+    let size =
+        |axis: usize| if strides[axis] == Dim::ZERO && Some(axis) != kept { Dim::ONE } else { shape[axis] };
+    view.then(&View::strided((0..shape.len()).map(size).collect(), contiguous_strides(shape), Dim::ZERO))
 }
 
 /// The view that is made from the operand's shape and the axis, counted from the front.

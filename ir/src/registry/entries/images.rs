@@ -3,6 +3,7 @@
 use super::products::unless_same;
 use super::*;
 use crate::builder::expand::{PadCount, PoolAxis, Rounding};
+use crate::registry::reading::ReadOp;
 use crate::{ConvSpec, Slide};
 
 const CONVS: &[&str] = &[
@@ -14,15 +15,22 @@ const BY_WEIGHTS: &[&str] = &[
     "conv(image, weight(T[5, 1, 1, 4], seed = 1), [2, 2])",
 ];
 
+const TRANSPOSED: &[&str] = &[
+    "conv_transposed(image, permute(filters, [3, 0, 1, 2]), [2, 2], before = [1, 0], after = [0, 1])",
+    "conv_transposed(image, permute(depthwise, [0, 3, 1, 2]), [3, 2], [2, 1], groups = 4)",
+];
+
 pub(super) fn entries() -> Vec<Function> {
-    let slides = [
-        may("strides", Kind::Counts),
-        may("dilations", Kind::Counts),
-        may("before", Kind::Sizes),
-        may("after", Kind::Sizes),
-    ];
-    let of_conv = [&slides[..], &[count("groups"), may("out", Kind::DType)]].concat();
-    let of_pool = [&[needs("taps", Kind::Counts)], &slides[..], &[flag("ceil")]].concat();
+    let of_conv = conv_attributes();
+    let read_conv: ReadOp = read!(Op::Conv(spec) | Op::ConvTransposed(spec), first => [
+        unless_dense(spec, |slide| slide.stride.into()),
+        unless_dense(spec, |slide| slide.dilation.into()),
+        unless_dense(spec, |slide| slide.pad.0.into()),
+        unless_dense(spec, |slide| slide.pad.1.into()),
+        spec.groups,
+        unless_same(spec.out, first),
+    ]);
+    let of_pool = [&[needs("taps", Kind::Counts)], &slide_attributes()[..], &[flag("ceil")]].concat();
     let of_average = [&of_pool[..], &[flag("count_padding")]].concat();
     let biased = &["x", "w", "bias"];
     let normalised = &["x", "gain", "shift", "mean", "variance"];
@@ -30,19 +38,14 @@ pub(super) fn entries() -> Vec<Function> {
         Function::new("conv", &["x", "w"], &of_conv, |c| {
             convolution(c, |spec| c.x[0].conv_channels_last(c.x[1], spec))
         })
-        .op(
-            Fit::Convolution,
-            read!(Op::Conv(spec), first => [
-                unless_dense(spec, |slide| slide.stride.into()),
-                unless_dense(spec, |slide| slide.dilation.into()),
-                unless_dense(spec, |slide| slide.pad.0.into()),
-                unless_dense(spec, |slide| slide.pad.1.into()),
-                spec.groups,
-                unless_same(spec.out, first),
-            ]),
-        )
+        .op(Fit::Convolution, read_conv)
         .sample(OnEach(Domain::Number, CONVS))
         .sample(On(DType::F32, BY_WEIGHTS)),
+        Function::new("conv_transposed", &["x", "w"], &of_conv, |c| {
+            convolution(c, |spec| c.x[0].conv_transposed(c.x[1], spec))
+        })
+        .op(Fit::Convolution, read_conv)
+        .sample(OnEach(Domain::Number, TRANSPOSED)),
         Function::new("conv_channels_first", biased, &of_conv, |c| {
             convolution(c, |spec| c.x[0].conv(c.x[1], c.x.get(2).copied(), spec))
         })
@@ -77,14 +80,27 @@ pub(super) fn entries() -> Vec<Function> {
     ]
 }
 
+fn slide_attributes() -> [Attribute; 4] {
+    [
+        may("strides", Kind::Counts),
+        may("dilations", Kind::Counts),
+        may("before", Kind::Sizes),
+        may("after", Kind::Sizes),
+    ]
+}
+
+pub(super) fn conv_attributes() -> Vec<Attribute> {
+    [&slide_attributes()[..], &[count("groups"), may("out", Kind::DType)]].concat()
+}
+
 /// One field of each slide, unless a convolution that is given none has the same.
 fn unless_dense(spec: &ConvSpec, field: fn(&Slide) -> Datum) -> Datum {
     let is_dense = spec.slides.iter().all(|slide| field(slide) == field(&Slide::DENSE));
     if is_dense { Datum::Absent } else { Datum::list(spec.slides.iter().map(field)) }
 }
 
-fn convolution<'g>(c: &Call<'_, 'g>, build: impl FnOnce(ConvSpec) -> Expr<'g>) -> Expr<'g> {
-    match slides(c) {
+pub(super) fn convolution<'g>(c: &Call<'_, 'g>, build: impl FnOnce(ConvSpec) -> Expr<'g>) -> Expr<'g> {
+    match slides(c, "") {
         Ok(slides) => build(ConvSpec { slides, groups: c.count("groups"), out: c.dtype("out") }),
         Err(cause) => c.g.fail(cause),
     }
@@ -92,7 +108,7 @@ fn convolution<'g>(c: &Call<'_, 'g>, build: impl FnOnce(ConvSpec) -> Expr<'g>) -
 
 fn pooling<'g>(c: &Call<'_, 'g>, build: impl FnOnce(&[PoolAxis]) -> Expr<'g>) -> Expr<'g> {
     let taps = c.integers("taps");
-    let slides = match slides(c) {
+    let slides = match slides(c, "") {
         Ok(slides) if slides.len() == taps.len() => slides,
         Ok(slides) => return c.g.fail(format!("`taps` needs one item for each of {} axes", slides.len())),
         Err(cause) => return c.g.fail(cause),
@@ -102,14 +118,15 @@ fn pooling<'g>(c: &Call<'_, 'g>, build: impl FnOnce(&[PoolAxis]) -> Expr<'g>) ->
     build(&Vec::from_iter(slides.into_iter().zip(taps).map(axis)))
 }
 
-/// How a window moves over each spatial axis of the first operand.
-fn slides(c: &Call<'_, '_>) -> Result<Vec<Slide>, String> {
+/// How a window moves over each spatial axis of the first operand. The names of the dilations and the padding
+/// start with `prefix`.
+pub(super) fn slides(c: &Call<'_, '_>, prefix: &str) -> Result<Vec<Slide>, String> {
     let rank = c.x[0].rank().saturating_sub(2);
     let list = |name: &str, default: Dim| if c.is_given(name) { c.sizes(name) } else { vec![default; rank] };
     let strides = list("strides", Dim::ONE);
-    let dilations = list("dilations", Dim::ONE);
-    let before = list("before", Dim::ZERO);
-    let after = list("after", Dim::ZERO);
+    let dilations = list(&format!("{prefix}dilations"), Dim::ONE);
+    let before = list(&format!("{prefix}before"), Dim::ZERO);
+    let after = list(&format!("{prefix}after"), Dim::ZERO);
     if [&strides, &dilations, &before, &after].iter().any(|list| list.len() != rank) {
         return Err(format!(
             "`strides`, `dilations`, `before` and `after` need one item for each of {rank} axes"

@@ -24,6 +24,7 @@ mod products;
 mod rows;
 pub(super) mod sources;
 mod views;
+mod windows;
 
 use super::Sample::{On, OnEach};
 use super::call::Call;
@@ -42,6 +43,7 @@ pub(super) fn all() -> impl Iterator<Item = Function> {
         attention::entries(),
         activations::entries(),
         for_rules::entries(),
+        windows::entries(),
     ];
     subjects.into_iter().flatten()
 }

@@ -4,6 +4,7 @@ mod exhaustive;
 mod library;
 mod plateaus;
 mod properties;
+mod savings;
 
 use tensmith_ir::interpret::{self, Reference, Values, sample_inputs};
 use tensmith_ir::{GpuKind, Numerics, text};

@@ -116,7 +116,7 @@ fn shuffled_library(random: &mut ChaCha8Rng) -> RuleSet {
 
 #[test]
 fn the_order_of_the_rules_changes_no_schedule() {
-    let (library, mut random) = (RuleSet::builtin(), ChaCha8Rng::seed_from_u64(0));
+    let mut random = ChaCha8Rng::seed_from_u64(0);
     let shuffled: Vec<RuleSet> = (0..8).map(|_| shuffled_library(&mut random)).collect();
     for (seed, case) in cases(1, 20).iter().enumerate() {
         let options = options(seed, Numerics::ALL[seed % Numerics::ALL.len()]);
@@ -129,7 +129,7 @@ fn the_order_of_the_rules_changes_no_schedule() {
             };
             lower(&graph, &vec![DeviceId::HOST; graph.len()], &lowering).unwrap().to_string()
         };
-        let (actual, expected) = (schedule(&shuffled[seed % shuffled.len()]), schedule(&library));
+        let [actual, expected] = [seed, seed + 1].map(|order| schedule(&shuffled[order % shuffled.len()]));
         assert!(actual == expected, "{case}\n{actual}\n{expected}");
     }
 }

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensmith._native import is_at_most
-from tensmith.pytorch.expr import Expr, Shape, Size, product
+from tensmith.pytorch.expr import DTYPE_NAMES, Expr, Shape, Size, product
 
 from .table import Site, aten, lowers, require
 
@@ -43,9 +43,11 @@ class _Slides:
             - shape[2 + at]
             for at, taps in enumerate(self.taps)
         ]
-        return x.graph.call(
-            "conv_transpose", [x, w, *bias], self.strides, self.dilations, self.padding, after, self.groups
-        )
+        # With a bias the sums are wide, or a half result would be rounded before it is added.
+        bias = tuple(map(Expr.widen, bias))
+        out = DTYPE_NAMES[bias[0].dtype if bias else x.dtype]
+        attributes = (self.strides, self.dilations, self.padding, after, self.groups, out)
+        return x.graph.call("conv_transpose", [x, w, *bias], *attributes)
 
     def weight_gradient(self, image: Expr, gradient: Expr) -> Expr:
         """Each window of `image` times the `gradient` at its position, summed over positions."""
@@ -80,10 +82,7 @@ def convolution(
         _Slides(w, strides, padding, dilations, groups),
         [x, w] if bias is None else [x, w, bias],
     )
-    if not transposed:
-        return slides.forward(*operands)
-    # Wide, or a half result would be rounded before its bias is added.
-    return slides.transposed(site.shape, *map(Expr.widen, operands))
+    return slides.transposed(site.shape, *operands) if transposed else slides.forward(*operands)
 
 
 @lowers(aten.convolution_backward.default)

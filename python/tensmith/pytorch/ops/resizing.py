@@ -191,8 +191,19 @@ def _resize_nearest(kind: Filter, site: Site, x: Expr, _size: Shape, *settings: 
     """One gather serves all axes, so nothing is stored in between."""
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
     rank = x.rank - 2
+    axes = _axes(site.graph, kind, x.shape, site.shape, settings)
+    if all(axis.repeats() for axis in axes):
+        # As a view, it can fold into a convolution that follows.
+        for axis in axes:
+            copies = _with_axis(x.shape, axis.position, axis.old, axis.repeats() or 1)
+            x = (
+                x.unsqueeze(axis.position + 1)
+                .broadcast(copies)
+                .reshape(_with_axis(x.shape, axis.position, axis.new))
+            )
+        return x
     places = []
-    for axis in _axes(site.graph, kind, x.shape, site.shape, settings):
+    for axis in axes:
         if site.result().is_cuda:
             pixels = _nearest_on_gpu(axis, kind, rank)
         else:

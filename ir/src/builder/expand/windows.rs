@@ -1,0 +1,74 @@
+//! Reductions over a [`Window`], for rules that move them.
+
+use crate::ReducedDim::Keep;
+use crate::{Dim, Expr, Op, ReduceOp, View, WindowAxis, contiguous_strides};
+
+/// How the elements of a window are combined.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Reduction {
+    Mean,
+    By(ReduceOp),
+}
+
+impl Reduction {
+    /// The sum.
+    pub const SUM: Reduction = Reduction::By(ReduceOp::Sum);
+
+    /// The names of all.
+    pub fn names() -> impl Iterator<Item = &'static str> {
+        ["mean"].into_iter().chain(ReduceOp::ALL.iter().map(|op| op.name()))
+    }
+
+    /// The one with this name.
+    pub fn from_name(name: &str) -> Option<Reduction> {
+        if name == "mean" { Some(Reduction::Mean) } else { ReduceOp::from_name(name).map(Reduction::By) }
+    }
+
+    /// The axes that `op` reduces, if it is a reduction.
+    pub fn axes_of(op: &Op) -> Option<&[usize]> {
+        if let Op::Reduce { axes, .. } | Op::Mean { axes } = op { Some(axes) } else { None }
+    }
+}
+
+#[doc(hidden)]
+impl<'g> Expr<'g> {
+    /// Combines along `axes`, which stay with size 1.
+    pub fn reduce_as(self, reduction: Reduction, axes: &[isize]) -> Expr<'g> {
+        match reduction {
+            Reduction::Mean => self.mean(axes, Keep),
+            Reduction::By(op) => self.reduce(op, axes, Keep),
+        }
+    }
+
+    /// Combines the elements of each window. The result has an axis of windows for each of this value's axes.
+    pub fn pool(self, reduction: Reduction, axes: &[WindowAxis]) -> Expr<'g> {
+        let mut shape = Vec::new();
+        let mut strides = Vec::new();
+        let mut offset = Dim::ZERO;
+        let mut reduced = Vec::new();
+        for (axis, unit) in axes.iter().zip(contiguous_strides(&self.shape())) {
+            offset = offset + axis.start * unit;
+            if axis.count != Dim::ONE || axis.taps == Dim::ONE {
+                shape.push(axis.count);
+                strides.push(axis.stride * unit);
+            }
+            if axis.taps != Dim::ONE {
+                reduced.push(shape.len() as isize);
+                shape.push(axis.taps);
+                strides.push(axis.dilation * unit);
+            }
+        }
+        let windows = self.view(View::strided(shape, strides, offset));
+        windows.reduce_as(reduction, &reduced).reshape(axes.iter().map(|axis| axis.count))
+    }
+
+    /// [`Expr::pool`] with each window in `windows` on the axis that it is paired with, and none on the others.
+    pub fn pool_along(self, reduction: Reduction, windows: &[(usize, WindowAxis)]) -> Expr<'g> {
+        let mut axes: Vec<WindowAxis> = self.shape().into_iter().map(WindowAxis::elements).collect();
+        for &(axis, window) in windows {
+            axes[axis] = window;
+        }
+        self.pool(reduction, &axes)
+    }
+}
