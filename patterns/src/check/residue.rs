@@ -138,7 +138,9 @@ impl Residues {
     pub fn running_sums(&self, axis: usize) -> Residues {
         let step: usize = self.shape[axis + 1..].iter().product();
         let mut sums = self.clone();
-        for position in (0..sums.elements.len()).filter(|position| position / step % self.shape[axis] > 0) {
+        for position in
+            (0..sums.elements.len()).filter(|position| !(position / step).is_multiple_of(self.shape[axis]))
+        {
             sums.elements[position] = sums.elements[position] + sums.elements[position - step];
         }
         sums

@@ -150,9 +150,7 @@ impl Maker<'_> {
         trial: Option<Trial>,
         seed: u64,
     ) -> Option<Failure> {
-        if found.rewrite.is_none() {
-            return None;
-        }
+        found.rewrite.as_ref()?;
         let Some(trial) = trial else {
             return match verified(found).map(|after| self.identity(program, after, seed)) {
                 Err(symptom) | Ok(Identity::Broken(symptom)) => {
