@@ -2,7 +2,7 @@
 
 use egg::Id;
 use tensmith_ir::registry::Datum;
-use tensmith_ir::{BinaryOp, DType, Dim, Op, PointwiseRun, Refusal, Trend, UnaryOp, Window};
+use tensmith_ir::{BinaryOp, DType, Dim, Op, PointwiseRun, ReduceOp, Refusal, Trend, UnaryOp, Window};
 
 use super::builtin::{Verdict, require};
 use super::{Arguments, Facts};
@@ -100,7 +100,10 @@ fn leads_to_product(x: Facts<'_>, visits: &mut usize, seen: &mut Vec<Id>) -> boo
             Op::MatMul { .. } | Op::Conv(_) | Op::ConvTransposed(_) => return true,
             Op::View(view) => !view.repeats(),
             Op::Binary(op) => matches!(op, BinaryOp::Add | BinaryOp::Sub | BinaryOp::Mul | BinaryOp::Div),
-            Op::Unary(UnaryOp::Neg) | Op::Cast(_) => true,
+            Op::Unary(UnaryOp::Neg)
+            | Op::Cast(_)
+            | Op::Mean { .. }
+            | Op::Reduce { op: ReduceOp::Sum, .. } => true,
             _ => false,
         };
         is_linear && operands.iter().any(|&class| leads_to_product(Facts { class, ..x }, visits, seen))

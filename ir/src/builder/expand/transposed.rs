@@ -84,7 +84,12 @@ impl<'g> Expr<'g> {
                 let sizes = axes.iter().map(|axis| axis.positions * axis.slide.stride);
                 let shape: Vec<Dim> =
                     [self.dim(0)].into_iter().chain(sizes).chain([groups * weights.dim(1)]).collect();
-                phases.joined(&[]).reshape(shape)
+                let sums = phases.joined(&[]);
+                // Phases that are cut must be interleaved in memory, or each read of them would divide its index.
+                let is_cut = |axis: &Axis| axis.slide.stride > 1 && axis.slide.pad != Slide::DENSE.pad;
+                let is_view = matches!(sums.definition(), Some((Op::View(_), _)));
+                if is_view && axes.iter().any(is_cut) { sums.apply(Op::Concat { axis: 0 }) } else { sums }
+                    .reshape(shape)
             }
             _ => self.move_axis(-1, 1).scattered_products(kernel, spec).move_axis(1, -1),
         };
