@@ -1,7 +1,7 @@
 //! Gives stored values their buffers and layouts.
 //!
 //! A producer proposes the layout that suits its loops, so channels-last data stays channels-last
-//! through a whole network. That is overruled only where a reader would otherwise need a copy.
+//! through a whole network. That is overruled only where a reader would otherwise need a copy, or divisions.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tensmith_ir::{Dim, Op, Value, View};
@@ -33,6 +33,8 @@ pub(super) struct Memory<'a> {
     stored: Vec<Option<Storage>>,
     /// For each value, what its readers need, each through its view.
     needs: FxHashMap<Value, Vec<(Option<&'a View>, Need)>>,
+    /// For each concat, the views that it is read through.
+    views: FxHashMap<Value, Vec<&'a View>>,
     outputs: FxHashMap<Value, usize>,
     /// These are row-major, as the states are, so that they can be computed in place.
     new_states: FxHashSet<Value>,
@@ -53,6 +55,7 @@ impl<'a> Memory<'a> {
             usage,
             stored: vec![None; graph.len()],
             needs: FxHashMap::default(),
+            views: FxHashMap::default(),
             outputs,
             new_states: graph.updates.iter().map(|&(_, next)| placed.under_view(next).0).collect(),
         };
@@ -71,6 +74,11 @@ impl<'a> Memory<'a> {
         for (value, node) in graph.nodes().filter(|(value, _)| usage[value.0].uses > 0) {
             if let Op::Constant(constant) = &node.op {
                 memory.stored[value.0] = Some(memory.allocate(value, Role::Weight(constant.clone())));
+            }
+            if let (Op::View(view), &[source]) = (&node.op, &node.operands[..])
+                && matches!(graph[source].op, Op::Concat { .. })
+            {
+                memory.views.entry(source).or_default().push(view);
             }
             for (operand, need) in placed.needs(value).filter(|&(_, need)| need != Need::Nothing) {
                 let (base, view) = placed.under_view(operand);
@@ -135,11 +143,14 @@ impl<'a> Memory<'a> {
             return View::contiguous(shape);
         }
         let needs = self.needs.get(&value).map_or(&[][..], Vec::as_slice);
+        let views = self.views.get(&value).map_or(&[][..], Vec::as_slice);
         let unmet = |layout: &View| {
             let is_met = |(view, need): &&(Option<&View>, Need)| {
                 need.is_met_by(&view.map_or_else(|| layout.clone(), |view| layout.then(view)))
             };
-            needs.len() - needs.iter().filter(is_met).count()
+            // A kernel that has to divide each index is far slower than one that writes with strides.
+            let divides = |view: &&&View| layout.then(view).split_until_affine().is_none();
+            needs.len() - needs.iter().filter(is_met).count() + views.iter().filter(divides).count()
         };
         if need.is_met_by(&natural) && unmet(&natural) == 0 {
             return natural;
