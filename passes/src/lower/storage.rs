@@ -75,10 +75,10 @@ impl<'a> Memory<'a> {
             if let Op::Constant(constant) = &node.op {
                 memory.stored[value.0] = Some(memory.allocate(value, Role::Weight(constant.clone())));
             }
-            if let (Op::View(view), &[source]) = (&node.op, &node.operands[..])
-                && matches!(graph[source].op, Op::Concat { .. })
-            {
-                memory.views.entry(source).or_default().push(view);
+            for (base, view) in placed.reads(value).iter().map(|&operand| placed.under_view(operand)) {
+                if matches!(graph[base].op, Op::Concat { .. }) {
+                    memory.views.entry(base).or_default().extend(view);
+                }
             }
             for (operand, need) in placed.needs(value).filter(|&(_, need)| need != Need::Nothing) {
                 let (base, view) = placed.under_view(operand);

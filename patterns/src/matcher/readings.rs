@@ -66,7 +66,7 @@ impl<'a> Matcher<'a> {
         }
         let from = |(source, attributes)| Reading { operands, source: Some(source), attributes, which: 0 };
         match function.name {
-            "pool" => of_others.extend(self.pooled_sources(form).map(from)),
+            "pool" => of_others.extend(self.pooled_sources(form).into_iter().map(from)),
             "pointwise" => {
                 let runs =
                     runs::below(forms, form, |class| super::may_hold(forms, &patterns[0], class)).into_iter();
@@ -77,21 +77,33 @@ impl<'a> Matcher<'a> {
         own.chain(of_others)
     }
 
-    /// Each tensor that the reduction `form` reads through a view, with the attributes of `pool` over that tensor.
-    fn pooled_sources(&self, form: &'a Form) -> impl Iterator<Item = (Id, Rc<[Vec<Datum>]>)> + use<'a> {
+    /// Each tensor that the reduction `form` reads through views, with the attributes of `pool` over that tensor.
+    fn pooled_sources(&self, form: &'a Form) -> Vec<(Id, Rc<[Vec<Datum>]>)> {
         let forms = self.forms;
-        forms.of(form.operands()[0]).iter().filter_map(move |operand| {
-            let (Op::View(view), &[source]) = (forms.op(operand), operand.operands()) else { return None };
+        let views_in = |class: Id| {
+            forms.of(class).iter().filter_map(|form| match forms.op(form) {
+                Op::View(view) => Some((form, view, form.operands()[0])),
+                _ => None,
+            })
+        };
+        let read = |view: &View, source: Id| {
             let op = forms.op(form);
-            let read = || {
-                let window =
-                    Reduction::axes_of(op).and_then(|axes| Window::of(view, &forms.ty(source).shape, axes));
-                window.map(|window| vec![op.name().into(), window.into()]).into_iter().collect()
-            };
+            let window =
+                Reduction::axes_of(op).and_then(|axes| Window::of(view, &forms.ty(source).shape, axes));
+            window.map(|window| vec![op.name().into(), window.into()]).into_iter().collect()
+        };
+        let mut sources = Vec::new();
+        for (operand, view, source) in views_in(form.operands()[0]) {
             let key = ("pool", form.op_number(), forms.type_number(source), Some(operand.op_number()));
-            let attributes = forms.readings.borrow_mut().entry(key).or_insert_with(read).clone();
-            (!attributes.is_empty()).then_some((source, attributes))
-        })
+            sources.push((
+                source,
+                forms.readings.borrow_mut().entry(key).or_insert_with(|| read(view, source)).clone(),
+            ));
+            // A rewrite may have made the source a view of something else.
+            sources.extend(views_in(source).map(|(_, inner, below)| (below, read(&inner.then(view), below))));
+        }
+        sources.retain(|(_, attributes)| !attributes.is_empty());
+        sources
     }
 
     fn attributes(&self, function: &'static Function, form: &Form) -> Rc<[Vec<Datum>]> {
