@@ -209,13 +209,15 @@ impl<'a> Model<'a> {
         let node = &graph[value];
         let copy = |ty: &Type| self.step(2 * self.bytes(ty), 0);
         let mut cost = 0;
-        let mut locate = |operand: Value, _: Need| -> Place {
+        let mut locate = |operand: Value, need: Need| -> Place {
             let (base, view) = placed.under_view(operand);
             let is_constant = usage[base.0].constant;
             let fixed = view.filter(|view| !is_laid_out_freely(placed, base, view));
             let operand = match fixed.map(View::as_strided) {
-                Some(Some(layer)) => unplaced(layer.clone()),
-                Some(None) if !is_constant => {
+                Some(Some(layer)) if is_constant || fixed.is_some_and(|view| need.is_met_by(view)) => {
+                    unplaced(layer.clone())
+                }
+                Some(_) if !is_constant => {
                     cost += copy(&graph[operand].ty);
                     row_major(&graph[operand].ty.shape)
                 }

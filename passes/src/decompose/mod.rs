@@ -12,6 +12,7 @@ mod reductions;
 use std::cell::RefCell;
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use tensmith_ir::builder::expand::Reduction;
 use tensmith_ir::{
     Bindings, BlockFormat, BuildError, Builder, ConvSpec, Dim, Expr, Graph, Node, Numerics, Op, Origins,
     Value, View,
@@ -161,6 +162,13 @@ impl<'g> Decomposer<'g, '_> {
         if node.ty.shape.contains(&Dim::ZERO) && !is_source {
             return self.g.scalar(node.ty.dtype, 0.0).broadcast(&node.ty.shape);
         }
+        if let Some(axes) = Reduction::axes_of(&node.op)
+            && let Some(&[once]) = self.without_repeats_but(axes, operands, &operands[0].shape()).as_deref()
+            && let Ok(ty) = node.op.infer(&[&once.ty()])
+        {
+            // Rows that are copies of each other have one result.
+            return self.node(&Node { ty, ..node.clone() }, &[once]).broadcast(&node.ty.shape);
+        }
         match &node.op {
             Op::View(view) => operands[0].view(view.clone()),
             Op::Dequantize(format) => self.expand(operands[0], *format),
@@ -225,7 +233,18 @@ impl<'g> Decomposer<'g, '_> {
 
     /// The operands with size 1 on each axis along which they all repeat, if there is one.
     fn without_repeats(&self, operands: &[Expr<'g>], shape: &[Dim]) -> Option<Vec<Expr<'g>>> {
+        self.without_repeats_but(&[], operands, shape)
+    }
+
+    /// The same, with the axes `kept` as they are.
+    fn without_repeats_but(
+        &self,
+        kept: &[usize],
+        operands: &[Expr<'g>],
+        shape: &[Dim],
+    ) -> Option<Vec<Expr<'g>>> {
         let mut repeated: Vec<bool> = shape.iter().map(|&size| size != Dim::ONE).collect();
+        kept.iter().for_each(|&axis| repeated[axis] = false);
         for operand in operands {
             let (Op::View(view), _) = operand.definition()? else { return None };
             for (all, &stride) in repeated.iter_mut().zip(&view.top().strides) {

@@ -16,15 +16,11 @@ impl Draft {
     pub fn into_kernel(mut self, target: &Target) -> (Kernel, Vec<BufferId>, Checks) {
         self.follow_stores();
         let mut loops = self.merged_loops();
-        if let [.., outer, last] = &mut loops[..]
-            && !target.is_gpu()
-            && !last.serial
-            && self.loops == Loops::Free
-            && self.writes.iter().all(|write| write.access.indirect.is_none() && write.combine.is_none())
-            && last.extent.at_most(SHORT_LOOP).is_yes()
-            && Dim::from(LONG_LOOP).at_most(outer.extent).is_yes()
-        {
-            std::mem::swap(outer, last);
+        let is_in_any_order = self.loops == Loops::Free
+            && loops.last().is_some_and(|last| !last.serial)
+            && self.writes.iter().all(|write| write.access.indirect.is_none() && write.combine.is_none());
+        if is_in_any_order && !target.is_gpu() {
+            self.order_for_vectors(&mut loops);
         }
         let extents = |serial: bool| {
             loops.iter().filter(|merged| merged.serial == serial).map(|merged| merged.extent).collect()
@@ -56,6 +52,25 @@ impl Draft {
             Kernel { parallel: extents(false), serial: extents(true), buffers: dtypes, body, stores };
         let checks = self.checks.into_iter().filter(|(reg, _)| live[reg.0]);
         (kernel, buffers, checks.map(|(reg, node)| (renamed[reg.0], node)).collect())
+    }
+
+    fn order_for_vectors(&self, loops: &mut [MergedLoop]) {
+        let [.., outer, last] = loops else { return };
+        if last.extent.at_most(SHORT_LOOP).is_yes() && Dim::from(LONG_LOOP).at_most(outer.extent).is_yes() {
+            return std::mem::swap(outer, last);
+        }
+        // The host transposes in tiles of the last two loops, so one of them must be the one that reads in order.
+        let Some(load) = self.main_load().and_then(View::as_strided) else { return };
+        let reads_in_order =
+            |merged: &MergedLoop| merged.axis.is_some_and(|axis| load.strides[axis] == Dim::ONE);
+        let second_last = loops.len() - 2;
+        let is_gathered = loops[second_last + 1].axis.is_some_and(|axis| load.strides[axis] != Dim::ZERO);
+        let position = loops.iter().rposition(reads_in_order).filter(|&position| position < second_last);
+        if let Some(position) =
+            position.filter(|&at| is_gathered && !loops[at].extent.at_most(SHORT_LOOP).is_yes())
+        {
+            loops[position..=second_last].rotate_left(1);
+        }
     }
 
     fn live(&self) -> Vec<bool> {

@@ -110,7 +110,7 @@ fn may_pass(forms: &Forms<'_>, pattern: &Pattern, form: &Form) -> bool {
     };
     let (op, classes) = (forms.op(form), form.operands());
     // These reach past the form's own operands.
-    if function.name == "pointwise" || pattern.as_optional_step().is_some() {
+    if matches!(function.name, "pointwise" | "pool") || pattern.as_optional_step().is_some() {
         return may_match(pattern, op);
     }
     if !function.may_read(op) {
