@@ -316,10 +316,6 @@ impl Analysis<Form> for Tables {
                 let source = egraph.id_to_node(egraph[form.operands[0]].data.born);
                 one_element(view, &egraph.analysis.ops[source.op as usize])
             }),
-            Op::Concat { .. } => {
-                let mut pieces = form.operands.iter().map(|&piece| egraph[piece].data.splat);
-                pieces.next().flatten().filter(|&first| pieces.all(|other| other == Some(first)))
-            }
             Op::Constant(constant) if constant.is_literal() => {
                 let mut elements = constant.tensor().iter();
                 elements.next().filter(|&first| elements.all(|other| other == first))

@@ -84,7 +84,8 @@ impl<'g> Members<'g> {
         self.scopes[member].item(&resolved)
     }
 
-    fn differs(&self, syntax: &Syntax) -> bool {
+    /// Whether the value of `syntax` depends on the member.
+    pub fn differs(&self, syntax: &Syntax) -> bool {
         match &syntax.form {
             Form::Name(name) => self.own.contains(name),
             Form::Call(name, _) if OVER_MEMBERS.contains(&&*name.text) => name.text == "sum_before",

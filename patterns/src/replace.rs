@@ -4,7 +4,7 @@
 
 use tensmith_ir::registry::Language;
 use tensmith_ir::text::{Diagnostic, Scope, Syntax, TextError};
-use tensmith_ir::{Builder, DimCheck, Expr, Graph, Node, Op, Output, Refusal, Type, Value};
+use tensmith_ir::{BinaryOp, Builder, DimCheck, Expr, Graph, Node, Op, Output, Refusal, Scalar, Type, Value};
 
 use crate::assumptions::Narrow;
 use crate::guards::Setting;
@@ -32,6 +32,9 @@ impl Rule {
             return Err(declined.unwrap_or_else(|| Failure::IllTyped(self.locate(mistake))));
         }
         let mut patch = g.inspect(Graph::compacted);
+        if found.members().flatten().any(|binding| matches!(binding, Binding::Neutral(..))) {
+            patch = without_neutral_steps(&patch);
+        }
         let is_proved = |check: &DimCheck| {
             let narrowed = |narrow: Narrow<'_>| DimCheck {
                 left: narrow(check.left),
@@ -65,6 +68,10 @@ impl Rule {
         }
         for (position, (root, _)) in found.roots().iter().enumerate() {
             let (member, replacement) = if self.repeats_root() { (position, 0) } else { (0, position) };
+            if !self.repeats_root() && members.differs(&self.replacements[replacement]) {
+                let error = self.replacements[replacement].span.error("this differs from operand to operand");
+                return Err(error.with_help("put what differs inside `each(..)` or `sum_each(..)`"));
+            }
             let replacement = members.resolved(member, &self.replacements[replacement])?;
             g.output("", typed(&members.scopes[member], &replacement, forms.ty(*root))?);
         }
@@ -122,6 +129,50 @@ impl Rule {
     }
 }
 
+/// `patch` with no `x * 1` and no `x + -0.0`. Left to other rules, they would match as optional terms, again and again.
+fn without_neutral_steps(patch: &Graph) -> Graph {
+    let mut simple = Graph::default();
+    let mut moved: Vec<Value> = Vec::with_capacity(patch.len());
+    for (_, node) in patch.nodes() {
+        let operands: Vec<Value> = node.operands.iter().map(|operand| moved[operand.0]).collect();
+        let neutral = match node.op {
+            Op::Binary(BinaryOp::Add) => Some(-0.0),
+            Op::Binary(BinaryOp::Mul) => Some(1.0),
+            _ => None,
+        };
+        let is_neutral = |value: Value| {
+            neutral.is_some_and(|x| holds_only(&simple, value, Scalar::from_f64(node.ty.dtype, x)))
+        };
+        let other = neutral.and_then(|_| (0..2).find(|&side| is_neutral(operands[1 - side])));
+        moved.push(match other {
+            Some(side) => operands[side],
+            None => push_composed(&mut simple, Node { operands, ..node.clone() }),
+        });
+    }
+    simple.outputs = patch.outputs.iter().map(|x| Output { value: moved[x.value.0], ..x.clone() }).collect();
+    simple.checks.clone_from(&patch.checks);
+    simple.compacted()
+}
+
+fn holds_only(graph: &Graph, value: Value, number: Scalar) -> bool {
+    match &graph[value].op {
+        Op::View(_) | Op::Concat { .. } => {
+            graph[value].operands.iter().all(|&x| holds_only(graph, x, number))
+        }
+        op => *op == Op::Scalar(number),
+    }
+}
+
+/// Appends a node. A view of a view becomes one view.
+fn push_composed(graph: &mut Graph, mut node: Node) -> Value {
+    if let Op::View(outer) = &node.op
+        && let Node { op: Op::View(inner), operands, .. } = &graph[node.operands[0]]
+    {
+        (node.op, node.operands) = (Op::View(inner.then(outer)), operands.clone());
+    }
+    graph.push_typed(node)
+}
+
 /// A scope that knows the functions of rules, and `pi`.
 pub(crate) fn empty_scope(g: &Builder) -> Scope<'_> {
     g.set_origins(Default::default());
@@ -158,20 +209,7 @@ pub(crate) fn spliced(forms: &Forms<'_>, found: &Match, patch: &Graph) -> Option
             Op::Input(_) => *forms.values(inputs.next()?).first()?,
             _ => {
                 let operands = node.operands.iter().map(|operand| added[operand.0]).collect();
-                let view = |graph: &Graph, node: &Node| match (
-                    &node.op,
-                    node.operands.first().map(|&x| &graph[x]),
-                ) {
-                    (Op::View(outer), Some(Node { op: Op::View(inner), operands, .. })) => {
-                        Some((inner.then(outer), operands.clone()))
-                    }
-                    _ => None,
-                };
-                let mut node = Node { operands, origins: origins.clone(), ..node.clone() };
-                if let Some((view, operands)) = view(&graph, &node) {
-                    (node.op, node.operands) = (Op::View(view), operands);
-                }
-                graph.push_typed(node)
+                push_composed(&mut graph, Node { operands, origins: origins.clone(), ..node.clone() })
             }
         });
     }

@@ -1,13 +1,13 @@
 //! The normal form: one spelling for what front ends spell differently, so that one pattern serves them all.
 //!
-//! - A plain `addmm` is `a @ b + bias`.
+//! - A plain `addmm` is `a @ b + bias`, which for half floats is computed wide and then rounded.
 //! - The pointwise ops and concats after a convolution have their channels last, as it has.
 //! - A weight that counts is an `iota`, and an identity matrix is `i == j`.
 
 use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
-use tensmith_ir::{BinaryOp, Builder, DType, Expr, Graph, Node, Op, Scalar, Tensor, Value, View};
+use tensmith_ir::{BinaryOp, Builder, DType, Expr, Graph, Node, Numerics, Op, Scalar, Tensor, Value, View};
 
 use super::rebuild::{rebuilt, unchanged};
 
@@ -20,9 +20,11 @@ pub(super) struct Normal {
 
 impl Normal {
     /// There is none if the graph is in that form already.
-    pub fn of(graph: &Graph) -> Option<Normal> {
+    pub fn of(graph: &Graph, numerics: Numerics) -> Option<Normal> {
+        // In `f32` the two ops round twice.
+        let is_split = |node: &Node| is_plain_addmm(node) && numerics >= Numerics::Reassociate;
         let may_change = |node: &Node| {
-            is_plain_addmm(node)
+            is_split(node)
                 || is_convolution(&node.op)
                 || matches!(&node.op, Op::Constant(x) if Indices::held_by(x.tensor()).is_some())
         };
@@ -39,9 +41,10 @@ impl Normal {
                 Op::Constant(constant) => {
                     Indices::held_by(constant.tensor()).map(|indices| indices.built(g, node))
                 }
-                _ if is_plain_addmm(node) => {
+                _ if is_split(node) => {
                     split.extend(node.origins.names().iter().cloned());
-                    Some(operands[1].matmul(operands[2]) + operands[0])
+                    let product = operands[1].matmul_to(operands[2], node.ty.dtype.widened());
+                    Some((product + with_source(operands[0], Expr::widen)).cast(node.ty.dtype))
                 }
                 _ => layouts.with_channels_last(node, operands),
             };
@@ -64,31 +67,57 @@ impl Normal {
         }
         let users = rewritten.users();
         let results: FxHashSet<Value> = rewritten.results().collect();
-        let is_split_product = |value: Value| {
-            let node = &rewritten[value];
-            let [a, b] = node.operands[..] else { return false };
-            node.op == (Op::MatMul { out: rewritten[a].ty.dtype })
-                && rewritten[b].ty.rank() == 2
-                && was_split(node)
-                && users[value.0].len() == 1
-                && !results.contains(&value)
+        let is_inner = |value: Value| {
+            was_split(&rewritten[value]) && users[value.0].len() == 1 && !results.contains(&value)
+        };
+        // The dtype of the factors, if this is a sum that was an `addmm`.
+        let dtype_of_split = |value: Value| {
+            let sum = &rewritten[value];
+            let (Op::Binary(BinaryOp::Add), &[product, _]) = (&sum.op, &sum.operands[..]) else {
+                return None;
+            };
+            let (Op::MatMul { .. }, &[a, b]) = (&rewritten[product].op, &rewritten[product].operands[..])
+            else {
+                return None;
+            };
+            (was_split(sum) && is_inner(product) && rewritten[b].ty.rank() == 2)
+                .then_some(rewritten[a].ty.dtype)
         };
         let whole = rebuilt(&rewritten, &mut |g, value, operands| {
             let node = &rewritten[value];
-            if node.op == Op::Binary(BinaryOp::Add) && was_split(node) && is_split_product(node.operands[0]) {
-                let (_, factors) = operands[0].definition()?;
-                return Some(operands[1].addmm(factors[0], factors[1], 1.0, 1.0));
-            }
-            Some(unchanged(g, node, operands))
+            let plain = unchanged(g, node, operands);
+            let (sum, built) = match node.op {
+                Op::Cast(_) if is_inner(node.operands[0]) => (node.operands[0], operands[0]),
+                _ => (value, plain),
+            };
+            let is_addmm = dtype_of_split(sum) == Some(node.ty.dtype);
+            Some(is_addmm.then(|| joined(built, node.ty.dtype)).flatten().unwrap_or(plain))
         });
         whole.unwrap_or(rewritten)
     }
 }
 
-/// In `f16` the product alone may overflow where the sum does not.
 pub(super) fn is_plain_addmm(node: &Node) -> bool {
     matches!(node.op, Op::AddMm { alpha, beta } if alpha.get() == 1.0 && beta.get() == 1.0)
-        && node.ty.dtype != DType::F16
+}
+
+/// The `addmm` in `dtype` that `sum` is the parts of, unless its bias has become one that is too wide for that.
+fn joined(sum: Expr<'_>, dtype: DType) -> Option<Expr<'_>> {
+    let (Op::Binary(_), terms) = sum.definition()? else { return None };
+    let (_, factors) = terms[0].definition()?;
+    let bias = with_source(terms[1], |wide| match wide.definition() {
+        Some((Op::Cast(_), narrow)) if wide.dtype() != dtype => narrow[0],
+        _ => wide,
+    });
+    (bias.dtype() == dtype).then(|| bias.addmm(factors[0], factors[1], 1.0, 1.0))
+}
+
+/// `x` with `change` made to what it is a view of, so that a broadcast stays one.
+fn with_source<'g>(x: Expr<'g>, change: impl FnOnce(Expr<'g>) -> Expr<'g>) -> Expr<'g> {
+    match x.definition() {
+        Some((Op::View(view), sources)) => change(sources[0]).view(view),
+        _ => change(x),
+    }
 }
 
 fn is_convolution(op: &Op) -> bool {

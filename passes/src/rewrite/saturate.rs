@@ -227,7 +227,7 @@ impl<'a> Saturation<'a, '_> {
                         overwhelmed.push(number);
                     }
                     for found in search.matches {
-                        let key = (number, found.key());
+                        let key = (number, found.key(rule, forms));
                         if self.admitted.contains(&key) {
                             continue;
                         }

@@ -19,7 +19,8 @@ impl Rewriter<'_> {
     pub(super) fn staged(&self, graph: &Graph, trace: &mut Trace) -> Graph {
         let narrowed = self.narrowed(graph, trace);
         let graph = narrowed.as_ref().unwrap_or(graph);
-        let Some(normal) = Normal::of(graph) else { return self.flat(graph, trace) };
+        let normal_form = |graph: &Graph| Normal::of(graph, self.options.numerics);
+        let Some(normal) = normal_form(graph) else { return self.flat(graph, trace) };
 
         // The library is written for the normal form, but for its rules on `addmm`. A user's rule may be for either.
         let has_addmm = graph.nodes().any(|(_, node)| is_plain_addmm(node));
@@ -28,7 +29,7 @@ impl Rewriter<'_> {
         let late = self.rules.filtered(|rule| !is_on_addmm(rule));
 
         let first = (!early.rules().is_empty()).then(|| self.by(&early, graph, trace)).flatten();
-        let normal = first.as_ref().map_or(Some(normal), Normal::of);
+        let normal = first.as_ref().map_or(Some(normal), normal_form);
         let graph = first.as_ref().unwrap_or(graph);
         let second = match &normal {
             Some(normal) => self.by(&late, &normal.graph, trace).map(|rewritten| normal.restored(rewritten)),

@@ -22,6 +22,7 @@ const GUARDS: &[Row] = &[
     ("fits_in", &[Value, Value], fits_in, "Every value of the first's dtype is a value of the second's."),
     ("is_constant", &[Value], is_constant, "It depends on weights and literals alone, so work on it is done once."),
     ("is_moderate", &[Value], is_moderate, "It is a weight, or a small constant, and each element is 0 or between 2⁻⁶³ and 2³² in size. This reads it, so put it last."),
+    ("is_quantized", &[Value], is_quantized, "It is expanded from blocks or integers, so a weight that is made from it would be larger."),
     ("is_contiguous", &[Value], is_contiguous, "Its elements lie in row-major order, with no gaps."),
     ("is_broadcast", &[Value], is_broadcast, "Some axis repeats one element: its stride is 0."),
     ("varies_only_along", &[Value, Number], varies_only_along, "It repeats along every axis but this one."),
@@ -87,6 +88,25 @@ fn fits_in(arguments: &Arguments<'_>) -> Verdict {
 fn is_constant(arguments: &Arguments<'_>) -> Verdict {
     let x = arguments.value(0)?;
     require!(x.is_constant(), "`{}` depends on an input", x.name())
+}
+
+fn is_quantized(arguments: &Arguments<'_>) -> Verdict {
+    /// A view, a scale, a zero point and a cast.
+    const LONGEST_EXPANSION: usize = 5;
+    fn is_expanded(x: Facts<'_>, depth: usize) -> bool {
+        let form = x.forms.oldest(x.class);
+        let mut operands = form.operands().iter().map(|&class| Facts { class, ..x });
+        match x.forms.op(form) {
+            Op::Dequantize(_) => true,
+            Op::Cast(_) if operands.clone().all(|operand| operand.dtype().is_integer()) => true,
+            Op::View(_) | Op::Cast(_) | Op::Binary(_) => {
+                depth > 0 && operands.any(|x| is_expanded(x, depth - 1))
+            }
+            _ => false,
+        }
+    }
+    let x = arguments.value(0)?;
+    require!(is_expanded(x, LONGEST_EXPANSION), "`{}` is not quantized", x.name())
 }
 
 fn is_contiguous(arguments: &Arguments<'_>) -> Verdict {

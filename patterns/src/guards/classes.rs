@@ -100,10 +100,7 @@ fn leads_to_product(x: Facts<'_>, visits: &mut usize, seen: &mut Vec<Id>) -> boo
             Op::MatMul { .. } | Op::Conv(_) | Op::ConvTransposed(_) => return true,
             Op::View(view) => !view.repeats(),
             Op::Binary(op) => matches!(op, BinaryOp::Add | BinaryOp::Sub | BinaryOp::Mul | BinaryOp::Div),
-            Op::Unary(UnaryOp::Neg)
-            | Op::Cast(_)
-            | Op::Mean { .. }
-            | Op::Reduce { op: ReduceOp::Sum, .. } => true,
+            Op::Cast(_) | Op::Mean { .. } | Op::Reduce { op: ReduceOp::Sum, .. } => true,
             _ => false,
         };
         is_linear && operands.iter().any(|&class| leads_to_product(Facts { class, ..x }, visits, seen))

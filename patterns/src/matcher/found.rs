@@ -5,6 +5,7 @@ use tensmith_ir::Op;
 use tensmith_ir::registry::Datum;
 use tensmith_ir::text::SourceSpan;
 
+use crate::rule::VariableKind;
 use crate::{Form, Forms, Rule};
 
 /// What a variable stands for in a match.
@@ -109,13 +110,18 @@ impl Match {
 
     /// What matches of one rule share if one of them is enough: the root and the bindings, or the set of roots
     /// where there are several.
-    pub fn key(&self) -> Vec<Binding> {
+    pub fn key(&self, rule: &Rule, forms: &Forms<'_>) -> Vec<Binding> {
         let mut classes: Vec<Id> = self.roots.iter().map(|&(root, _)| root).collect();
         classes.sort_unstable();
         let mut rest = Vec::new();
         if classes.len() == 1 && self.bindings.iter().any(|binding| matches!(binding, Binding::Neutral(..))) {
-            // One term can fill any of several optional places, so only the set of tensors counts.
-            classes.extend(self.tensors());
+            // A term can fill any of several optional places, or be folded into a weight. Each way leaves the
+            // same work, so only the operands that vary count.
+            for (variable, binding) in rule.variables.iter().zip(&self.bindings) {
+                if let (VariableKind::Tensor, Binding::Value(class)) = (variable.kind, binding) {
+                    classes.extend((!forms.is_constant(*class)).then_some(*class));
+                }
+            }
             classes[1..].sort_unstable();
             let runs = self.bindings.iter().filter(|x| matches!(x, Binding::Datum(Datum::Run(_))));
             rest.extend(runs.cloned());

@@ -70,8 +70,8 @@ impl<'g> Expr<'g> {
             return Err("the windows span channels, and the convolution has groups");
         }
         let mut operands = Operands {
-            x: self.widen().pool_along(reduction, &[(0, *batch)]),
-            weights: weights.widen().pool_along(reduction, &[(0, *channels)]),
+            x: self.pool_along(reduction, &[(0, *batch)]),
+            weights: weights.pool_along(reduction, &[(0, *channels)]),
             reduction,
         };
         let mut slides = Vec::new();
@@ -89,9 +89,10 @@ impl<'g> Expr<'g> {
                 Direction::Transposed => operands.keep_one_phase(axis)?,
             });
         }
-        let narrowed = |wide: Expr<'g>| wide.narrowed_to(self.dtype());
-        let sums =
-            narrowed(operands.x).conv_channels_last(narrowed(operands.weights), ConvSpec { slides, ..*spec });
+        let spec = ConvSpec { slides, ..*spec };
+        let sums = operands
+            .x
+            .product_in_parts(operands.weights, |x, weights| x.conv_channels_last(weights, spec.clone()));
         Ok((1..)
             .zip(spatial)
             .fold(sums, |sums, (at, window)| sums.slice_span(at, Span::new(0, window.count))))
@@ -133,16 +134,6 @@ impl<'g> Expr<'g> {
     fn summed_where(self, axis: isize, meets: Expr<'g>) -> Expr<'g> {
         let meets = (axis + 1..self.rank() as isize).fold(meets, |meets, _| meets.unsqueeze(-1));
         meets.select(self.unsqueeze(axis), 0).sum(&[axis + 1], Drop)
-    }
-
-    /// This value in `dtype`, without a cast if it was only widened from that and then viewed.
-    fn narrowed_to(self, dtype: crate::DType) -> Expr<'g> {
-        match self.definition() {
-            _ if self.dtype() == dtype => self,
-            Some((crate::Op::Cast(_), operands)) if operands[0].dtype() == dtype => operands[0],
-            Some((crate::Op::View(view), operands)) => operands[0].narrowed_to(dtype).view(view),
-            _ => self.cast(dtype),
-        }
     }
 }
 

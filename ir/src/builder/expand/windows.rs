@@ -1,7 +1,7 @@
 //! Reductions over a [`Window`], for rules that move them.
 
 use crate::ReducedDim::Keep;
-use crate::{Dim, Expr, Op, ReduceOp, View, WindowAxis, contiguous_strides};
+use crate::{DType, Dim, Expr, Op, ReduceOp, View, WindowAxis, contiguous_strides};
 
 /// How the elements of a window are combined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +30,9 @@ impl Reduction {
         if let Op::Reduce { axes, .. } | Op::Mean { axes } = op { Some(axes) } else { None }
     }
 }
+
+/// A product with an operand of so many elements is worth keeping on a GPU's tensor cores.
+const LARGE_OPERAND: i64 = 1 << 22;
 
 #[doc(hidden)]
 impl<'g> Expr<'g> {
@@ -61,6 +64,38 @@ impl<'g> Expr<'g> {
         }
         let windows = self.view(View::strided(shape, strides, offset));
         windows.reduce_as(reduction, &reduced).reshape(axes.iter().map(|axis| axis.count))
+    }
+
+    /// `product` of this `f32` value and `other`, into `f32`. If one is large, and one was only widened from `bf16`, that
+    /// one is read as it is stored. The other then becomes a sum of two `bf16` parts, which hold 16 of its bits.
+    pub fn product_in_parts(
+        self,
+        other: Expr<'g>,
+        product: impl Fn(Expr<'g>, Expr<'g>) -> Expr<'g>,
+    ) -> Expr<'g> {
+        let is_large = |x: Expr<'g>| x.ty().element_count().at_least(LARGE_OPERAND).is_yes();
+        let parts = |wide: Expr<'g>| {
+            let high = wide.cast(DType::BF16);
+            [high, (wide - high.widen()).cast(DType::BF16)]
+        };
+        let [high, low] = match (self.before_widening(), other.before_widening()) {
+            _ if !is_large(self) && !is_large(other) => return product(self, other),
+            (Some(narrow), None) => parts(other).map(|part| product(narrow, part)),
+            (None, Some(narrow)) => parts(self).map(|part| product(part, narrow)),
+            _ => return product(self, other),
+        };
+        high + low
+    }
+
+    /// The `bf16` value that this is, if it was only widened from one and perhaps viewed.
+    fn before_widening(self) -> Option<Expr<'g>> {
+        match self.definition()? {
+            (Op::Cast(DType::F32), operands) => {
+                Some(operands[0]).filter(|narrow| narrow.dtype() == DType::BF16)
+            }
+            (Op::View(view), operands) => Some(operands[0].before_widening()?.view(view)),
+            _ => None,
+        }
     }
 
     /// [`Expr::pool`] with each window in `windows` on the axis that it is paired with, and none on the others.

@@ -126,9 +126,8 @@ fn pooled_matmul<'g>(c: &Call<'_, 'g>) -> Expr<'g> {
     linear_reduction(c, |reduction| {
         let of_a: Vec<(usize, WindowAxis)> = rows.iter().copied().enumerate().collect();
         let of_b = [&of_a[..batch.len()], &[(b.rank() - 1, columns)]].concat();
-        let product =
-            a.pool_along(reduction, &of_a).matmul_to(b.pool_along(reduction, &of_b), c.dtype("out"));
-        arranged(c, product)
+        let [a, b] = [a.pool_along(reduction, &of_a), b.pool_along(reduction, &of_b)];
+        arranged(c, a.product_in_parts(b, |a, b| a.matmul_to(b, c.dtype("out"))))
     })
 }
 

@@ -178,8 +178,48 @@ fn one_pattern_matches_every_spelling() {
 
 #[test]
 fn forty_parallel_branches_become_one_product() {
-    let branches: String = (1..40).map(|seed| format!("y = y + x @ weight(f32[8, 8], {seed});")).collect();
+    let branches: String =
+        (1..40).map(|seed| format!("y = y + (x @ weight(f32[8, 8], {seed})) * 0.5;")).collect();
     let program = format!("fn main(x: f32[64, 8]) {{ y = x @ weight(f32[8, 8], 0); {branches} return y }}");
     let (graph, trace) = optimized(&program, &RuleSet::builtin(), &on_cpu());
     assert_eq!((ops(&graph), trace.warnings), ("matmul".into(), Vec::new()));
+}
+
+#[test]
+fn a_sum_of_half_floats_is_rounded_once_wherever_it_moves() {
+    let program = "fn main(x: bf16[512, 16]) {
+        return sum((x * 0.1 + 3.0) @ (weight(bf16[16, 16], seed = 1, scale = 0.01) + 0.5) - 24.0)
+    }";
+    let (graph, trace) = optimized(program, &RuleSet::builtin(), &on_cpu());
+    assert!(is_kept(&trace, "sum_before_matmul"));
+    let is_sum = |op: &Op| matches!(op, Op::Reduce { .. } | Op::MatMul { .. });
+    assert!(graph.nodes().all(|(_, node)| !is_sum(&node.op) || !node.ty.dtype.is_half()), "{graph}");
+}
+
+#[test]
+fn what_would_lose_digits_or_memory_is_left_alone() {
+    let programs = [
+        (
+            "fn main(x: f32[256, 16], w: f32[16, 16], t: f32[256, 16]) { return sum(x @ w - t) }",
+            "matmul sub sum",
+        ),
+        (
+            "fn main(x: f32[512, 64]) {
+               w = transpose(dequantize(quantize(weight(f32[64, 64], 1), q4_0), q4_0))
+               return x @ w + x @ weight(f32[64, 4], 2) @ weight(f32[4, 64], 3)
+             }",
+            "matmul matmul matmul add",
+        ),
+    ];
+    for (program, expected) in programs {
+        assert_eq!(ops(&optimized(program, &RuleSet::builtin(), &on_cpu()).0), expected);
+    }
+}
+
+#[test]
+fn merged_layers_of_half_floats_round_once() {
+    let layer = |seed| format!("addmm(weight(bf16[32], {seed}), x, weight(bf16[32, 32], {seed}))");
+    let program = format!("fn main(x: bf16[64, 32]) {{ return {}, {} }}", layer(1), layer(2));
+    let (graph, _) = optimized(&program, &RuleSet::builtin(), &forcing("merge_activated_projections"));
+    assert_eq!(ops(&graph), "matmul add cast");
 }
