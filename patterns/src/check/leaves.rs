@@ -107,11 +107,10 @@ impl<'g> Instance<'_, '_, 'g> {
         let g = self.g;
         let mut shape = wanted.shape.clone();
         let columns = std::mem::replace(&mut shape[wanted.rank() - 1], DEPTH.into());
-        g.input(name, wanted.dtype, shape).matmul(g.input(
-            &g.unique_name(name),
-            wanted.dtype,
-            [DEPTH.into(), columns],
-        ))
+        let is_widened = self.palette.wants_half_products && wanted.dtype == DType::F32;
+        let dtype = if is_widened { DType::BF16 } else { wanted.dtype };
+        let left = g.input(name, dtype, shape);
+        left.matmul_to(g.input(&g.unique_name(name), dtype, [DEPTH.into(), columns]), wanted.dtype)
     }
 
     /// A tensor whose elements are their own index along `axis`, or along any one.

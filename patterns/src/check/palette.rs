@@ -39,6 +39,8 @@ pub(super) struct Palette {
     pub weights: Vec<String>,
     /// Whether a guard looks for a product behind some name.
     pub wants_products: bool,
+    /// Whether such a product has half operands, where its result is `f32`.
+    pub wants_half_products: bool,
     long_sizes: Vec<f64>,
     wide_counts: Vec<f64>,
     rare_reals: Vec<f64>,
@@ -78,6 +80,7 @@ impl Palette {
             };
             atoms.iter().filter_map(|atom| asked(&atom.condition)).collect::<Vec<_>>()
         };
+        let wants_half_products = !asked_by("ends_half_product").is_empty();
         let weights = ["is_constant", "is_moderate"].into_iter().flat_map(asked_by);
         Palette {
             numbers,
@@ -85,7 +88,8 @@ impl Palette {
             indices: asked_by("counts_along"),
             lines: asked_by("varies_only_along"),
             weights: weights.map(|(name, _)| name).collect(),
-            wants_products: !asked_by("ends_product").is_empty(),
+            wants_products: wants_half_products || !asked_by("ends_product").is_empty(),
+            wants_half_products,
             thresholds: distinct(thresholds().flat_map(|&number| [number, number + 1.0])),
             long_sizes: distinct(thresholds().flat_map(around).chain(LONG_SIZES)),
             wide_counts: distinct(WIDE_COUNTS.into_iter().chain(counts)),

@@ -35,6 +35,7 @@ const GUARDS: &[Row] = &[
     ("users_pointwise", &[Value], users_pointwise, "Every user is pointwise, looking through views. An output is not."),
     ("used_once", &[Value], used_once, "One node reads it, or it is only an output. A view is a node here."),
     ("is_stored", &[Value], is_stored, "It is in memory anyway: an input, or a value with several users."),
+    ("ends_half_product", &[Value], classes::ends_half_product, "`ends_product` holds, and the product's operands are half floats."),
     ("ends_product", &[Value], classes::ends_product, "It is a product or a convolution, perhaps scaled, shifted, summed, cast or viewed, and no value on that way has two users."),
     ("discards", &[Value, Value], discards, "The first may have fewer elements than the second, and repeats none."),
     ("shorter_from_left", &[Value, Value, Value], |a| is_shorter(a, 0), "`(a @ b) @ c` may take less arithmetic than `a @ (b @ c)`."),

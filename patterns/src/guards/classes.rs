@@ -84,11 +84,17 @@ pub(super) fn sees_past_padding(arguments: &Arguments<'_>) -> Verdict {
 
 pub(super) fn ends_product(arguments: &Arguments<'_>) -> Verdict {
     let x = arguments.value(0)?;
-    let holds = leads_to_product(x, &mut 0, &mut Vec::new());
+    let holds = leads_to_product(x, |_| true, &mut 0, &mut Vec::new());
     require!(holds, "`{}` is no scaled or shifted product that nothing else reads", x.name())
 }
 
-fn leads_to_product(x: Facts<'_>, visits: &mut usize, seen: &mut Vec<Id>) -> bool {
+pub(super) fn ends_half_product(arguments: &Arguments<'_>) -> Verdict {
+    let x = arguments.value(0)?;
+    let holds = leads_to_product(x, DType::is_half, &mut 0, &mut Vec::new());
+    require!(holds, "`{}` is no scaled or shifted product of half floats that nothing else reads", x.name())
+}
+
+fn leads_to_product(x: Facts<'_>, takes: fn(DType) -> bool, visits: &mut usize, seen: &mut Vec<Id>) -> bool {
     *visits += 1;
     let is_shared = x.users().is_some_and(|users| users.windows(2).any(|pair| pair[0] != pair[1]));
     if is_shared || x.is_constant() || *visits > LONGEST_WAY || seen.contains(&x.class) {
@@ -97,12 +103,14 @@ fn leads_to_product(x: Facts<'_>, visits: &mut usize, seen: &mut Vec<Id>) -> boo
     seen.push(x.class);
     x.ops().any(|(op, operands)| {
         let is_linear = match op {
-            Op::MatMul { .. } | Op::Conv(_) | Op::ConvTransposed(_) => return true,
+            Op::MatMul { .. } | Op::Conv(_) | Op::ConvTransposed(_) => {
+                return takes(Facts { class: operands[0], ..x }.dtype());
+            }
             Op::View(view) => !view.repeats(),
             Op::Binary(op) => matches!(op, BinaryOp::Add | BinaryOp::Sub | BinaryOp::Mul | BinaryOp::Div),
             Op::Cast(_) | Op::Mean { .. } | Op::Reduce { op: ReduceOp::Sum, .. } => true,
             _ => false,
         };
-        is_linear && operands.iter().any(|&class| leads_to_product(Facts { class, ..x }, visits, seen))
+        is_linear && operands.iter().any(|&class| leads_to_product(Facts { class, ..x }, takes, visits, seen))
     })
 }
