@@ -57,6 +57,7 @@ pub const PRODUCTS: &[(&str, &str, &str)] = &[
     ("bf16", "wgmma", "x: T[8, 40, 41, 128], w: T[256, 3, 3, 64]) { return conv(x, w, strides = [2, 1], dilations = [1, 2], groups = 2)"),
     ("bf16", "wgmma", "x: T[4, 14, 14, 1001], w: T[250, 3, 3, 1001]) { return conv(x, w, before = [1, 1], after = [1, 1])"),
     ("bf16", "mma.sync", "x: T[4, 3, 65, 64], w: T[64, 7, 7, 3]) { return permute(conv(permute(x, [0, 2, 3, 1]), w, strides = [2, 2], before = [3, 3], after = [3, 3]), [0, 3, 1, 2])"),
+    ("bf16", "gathering", "x: T[2, 8, 6, 64, 64], w: T[16, 8, 3, 3, 3]) { return conv(permute(x, [0, 2, 3, 4, 1]), permute(w, [0, 2, 3, 4, 1]))"),
     ("f16", "mma.sync", "x: T[6, 30, 30, 32], w: T[96, 3, 3, 8]) { return conv(x, w, before = [1, 1], after = [1, 1], groups = 4)"),
     ("f32", "FFMA", "x: T[4, 28, 28, 64], w: T[72, 3, 3, 64], r: T[4, 28, 28, 72]) { return relu(conv(x, w, before = [1, 1], after = [1, 1]) + r)"),
     ("bf16", "direct", "x: T[8, 56, 56, 144], w: T[144, 3, 3, 1]) { return silu(conv(x, w, before = [1, 1], after = [1, 1], groups = 144))"),
