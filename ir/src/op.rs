@@ -367,6 +367,18 @@ impl Op {
         }
     }
 
+    /// [`Op::regions`], to be changed. Other ops that share them keep theirs.
+    pub fn regions_mut(&mut self) -> Vec<&mut Region> {
+        match self {
+            Op::If(branches) => {
+                let branches = Arc::make_mut(branches);
+                vec![&mut branches.then, &mut branches.otherwise]
+            }
+            Op::Loop(spec) => vec![&mut Arc::make_mut(spec).body],
+            _ => Vec::new(),
+        }
+    }
+
     /// Every symbol in the attributes and in nested graphs, with repeats.
     pub fn symbols(&self) -> Vec<Symbol> {
         let dims: Vec<Dim> = match self {

@@ -66,7 +66,7 @@ pub fn zero_padded_outputs(graph: &Graph) -> Result<Option<Graph>, BuildError> {
 /// The graph with its padding dropped, if it has any that can be. `trace` is told as of a rule.
 pub(crate) fn drop_padding(graph: &Graph, options: &RewriteOptions, trace: &mut Trace) -> Option<Graph> {
     let is_attention = |op: &Op| matches!(op, Op::Softmax { .. } | Op::Attention(_));
-    let is_past_limit = options.application_limit.is_some_and(|limit| trace.applications.len() >= limit);
+    let is_past_limit = !options.has_room_after(trace.applications.len());
     if is_past_limit || is_among(&options.disabled) || !graph.nodes().any(|(_, node)| is_attention(&node.op))
     {
         return None;

@@ -14,8 +14,6 @@ mod saturate;
 mod stages;
 mod trace;
 
-use std::sync::Arc;
-
 use extract::selection::{Pick, Selection};
 use extract::{Extractor, Requests};
 pub use options::RewriteOptions;
@@ -70,15 +68,7 @@ impl Rewriter<'_> {
         let mut outer = Graph::default();
         for (_, node) in graph.nodes() {
             let mut op = node.op.clone();
-            let regions = match &mut op {
-                Op::If(branches) => {
-                    let branches = Arc::make_mut(branches);
-                    vec![&mut branches.then, &mut branches.otherwise]
-                }
-                Op::Loop(spec) => vec![&mut Arc::make_mut(spec).body],
-                _ => Vec::new(),
-            };
-            for region in regions {
+            for region in op.regions_mut() {
                 *region = Region::new(region.name(), self.nested(region, trace));
             }
             outer.push_typed(Node { op, ..node.clone() });

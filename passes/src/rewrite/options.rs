@@ -62,6 +62,11 @@ impl RewriteOptions {
         Freedoms { numerics: self.numerics, finds_attention: self.finds_attention() }
     }
 
+    /// Whether the limit allows an application after this many.
+    pub(crate) fn has_room_after(&self, applications: usize) -> bool {
+        self.application_limit.is_none_or(|limit| applications < limit)
+    }
+
     pub(super) fn disables(&self, rule: &Rule) -> bool {
         self.disabled.iter().any(|name| rule.answers_to(name))
     }

@@ -169,9 +169,7 @@ impl<'a> Saturation<'a, '_> {
     }
 
     fn has_room(&self) -> bool {
-        self.options
-            .application_limit
-            .is_none_or(|limit| self.trace.applications.len() + self.log.len() < limit)
+        self.options.has_room_after(self.trace.applications.len() + self.log.len())
     }
 
     fn fold(&mut self, class: Id) {

@@ -50,7 +50,7 @@ impl Rewriter<'_> {
         let options = self.options;
         let is_among =
             |names: &[String]| names.iter().any(|name| [NARROW_TO_DEMAND, SLICES_FAMILY].contains(&&**name));
-        let has_room = options.application_limit.is_none_or(|limit| trace.applications.len() < limit);
+        let has_room = options.has_room_after(trace.applications.len());
         // A set of rules without that family asks for no slice to move.
         let is_wanted = self.rules.rules().iter().any(|rule| rule.answers_to(SLICES_FAMILY));
         if is_among(&options.disabled) || !has_room || !is_wanted {

@@ -1,7 +1,5 @@
 //! Builds a graph again, node by node, with some results changed.
 
-use std::sync::Arc;
-
 use tensmith_ir::{Builder, Expr, Graph, Op, Region, Value};
 
 /// Adds `graph` to `g`. `change` is shown each node as it would be, and gives what its users read instead.
@@ -29,15 +27,7 @@ pub(super) fn rebuilt<'g>(
 
 fn with_regions(op: &Op, nested: &dyn Fn(&Graph) -> Option<Graph>) -> Op {
     let mut op = op.clone();
-    let regions = match &mut op {
-        Op::If(branches) => {
-            let branches = Arc::make_mut(branches);
-            vec![&mut branches.then, &mut branches.otherwise]
-        }
-        Op::Loop(spec) => vec![&mut Arc::make_mut(spec).body],
-        _ => Vec::new(),
-    };
-    for region in regions {
+    for region in op.regions_mut() {
         if let Some(graph) = nested(region) {
             *region = Region::new(region.name(), graph);
         }
