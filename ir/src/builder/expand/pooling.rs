@@ -59,7 +59,18 @@ impl<'g> Expr<'g> {
     /// the lowest finite value.
     pub fn max_pool(self, axes: &[PoolAxis]) -> Expr<'g> {
         let least = self.builder.literal(Scalar::least(self.dtype()));
-        let mut greatest = self.pool_windows(axes, least).max(&tap_axes(axes), Drop);
+        let pool = |x: Expr<'g>, axes: &[PoolAxis]| x.pool_windows(axes, least).max(&tap_axes(axes), Drop);
+        let mut greatest = if are_worth_separating(axes) {
+            let along = |x: Expr<'g>, only: usize| {
+                let mut alone =
+                    vec![PoolAxis { taps: 1, slide: Slide::DENSE, rounding: Rounding::Floor }; axes.len()];
+                alone[only] = axes[only];
+                pool(x, &alone).move_axis(-1, 1)
+            };
+            (0..axes.len()).fold(self, along).move_axis(1, -1)
+        } else {
+            pool(self, axes)
+        };
         for (at, axis) in (2..).zip(axes).filter(|(_, axis)| axis.may_miss_the_input()) {
             let inside = self.counted_taps(at, axis, PadCount::Exclude).max(&[1], Drop);
             let lowest = self.builder.literal(Scalar::least_finite(self.dtype()));
@@ -142,4 +153,14 @@ impl<'g> Expr<'g> {
 
 fn tap_axes(axes: &[PoolAxis]) -> Vec<isize> {
     (-(axes.len() as isize)..0).collect()
+}
+
+/// Whether windows are large and overlap so much that one pass for each axis is less work.
+fn are_worth_separating(axes: &[PoolAxis]) -> bool {
+    /// How many windows an element must be in.
+    const LEAST_OVERLAP: usize = 16;
+    let overlaps = axes.iter().map(|axis| axis.taps / axis.slide.stride.max(1));
+    overlaps.clone().all(|overlap| overlap > 1)
+        && axes.len() > 1
+        && overlaps.fold(1, usize::saturating_mul) >= LEAST_OVERLAP
 }

@@ -149,8 +149,13 @@ impl<'g> Expr<'g> {
         (0..).zip(widths).fold(self, |x, (axis, &(before, after))| {
             let x = x.slice(axis, (-before).maximum(0), x.dim(axis) + before.minimum(0) + after.minimum(0));
             let (size, before, after) = (x.dim(axis), before.maximum(0), after.maximum(0));
-            let sources = || edge.fold(self.builder.iota(before + size + after) - before, size);
-            if before + after == Dim::ZERO { x } else { x.take(axis, sources()) }
+            // Only the borders are gathered, so the rest is copied in vectors or written in its place.
+            let border = |start: Dim, len: Dim| {
+                (len != Dim::ZERO).then(|| x.take(axis, edge.fold(self.builder.iota(len) + start, size)))
+            };
+            let pieces: Vec<_> =
+                [border(-before, before), Some(x), border(size, after)].into_iter().flatten().collect();
+            if pieces.len() == 1 { x } else { self.builder.concat(axis, &pieces) }
         })
     }
 
