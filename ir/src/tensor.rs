@@ -116,6 +116,25 @@ impl Tensor {
         })
     }
 
+    /// A tensor that takes over `bytes`, in which its elements are all from `start` on.
+    #[doc(hidden)]
+    pub fn owning(
+        dtype: DType,
+        shape: Vec<usize>,
+        bytes: Vec<u8>,
+        start: usize,
+    ) -> Result<Tensor, TensorError> {
+        let range = start.min(bytes.len())..bytes.len();
+        check_length(dtype, &shape, range.len())?;
+        Ok(Tensor { dtype, shape, storage: Storage::Owned(Arc::new(bytes)), range })
+    }
+
+    /// The bytes that a tensor of this type takes, if one can exist.
+    #[doc(hidden)]
+    pub fn bytes_for(dtype: DType, shape: &[usize]) -> Result<usize, TensorError> {
+        size_bytes(dtype, shape)
+    }
+
     /// A tensor with a copy of little-endian `bytes`.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Tensor, TensorError> {
         check_length(dtype, shape, bytes.len())?;

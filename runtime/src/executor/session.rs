@@ -3,10 +3,12 @@
 //! Invariant: steps start only after every input has been checked against its declaration, so a
 //! caller's mistake leaves the state as it was.
 
+mod blank;
 mod resident;
 
 use std::time::Duration;
 
+use blank::Blank;
 pub use resident::Resident;
 use rustc_hash::FxHashMap;
 use tensmith_ir::{Bindings, Input, Symbol, Tensor, TensorMut, TensorRef};
@@ -181,7 +183,8 @@ impl Session {
         // SAFETY: `bind` entered the states. Each input has its declared shape and layout, and
         // `inputs` or `copies` holds it until this returns.
         unsafe { self.machine.execute(routine, &mut Run { options, outputs: &mut outputs, times }) }?;
-        Ok(outputs.finish())
+        // SAFETY: every step has run.
+        Ok(unsafe { outputs.finish() })
     }
 
     /// Binds the dims, and enters the states. `described` gives the input at a position of the caller's list.
@@ -334,7 +337,7 @@ struct CallersOutputs<'a, 'n, 't> {
     given: &'a [Option<usize>],
     places: &'a mut [(&'n str, TensorMut<'t>)],
     /// The outputs that have no place, or a misaligned one, each with its position.
-    allocated: Vec<(usize, Tensor)>,
+    allocated: Vec<(usize, Blank)>,
 }
 
 impl Outputs for CallersOutputs<'_, '_, '_> {
@@ -358,20 +361,25 @@ impl Outputs for CallersOutputs<'_, '_, '_> {
                 return Ok(slice);
             }
         }
-        let mut tensor = Tensor::zeros(output.ty.dtype, shape)?;
-        let slice = DeviceSlice::of_host_mut(tensor.bytes_mut());
-        self.allocated.push((position, tensor));
+        let mut blank = Blank::new(output.ty.dtype, shape)?;
+        let slice = blank.slice();
+        self.allocated.push((position, blank));
         Ok(slice)
     }
 }
 
 impl CallersOutputs<'_, '_, '_> {
     /// The outputs that have no place, in order.
+    ///
+    /// # Safety
+    /// The run has finished, and has not failed.
     #[inline]
-    fn finish(mut self) -> Vec<Tensor> {
+    unsafe fn finish(mut self) -> Vec<Tensor> {
         let mut returned = Vec::new();
         self.allocated.sort_unstable_by_key(|(position, _)| *position);
-        for (position, tensor) in self.allocated {
+        for (position, blank) in self.allocated {
+            // SAFETY: a run writes every element of each output.
+            let tensor = unsafe { blank.into_tensor() };
             match self.given[position] {
                 Some(index) => self.places[index].1.bytes_mut().copy_from_slice(tensor.bytes()),
                 None => returned.push(tensor),
