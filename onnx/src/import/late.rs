@@ -1,7 +1,7 @@
 //! Gives an op the values that set its structure, and decides what to do about late ones.
 //!
 //! A value that only small inputs decide is asked of the caller, who imports again with them. A size
-//! that data decides becomes a symbol. Anything else that is late, such as an axis, is an error.
+//! that data or other sizes decide becomes a symbol. Anything else that is late, such as an axis, is an error.
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -40,7 +40,8 @@ impl<'g> Node<'_, 'g> {
         let late: Vec<usize> = (0..elements.len()).filter(|&at| elements[at].size().is_none()).collect();
         if !late.is_empty() && !self.scope.in_region {
             let needs = self.needs(self.sources(&late_values(value, &elements)));
-            if matches!(needs, ImportError::NeedsInputs { .. }) {
+            // The few values that a caller gives are worth a version each. The sizes of its images are not.
+            if matches!(&needs, ImportError::NeedsInputs { values, .. } if !values.is_empty()) {
                 return Err(needs);
             }
         }
@@ -169,7 +170,13 @@ impl<'g> Node<'_, 'g> {
     }
 
     fn sources(&self, roots: &[Value]) -> Sources {
-        let (mut sources, mut pending, mut seen) = (Sources::default(), roots.to_vec(), FxHashSet::default());
+        let mut sources = Sources::default();
+        self.add_sources(&mut sources, roots);
+        sources
+    }
+
+    fn add_sources(&self, sources: &mut Sources, roots: &[Value]) {
+        let (mut pending, mut seen) = (roots.to_vec(), FxHashSet::default());
         self.g.inspect(|graph| {
             while let Some(value) = pending.pop() {
                 if !seen.insert(value) {
@@ -190,10 +197,28 @@ impl<'g> Node<'_, 'g> {
                 pending.extend(&node.operands);
             }
         });
-        sources
     }
 
-    fn needs(&self, sources: Sources) -> ImportError {
+    /// Replaces each symbol that was bound to an element by what that element depends on.
+    fn look_behind_symbols(&self, sources: &mut Sources) {
+        let bound = self.scope.facts.bound.borrow();
+        let mut replaced = BTreeSet::new();
+        loop {
+            let is_new = |symbol: &Symbol| sources.symbols.contains(symbol) && !replaced.contains(symbol);
+            let found = bound
+                .iter()
+                .filter_map(|(&(value, _), size)| Some((value, size.as_symbol().filter(is_new)?)));
+            let (values, symbols): (Vec<Value>, Vec<Symbol>) = found.unzip();
+            if values.is_empty() {
+                return sources.symbols.retain(|symbol| !replaced.contains(symbol));
+            }
+            replaced.extend(symbols);
+            self.add_sources(sources, &values);
+        }
+    }
+
+    fn needs(&self, mut sources: Sources) -> ImportError {
+        self.look_behind_symbols(&mut sources);
         let sized = &self.scope.context.sized_inputs;
         let is_declared = |symbol: &Symbol| sized.iter().any(|(_, own)| own == symbol);
         let shapes = sized.iter().filter(|(_, symbol)| sources.symbols.contains(symbol));

@@ -3,7 +3,7 @@
 //! Invariant: inlining repeats only trivial work, and no inlined expression is larger than
 //! `MAX_INLINED`, which bounds every recursion over one.
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tensmith_ir::{Dim, Op, Symbol, Value, View};
 use tensmith_schedule::Need;
 
@@ -128,7 +128,8 @@ fn expands(view: &View, source: &[Dim]) -> bool {
 /// Lets the producer of a concat's or a pad's operand write it in place, so that nothing copies it.
 fn find_homes(placed: &Placed<'_>, usage: &mut [Usage]) {
     let graph = &placed.graph;
-    let late: Vec<Symbol> = graph.nodes().flat_map(|(_, node)| node.op.binds()).copied().collect();
+    let binders: FxHashMap<Symbol, Value> =
+        graph.nodes().flat_map(|(value, node)| node.op.binds().iter().map(move |&x| (x, value))).collect();
     // Results have buffers of their own, and these readers would need a copy that is row-major.
     let live = graph.nodes().filter(|(value, _)| usage[value.0].uses > 0);
     let needs = live.flat_map(|(value, _)| placed.needs(value));
@@ -136,21 +137,21 @@ fn find_homes(placed: &Placed<'_>, usage: &mut [Usage]) {
     let apart = row_major.map(|(operand, _)| operand).chain(graph.results());
     let apart: FxHashSet<Value> = apart.map(|value| placed.under_view(value).0).collect();
     let mut nesting = vec![0; graph.len()];
+    // For each value, the first node that writes to its buffer.
+    let mut first_writer: Vec<Value> = graph.nodes().map(|(value, _)| value).collect();
     for (value, node) in graph.nodes() {
-        // The joined buffer would have to exist before a size that is bound in between.
-        let is_late = || {
-            let shapes = node.operands.iter().chain([&value]).flat_map(|&x| &graph[x].ty.shape);
-            shapes
-                .flat_map(|size| size.symbols())
-                .chain(&node.op.symbols())
-                .any(|symbol| late.contains(symbol))
-        };
         let count = match node.op {
-            _ if usage[value.0].uses == 0 || (!late.is_empty() && is_late()) => 0,
+            _ if usage[value.0].uses == 0 => 0,
             Op::Concat { .. } => node.operands.len(),
             Op::Pad { .. } => 1,
             _ => 0,
         };
+        // The joined buffer cannot exist before its sizes are bound.
+        let last_binder = (count > 0 && !binders.is_empty()).then(|| {
+            let sizes = node.operands.iter().chain([&value]).flat_map(|&x| &graph[x].ty.shape);
+            let symbols = sizes.flat_map(|size| size.symbols()).copied().chain(node.op.symbols());
+            symbols.filter_map(|symbol| binders.get(&symbol).copied()).max()
+        });
         for (position, &operand) in node.operands[..count].iter().enumerate() {
             let (base, view) = placed.under_view(operand);
             let own = usage[base.0];
@@ -162,7 +163,10 @@ fn find_homes(placed: &Placed<'_>, usage: &mut [Usage]) {
             let alongside =
                 own.constant == usage[value.0].constant && placed.devices[base.0] == placed.devices[value.0];
             let whole = view.is_none_or(|view| view.inverse(&graph[base].ty.shape).is_some());
-            if in_a_kernel && alongside && whole && own.home.is_none() && !apart.contains(&base) {
+            let is_free = own.home.is_none() && !apart.contains(&base);
+            let is_in_time = last_binder.flatten().is_none_or(|binder| binder < first_writer[base.0]);
+            if in_a_kernel && alongside && whole && is_free && is_in_time {
+                first_writer[value.0] = first_writer[value.0].min(first_writer[base.0]);
                 nesting[value.0] = nesting[value.0].max(nesting[base.0] + 1);
                 usage[base.0] = Usage { inlined: false, stored: true, home: Some((value, position)), ..own };
             }

@@ -81,6 +81,7 @@ pub(super) fn space(graph: &Graph, value: Value) -> &[Dim] {
 }
 
 /// A box of an assembled tensor, and what is written to it.
+#[derive(Clone)]
 pub(crate) struct Piece {
     pub operand: Value,
     /// From the box to the operand's elements.

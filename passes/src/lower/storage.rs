@@ -9,7 +9,7 @@ use tensmith_schedule::{Buffer, BufferId, DeviceId, Need, Operand, Role};
 
 use super::draft::memory_order;
 use crate::decompose::Placed;
-use crate::fusion::{Class, Usage, pieces};
+use crate::fusion::{Class, Piece, Usage, pieces};
 
 /// Where a value's elements are.
 #[derive(Clone, Debug)]
@@ -35,6 +35,8 @@ pub(super) struct Memory<'a> {
     needs: FxHashMap<Value, Vec<(Option<&'a View>, Need)>>,
     /// For each concat, the views that it is read through.
     views: FxHashMap<Value, Vec<&'a View>>,
+    /// Those of each concat or pad that has had an operand placed in it.
+    pieces: FxHashMap<Value, Vec<Piece>>,
     outputs: FxHashMap<Value, usize>,
     /// These are row-major, as the states are, so that they can be computed in place.
     new_states: FxHashSet<Value>,
@@ -56,6 +58,7 @@ impl<'a> Memory<'a> {
             stored: vec![None; graph.len()],
             needs: FxHashMap::default(),
             views: FxHashMap::default(),
+            pieces: FxHashMap::default(),
             outputs,
             new_states: graph.updates.iter().map(|&(_, next)| placed.under_view(next).0).collect(),
         };
@@ -127,7 +130,7 @@ impl<'a> Memory<'a> {
 
     fn place_in(&mut self, value: Value, natural: &View, home: Value, position: usize) -> Storage {
         let graph = &self.placed.graph;
-        let piece = pieces(graph, home).swap_remove(position);
+        let piece = self.pieces.entry(home).or_insert_with(|| pieces(graph, home))[position].clone();
         let view = self.placed.under_view(piece.operand).1;
         let as_piece = view.map_or_else(|| natural.clone(), |view| natural.then(view));
         let whole = self.place(home, layout_like(&graph[home].ty.shape, &as_piece), Need::Strided);
