@@ -103,7 +103,7 @@ impl Planner {
         self.check_pins(&source).map_err(ImportFailure::Failed)?;
         let (optimized, trace) = if self.options.rewrite {
             self.rewrite(
-                &source,
+                source.with_aligned_sizes().as_ref().unwrap_or(&source),
                 &RewriteOptions { nonempty: self.nonempty(&source, import), ..self.rewrite_options() },
             )
         } else {

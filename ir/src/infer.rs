@@ -91,6 +91,16 @@ impl Op {
                 | Op::RmsNorm { axis, .. },
                 [x],
             ) => within(Domain::Float, with_axis(x, *axis)?)?,
+            (Op::Suppress { most }, [boxes, scores, candidates, limit]) => {
+                let (DType::F32, &[batch, classes, count]) = (scores.dtype, &scores.shape[..]) else {
+                    return Err("the scores must be f32[batch, classes, boxes]".into());
+                };
+                let corners = Type::new(DType::F32, [batch, count, 4.into()]);
+                ensure!(**boxes == corners, "the boxes must be {corners}");
+                ensure!(**candidates == retyped(DType::Bool, scores), "each score needs a bool");
+                ensure!(**limit == Type::scalar(DType::F32), "the limit must be f32[]");
+                Type::new(DType::I64, [batch, classes, *most])
+            }
             (Op::MatMul { out }, [a, b]) => product(a, b, *out)?,
             (Op::AddMm { .. } | Op::BAddBmm { .. }, [bias, a, b]) => {
                 let is_batched = matches!(self, Op::BAddBmm { .. });

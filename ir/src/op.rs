@@ -54,6 +54,13 @@ pub enum Op {
         axis: usize,
         order: SortOrder,
     },
+    /// `(boxes[b, n, 4], scores[b, c, n], candidates[b, c, n], limit[])`: non-maximum suppression, in `f32`. Each row
+    /// takes its candidates in the order of a descending `ArgSort`, and picks those whose intersection over union
+    /// with no earlier pick is above `limit`. A box is its low corner and then its high one. The result is the
+    /// `i64[b, c, most]` positions of the first picks, and then -1.
+    Suppress {
+        most: Dim,
+    },
     /// `(a[.., m, k], b[.., k, n])` with the same leading dims, or with one `b[k, n]` for them all.
     /// Floats accumulate in `f32` or wider and round once to `out`. Integers may differ in dtype:
     /// they are cast to `out`, in which the arithmetic wraps.
@@ -302,6 +309,7 @@ impl Op {
             Op::Reduce { op, .. } => op.name(),
             Op::Scan { op, .. } => ["cumsum", "cumprod", "cummax", "cummin"][*op as usize],
             Op::ArgSort { .. } => "argsort",
+            Op::Suppress { .. } => "suppress",
             Op::MatMul { .. } => "matmul",
             Op::Conv(_) => "conv",
             Op::ConvTransposed(_) => "conv_transposed",
@@ -385,7 +393,9 @@ impl Op {
             Op::Input(input) => {
                 input.ty.shape.iter().chain(input.strides.iter().flatten()).copied().collect()
             }
-            Op::Iota(dim) | Op::Size(dim) | Op::Update { start: dim, .. } => vec![*dim],
+            Op::Iota(dim) | Op::Size(dim) | Op::Update { start: dim, .. } | Op::Suppress { most: dim } => {
+                vec![*dim]
+            }
             Op::View(view) => view.dims().collect(),
             Op::Conv(spec) | Op::ConvTransposed(spec) => {
                 spec.slides.iter().flat_map(|slide| [slide.pad.0, slide.pad.1]).collect()

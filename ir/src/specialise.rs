@@ -1,4 +1,6 @@
-//! Replaces symbols throughout a graph, to fix sizes or narrow their ranges.
+//! Replaces symbols throughout a graph, to fix sizes, narrow their ranges or show what they are multiples of.
+
+mod aligned;
 
 use std::sync::Arc;
 
@@ -9,10 +11,21 @@ use crate::{
 
 type ValueOf<'a> = &'a dyn Fn(Symbol) -> Option<Dim>;
 
+/// What becomes of the declarations of a graph's inputs.
+#[derive(Clone, Copy, PartialEq)]
+enum Inputs {
+    Retyped,
+    Kept,
+}
+
 impl Graph {
     /// The graph with each symbol replaced by what `value_of` gives for it, if anything.
     /// Fails if a check can then no longer hold.
     pub fn with_dims(&self, value_of: ValueOf<'_>) -> Result<Graph, BuildError> {
+        self.substituted(value_of, Inputs::Retyped)
+    }
+
+    fn substituted(&self, value_of: ValueOf<'_>, inputs: Inputs) -> Result<Graph, BuildError> {
         let g = Builder::new();
         for check in &self.checks {
             g.set_origins(Origins::named(check.node.clone()));
@@ -35,6 +48,7 @@ impl Graph {
             g.set_origins(node.origins.clone());
             let operands: Vec<Expr<'_>> = node.operands.iter().map(|operand| built[operand.0]).collect();
             let result = match node.op.with_dims(value_of)? {
+                Op::Input(_) if inputs == Inputs::Kept => g.apply(node.op.clone(), &[]),
                 Op::View(view) => operands[0].view(view),
                 Op::Size(size) => g.size(size),
                 op => g.apply(op, &operands),
@@ -75,6 +89,7 @@ impl Op {
             Op::ConvTransposed(spec) => Op::ConvTransposed(conv(spec)),
             Op::Pad { widths } => Op::Pad { widths: widths.iter().copied().map(pair).collect() },
             Op::Update { axis, start } => Op::Update { axis: *axis, start: map(*start) },
+            Op::Suppress { most } => Op::Suppress { most: map(*most) },
             Op::If(branches) => Op::If(Arc::new(Branches {
                 then: region(&branches.then)?,
                 otherwise: region(&branches.otherwise)?,

@@ -33,6 +33,7 @@ impl Schedule {
             Action::Kernel(_) => Vec::new(),
             Action::Contraction(contraction) => contraction.product_buffers(),
             Action::ArgSort { keys, .. } => vec![keys.buffer],
+            Action::Suppress(call) => call.inputs.iter().map(|input| input.buffer).collect(),
             Action::Copy { from: buffer, .. } | Action::BindDim { value: buffer, .. } => vec![*buffer],
             Action::If(call) => [vec![call.condition], ports(&call.captured)].concat(),
             Action::Loop(call) => {
@@ -66,6 +67,7 @@ impl Schedule {
                 stores.map(|store| launch.buffers[store.address.buffer]).collect()
             }
             (Action::ArgSort { indices, .. }, _) => vec![indices.buffer],
+            (Action::Suppress(call), _) => vec![call.picks.buffer],
             (Action::Copy { to, .. }, _) => vec![*to],
             (action, _) => action.results().iter().map(|port| port.buffer).collect(),
         })
@@ -136,6 +138,7 @@ impl Action {
             Action::Kernel(_) => "kernel",
             Action::Contraction(contraction) => contraction.product.name(),
             Action::ArgSort { .. } => "argsort",
+            Action::Suppress(_) => "suppress",
             Action::Copy { .. } => "copy",
             Action::BindDim { .. } => "bind_dim",
             Action::If(_) => "if",
@@ -220,6 +223,9 @@ impl Action {
             Action::Contraction(contraction) => contraction.buffers_mut(),
             Action::ArgSort { keys, indices, scratch, .. } => {
                 [&mut keys.buffer, &mut indices.buffer].into_iter().chain(scratch).collect()
+            }
+            Action::Suppress(call) => {
+                call.inputs.iter_mut().chain([&mut call.picks]).map(|operand| &mut operand.buffer).collect()
             }
             Action::Copy { from, to } => vec![from, to],
             Action::BindDim { value, .. } => vec![value],

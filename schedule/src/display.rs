@@ -65,8 +65,15 @@ impl Schedule {
         let what = match &step.action {
             Action::Kernel(launch) => self.describe_launch(launch),
             Action::Contraction(contraction) => self.describe_contraction(contraction),
-            Action::ArgSort { keys, order: SortOrder::Ascending, .. } => format!("argsort({keys})"),
-            Action::ArgSort { keys, .. } => format!("argsort({keys}, descending)"),
+            Action::ArgSort { keys, order, count, .. } => {
+                let direction = if *order == SortOrder::Descending { ", descending" } else { "" };
+                let is_whole = keys.layout.shape.last() == Some(count);
+                let part = if is_whole { String::new() } else { format!(", first {count}") };
+                format!("argsort({keys}{direction}{part})")
+            }
+            Action::Suppress(call) => {
+                format!("suppress({})", list(call.inputs.iter().map(Operand::to_string)))
+            }
             Action::Copy { from, .. } => format!("copy({from})"),
             Action::BindDim { symbol, value } => {
                 return format!("{} = bind_dim({value})", Dim::from(*symbol));

@@ -142,9 +142,12 @@ pub enum Action {
         keys: Operand,
         order: SortOrder,
         indices: Operand,
+        /// How many indices at the start of each row are read. The others need not be written.
+        count: Dim,
         /// Bytes for the back end's own use during the step, if it asked for any.
         scratch: Option<BufferId>,
     },
+    Suppress(Box<Suppression>),
     /// Copies a whole buffer to one of the same length, on any device.
     Copy {
         from: BufferId,
@@ -157,6 +160,22 @@ pub enum Action {
     },
     If(Box<IfCall>),
     Loop(Box<LoopCall>),
+}
+
+/// [`tensmith_ir::Op::Suppress`], on row-major operands.
+#[derive(Clone, Debug)]
+pub struct Suppression {
+    /// The boxes, the scores, the candidates and the limit.
+    pub inputs: [Operand; 4],
+    /// The result.
+    pub picks: Operand,
+}
+
+impl Suppression {
+    /// The inputs and then the result.
+    pub fn operands(&self) -> Vec<Operand> {
+        self.inputs.iter().chain([&self.picks]).cloned().collect()
+    }
 }
 
 /// A kernel with its buffers.

@@ -125,6 +125,7 @@ impl Schedule {
         let mut operands = match &step.action {
             Action::Contraction(contraction) => contraction.product.operands(),
             Action::ArgSort { keys, indices, .. } => vec![keys.clone(), indices.clone()],
+            Action::Suppress(call) => call.operands(),
             _ => Vec::new(),
         };
         for launch in step.action.launches() {

@@ -22,6 +22,7 @@ impl Schedule {
                 (contraction.product.multiply_adds() * 2, contraction.product.operands())
             }
             Action::ArgSort { keys, indices, .. } => (Dim::ZERO, vec![keys.clone(), indices.clone()]),
+            Action::Suppress(call) => (Dim::ZERO, call.operands()),
             Action::Copy { to, .. } => {
                 return Work { flops: Dim::ZERO, bytes: self.buffers[to.0].size_bytes() };
             }

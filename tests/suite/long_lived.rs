@@ -46,7 +46,7 @@ fn running_out_of_memory_is_an_error_of_that_kind() {
     let cases = [
         (stacking, 1 << 18),
         ("fn main(x: f32[n]) { return argsort(x) }", 3 << 20),
-        ("fn main(x: f32[n]) { return argsort(reshape(x, [2, -1])) }", 3 << 20),
+        ("fn main(x: f32[n]) { return argsort(reshape(x, [2, -1])) }", 15 << 18),
         ("fn main(x: f32[n]) { return unsqueeze(x, 0) + unsqueeze(x, 1) }", 1 << 13),
     ];
     for (text, len) in cases {

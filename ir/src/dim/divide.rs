@@ -91,6 +91,19 @@ impl Dim {
         (self + divisor - 1).floor_div(divisor)
     }
 
+    /// A step of its symbols that always changes the value by the same amount. There is one if it is a sum of
+    /// multiples of symbols, and of quotients of such sums by constants.
+    pub(crate) fn period(self) -> Option<i64> {
+        self.terms().iter().try_fold(1, |common: i64, term| {
+            let own = match term.atoms[..] {
+                [] | [Atom::Symbol(_)] => 1,
+                [Atom::FloorDiv(dividend, divisor)] => dividend.period()?.checked_mul(divisor.as_const()?)?,
+                _ => return None,
+            };
+            common.checked_mul(own / gcd(common as u64, own as u64) as i64)
+        })
+    }
+
     /// The remainder of [`Dim::floor_div`], which has the divisor's sign.
     pub fn modulo(self, divisor: impl Into<Dim>) -> Dim {
         let divisor = divisor.into();

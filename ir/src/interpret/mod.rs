@@ -3,6 +3,7 @@
 //! Invariant: it shares no arithmetic with the fast path. Floats are computed in `f64`, with `libm`
 //! so that every host gives the same bits, and are rounded once for each op.
 
+mod boxes;
 mod compare;
 mod control;
 mod element;

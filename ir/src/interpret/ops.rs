@@ -2,7 +2,7 @@
 //!
 //! Invariant: the op's typing rule has accepted the operands before any element is read.
 
-use super::{Fault, binary, compare, movement, products, rows, type_of, unary};
+use super::{Fault, binary, boxes, compare, movement, products, rows, type_of, unary};
 use crate::{Bindings, BlockFormat, DType, Op, Scalar, Tensor, Type};
 
 /// The result of `op` on `operands`, with `sizes` for the symbols in its attributes.
@@ -47,6 +47,7 @@ pub fn evaluate(op: &Op, operands: &[&Tensor], sizes: &Bindings) -> Result<Tenso
         Op::ArgSort { axis, order } => {
             rows::along(operands[0], *axis, dtype, &|row| rows::argsort(row, *order))
         }
+        Op::Suppress { .. } => boxes::suppress(operands, shape),
         Op::Softmax { axis } => rows::along_reals(operands[0], *axis, &rows::softmax),
         Op::LogSoftmax { axis } => rows::along_reals(operands[0], *axis, &rows::log_softmax),
         Op::LayerNorm { axis, epsilon } => {

@@ -1,50 +1,33 @@
 //! The ops of object detectors, which work on boxes.
 
-use tensmith_ir::ReducedDim::{Drop, Keep};
-use tensmith_ir::builder::expand::{Edge, Filter, Iteration, Trips};
-use tensmith_ir::{DType, Dim, Expr, ReduceOp};
+use tensmith_ir::ReducedDim::Drop;
+use tensmith_ir::builder::expand::{Edge, Filter};
+use tensmith_ir::{DType, Dim, Expr, Op, Symbol};
 
 use super::{Row, one};
 use crate::import::{Node, Result};
 
 pub const OPS: &[Row] = &[one("NonMaxSuppression", 10, non_max_suppression), one("RoiAlign", 10, roi_align)];
 
-/// Each iteration picks the best remaining box of every image and class, and drops those it overlaps.
 fn non_max_suppression<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
-    let (boxes, scores) = (n.input(0), n.input(1));
+    let scores = n.input(1).cast(DType::F32);
     let [batch, _, count] = n.shape(scores)?;
-    let [a, b] = boxes.coerce(&[batch, count, 4.into()]).unsqueeze(1).chunks(3);
-    let (low, high) =
-        if n.flag("center_point_box") { (a - b / 2, a + b / 2) } else { (a.minimum(b), a.maximum(b)) };
-    let overlap_limit = n.optional(3).map_or(scores.scalar_like(0.0), Expr::item);
-    let alive = n.optional(4).map_or(scores.eq(scores), |least| scores.gt(least.item()));
-    let limit = n.optional(2).map_or(n.g.size(0), Expr::item);
+    let [a, b] = n.input(0).cast(DType::F32).coerce(&[batch, count, 4.into()]).chunks(2);
+    let corners =
+        if n.flag("center_point_box") { [a - b / 2, a + b / 2] } else { [a.minimum(b), a.maximum(b)] };
+    let real = |position: usize| n.optional(position).map(|given| given.item().cast(DType::F32));
+    let overlap_limit = real(3).unwrap_or(scores.scalar_like(0.0));
+    let candidates = real(4).map_or(scores.eq(scores), |least| scores.gt(least));
 
-    let trips = Trips::While { condition: alive.max(&[0, 1, 2], Drop), limit };
-    let results =
-        n.g.repeat(trips, &[alive], &[scores, low, high, overlap_limit], &|_, carried, captured| {
-            let (alive, [scores, low, high, overlap_limit]) =
-                (carried[0], [0, 1, 2, 3].map(|at| captured[at]));
-            let best = alive.select(scores, f64::NEG_INFINITY).max(&[2], Keep);
-            let pick = (alive & scores.eq(best)).arg_extreme(ReduceOp::Max, 2, Keep);
-            let [picked_low, picked_high] = [low, high].map(|corner| {
-                let corner = corner.broadcast([scores.shape(), vec![2.into()]].concat());
-                corner.gather(2, pick.unsqueeze(3).repeat_each(3, 2))
-            });
-            let shared = area((high.minimum(picked_high) - low.maximum(picked_low)).relu());
-            let overlap = shared / (area(high - low) + area(picked_high - picked_low) - shared);
-            let next = alive & !overlap.gt(overlap_limit) & alive.positions(2).ne(pick);
-            let stacked = vec![alive.max(&[2], Keep).select(pick, -1).squeeze(2)];
-            Result::Ok(Iteration { proceed: Some(next.max(&[0, 1, 2], Drop)), carried: vec![next], stacked })
-        })?;
+    // Exporters spell "all" as the largest integer, so the candidates bound the room for picks too.
+    let fullest = candidates.cast(DType::I32).sum(&[2], Drop).max(&[0, 1], Drop).cast(DType::I64);
+    let asked = n.optional(2).map_or(n.g.size(0), Expr::item);
+    let most = n.g.bind_dim("picks", asked.minimum(fullest).maximum(0), 0..=Symbol::LARGEST);
+    let picks =
+        n.g.apply(Op::Suppress { most }, &[n.g.concat(2, &corners), scores, candidates, overlap_limit]);
 
-    let picks = super::control::nth(n, &results, 1)?.move_axis(0, 2);
     let places = picks.ge(0).nonzero().transpose(0, 1);
     Ok(n.g.concat(1, &[places.slice(1, 0, 2), picks.gather_nd(places, 0).unsqueeze(1)]))
-}
-
-fn area(sides: Expr<'_>) -> Expr<'_> {
-    sides.at(-1, 0) * sides.at(-1, 1)
 }
 
 fn roi_align<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {

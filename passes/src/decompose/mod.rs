@@ -173,6 +173,9 @@ impl<'g> Decomposer<'g, '_> {
             Op::View(view) => operands[0].view(view.clone()),
             Op::Dequantize(format) => self.expand(operands[0], *format),
             Op::ConvTransposed(spec) => self.by_phases(operands, spec).coerce(&node.ty.shape),
+            Op::Suppress { most } if self.target.is_gpu() => {
+                self.g.suppress_in_steps(std::array::from_fn(|position| operands[position]), *most)
+            }
             Op::Reduce { op, axes } => self.reduce_in_stages(*op, operands[0], axes),
             Op::Scan { axis, .. } if node.ty.shape[*axis] == Dim::ONE => operands[0],
             Op::Scan { op, axis } => self.scan_in_stages(*op, operands[0], *axis),

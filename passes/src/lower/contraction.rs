@@ -1,7 +1,7 @@
-//! Lowers a product, with the kernels that run on its scores and its sums, and a sort.
+//! Lowers a product, with the kernels that run on its scores and its sums.
 
-use tensmith_ir::{DType, Dim, Op, SortOrder, Value, View};
-use tensmith_schedule::{Action, Buffer, BufferId, Contraction, Kind, Need, Operand, Product, Query, Role};
+use tensmith_ir::{DType, Dim, Op, Value};
+use tensmith_schedule::{Action, Buffer, BufferId, Contraction, Kind, Product, Query, Role};
 
 use super::Lowering;
 use super::draft::{Draft, Loops};
@@ -11,6 +11,7 @@ impl Lowering<'_> {
     pub(super) fn call(&mut self, group: &Group) {
         match self.placed.graph[group.leader()].op {
             Op::ArgSort { axis, order } => self.sort(group.leader(), axis, order),
+            Op::Suppress { .. } => self.suppress(group.leader()),
             _ => self.contraction(group),
         }
     }
@@ -56,26 +57,8 @@ impl Lowering<'_> {
     }
 
     /// Bytes for the step that computes `value` to use as it likes.
-    fn scratch(&mut self, value: Value, bytes: Dim) -> BufferId {
+    pub(super) fn scratch(&mut self, value: Value, bytes: Dim) -> BufferId {
         let role = if self.usage[value.0].constant { Role::Prepared } else { Role::Workspace };
         self.memory.add(Buffer { dtype: DType::U8, len: bytes, device: self.device_of(value), role })
     }
-
-    fn sort(&mut self, value: Value, axis: usize, order: SortOrder) {
-        let node = &self.placed.graph[value];
-        let keys = self.in_memory(node.operands[0], Need::Strided).operand();
-        let indices = self.memory.place(value, View::contiguous(&node.ty.shape), Need::Strided).operand();
-        let keys = with_axis_last(keys, axis);
-        let dtype = self.memory.buffers[keys.buffer.0].dtype;
-        let scratch_bytes = self.placed.target(value).backend.sort_scratch_bytes(&keys.layout.shape, dtype);
-        let scratch = (scratch_bytes != Dim::ZERO).then(|| self.scratch(value, scratch_bytes));
-        let action = Action::ArgSort { keys, order, indices: with_axis_last(indices, axis), scratch };
-        self.push(action, value, &[value]);
-    }
-}
-
-fn with_axis_last(mut operand: Operand, axis: usize) -> Operand {
-    operand.layout.shape[axis..].rotate_left(1);
-    operand.layout.strides[axis..].rotate_left(1);
-    operand
 }

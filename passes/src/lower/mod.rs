@@ -11,11 +11,12 @@ mod emit;
 mod finish;
 mod in_place;
 mod rounding;
+mod sort;
 mod storage;
 
 use indexmap::IndexSet;
 use rustc_hash::{FxHashMap, FxHashSet};
-use tensmith_ir::{Bindings, BuildError, DimCheck, Graph, Numerics, Op, Origins, Value, View};
+use tensmith_ir::{Bindings, BuildError, Dim, DimCheck, Graph, Numerics, Op, Origins, Value, View};
 use tensmith_schedule::{
     Action, DeviceId, Kernel, KernelId, Launch, Need, Schedule, ScheduledOutput, Step, Target,
 };
@@ -71,6 +72,7 @@ pub fn lower(graph: &Graph, placement: &[DeviceId], options: &LowerOptions) -> R
         placed: &placed,
         usage: &plan.usage,
         is_rounded: rounding::values_to_round(&placed, &plan.usage, options.numerics),
+        read_prefixes: sort::read_prefixes(&placed, &plan.usage),
         options,
         memory: Memory::new(&placed, &plan.usage),
         kernels: IndexSet::new(),
@@ -130,6 +132,8 @@ struct Lowering<'a> {
     usage: &'a [Usage],
     /// For each value of half floats, whether kernels round it before they use it.
     is_rounded: Vec<bool>,
+    /// For each sort, how much of each row is read.
+    read_prefixes: FxHashMap<Value, Dim>,
     options: &'a LowerOptions,
     memory: Memory<'a>,
     kernels: IndexSet<Kernel>,

@@ -38,7 +38,7 @@ pub(super) fn values_to_round(placed: &Placed<'_>, usage: &[Usage], numerics: Nu
 /// Whether the last place of an operand can change the result by a jump.
 fn decides(node: &Node) -> bool {
     match node.op {
-        Op::Compare(_) | Op::Bitcast(_) | Op::ArgSort { .. } => true,
+        Op::Compare(_) | Op::Bitcast(_) | Op::ArgSort { .. } | Op::Suppress { .. } => true,
         Op::Unary(op) => matches!(op, UnaryOp::Floor | UnaryOp::Ceil | UnaryOp::Trunc | UnaryOp::Round),
         Op::Binary(op) => op == BinaryOp::Rem,
         Op::Cast(dtype) => !dtype.is_float(),

@@ -5,6 +5,7 @@
 
 mod activations;
 mod attention;
+mod boxes;
 mod control;
 mod convolution;
 mod einsum;

@@ -6,6 +6,12 @@ use crate::{ReduceOp, ReducedDim, SortOrder};
 const ROWS: &[&str] = &["OP(x, 1)", "OP(x, 0)", "OP(transpose(turned), 1)"];
 const REDUCTIONS: &[&str] = &["OP(x, [1])", "OP(x, [0])", "OP(gapped, [0, 1])", "OP(transpose(turned), [1])"];
 
+/// Whole coordinates keep each overlap clear of the limit, however it is rounded.
+const SUPPRESSIONS: &str = "low = floor(abs(permute(batch, [1, 2, 0])) * 2)
+ boxes = concat(low, low + 3, axis = 2)
+ scores = permute(concat(unsqueeze(x, 0), unsqueeze(floor(y), 0)), [1, 0, 2])
+ return suppress(boxes, scores, scores > -0.5, f32(0.3), most = 3), suppress(boxes, scores, scores != 0, f32(0.6), most = n)";
+
 pub(super) fn entries() -> Vec<Function> {
     let reduced = [may("axes", Kind::Axes), takes("keep", Kind::Flag, Datum::Bool(true))];
     let norm = [axis_or(-1), real("epsilon", 1e-5)];
@@ -34,6 +40,14 @@ pub(super) fn entries() -> Vec<Function> {
                 read!(Op::ArgSort { axis, order } => [*axis, *order == SortOrder::Descending]),
             )
             .sample(OnEach(Domain::Any, &["OP(x, 1)", "OP(x, 0, descending = true)"])),
+        Function::new(
+            "suppress",
+            &["boxes", "scores", "candidates", "limit"],
+            &[needs("most", Kind::Size)],
+            |c| c.g.apply(Op::Suppress { most: c.size("most") }, c.x),
+        )
+        .op(Fit::Converting, read!(Op::Suppress { most } => [*most]))
+        .sample(Sample::Written(|dtype| (dtype == DType::F32).then(|| SUPPRESSIONS.into()))),
         Function::new("arg_extreme", &["x"], &[axis(), needs("op", Kind::Name)], arg_extreme)
             .expansion("arg_extreme(f32([[1, 5, 5], [7, nan, 9]]), 1, max)", "i64([[1], [1]])"),
         Function::new("softmax", &["x"], &[axis_or(-1)], |c| c.x[0].softmax(c.axis()))

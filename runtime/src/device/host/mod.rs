@@ -10,6 +10,7 @@ mod matmul;
 pub(super) mod memory;
 mod packing;
 mod sort;
+mod suppress;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -20,6 +21,7 @@ use kernel::{Arguments, KernelCall};
 use packing::Packer;
 use rustc_hash::FxHashMap;
 use sort::SortCall;
+use suppress::SuppressCall;
 use tensmith_codegen::backends::cpu::{CpuBackend, CpuMethod};
 use tensmith_codegen::{FailedCheck, Isa, Module, backends};
 use tensmith_schedule::{Action, BufferId, DeviceId, Kernel, Launch, Schedule, Step, Target};
@@ -130,6 +132,7 @@ enum Call {
     Kernel(KernelCall),
     Contraction(Box<ContractionStep>),
     Sort(Box<SortCall>),
+    Suppress(Box<SuppressCall>),
 }
 
 /// Collects the distinct kernels of one device, and translates its steps.
@@ -162,11 +165,12 @@ impl Translator<'_> {
             Action::Contraction(contraction) => {
                 Call::Contraction(Box::new(ContractionStep::new(contraction, self)?))
             }
-            Action::ArgSort { keys, order, indices, .. } => {
+            Action::ArgSort { keys, order, indices, count, .. } => {
                 let [keys, indices] =
                     [keys, indices].map(|operand| Strided::new(operand, schedule, self.sizes));
-                Call::Sort(Box::new(SortCall { keys, order: *order, indices }))
+                Call::Sort(Box::new(SortCall { keys, order: *order, indices, count: self.sizes.id(*count) }))
             }
+            Action::Suppress(call) => Call::Suppress(Box::new(SuppressCall::new(call, schedule, self.sizes))),
             Action::Copy { .. } | Action::BindDim { .. } | Action::If(_) | Action::Loop(_) => {
                 return Ok(None);
             }
@@ -228,6 +232,10 @@ impl HostCode {
                     call.run(&self.module.kernels()[call.kernel], frame, &mut queue.arguments, library.pool())
                 }
                 Call::Contraction(step) => step.run(library, &self.module, frame, queue),
+                Call::Suppress(call) => {
+                    call.run(frame, library.pool());
+                    Ok(())
+                }
                 Call::Sort(call) => {
                     call.run(frame, library.pool());
                     Ok(())

@@ -1,70 +1,184 @@
-//! Sorts the rows of a tensor of any dtype, by mapping each element to an unsigned rank.
+//! Sorts the rows of a tensor of any dtype, or selects the start of their order, by mapping each element to an
+//! unsigned rank.
+//!
+//! Invariant: ties go by position, which makes the sort stable in both directions.
 
-use tensmith_ir::{Scalar, SortOrder};
+use bytemuck::Pod;
+use half::{bf16, f16};
+use tensmith_ir::{DType, SortOrder};
 
-use crate::device::Frame;
 use crate::device::frame::Strided;
+use crate::device::{Frame, SizeId};
 use crate::pool::Pool;
 
 /// Fewer keys than this are not worth another thread.
-const KEYS_PER_TASK: usize = 1 << 10;
+const KEYS_PER_TASK: usize = 1 << 12;
+/// Up to this many items are kept in order as they come.
+const MOST_INSERTED: usize = 32;
 
 pub(super) struct SortCall {
     pub keys: Strided,
     pub order: SortOrder,
     pub indices: Strided,
+    /// How many indices of each row to write.
+    pub count: SizeId,
+}
+
+/// A rank above a position, as one number that orders by both.
+pub(super) trait Item: Pod + Ord {
+    fn new(rank: u64, position: usize) -> Self;
+    fn position(self) -> usize;
+}
+
+/// Each half has 32 bits.
+impl Item for u64 {
+    #[inline(always)]
+    fn new(rank: u64, position: usize) -> u64 {
+        rank << 32 | position as u64
+    }
+
+    fn position(self) -> usize {
+        self as u32 as usize
+    }
+}
+
+impl Item for u128 {
+    #[inline(always)]
+    fn new(rank: u64, position: usize) -> u128 {
+        u128::from(rank) << 64 | position as u128
+    }
+
+    fn position(self) -> usize {
+        self as u64 as usize
+    }
 }
 
 impl SortCall {
     /// # Safety
     /// As for [`crate::device::Code::launch`].
     pub unsafe fn run(&self, frame: Frame<'_>, pool: &Pool) {
-        let SortCall { keys, order, indices } = self;
-        let (count, [len], outer) = (keys.count(frame), keys.last_sizes(frame), keys.shape.len() - 1);
-        if count == 0 {
+        const SIGN: u32 = 1 << 31;
+        let of_signed = |integer: i32| u64::from(integer as u32 ^ SIGN);
+        // SAFETY: each arm reads the dtype that it matched, and the caller vouches for the rest.
+        unsafe {
+            match self.keys.dtype {
+                DType::F32 => self.by(frame, pool, |x: f32| rank_of_f32(x).into()),
+                DType::F16 => self.by(frame, pool, |x: u16| rank_of_f32(f16::from_bits(x).into()).into()),
+                DType::BF16 => self.by(frame, pool, |x: u16| rank_of_f32(bf16::from_bits(x).into()).into()),
+                DType::F64 => self.by(frame, pool, rank_of_f64),
+                DType::Bool => self.by(frame, pool, |x: u8| u64::from(x != 0)),
+                DType::I8 => self.by(frame, pool, |x: i8| of_signed(x.into())),
+                DType::I16 => self.by(frame, pool, |x: i16| of_signed(x.into())),
+                DType::I32 => self.by(frame, pool, of_signed),
+                DType::I64 => self.by(frame, pool, |x: i64| x as u64 ^ 1 << 63),
+                DType::U8 => self.by(frame, pool, |x: u8| x.into()),
+                DType::U16 => self.by(frame, pool, |x: u16| x.into()),
+                DType::U32 => self.by(frame, pool, |x: u32| x.into()),
+                DType::U64 => self.by(frame, pool, |x: u64| x),
+                dtype => unreachable!("{dtype} has no order"),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`SortCall::run`], and the keys are of type `K`. Unless that has 64 bits, a rank has 32.
+    unsafe fn by<K>(&self, frame: Frame<'_>, pool: &Pool, rank: impl Fn(K) -> u64 + Sync) {
+        let [len] = self.keys.last_sizes(frame);
+        // SAFETY: the caller's promise is passed on.
+        unsafe {
+            if size_of::<K>() <= 4 && u32::try_from(len).is_ok() {
+                self.rows::<K, u64>(frame, pool, rank)
+            } else {
+                self.rows::<K, u128>(frame, pool, rank)
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`SortCall::by`].
+    unsafe fn rows<K, I: Item>(&self, frame: Frame<'_>, pool: &Pool, rank: impl Fn(K) -> u64 + Sync) {
+        let SortCall { keys, order, indices, count } = self;
+        let [len] = keys.last_sizes(frame);
+        let count = frame.count(*count).min(len);
+        if keys.count(frame) == 0 || count == 0 {
             return;
         }
-        let (rows, rows_per_task) = (count / len, KEYS_PER_TASK.div_ceil(len));
-        let ([key_stride], [index_stride], size) =
-            (keys.last_strides(frame), indices.last_strides(frame), keys.dtype.size_bytes());
+        let rows = keys.count(frame) / len;
+        let rows_per_task = KEYS_PER_TASK.div_ceil(len);
+        let outer_axes = keys.shape.len() - 1;
+        let [key_stride] = keys.last_strides(frame);
+        let [index_stride] = indices.last_strides(frame);
         let flip = if *order == SortOrder::Descending { u64::MAX } else { 0 };
-        pool.for_each(rows.div_ceil(rows_per_task), len * size_of::<[u64; 2]>(), |task, scratch| {
-            let pairs: &mut [[u64; 2]] = bytemuck::cast_slice_mut(scratch);
-            let (from, to) =
-                (keys.start(frame).host_pointer(), indices.start(frame).host_pointer().cast::<i64>());
+        let room = len.min(2 * count);
+        pool.for_each(rows.div_ceil(rows_per_task), room * size_of::<I>(), |task, scratch| {
+            let items: &mut [I] = bytemuck::cast_slice_mut(scratch);
+            let from = keys.start(frame).host_pointer().cast::<K>();
+            let to = indices.start(frame).host_pointer().cast::<i64>();
             for row in task * rows_per_task..rows.min((task + 1) * rows_per_task) {
-                let (first_key, first_index) =
-                    (keys.offset_of(row, outer, frame), indices.offset_of(row, outer, frame));
-                for (position, pair) in pairs.iter_mut().enumerate() {
-                    let (mut image, at) = ([0; 8], first_key + position as isize * key_stride);
-                    // SAFETY: this is an element of `keys`, and `image` has room for any dtype.
-                    unsafe {
-                        from.offset(at * size as isize).copy_to_nonoverlapping(image.as_mut_ptr(), size)
-                    };
-                    *pair = [
-                        rank(Scalar::from_bits(keys.dtype, u64::from_le_bytes(image))) ^ flip,
-                        position as u64,
-                    ];
-                }
-                // Ties go by position, which makes the sort stable in both directions.
-                pairs.sort_unstable_by_key(|&[rank, position]| u128::from(rank) << 64 | u128::from(position));
-                for (place, [_, position]) in pairs.iter().enumerate() {
+                let first_key = from.wrapping_offset(keys.offset_of(row, outer_axes, frame));
+                let first_index = to.wrapping_offset(indices.offset_of(row, outer_axes, frame));
+                let all = (0..len).map(|position| {
+                    // SAFETY: this is an element of `keys`.
+                    let key = unsafe { first_key.offset(position as isize * key_stride).read_unaligned() };
+                    I::new(rank(key) ^ flip, position)
+                });
+                for (place, item) in least(all, count, items).iter().enumerate() {
                     // SAFETY: this is an element of `indices`, in a row that no other task has.
-                    unsafe { to.offset(first_index + place as isize * index_stride).write(*position as i64) };
+                    unsafe {
+                        first_index.offset(place as isize * index_stride).write(item.position() as i64)
+                    };
                 }
             }
         });
     }
 }
 
-/// A number that orders as the value does, with NaN greatest and the zeros equal.
-fn rank(value: Scalar) -> u64 {
-    const SIGN: u64 = 1 << 63;
-    match (value.as_int(), value.to_f64()) {
-        (Some(integer), _) if value.dtype().is_signed() => integer as u64 ^ SIGN,
-        (Some(integer), _) => integer as u64,
-        (None, float) if float.is_nan() => u64::MAX,
-        (None, float) if float < 0.0 => !float.to_bits(),
-        (None, float) => float.to_bits() | SIGN,
+/// The `count` least of `all`, in order. `room` holds them all, or else more than `count`.
+#[inline(always)]
+fn least<I: Item>(mut all: impl Iterator<Item = I>, count: usize, room: &mut [I]) -> &[I] {
+    if count <= MOST_INSERTED {
+        let best = &mut room[..count];
+        best.iter_mut().zip(&mut all).for_each(|(slot, item)| *slot = item);
+        best.sort_unstable();
+        let mut bound = best[count - 1];
+        while let Some(item) = all.find(|&item| item < bound) {
+            let mut place = count - 1;
+            while place > 0 && item < best[place - 1] {
+                best[place] = best[place - 1];
+                place -= 1;
+            }
+            best[place] = item;
+            bound = best[count - 1];
+        }
+        return best;
     }
+    // Whenever the room is full, the least stay. Few later items are under the greatest of those.
+    room.iter_mut().zip(&mut all).for_each(|(slot, item)| *slot = item);
+    let mut filled = room.len();
+    while filled > count {
+        let bound = *room[..filled].select_nth_unstable(count - 1).1;
+        filled = count;
+        for (slot, item) in room[count..].iter_mut().zip(all.by_ref().filter(|&item| item < bound)) {
+            *slot = item;
+            filled += 1;
+        }
+    }
+    room[..count].sort_unstable_by_key(|&item| item);
+    &room[..count]
 }
+
+macro_rules! rank_of_float {
+    ($name:ident, $float:ty, $bits:ty, $signed:ty) => {
+        /// A number that orders as the value does, with NaN greatest and the zeros equal.
+        #[inline(always)]
+        pub(super) fn $name(value: $float) -> $bits {
+            const SIGN: $bits = 1 << (<$bits>::BITS - 1);
+            // Adding zero turns -0 into 0.
+            let bits = (value + 0.0).to_bits();
+            let all_if_negative = (bits as $signed >> (<$bits>::BITS - 1)) as $bits;
+            if value.is_nan() { <$bits>::MAX } else { bits ^ (all_if_negative | SIGN) }
+        }
+    };
+}
+rank_of_float!(rank_of_f32, f32, u32, i32);
+rank_of_float!(rank_of_f64, f64, u64, i64);
