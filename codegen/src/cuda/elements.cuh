@@ -76,9 +76,22 @@ template <class T> INLINE T shr(T a, T count) {
   return wrapping(count) < 8 * sizeof(T) ? T(a >> count) : T(IS_SIGNED<T> ? a >> (8 * sizeof(T) - 1) : 0);
 }
 
+// `condition ? a : b` on integers, in a form in which no compiler finds a 32-bit minimum or maximum. When ptxas (13.0
+// to 13.5) fuses one of those with an addition, it can lose a negation: max(32 - x, 0) becomes max(x - 32, 0).
+template <class T> INLINE T pick(bool condition, T a, T b) {
+  if constexpr (sizeof(T) == 8) {
+    return condition ? a : b;
+  } else {
+    u32 picked;
+    asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(picked) : "r"(0u - condition), "r"(u32(a)), "r"(u32(b)));
+    return T(picked);
+  }
+}
+INLINE f32 pick(bool condition, f32 a, f32 b) { return condition ? a : b; }
+
 // NaN if either is, and 0.0 above -0.0.
-template <class T> INLINE T maximum(T a, T b) { return a < b ? b : a; }
-template <class T> INLINE T minimum(T a, T b) { return a < b ? a : b; }
+template <class T> INLINE T maximum(T a, T b) { return pick(a < b, b, a); }
+template <class T> INLINE T minimum(T a, T b) { return pick(a < b, a, b); }
 INLINE f64 maximum(f64 a, f64 b) { return a != a ? a : b != b ? b : fmax(a, b); }
 INLINE f64 minimum(f64 a, f64 b) { return a != a ? a : b != b ? b : fmin(a, b); }
 INLINE f32 maximum(f32 a, f32 b) {
@@ -96,7 +109,7 @@ INLINE f32 quick_exp2(f32 x) {
   return x;
 }
 
-template <class T> INLINE T relu(T x) { return x < 0 ? T(0) : x; }
+template <class T> INLINE T relu(T x) { return pick(x < 0, T(0), x); }
 INLINE f64 sigmoid(f64 x) { return 1 / (1 + exp(-x)); }
 // The exponential is at most 1, so it does not overflow where the result is subnormal.
 INLINE f32 sigmoid(f32 x) {

@@ -404,7 +404,7 @@ impl<'k> Writer<'k> {
             InstrKind::Binary(op, a, b) => scalar::binary(op, dtype, &self.lane(a), &self.lane(b)),
             InstrKind::Compare(op, a, b) => scalar::compare(op, &self.lane(a), &self.lane(b)),
             InstrKind::Select(condition, a, b) => {
-                format!("{} ? {} : {}", self.lane(condition), self.lane(a), self.lane(b))
+                scalar::select(dtype, &self.lane(condition), &self.lane(a), &self.lane(b))
             }
             InstrKind::Cast(x)
                 if has_lanes && self.has_lanes(x) && dtype.is_half() && self.dtype(x) == DType::F32 =>

@@ -28,7 +28,7 @@ pub(super) fn unary(op: UnaryOp, dtype: DType, x: &str) -> String {
         UnaryOp::Neg if dtype.is_float() => format!("-{x}"),
         UnaryOp::Neg => format!("{name}(0 - wrapping({x}))"),
         UnaryOp::Abs if dtype.is_float() => format!("fabs({x})"),
-        UnaryOp::Abs => format!("{name}({x} < 0 ? 0 - wrapping({x}) : wrapping({x}))"),
+        UnaryOp::Abs => format!("pick({x} < 0, {name}(0 - wrapping({x})), {x})"),
         UnaryOp::Not if dtype == DType::Bool => format!("u8(!{x})"),
         UnaryOp::Not => format!("{name}(~{x})"),
         UnaryOp::Round => format!("rint({x})"),
@@ -69,6 +69,10 @@ pub(super) fn compare(op: CompareOp, a: &str, b: &str) -> String {
         CompareOp::Le => "<=",
     };
     format!("{a} {sign} {b}")
+}
+
+pub(super) fn select(dtype: DType, condition: &str, a: &str, b: &str) -> String {
+    if dtype.is_float() { format!("{condition} ? {a} : {b}") } else { format!("pick({condition}, {a}, {b})") }
 }
 
 pub(super) fn cast(from: DType, to: DType, x: &str) -> String {
