@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+mod axis_order;
 mod contraction;
 pub mod cost;
 mod decompose;

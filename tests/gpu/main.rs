@@ -7,6 +7,7 @@ macro_rules! tests {
 }
 
 mod attention;
+mod layouts;
 mod long_rows;
 mod numbers;
 mod nvrtc;
@@ -23,6 +24,8 @@ fn main() -> std::process::ExitCode {
     let has_gpu = tensmith::compile(probe, &programs::on_gpu()).is_ok();
     let groups = [
         (attention::TESTS, "cuda", has_gpu),
+        (layouts::TESTS, "cuda", has_gpu),
+        (layouts::PLANNING_TESTS, "planning", true),
         (long_rows::TESTS, "cuda", has_gpu),
         (attention::PLANNING_TESTS, "planning", true),
         (numbers::TESTS, "cuda", has_gpu),

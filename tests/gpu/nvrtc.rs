@@ -6,10 +6,12 @@ use tensmith_runtime::device::cuda::compile_source;
 
 use crate::Test;
 use crate::attention::ATTENTIONS;
+use crate::layouts::KERNELS;
 use crate::long_rows::ROWS;
 use crate::programs::{PRODUCTS, PROGRAMS, on_gpu, text};
 
-pub const TESTS: &[Test] = tests![programs_compile, attention_compiles, long_rows_compile, every_op_compiles];
+pub const TESTS: &[Test] =
+    tests![programs_compile, attention_compiles, layouts_compile, long_rows_compile, every_op_compiles];
 
 /// The programs take these in turn.
 const ARCHITECTURES: [&str; 5] = ["sm_90a", "sm_80", "sm_120", "sm_89", "sm_100"];
@@ -37,7 +39,7 @@ fn programs_compile() {
     let small = PROGRAMS.iter().zip(dtypes).map(|((_, program), dtype)| text(program, dtype));
     let mut sources: Vec<(String, &str)> = small.zip(ARCHITECTURES.into_iter().cycle()).collect();
     for ((dtype, method, program), other) in PRODUCTS.iter().zip(ARCHITECTURES.into_iter().cycle()) {
-        let is_portable = ["mma.sync", "FFMA", "gathering", "direct", "few rows"].contains(method);
+        let is_portable = ["mma.sync", "FFMA", "gathering", "direct", "sliding", "few rows"].contains(method);
         sources.push((text(program, dtype), if is_portable { other } else { "sm_90a" }));
     }
     compile_all(&sources);
@@ -49,6 +51,29 @@ fn attention_compiles() {
         sources.push((text(program, dtype), if method.contains("wgmma") { "sm_90a" } else { other }));
     }
     compile_all(&sources);
+}
+
+fn layouts_compile() {
+    let texts = KERNELS.iter().enumerate().map(|(position, (dtype, sizes, program))| {
+        let text = text(program, dtype);
+        // Some have their size fixed.
+        sizes.get(position % 3).map_or(text.clone(), |size| with_size(&text, *size))
+    });
+    compile_all(&texts.zip(["sm_90a"].into_iter().cycle()).collect::<Vec<_>>());
+}
+
+/// `text` with a number for the word `n`.
+fn with_size(text: &str, size: usize) -> String {
+    let words = text.split_inclusive(|letter: char| !letter.is_alphanumeric() && letter != '_');
+    words
+        .map(|word| {
+            if word.len() == 2 && word.starts_with('n') {
+                word.replace('n', &size.to_string())
+            } else {
+                word.into()
+            }
+        })
+        .collect()
 }
 
 fn long_rows_compile() {

@@ -62,7 +62,9 @@ pub const PRODUCTS: &[(&str, &str, &str)] = &[
     ("bf16", "gathering", "x: T[4, 32, 64, 256], w: T[64, 3, 1, 8]) { return conv(permute(x, [0, 2, 3, 1]), w, before = [2, 0], after = [2, 1], groups = 4)"),
     ("f16", "mma.sync", "x: T[6, 30, 30, 32], w: T[96, 3, 3, 8]) { return conv(x, w, before = [1, 1], after = [1, 1], groups = 4)"),
     ("f32", "FFMA", "x: T[4, 28, 28, 64], w: T[72, 3, 3, 64], r: T[4, 28, 28, 72]) { return relu(conv(x, w, before = [1, 1], after = [1, 1]) + r)"),
-    ("bf16", "direct", "x: T[8, 56, 56, 144], w: T[144, 3, 3, 1]) { return silu(conv(x, w, before = [1, 1], after = [1, 1], groups = 144))"),
+    ("f32", "sliding", "x: T[5, 30, 45, 36], w: T[36, 5, 7, 1]) { return conv(x, w, strides = [1, 2], before = [2, 0], after = [2, 0], groups = 36)"),
+    ("f16", "direct", "x: T[8, 56, 56, 144], w: T[144, 3, 3, 1]) { return conv(x, w, dilations = [2, 2], groups = 144)"),
+    ("bf16", "sliding", "x: T[8, 56, 56, 144], w: T[144, 3, 3, 1]) { return silu(conv(x, w, before = [1, 1], after = [1, 1], groups = 144))"),
     ("f32", "direct", "x: T[4, 24, 61, 64], w: T[24, 9, 9, 1]) { return permute(conv(permute(x, [0, 2, 3, 1]), w, before = [4, 4], after = [4, 4], groups = 24), [0, 3, 1, 2])"),
     ("f16", "direct", "x: T[4, 28, 28, 128], w: T[128, 3, 3, 4]) { return conv(x, w, strides = [2, 2], groups = 32)"),
 ];

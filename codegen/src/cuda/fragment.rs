@@ -92,10 +92,10 @@ struct Fragment<'k> {
 impl<'k> Fragment<'k> {
     /// Starts the struct. Its members are the kernel's arguments, under the kernel's own names for them.
     fn open(name: &str, kernel: &'k Kernel, spread: usize, lanes: usize) -> Fragment<'k> {
-        let mapping = Mapping { spread, vector: lanes, chunks: 1, team: 1, is_resident: true, across: None };
+        let mapping = Mapping::of_vectors(spread, lanes);
         let mut writer = Writer::new(kernel, mapping);
         writer.open(&format!("struct {name}"));
-        writer.line(format!("using Lanes = Spread<{lanes}, 1, 1, 1>;"));
+        writer.line(format!("using Lanes = Spread<{lanes}, 1, 1>;"));
         writer.line(format!("{};", writer.parameters().join("; ")));
         Fragment { kernel, writer, coordinates: String::new(), counters: Vec::new() }
     }
@@ -140,7 +140,7 @@ impl<'k> Fragment<'k> {
     fn open_half(&mut self, header: &str) {
         self.writer.open(header);
         self.counters.iter().for_each(|line| self.writer.line(line));
-        self.writer.count_live_lanes();
+        self.writer.count_live_lanes(None);
     }
 
     /// Ends the struct, and declares the one object of it.

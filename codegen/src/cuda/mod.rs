@@ -28,8 +28,9 @@ use tensmith_schedule::{Action, AtMost, BufferId, Choice, Contraction, Kind, Sch
 /// The files that functions include, by name. They include no others, so NVRTC alone can compile them.
 pub const HEADERS: &[(&str, &str)] = &[
     ("elements.cuh", include_str!("elements.cuh")),
-    ("lanes.cuh", include_str!("lanes.cuh")),
-    ("scan.cuh", include_str!("scan.cuh")),
+    ("lanes.cuh", include_str!("kernel/lanes.cuh")),
+    ("blocks.cuh", include_str!("kernel/blocks.cuh")),
+    ("scan.cuh", include_str!("kernel/scan.cuh")),
     ("sort.cuh", include_str!("sort.cuh")),
     ("encodings.cuh", include_str!("encodings.cuh")),
     ("tensor_cores.cuh", include_str!("tensor_cores.cuh")),
@@ -40,6 +41,7 @@ pub const HEADERS: &[(&str, &str)] = &[
     ("specialized.cuh", include_str!("product/specialized.cuh")),
     ("few_rows.cuh", include_str!("product/few_rows.cuh")),
     ("direct.cuh", include_str!("product/direct.cuh")),
+    ("sliding.cuh", include_str!("product/sliding.cuh")),
     ("attention/problem.cuh", include_str!("attention/problem.cuh")),
     ("attention/softmax.cuh", include_str!("attention/softmax.cuh")),
     ("attention/finish.cuh", include_str!("attention/finish.cuh")),

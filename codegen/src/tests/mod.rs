@@ -116,7 +116,7 @@ impl Case {
     fn store(&mut self, value: Reg, affine: Affine) {
         let dtype = self.dtype(value);
         let address = self.buffer(dtype, affine, 0, &mut |_| Scalar::from_int(dtype, 77));
-        self.kernel.stores.push(Store { address, value, combine: None });
+        self.kernel.stores.push(Store { address, value, combine: None, is_sorted: false });
     }
 }
 

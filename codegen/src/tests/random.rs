@@ -218,6 +218,6 @@ impl Generator {
             Address { indirect, ..self.filled(dtype, layout, if indirect.is_some() { 3 } else { 0 }) };
         let op = self.pick(ReduceOp::ALL);
         let combine = (self.random.random_bool(0.2) && op.domain().contains(dtype)).then_some(op);
-        self.case.kernel.stores.push(Store { address, value, combine });
+        self.case.kernel.stores.push(Store { address, value, combine, is_sorted: false });
     }
 }

@@ -103,8 +103,13 @@ fn stores_that_collide_keep_their_order() {
     let x = case.load_f32(&[40, 1], wave);
     let address = case.buffer(DType::F32, affine(&[50, 1]), 1, &mut |_| Scalar::from_int(DType::F32, 1));
     let next = Address { indirect: Some(case.constant(Scalar::from_int(DType::I64, 1))), ..address.clone() };
-    case.kernel.stores.push(Store { address, value: x, combine: Some(ReduceOp::Sum) });
-    case.kernel.stores.push(Store { address: next, value: x, combine: Some(ReduceOp::Prod) });
+    case.kernel.stores.push(Store { address, value: x, combine: Some(ReduceOp::Sum), is_sorted: false });
+    case.kernel.stores.push(Store {
+        address: next,
+        value: x,
+        combine: Some(ReduceOp::Prod),
+        is_sorted: false,
+    });
     check(&case);
 }
 

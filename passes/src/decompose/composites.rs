@@ -1,7 +1,7 @@
 //! The normalisations and attention in terms of primitives. Each computes wide; the caller rounds once.
 
 use tensmith_ir::builder::expand::AttentionStages;
-use tensmith_ir::{AttentionSpec, CompareOp, DType, Dim, Expr, Op, ReduceOp};
+use tensmith_ir::{AttentionSpec, CompareOp, DType, Dim, Expr, Numerics, Op, ReduceOp};
 
 use super::Decomposer;
 use super::attention::Softmax;
@@ -20,17 +20,20 @@ impl<'g> Decomposer<'g, '_> {
             Op::Mean { ref axes } => self.mean(wide(0), axes),
             Op::Softmax { axis } => self.softmax(Softmax { input: wide(0), axis, is_in_attention: false }),
             Op::LogSoftmax { axis } => {
-                let shifted = wide(0) - self.reduce_in_stages(ReduceOp::Max, wide(0), &[axis]);
-                shifted - self.reduce_in_stages(ReduceOp::Sum, shifted.exp(), &[axis]).log()
+                let (peak, sum) = self.sum_of_powers(wide(0), axis);
+                wide(0) - peak - sum.log()
             }
-            // Centring first costs a pass, but E[x²] - E[x]² cancels to noise when the mean is large.
             Op::LayerNorm { axis, epsilon } => {
-                self.rms_norm(wide(0) - self.mean(wide(0), &[axis]), axis, epsilon.get())
+                let (mean, variance) = self.moments(wide(0), axis);
+                (wide(0) - mean) * (variance + epsilon.get()).rsqrt()
             }
             Op::RmsNorm { axis, epsilon } => self.rms_norm(wide(0), axis, epsilon.get()),
-            Op::Attention(spec) => {
-                self.attention([0, 1, 2].map(wide), (operands.len() > 3).then(wide_mask), spec)
-            }
+            Op::Attention(spec) => self.attention(
+                [0, 1, 2].map(wide),
+                (operands.len() > 3).then(wide_mask),
+                spec,
+                operands[2].dtype(),
+            ),
             _ => return None,
         })
     }
@@ -41,11 +44,34 @@ impl<'g> Decomposer<'g, '_> {
             / axes.iter().fold(Dim::ONE, |count, &axis| count * shape[axis])
     }
 
+    /// The mean and the variance along `axis`. Centring first costs a pass, but E[x²] - E[x]² cancels to noise
+    /// when the mean is large.
+    fn moments(&self, x: Expr<'g>, axis: usize) -> (Expr<'g>, Expr<'g>) {
+        let length = x.dim(axis as isize);
+        let from_parts = self.sum_of_parts(x, &[axis]).and_then(|sum| {
+            let mean = sum / length;
+            Some((mean, self.squared_distances_of_parts(x, mean, &[axis])? / length))
+        });
+        from_parts.unwrap_or_else(|| {
+            let mean = self.mean(x, &[axis]);
+            (mean, self.mean((x - mean) * (x - mean), &[axis]))
+        })
+    }
+
+    /// The maximum along `axis`, and the sum of the exponentials of `x` less that.
+    fn sum_of_powers(&self, x: Expr<'g>, axis: usize) -> (Expr<'g>, Expr<'g>) {
+        self.sum_of_powers_of_parts(x, axis).unwrap_or_else(|| {
+            let peak = self.reduce_in_stages(ReduceOp::Max, x, &[axis]);
+            (peak, self.reduce_in_stages(ReduceOp::Sum, (x - peak).exp(), &[axis]))
+        })
+    }
+
     fn softmax(&self, softmax: Softmax<'g>) -> Expr<'g> {
         let Softmax { input, axis, .. } = softmax;
-        let powers = (input - self.reduce_in_stages(ReduceOp::Max, input, &[axis])).exp();
+        let (peak, sum) = self.sum_of_powers(input, axis);
+        let powers = (input - peak).exp();
         // The sum is at least 1, so its reciprocal is safe, and costs one division for the row.
-        let share = 1.0 / self.reduce_in_stages(ReduceOp::Sum, powers, &[axis]);
+        let share = 1.0 / sum;
         let weights = match powers.dtype() {
             DType::F32 if !self.target.is_gpu() => scaled_down(powers, share),
             _ => powers * share,
@@ -59,7 +85,13 @@ impl<'g> Decomposer<'g, '_> {
     }
 
     /// The second product finds the rest again, if the device can do it all in one step.
-    fn attention(&self, [q, k, v]: [Expr<'g>; 3], mask: Option<Expr<'g>>, spec: AttentionSpec) -> Expr<'g> {
+    fn attention(
+        &self,
+        [q, k, v]: [Expr<'g>; 3],
+        mask: Option<Expr<'g>>,
+        spec: AttentionSpec,
+        dtype: DType,
+    ) -> Expr<'g> {
         let (heads, queries, keys) = (q.dim(-3), q.dim(-2), k.dim(-2));
         let stages = AttentionStages {
             matmul: &|a, b| self.apply(Op::MatMul { out: q.dtype() }, &[a, b]),
@@ -80,8 +112,14 @@ impl<'g> Decomposer<'g, '_> {
         }
         let weights = stages.weights(scores, spec.nan_rows());
         let result = stages.result(weights, v);
-        if !spec.causal || self.is_attention_step(result) {
+        if self.is_attention_step(result) {
             return result;
+        }
+        // Tensor cores take two half floats, so the weights are rounded, as they are inside one step.
+        let rounds = self.target.is_gpu() && dtype.is_half() && self.numerics != Numerics::Exact;
+        let weights = if rounds { weights.cast(dtype).cast(v.dtype()) } else { weights };
+        if !spec.causal {
+            return stages.result(weights, v);
         }
         // A weight of 0 would not hide a NaN or an infinity, so those are summed apart, up to each query.
         let is_finite = v.abs().lt(f64::INFINITY);

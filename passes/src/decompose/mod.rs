@@ -6,8 +6,12 @@
 mod attention;
 mod composites;
 mod encodings;
+mod layouts;
+mod parts;
 mod products;
 mod reductions;
+mod scatters;
+mod variances;
 
 use std::cell::RefCell;
 
@@ -20,6 +24,7 @@ use tensmith_ir::{
 use tensmith_schedule::{DeviceId, Kind, Need, Target};
 
 use self::attention::Softmax;
+use self::variances::Variances;
 use crate::contraction::{Attention, Sources};
 use crate::fusion::{self, Class};
 
@@ -38,6 +43,8 @@ pub(crate) struct Placed<'a> {
     pub targets: &'a [Target],
     /// What the step for each product reads.
     pub sources: FxHashMap<Value, Sources>,
+    /// The scatters whose equal indices follow each other.
+    pub sorted_scatters: FxHashSet<Value>,
 }
 
 impl Placed<'_> {
@@ -97,6 +104,7 @@ pub(crate) fn decompose<'a>(
     let g = Builder::new();
     let notes = RefCell::new(Notes::default());
     let is_constant = graph.constant_values();
+    let variances = Variances::of(graph);
     let mut built: Vec<Expr<'_>> = Vec::with_capacity(graph.len());
     let mut devices = Vec::new();
     for (value, node) in graph.nodes() {
@@ -114,14 +122,15 @@ pub(crate) fn decompose<'a>(
             finds_attention: freedoms.finds_attention && !ends_in_weights,
             notes: &notes,
         };
-        built.push(decomposer.node(node, &operands));
+        let from_parts = variances.decompose(&decomposer, graph, value, &built);
+        built.push(from_parts.unwrap_or_else(|| decomposer.node(node, &operands)));
         devices.resize(g.inspect(Graph::len), device_of(value));
     }
     graph.outputs.iter().for_each(|output| g.output(&output.name, built[output.value.0]));
     graph.updates.iter().for_each(|(state, next)| g.update_state(built[state.0], built[next.0]));
 
-    let Notes { sources, unfused, .. } = notes.into_inner();
-    let mut placed = Placed { graph: g.into_graph()?, devices, targets, sources };
+    let Notes { sources, unfused, sorted_scatters, .. } = notes.into_inner();
+    let mut placed = Placed { graph: g.into_graph()?, devices, targets, sources, sorted_scatters };
     give_results_their_own_nodes(&mut placed);
     unfuse_where_scores_are_read(&mut placed, unfused);
     Ok(placed)
@@ -137,6 +146,7 @@ struct Notes<'g> {
     /// By their results.
     softmaxes: FxHashMap<Value, Softmax<'g>>,
     sources: FxHashMap<Value, Sources>,
+    sorted_scatters: FxHashSet<Value>,
     /// For the second product of each attention, what it would read by itself.
     unfused: Vec<(Value, Sources)>,
     /// Whether each value depends on constants alone, as far as anyone has asked.
@@ -176,9 +186,13 @@ impl<'g> Decomposer<'g, '_> {
             Op::Suppress { most } if self.target.is_gpu() => {
                 self.g.suppress_in_steps(std::array::from_fn(|position| operands[position]), *most)
             }
+            Op::Conv(spec) if self.reads_planes(operands, spec) => self.by_planes(operands, spec),
             Op::Reduce { op, axes } => self.reduce_in_stages(*op, operands[0], axes),
             Op::Scan { axis, .. } if node.ty.shape[*axis] == Dim::ONE => operands[0],
             Op::Scan { op, axis } => self.scan_in_stages(*op, operands[0], *axis),
+            Op::Scatter { axis, .. } if self.sorting_pays(operands[1], *axis) => {
+                self.sorted_scatter(&node.op, operands, *axis)
+            }
             op if op.is_pointwise() => self.pointwise(op, operands, &node.ty.shape),
             op => self.apply(op.clone(), operands).coerce(&node.ty.shape),
         }

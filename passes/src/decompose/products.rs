@@ -1,16 +1,18 @@
 //! Offers each product to the back end, and writes those that it refuses in terms of the next simpler one:
 //! convolution and biased products become matmul, and matmul becomes a sum of products.
 
-use tensmith_ir::{Bindings, ConvSpec, DType, Dim, Expr, Op, ReduceOp};
+use tensmith_ir::{Bindings, ConvSpec, DType, Dim, Expr, Op, ReduceOp, Slide};
 use tensmith_schedule::{Encoding, Kind, Need, Query};
 
-use super::Decomposer;
+use super::layouts::likely_layout;
+use super::{Decomposer, under_view};
 use crate::contraction::{Attention, Sources};
 
 impl<'g> Decomposer<'g, '_> {
     /// `op` whole, if it is a product that the back end takes so.
     pub(super) fn contraction(&self, op: &Op, operands: &[Expr<'g>], out: DType) -> Option<Expr<'g>> {
         let (sources, attention) = match (op, operands) {
+            (Op::MatMul { .. }, &[a, b]) if self.are_many_and_tiny(a, b) => return None,
             (Op::MatMul { .. }, &[a, b]) => {
                 (self.accepted(op, out, &[a, b.transpose(-1, -2)], None)?, self.attention_sources(op, a, b))
             }
@@ -38,6 +40,17 @@ impl<'g> Decomposer<'g, '_> {
             notes.sources.insert(value, attention.unwrap_or(sources));
         }
         Some(result)
+    }
+
+    /// Whether each of a GPU's tiles would hold little more than one short sum, in a large batch of products.
+    fn are_many_and_tiny(&self, a: Expr<'g>, b: Expr<'g>) -> bool {
+        const MANY_PRODUCTS: i64 = 1024;
+        const TINY_MATRIX: i64 = 16;
+
+        let is_tiny = |x: Expr<'g>| (x.dim(-2) * x.dim(-1)).at_most(TINY_MATRIX).is_yes();
+        let varies = |x: Expr<'g>| x.rank() > 2 && !under_view(x).1.repeats();
+        let products = self.count(Dim::product(&a.shape()[..a.rank() - 2]));
+        self.target.is_gpu() && products >= MANY_PRODUCTS && varies(b) && (is_tiny(a) || is_tiny(b))
     }
 
     /// The operands in the narrowest encodings for which the back end has a method.
@@ -101,6 +114,34 @@ impl<'g> Decomposer<'g, '_> {
         })
     }
 
+    /// Whether a convolution on a GPU only mixes the channels of an input that has each in a plane of its own.
+    pub(super) fn reads_planes(&self, operands: &[Expr<'g>], spec: &ConvSpec) -> bool {
+        let (x, weights) = (operands[0], operands[1]);
+        let taps = &weights.shape()[1..=spec.slides.len()];
+        let is_dense = |slide: &Slide| slide.stride == 1 && slide.pad == Slide::DENSE.pad;
+        let only_mixes =
+            spec.groups == 1 && Dim::product(taps) == Dim::ONE && spec.slides.iter().all(is_dense);
+        if !self.target.is_gpu()
+            || !only_mixes
+            || !matches!(under_view(x).0.definition(), Some((Op::Input(_), _)))
+        {
+            return false;
+        }
+        let layout = likely_layout(as_matrices(x));
+        layout.as_strided().is_some_and(|layer| layer.strides[1] == Dim::ONE && layer.strides[2] != Dim::ONE)
+    }
+
+    /// Such a convolution as a product for each image, which reads the planes where they are.
+    pub(super) fn by_planes(&self, operands: &[Expr<'g>], spec: &ConvSpec) -> Expr<'g> {
+        let (x, weights) = (operands[0], operands[1]);
+        let (filters, channels) = (weights.dim(0), weights.dim(-1));
+        let mixing =
+            weights.reshape([filters, channels]).transpose(0, 1).broadcast([x.dim(0), channels, filters]);
+        let mut shape = x.shape();
+        shape[x.rank() - 1] = filters;
+        self.apply(Op::MatMul { out: spec.out }, &[as_matrices(x), mixing]).reshape(shape)
+    }
+
     fn convolution(&self, x: Expr<'g>, weights: Expr<'g>, spec: &ConvSpec) -> Expr<'g> {
         let none = [(Dim::ZERO, Dim::ZERO)];
         let widths: Vec<(Dim, Dim)> =
@@ -131,4 +172,9 @@ impl<'g> Decomposer<'g, '_> {
             .transpose(0, 1)
             .reshape(positions.into_iter().chain([filters]))
     }
+}
+
+/// Images `[n, spatial.., channels]` as `[n, pixels, channels]`.
+fn as_matrices(x: Expr<'_>) -> Expr<'_> {
+    x.reshape([x.dim(0), Dim::product(&x.shape()[1..x.rank() - 1]), x.dim(-1)])
 }

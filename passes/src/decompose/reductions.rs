@@ -6,7 +6,7 @@ use tensmith_schedule::cost::typical_count;
 use super::Decomposer;
 
 /// A shorter row is done sooner than a second step could start.
-const LONG_ROW: i64 = 1 << 17;
+pub(super) const LONG_ROW: i64 = 1 << 17;
 /// On a GPU, this many rows that lie side by side in memory share a block, and count as one longer row.
 const ROWS_SIDE_BY_SIDE: i64 = 16;
 /// Parts of a multiple of this many elements all start at whole vectors.
@@ -30,6 +30,9 @@ impl<'g> Decomposer<'g, '_> {
 
     /// A row runs on one thread or in one block, so a few very long rows are first reduced in parts.
     pub(super) fn reduce_in_stages(&self, op: ReduceOp, x: Expr<'g>, axes: &[usize]) -> Expr<'g> {
+        if self.target.is_gpu() {
+            return self.reduce_in_memory_order(op, x, axes);
+        }
         let wanted = self.parts_to_fill(&x.shape(), axes);
         if wanted < 2 {
             return self.reduce(op, x, axes);
@@ -109,7 +112,7 @@ impl<'g> Decomposer<'g, '_> {
         self.target.backend.costs().rows_to_fill * sharers / rows
     }
 
-    fn count(&self, size: Dim) -> i64 {
+    pub(super) fn count(&self, size: Dim) -> i64 {
         typical_count(size, self.typical) as i64
     }
 }
@@ -121,7 +124,7 @@ fn equal_parts(size: Dim, wanted: i64) -> Option<(i64, Dim)> {
 }
 
 /// `x` with two axes in the place of `axis`.
-fn in_parts(x: Expr<'_>, axis: usize, parts: i64, part: Dim) -> Expr<'_> {
+pub(super) fn in_parts(x: Expr<'_>, axis: usize, parts: impl Into<Dim>, part: Dim) -> Expr<'_> {
     let mut shape = x.shape();
     shape.splice(axis..=axis, [parts.into(), part]);
     x.reshape(shape)

@@ -4,7 +4,7 @@
 //! `MAX_INLINED`, which bounds every recursion over one.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tensmith_ir::{Dim, Op, Symbol, Value, View};
+use tensmith_ir::{Dim, Node, Op, Symbol, Value, View};
 use tensmith_schedule::Need;
 
 use super::{Class, Fusion, Usage};
@@ -21,10 +21,13 @@ pub(super) fn choose(placed: &Placed<'_>, fusion: Fusion) -> Vec<Usage> {
     let graph = &placed.graph;
     let mut usage = count_uses(placed);
     let trivial = trivial_values(placed, &usage);
+    let widened = widened_values(placed);
 
     // Readers come first, because a value under a repeated expression is itself repeated.
     let mut repeated = vec![false; graph.len()];
     let mut read_elsewhere = vec![false; graph.len()];
+    let mut spread = vec![false; graph.len()];
+    let mut assembled = vec![false; graph.len()];
     for (value, node) in graph.nodes().rev() {
         let (own, class) = (usage[value.0], Class::of(&node.op));
         if own.uses == 0 || class == Class::View {
@@ -33,9 +36,17 @@ pub(super) fn choose(placed: &Placed<'_>, fusion: Fusion) -> Vec<Usage> {
         let repeats = repeated[value.0] || own.uses > 1;
         let inlined = match (class, trivial[value.0]) {
             (Class::Generated, _) => true,
-            (Class::Element, _) if own.stored || fusion == Fusion::Off => false,
-            (Class::Element, Some(Trivial { loads: 0, .. })) => true,
-            (Class::Element, trivial) => !read_elsewhere[value.0] && (!repeats || trivial.is_some()),
+            _ if own.stored || fusion == Fusion::Off => false,
+            (Class::Assembly, _) => {
+                !read_elsewhere[value.0] && !assembled[value.0] && pads_as_it_is_read(placed, value)
+            }
+            // What it is made from takes fewer bytes to keep.
+            (Class::Element, _) if widened[value.0].is_some() && !read_elsewhere[value.0] => true,
+            (Class::Element, Some(Trivial { loads: 0, ops: ..=TRIVIAL_OPS })) => true,
+            (Class::Element, trivial) => {
+                let is_cheap = trivial.is_some_and(|trivial| trivial.ops <= TRIVIAL_OPS || !spread[value.0]);
+                !read_elsewhere[value.0] && (!repeats || is_cheap)
+            }
             _ => false,
         };
         usage[value.0].inlined = inlined;
@@ -44,6 +55,9 @@ pub(super) fn choose(placed: &Placed<'_>, fusion: Fusion) -> Vec<Usage> {
             let spreads = view.is_some_and(|view| expands(view, &graph[base].ty.shape));
             repeated[base.0] |=
                 spreads || (inlined && repeats) || (matches!(node.op, Op::Pad { .. }) && position == 1);
+            spread[base.0] |= spreads || (inlined && spread[value.0]);
+            assembled[base.0] |= class == Class::Assembly;
+            usage[base.0].stored |= inlined && class == Class::Assembly && position == 0;
             read_elsewhere[base.0] |=
                 usage[base.0].constant != own.constant || placed.devices[base.0] != placed.devices[value.0];
         }
@@ -62,6 +76,39 @@ pub(super) fn choose(placed: &Placed<'_>, fusion: Fusion) -> Vec<Usage> {
         find_homes(placed, &mut usage);
     }
     usage
+}
+
+/// For each value that is a narrower one, widened and then shifted or scaled by what repeats, the instructions that takes.
+fn widened_values(placed: &Placed<'_>) -> Vec<Option<u64>> {
+    let graph = &placed.graph;
+    let mut widened: Vec<Option<u64>> = Vec::with_capacity(graph.len());
+    for (_, node) in graph.nodes() {
+        let ops = match (&node.op, whole_operands(placed, node).as_slice()) {
+            (Op::Cast(dtype), &[narrow]) if dtype.size_bytes() > graph[narrow].ty.dtype.size_bytes() => {
+                Some(0)
+            }
+            (Op::Binary(_), &[whole]) => widened[whole.0],
+            _ => None,
+        };
+        widened.push(ops.map(|ops| ops + lane_ops(&node.op)).filter(|&ops| ops <= TRIVIAL_OPS));
+    }
+    widened
+}
+
+/// The values under those of a node's operands that are not broadcast.
+fn whole_operands(placed: &Placed<'_>, node: &Node) -> Vec<Value> {
+    let operands = node.operands.iter().map(|&operand| placed.under_view(operand));
+    operands.filter(|(_, view)| !view.is_some_and(View::repeats)).map(|(base, _)| base).collect()
+}
+
+/// Whether `value` is a pad whose readers test their indices instead. On a GPU that is cheaper than a copy, or
+/// than launches for the borders. A read outside goes to the first element, so there must be one.
+fn pads_as_it_is_read(placed: &Placed<'_>, value: Value) -> bool {
+    let node = &placed.graph[value];
+    let Op::Pad { widths } = &node.op else { return false };
+    let mut axes = widths.iter().zip(&placed.graph[node.operands[0]].ty.shape);
+    let is_safe = axes.all(|(&width, size)| width == (Dim::ZERO, Dim::ZERO) || size.at_least(1).is_yes());
+    placed.target(value).is_gpu() && is_safe
 }
 
 /// What the readers of each value alone decide.
@@ -99,19 +146,27 @@ struct Trivial {
 fn trivial_values(placed: &Placed<'_>, usage: &[Usage]) -> Vec<Option<Trivial>> {
     let mut trivial: Vec<Option<Trivial>> = Vec::with_capacity(usage.len());
     for (value, node) in placed.graph.nodes() {
+        // A GPU has instructions to spare for a second reader, and finds what is broadcast in its cache.
+        let is_gpu = placed.target(value).is_gpu();
+        let most_ops = if is_gpu { 2 * TRIVIAL_OPS } else { TRIVIAL_OPS };
         let with_operand = |sum: Trivial, &operand: &Value| {
-            let part = trivial[placed.under_view(operand).0.0]?;
+            let (base, view) = placed.under_view(operand);
+            if is_gpu && view.is_some_and(View::repeats) && !whole_operands(placed, node).is_empty() {
+                return Some(sum);
+            }
+            let part = trivial[base.0]?;
             Some(Trivial { ops: sum.ops + part.ops, loads: sum.loads + part.loads })
         };
         trivial.push(match Class::of(&node.op) {
             Class::Generated => Some(Trivial::default()),
             class if class == Class::Source || usage[value.0].stored => Some(Trivial { ops: 0, loads: 1 }),
+            _ if is_gpu && matches!(node.op, Op::Concat { .. }) => Some(Trivial { ops: 0, loads: 1 }),
             _ if node.op.is_pointwise() => {
                 let total = node
                     .operands
                     .iter()
                     .try_fold(Trivial { ops: lane_ops(&node.op), loads: 0 }, with_operand);
-                total.filter(|total| total.ops <= TRIVIAL_OPS && total.loads <= 1)
+                total.filter(|total| total.ops <= most_ops && total.loads <= 1)
             }
             _ => None,
         });
@@ -141,7 +196,7 @@ fn find_homes(placed: &Placed<'_>, usage: &mut [Usage]) {
     let mut first_writer: Vec<Value> = graph.nodes().map(|(value, _)| value).collect();
     for (value, node) in graph.nodes() {
         let count = match node.op {
-            _ if usage[value.0].uses == 0 => 0,
+            _ if usage[value.0].uses == 0 || usage[value.0].inlined => 0,
             Op::Concat { .. } => node.operands.len(),
             Op::Pad { .. } => 1,
             _ => 0,

@@ -8,7 +8,7 @@ use std::collections::BinaryHeap;
 use petgraph::Direction::{Incoming, Outgoing};
 use petgraph::algo::has_path_connecting;
 use petgraph::graph::{DiGraph, NodeIndex};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tensmith_ir::{Dim, Op, Value, View};
 
 use super::reads::{Reads, space};
@@ -21,6 +21,9 @@ const OPEN_GROUPS: usize = 64;
 const MAX_KERNEL_OPS: usize = 384;
 /// More streams than this defeat the prefetcher, and overflow a GPU's argument space.
 const MAX_KERNEL_LOADS: usize = 32;
+const SPARE_LOADS: usize = 8;
+/// Work on this many elements takes a GPU less time than its launch.
+const SMALL_WORK: i64 = 1 << 14;
 
 pub(super) fn group(placed: &Placed<'_>, usage: Vec<Usage>, fusion: Fusion) -> Grouping {
     let mut grouper = Grouper {
@@ -29,6 +32,7 @@ pub(super) fn group(placed: &Placed<'_>, usage: Vec<Usage>, fusion: Fusion) -> G
         usage,
         dag: DiGraph::new(),
         last_load: FxHashMap::default(),
+        batches: FxHashMap::default(),
         first_open: 0,
     };
     for (value, node) in placed.graph.nodes() {
@@ -40,8 +44,13 @@ pub(super) fn group(placed: &Placed<'_>, usage: Vec<Usage>, fusion: Fusion) -> G
             continue;
         }
         let reads = Reads::of(placed, &grouper.usage, value);
-        let joined = if fusion == Fusion::On { grouper.find_group(value, &reads) } else { None };
+        let joined = if fusion == Fusion::On {
+            grouper.find_group(value, &reads).or_else(|| grouper.find_batch(value, &reads))
+        } else {
+            None
+        };
         let (group, frame) = joined.unwrap_or_else(|| grouper.open(value));
+        let frame = grouper.adopt_loops(group, value, frame);
         grouper.add(group, value, frame, reads);
         // Nothing moves up past the step that binds a size, since it may need that size.
         if Class::of(&node.op) == Class::Control {
@@ -59,6 +68,8 @@ struct Grouper<'a> {
     anchored: Vec<Option<(NodeIndex, usize)>>,
     /// The last kernel that loaded all of a value, and how: a sibling can share that pass.
     last_load: FxHashMap<Value, (NodeIndex, View)>,
+    /// By its domain, the last group that began with small work on sources.
+    batches: FxHashMap<Vec<Dim>, NodeIndex>,
     first_open: usize,
 }
 
@@ -103,6 +114,62 @@ impl Grouper<'_> {
         group.work.extend(reads.work);
         self.anchored[value.0] = Some((index, group.members.len()));
         group.members.push(Member { value, placement, frame });
+    }
+
+    /// The way from a reduction's own loops to those of `group`, if that is still free to take them.
+    fn new_loops(&self, group: &Group, value: Value, frame: &View) -> Option<View> {
+        let graph = &self.placed.graph;
+        let is_element = |member: &Member| Class::of(&graph[member.value].op) == Class::Element;
+        let change = frame.inverse(space(graph, value)).filter(|_| group.members.iter().all(is_element))?;
+        let needs_no_division = |member: &Member| member.frame.then(&change).split_until_affine().is_some();
+        group.members.iter().all(needs_no_division).then_some(change)
+    }
+
+    /// Gives a group the loops of a reduction that its own do not suit, and gives the frame of `value` then.
+    fn adopt_loops(&mut self, index: NodeIndex, value: Value, frame: View) -> View {
+        let is_reduction = matches!(self.placed.graph[value].op, Op::Reduce { .. });
+        if !is_reduction || self.placement(value, &frame).as_strided().is_some() {
+            return frame;
+        }
+        let change = self.new_loops(&self.dag[index], value, &frame).expect("the value fits its group");
+        let group = &mut self.dag[index];
+        group.domain = change.shape().to_vec();
+        for member in &mut group.members {
+            member.frame = member.frame.then(&change);
+            member.placement = member.frame.clone();
+        }
+        let loaded: FxHashSet<Value> = group.loads.iter().map(|&(loaded, _)| loaded).collect();
+        for loaded in loaded {
+            if let Some((_, view)) = self.last_load.get_mut(&loaded).filter(|(reader, _)| *reader == index) {
+                *view = view.then(&change);
+            }
+        }
+        View::contiguous(&group.domain)
+    }
+
+    /// On a GPU, small work on sources alone shares the launch of other such work, as batch norms' factors do.
+    fn find_batch(&mut self, value: Value, reads: &Reads) -> Option<(NodeIndex, View)> {
+        let (graph, shape) = (&self.placed.graph, &self.placed.graph[value].ty.shape);
+        let is_small = Dim::product(shape).at_most(SMALL_WORK).is_yes();
+        let reads_sources = reads.reads.iter().all(|read| self.anchored[read.value.0].is_none());
+        if !self.placed.target(value).is_gpu()
+            || Class::of(&graph[value].op) != Class::Element
+            || !is_small
+            || !reads_sources
+        {
+            return None;
+        }
+        let has_room = |&index: &NodeIndex| {
+            let group = &self.dag[index];
+            // The values that follow this one must fit too.
+            let is_roomy = group.loads.len() + SPARE_LOADS <= MAX_KERNEL_LOADS && group.serial.is_empty();
+            is_roomy && group.domain == *shape && self.admits(index, value, false, reads)
+        };
+        let batch = self.batches.get(shape).copied().filter(has_room);
+        if batch.is_none() {
+            self.batches.insert(shape.clone(), NodeIndex::new(self.dag.node_count()));
+        }
+        Some((batch?, View::contiguous(shape)))
     }
 
     fn placement(&self, value: Value, frame: &View) -> View {
@@ -183,7 +250,12 @@ impl Grouper<'_> {
         let repeated = repeated_axes(&placement);
         let once_each = if let Op::Reduce { .. } = graph[value].op {
             let same_rows = group.serial.is_empty() || group.serial == repeated;
-            !frame.repeats() && placement.as_strided().is_some() && same_rows
+            let is_nested = if placement.as_strided().is_some() {
+                same_rows
+            } else {
+                self.new_loops(group, value, frame).is_some()
+            };
+            !frame.repeats() && is_nested
         } else {
             !placement.repeats() || repeated == group.serial
         };

@@ -45,7 +45,11 @@ impl Reads {
         self.size += 1;
         self.work.push((count, lane_ops(&node.op)));
         for (position, &operand) in placed.reads(value).iter().enumerate() {
-            if Class::reads_memory(&node.op, position) {
+            if let (Op::Pad { .. }, 0) = (&node.op, position) {
+                self.reads.push(Read { value: placed.under_view(operand).0, view: None, count });
+            } else if let Op::Pad { .. } = node.op {
+                self.visit(placed, usage, operand, &View::broadcast(&[], view.shape()));
+            } else if Class::reads_memory(&node.op, position) {
                 let count = if Class::of(&node.op) == Class::Element {
                     count
                 } else {

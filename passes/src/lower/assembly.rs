@@ -5,7 +5,8 @@ use tensmith_schedule::{Action, Need};
 
 use super::Lowering;
 use super::draft::{Draft, Loops, Write};
-use super::storage::{Storage, layout_like};
+use super::storage::Storage;
+use crate::axis_order::layout_like;
 use crate::fusion::{Piece, pieces};
 
 impl Lowering<'_> {
@@ -57,6 +58,7 @@ impl Lowering<'_> {
             access: draft.access(&rest, &all, Some(offset)),
             value: draft.cast(update, ty.dtype),
             combine,
+            is_sorted: self.placed.sorted_scatters.contains(&value),
         };
         draft.writes.push(write);
         values.push(value);

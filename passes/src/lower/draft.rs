@@ -11,6 +11,7 @@ use tensmith_schedule::BufferId;
 use tensmith_schedule::kernel::{InstrKind, Reg};
 
 use super::storage::Storage;
+use crate::axis_order::memory_order;
 
 /// Loops are split no further than this.
 const MOST_LOOPS: usize = 16;
@@ -44,6 +45,7 @@ pub(super) struct Write {
     pub access: Access,
     pub value: Reg,
     pub combine: Option<ReduceOp>,
+    pub is_sorted: bool,
 }
 
 /// The checks in a body, each with the user's node that needs it.
@@ -108,7 +110,7 @@ impl Draft {
 
     pub fn store(&mut self, to: &Storage, view: &View, value: Reg, dtype: DType) {
         let (access, value) = (self.access(to, view, None), self.cast(value, dtype));
-        self.writes.push(Write { access, value, combine: None });
+        self.writes.push(Write { access, value, combine: None, is_sorted: false });
     }
 
     pub fn access(&self, storage: &Storage, view: &View, indirect: Option<Reg>) -> Access {
@@ -227,17 +229,4 @@ impl Draft {
         let written = self.writes.iter_mut().map(|write| &mut write.access.view);
         read.chain(written).chain([&mut self.frame]).for_each(|view| *view = view.then(change));
     }
-}
-
-/// The axes from the largest stride to the smallest. An axis of stride 0 keeps its position.
-pub(super) fn memory_order(layer: &Layer) -> Vec<usize> {
-    // Any size above 1 for the symbols ranks the strides of a real tensor correctly.
-    let magnitude =
-        |stride: Dim| stride.substitute(&|_| Some(64.into())).as_const().map_or(u64::MAX, i64::unsigned_abs);
-    let moves = |axis: &usize| layer.strides[*axis] != Dim::ZERO;
-    let mut order: Vec<usize> = (0..layer.shape.len()).collect();
-    let mut moving: Vec<usize> = order.iter().copied().filter(moves).collect();
-    moving.sort_by_cached_key(|&axis| std::cmp::Reverse(magnitude(layer.strides[axis])));
-    order.iter_mut().filter(|axis| moves(axis)).zip(moving).for_each(|(slot, axis)| *slot = axis);
-    order
 }

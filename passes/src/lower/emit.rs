@@ -4,7 +4,7 @@
 //! skipped. An explicit cast, a bitcast and a store always round.
 
 use rustc_hash::FxHashMap;
-use tensmith_ir::{BinaryOp, DType, Dim, Graph, Op, Real, Scalar, Value, View};
+use tensmith_ir::{BinaryOp, CompareOp, DType, Dim, Graph, Op, Real, Scalar, Value, View};
 use tensmith_schedule::Need;
 use tensmith_schedule::kernel::{InstrKind, Reg};
 
@@ -148,6 +148,7 @@ impl<'l, 'a> Emitter<'l, 'a> {
                 let (rest, offset) = self.indexed(value, &data, axis, view);
                 return self.draft.load(&rest, view, Some(offset), dtype);
             }
+            Op::Pad { ref widths } => return self.padded(value, widths, view),
             Op::AddMm { alpha, beta } | Op::BAddBmm { alpha, beta } => {
                 let product = self.draft.push(DType::F32, InstrKind::Tile);
                 let mut sum = self.scaled(product, alpha);
@@ -167,6 +168,45 @@ impl<'l, 'a> Emitter<'l, 'a> {
         };
         let result = self.draft.push(dtype.widened(), kind);
         self.rounded(value, result)
+    }
+
+    /// The element of a pad that `view` picks. Along an axis on which it lies outside, the load goes to the operand's edge.
+    fn padded(&mut self, value: Value, widths: &[(Dim, Dim)], view: &View) -> Reg {
+        let node = &self.lowering.placed.graph[value];
+        let (shape, dtype) = (&node.ty.shape, node.ty.dtype);
+        let data = self.lowering.in_memory(node.operands[0], Need::Strided);
+        let layer = data.layout.top();
+        let mut offset = layer.offset;
+        let mut outside: Option<(Reg, Reg)> = None;
+        for (axis, &(before, _)) in
+            widths.iter().enumerate().filter(|(_, width)| **width != (Dim::ZERO, Dim::ZERO))
+        {
+            let along = |step: Dim| {
+                let mut strides = vec![Dim::ZERO; shape.len()];
+                strides[axis] = step;
+                View::strided(shape.clone(), strides, -before * step).then(view)
+            };
+            offset = offset - before * layer.strides[axis];
+            // Unsigned, an index before the start is past the end too.
+            let unsigned = if shape[axis].at_most(i32::MAX).is_yes() { DType::U32 } else { DType::U64 };
+            let draft = &mut self.draft;
+            let [index, size] = [draft.index(&along(Dim::ONE)), draft.size(layer.shape[axis])]
+                .map(|x| draft.cast(x, unsigned));
+            let is_out = draft.push(DType::Bool, InstrKind::Compare(CompareOp::Le, size, index));
+            let (back, none) = (draft.index(&along(-layer.strides[axis])), draft.size(Dim::ZERO));
+            let back = draft.push(DType::I64, InstrKind::Select(is_out, back, none));
+            outside = Some(outside.map_or((is_out, back), |(any, all)| {
+                let any = draft.push(DType::Bool, InstrKind::Binary(BinaryOp::Or, any, is_out));
+                (any, draft.push(DType::I64, InstrKind::Binary(BinaryOp::Add, all, back)))
+            }));
+        }
+        let extended =
+            Storage { layout: View::strided(shape.clone(), layer.strides.clone(), offset), ..data };
+        let element = self.draft.load(&extended, view, outside.map(|(_, back)| back), dtype);
+        let Some((is_out, _)) = outside else { return element };
+        let fill = self.read(node.operands[1], &View::broadcast(&[], view.shape()));
+        let fill = self.draft.cast(fill, dtype);
+        self.draft.push(dtype, InstrKind::Select(is_out, fill, element))
     }
 
     /// `wide`, which holds `value`, rounded to the value's dtype unless that may be skipped.

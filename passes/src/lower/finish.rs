@@ -32,7 +32,9 @@ impl Draft {
         for ((dtype, drafted), &live) in self.body.iter().zip(&live) {
             renamed.push(match drafted {
                 _ if !live => Reg(usize::MAX),
-                Drafted::Ready(kind) => writer.push(*dtype, rename(kind, &renamed)),
+                Drafted::Ready(kind) => {
+                    writer.push(*dtype, kind.with_operands(&|operand| renamed[operand.0]))
+                }
                 Drafted::Index(view) => writer.position(view),
                 Drafted::Load(access) => {
                     let address = writer.address(access, *dtype, &renamed);
@@ -44,6 +46,7 @@ impl Draft {
             address: writer.address(&write.access, self.body[write.value.0].0, &renamed),
             value: renamed[write.value.0],
             combine: write.combine,
+            is_sorted: write.is_sorted,
         });
         let stores = stores.collect();
         let (buffers, dtypes) = writer.buffers.into_iter().unzip();
@@ -218,22 +221,5 @@ impl Writer<'_> {
 
     fn binary(&mut self, op: BinaryOp, a: Reg, b: Reg) -> Reg {
         self.push(DType::I64, InstrKind::Binary(op, a, b))
-    }
-}
-
-fn rename(kind: &InstrKind, renamed: &[Reg]) -> InstrKind {
-    let new = |reg: Reg| renamed[reg.0];
-    match *kind {
-        InstrKind::Unary(op, x) => InstrKind::Unary(op, new(x)),
-        InstrKind::Binary(op, a, b) => InstrKind::Binary(op, new(a), new(b)),
-        InstrKind::Compare(op, a, b) => InstrKind::Compare(op, new(a), new(b)),
-        InstrKind::Select(condition, a, b) => InstrKind::Select(new(condition), new(a), new(b)),
-        InstrKind::Cast(x) => InstrKind::Cast(new(x)),
-        InstrKind::Bitcast(x) => InstrKind::Bitcast(new(x)),
-        InstrKind::CheckedIndex { index, size } => InstrKind::CheckedIndex { index: new(index), size },
-        InstrKind::CheckedDivisor(divisor) => InstrKind::CheckedDivisor(new(divisor)),
-        InstrKind::Reduce(op, x) => InstrKind::Reduce(op, new(x)),
-        InstrKind::Scan(op, x) => InstrKind::Scan(op, new(x)),
-        InstrKind::Const(_) | InstrKind::Index(_) | InstrKind::Load(_) | InstrKind::Tile => kind.clone(),
     }
 }

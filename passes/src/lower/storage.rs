@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tensmith_ir::{Dim, Op, Value, View};
 use tensmith_schedule::{Buffer, BufferId, DeviceId, Need, Operand, Role};
 
-use super::draft::memory_order;
+use crate::axis_order::layout_like;
 use crate::decompose::Placed;
 use crate::fusion::{Class, Piece, Usage, pieces};
 
@@ -190,10 +190,4 @@ fn column_major(shape: &[Dim]) -> Option<View> {
     let mut order: Vec<usize> = (0..shape.len()).collect();
     order.swap(shape.len().checked_sub(2)?, shape.len() - 1);
     View::permutation(shape, &order).inverse(shape)
-}
-
-/// The dense layout of `shape` whose axes are in the same order in memory as those of `model`.
-pub(super) fn layout_like(shape: &[Dim], model: &View) -> View {
-    let ordered = model.as_strided().map(|layer| View::permutation(shape, &memory_order(layer)));
-    ordered.and_then(|ordered| ordered.inverse(shape)).unwrap_or_else(|| View::contiguous(shape))
 }

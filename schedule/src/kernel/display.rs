@@ -26,8 +26,9 @@ impl fmt::Display for Kernel {
             }
         }
         for store in &self.stores {
+            let order = if store.is_sorted { " sorted" } else { "" };
             let combine = store.combine.map_or("", |op| op.name());
-            writeln!(f, "  {} {combine}= {}", self.element(&store.address), self.value(store.value))?;
+            writeln!(f, "  {} {combine}= {}{order}", self.element(&store.address), self.value(store.value))?;
         }
         f.write_str("}")
     }

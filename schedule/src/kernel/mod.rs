@@ -105,6 +105,8 @@ pub struct Store {
     pub value: Reg,
     /// How to combine the value with what is there, instead of replacing it.
     pub combine: Option<ReduceOp>,
+    /// Whether the points of a row that write to one element follow each other, so that others may run beside them.
+    pub is_sorted: bool,
 }
 
 impl InstrKind {
@@ -120,6 +122,26 @@ impl InstrKind {
             Self::CheckedDivisor(divisor) => vec![divisor],
             Self::Binary(_, a, b) | Self::Compare(_, a, b) => vec![a, b],
             Self::Select(condition, a, b) => vec![condition, a, b],
+        }
+    }
+
+    /// The same instruction, reading `new(operand)` for each operand.
+    pub fn with_operands(&self, new: &dyn Fn(Reg) -> Reg) -> InstrKind {
+        match *self {
+            Self::Const(_) | Self::Index(_) | Self::Tile => self.clone(),
+            Self::Load(ref address) => {
+                Self::Load(Address { indirect: address.indirect.map(new), ..address.clone() })
+            }
+            Self::Unary(op, x) => Self::Unary(op, new(x)),
+            Self::Binary(op, a, b) => Self::Binary(op, new(a), new(b)),
+            Self::Compare(op, a, b) => Self::Compare(op, new(a), new(b)),
+            Self::Select(condition, a, b) => Self::Select(new(condition), new(a), new(b)),
+            Self::Cast(x) => Self::Cast(new(x)),
+            Self::Bitcast(x) => Self::Bitcast(new(x)),
+            Self::CheckedIndex { index, size } => Self::CheckedIndex { index: new(index), size },
+            Self::CheckedDivisor(divisor) => Self::CheckedDivisor(new(divisor)),
+            Self::Reduce(op, x) => Self::Reduce(op, new(x)),
+            Self::Scan(op, x) => Self::Scan(op, new(x)),
         }
     }
 

@@ -10,7 +10,7 @@ namespace products {
 constexpr int DIRECT_THREADS = 128;
 
 // ACROSS threads lie along the outputs. A vector's outputs are of one group, or else each is a group of one
-// channel, and those are adjacent in the input. The filters pass through shared memory TERMS terms at a time.
+// channel. The filters pass through shared memory TERMS terms at a time.
 template <int ACROSS, int ROWS, bool SPANS_GROUPS, int TERMS, int UNROLLED_TERMS, class Input, class Filters, class Epilogue>
 INLINE void convolve_directly(const Problem& problem, const Input& input, const Filters& filters, const Epilogue& epilogue) {
   using Lanes = typename Epilogue::Lanes;
@@ -45,11 +45,15 @@ INLINE void convolve_directly(const Problem& problem, const Input& input, const 
       f32 weight[Lanes::COUNT];
       Lanes::template load<ALIGNED>(weight, &weights[t][place], ALL);
       UNROLL for (int r = 0; r < ROWS; r++) {
-        using Read = Spread<SPANS_GROUPS ? Lanes::COUNT : 1, 1, 1, 1>;
+        using Read = Spread<SPANS_GROUPS ? Lanes::COUNT : 1, 1, 1>;
         using Piece = typename Read::template Piece<typename Input::Element>;
         Piece piece;
         piece.word = {};
-        if (input.has(windows[r], term)) piece.word = *(const typename Piece::Type*)input.address(windows[r], term);
+        const auto* const first = input.address(windows[r], term);
+        if (input.has(windows[r], term)) {
+          if (!SPANS_GROUPS || input.channel_stride == 1) piece.word = *(const typename Piece::Type*)first;
+          else UNROLL for (int l = 0; l < Piece::LANES; l++) piece.lanes[l] = first[l * input.channel_stride];
+        }
         EACH sums[r][l] = fmaf(widen(piece.lanes[SPANS_GROUPS ? l : 0]), weight[l], sums[r][l]);
       }
     }

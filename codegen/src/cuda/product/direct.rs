@@ -3,6 +3,7 @@
 use std::fmt;
 
 use tensmith_ir::Dim;
+use tensmith_schedule::Kernel;
 
 use super::operands;
 use super::problem::{Estimate, Guards, Problem};
@@ -11,7 +12,7 @@ use crate::cuda::fragment::Along;
 use crate::cuda::signature::{Grid, Signature};
 use crate::cuda::{ALIGNMENT_BYTES, Call, div_ceil};
 
-const THREADS: usize = 128;
+pub(super) const THREADS: usize = 128;
 /// With more outputs in a group, the narrowest tile wastes little.
 const MOST_GROUP_OUTPUTS: i64 = 8;
 /// With channels adjacent, this many threads side by side read whole cache lines.
@@ -21,9 +22,9 @@ const MOST_UNROLLED_TERMS: i64 = 27;
 const CHUNK_TERMS: i64 = 64;
 
 /// The instructions that a load takes, with its address and its bounds.
-const LOAD_OPS: f64 = 6.0;
-const OPS_PER_CYCLE: f64 = 90.0;
-const START_CYCLES: f64 = 2500.0;
+pub(super) const LOAD_OPS: f64 = 6.0;
+pub(super) const OPS_PER_CYCLE: f64 = 90.0;
+pub(super) const START_CYCLES: f64 = 2500.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::cuda) struct Direct {
@@ -36,18 +37,22 @@ pub(in crate::cuda) struct Direct {
     spans_groups: bool,
 }
 
-pub(super) fn offer(problem: &Problem<'_>, estimate: &Estimate) -> Option<Offer> {
+pub(super) fn offer(problem: &Problem<'_>, estimate: &Estimate, epilogue: Option<&Kernel>) -> Option<Offer> {
     let groups = problem.windows?.groups;
     let group_outputs =
         problem.n.as_const().filter(|outputs| (1..=MOST_GROUP_OUTPUTS).contains(outputs))? as usize;
     let input = &problem.product.left;
     let (&channel_stride, other_strides) = input.layout.strides.split_last()?;
     let is_channels_last = channel_stride == Dim::ONE;
-    let spans_groups =
-        is_channels_last && group_outputs == 1 && problem.product.right.size_from_end(1) == Dim::ONE;
+    let stores_channels_last = epilogue.is_some_and(|epilogue| {
+        epilogue.stores.iter().any(|store| store.address.affine.strides.last() == Some(&Dim::ONE))
+    });
+    let spans_groups = (is_channels_last || stores_channels_last)
+        && group_outputs == 1
+        && problem.product.right.size_from_end(1) == Dim::ONE;
 
     let mut multiples = vec![Dim::from(if spans_groups { groups } else { group_outputs })];
-    if spans_groups {
+    if spans_groups && is_channels_last {
         multiples.extend(other_strides.iter().chain([&input.layout.offset]));
     }
     let mut lanes = ALIGNMENT_BYTES as usize / input.encoding.stored_dtype().size_bytes();
@@ -55,9 +60,14 @@ pub(super) fn offer(problem: &Problem<'_>, estimate: &Estimate) -> Option<Offer>
         lanes /= 2;
     }
     let vectors = groups * group_outputs / lanes;
-    let across = if is_channels_last { vectors.next_power_of_two().min(MOST_ACROSS) } else { 1 };
+    let across = match (is_channels_last, spans_groups) {
+        (true, _) => vectors.next_power_of_two().min(MOST_ACROSS),
+        // Two vectors make a whole sector of the result.
+        (false, true) => vectors.min(2),
+        (false, false) => 1,
+    };
     // More windows share the filters better, but a small convolution needs the threads.
-    let threads = |rows: usize| estimate.m * vectors as f64 / rows as f64;
+    let threads = |rows: usize| estimate.m * vectors.next_multiple_of(across) as f64 / rows as f64;
     let fills = |rows: &usize| threads(*rows) >= 2.0 * THREADS as f64 * estimate.multiprocessors();
     let rows = [8, 4, 2].into_iter().filter(|rows| rows * lanes <= 32).find(fills).unwrap_or(1);
 

@@ -32,7 +32,7 @@ INLINE void multiply_few_rows(const Problem& problem, const Matrices<f32>& left,
       const f32* const line = left.line(0, row + r);
       f32 x[TERMS];
       if (LEFT_IS_ALIGNED && problem.k % TERMS == 0) {
-        Spread<TERMS, 1, 1, 1>::load<ALIGNED>(x, line + term, ALL);
+        Spread<TERMS, 1, 1>::load<ALIGNED>(x, line + term, ALL);
       } else {
         UNROLL for (int e = 0; e < TERMS; e++) x[e] = is_inside(e) ? left.value(line, term + e) : 0;
       }

@@ -8,6 +8,7 @@ mod few_rows;
 mod operands;
 mod problem;
 mod results;
+mod sliding;
 mod specialized;
 mod staged;
 mod tma;
@@ -23,6 +24,7 @@ use tensmith_schedule::{
 use self::direct::Direct;
 pub(super) use self::problem::Guards;
 use self::problem::{Estimate, Problem};
+use self::sliding::Sliding;
 use self::specialized::Specialized;
 use self::staged::Staged;
 use super::library::LibraryCall;
@@ -59,6 +61,7 @@ pub(super) enum ProductMethod {
     Specialized(Specialized),
     FewRows,
     Direct(Direct),
+    Sliding(Sliding),
 }
 
 /// A method that can do a product.
@@ -161,7 +164,8 @@ fn offers(problem: &Problem<'_>, query: &Query<'_>, estimate: &Estimate) -> Vec<
     let mut offers = staged::offers(problem, estimate, query.numerics >= Numerics::Approximate);
     offers.extend(specialized::offers(problem, estimate));
     offers.extend(few_rows::offer(problem, estimate));
-    offers.extend(direct::offer(problem, estimate));
+    offers.extend(direct::offer(problem, estimate, query.epilogue));
+    offers.extend(sliding::offer(problem, estimate));
     if let Some(guards) = LibraryCall::guards(query) {
         let cycles = LIBRARY_SHARE * cheapest(offers.iter()).cycles;
         offers.push(Offer { method: ProductMethod::Library, guards, cycles, scratch_bytes: Dim::ZERO });
@@ -190,6 +194,7 @@ pub(super) fn routine(
         ProductMethod::Specialized(method) => method.calls(&job)?,
         ProductMethod::FewRows => vec![few_rows::call(&job)?],
         ProductMethod::Direct(method) => vec![method.call(&job)?],
+        ProductMethod::Sliding(method) => vec![method.call(&job)?],
     };
     Some(Routine::Calls(calls))
 }
@@ -202,6 +207,7 @@ impl fmt::Display for ProductMethod {
             ProductMethod::Specialized(method) => method.fmt(f),
             ProductMethod::FewRows => f.write_str("few rows"),
             ProductMethod::Direct(method) => method.fmt(f),
+            ProductMethod::Sliding(method) => method.fmt(f),
         }
     }
 }

@@ -53,6 +53,7 @@ struct Slide {
 // is a tap and a channel. `Counter` holds the number of windows, and `Position` any distance within an image.
 template <class T, int AXES, class Counter, class Position> struct Patches {
   typedef T Element;
+  typedef Counter Count;
   struct Line { const T* corner; Position at[AXES]; };
   struct Term { Position offset, at[AXES]; };
   enum { IS_REREAD = true };

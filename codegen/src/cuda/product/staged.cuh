@@ -91,7 +91,7 @@ template <class T, int LINES, int DEPTH, Fetch FETCH, class Operand> struct Fetc
     if constexpr (GATHERS) {
       if (is_idle()) return;
       UNROLL for (int v = 0; v < VECTORS; v++) {
-        Spread<VECTOR, 1, 1, 1>::template store<ALIGNED>(gathered[v], &panel.at(first_row + v * GAP, place), ALL);
+        Spread<VECTOR, 1, 1>::template store<ALIGNED>(gathered[v], &panel.at(first_row + v * GAP, place), ALL);
       }
     }
   }
@@ -154,7 +154,7 @@ template <class T, int ROWS, int COLUMNS, int DEPTH> struct Ffma {
     f32 run[RUN];
     UNROLL for (int i = 0; i < OWN; i += Panel::IS_BY_TERM ? RUN : 1) {
       UNROLL for (int t = 0; t < 4; t += Panel::IS_BY_TERM ? 1 : RUN) {
-        Spread<RUN, 1, 1, 1>::template load<ALIGNED>(run, &panel.at(line + own_line<Panel, THREADS, OWN>(thread, i), term + t), ALL);
+        Spread<RUN, 1, 1>::template load<ALIGNED>(run, &panel.at(line + own_line<Panel, THREADS, OWN>(thread, i), term + t), ALL);
         UNROLL for (int e = 0; e < RUN; e++) (Panel::IS_BY_TERM ? to[i + e][t] : to[i][t + e]) = run[e];
       }
     }

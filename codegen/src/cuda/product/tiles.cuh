@@ -142,7 +142,7 @@ template <int ROWS, int COLUMNS, class Epilogue> struct alignas(16) Exchange {
 
 // The epilogue of a split product's main loop. It stores each part's sums, in rows of whole vectors.
 struct PartialSums {
-  using Lanes = Spread<4, 1, 1, 1>;
+  using Lanes = Spread<4, 1, 1>;
   enum { ALONG_ROWS = false };
   struct Loaded {};
 

@@ -117,7 +117,12 @@ impl Source {
             serial: Vec::new(),
             buffers: vec![self.dtype; 2],
             body: vec![Instr { dtype: self.dtype, kind: InstrKind::Load(address(0, self.offset)) }],
-            stores: vec![Store { address: address(1, offset), value: Reg(0), combine: None }],
+            stores: vec![Store {
+                address: address(1, offset),
+                value: Reg(0),
+                combine: None,
+                is_sorted: false,
+            }],
         };
         (
             kernel::call(&copy, &[self.buffer, scratch]),

@@ -99,7 +99,15 @@ impl<'g> Expr<'g> {
 
     /// `x · tanh(softplus(x))`.
     pub fn mish(self) -> Expr<'g> {
-        self.widely(|x| x * x.softplus().tanh())
+        /// From here on the hyperbolic tangent rounds to 1, even in `f64`.
+        const SATURATED: f64 = 20.0;
+
+        // With n = eˣ(eˣ + 2), the tangent is n / (n + 2), which takes one exponential and no logarithm.
+        self.widely(|x| {
+            let power = x.minimum(SATURATED).exp();
+            let n = power * (power + 2);
+            x * (n / (n + 2))
+        })
     }
 
     /// `log(eˣ + eʸ)`, which does not overflow.

@@ -91,7 +91,7 @@ def _logarithm(base: float, x: Expr) -> Expr:
 
 
 _SAME_NAMES = """abs neg sqrt rsqrt exp expm1 log log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh
-atanh erf relu sigmoid silu atan2 maximum minimum"""
+atanh erf relu sigmoid silu mish atan2 maximum minimum"""
 
 _PRIMITIVES = {name: name for name in _SAME_NAMES.split()} | {
     "fmod": "rem",

@@ -157,6 +157,6 @@ fn storing_in_place(mut kernel: Kernel, row_stride: usize) -> Kernel {
     let affine = Affine { strides, offset: Dim::ZERO };
     let address = Address { buffer: kernel.buffers.len(), affine, indirect: None };
     kernel.buffers.push(DType::F32);
-    kernel.stores.push(Store { address, value: Reg(kernel.body.len() - 1), combine: None });
+    kernel.stores.push(Store { address, value: Reg(kernel.body.len() - 1), combine: None, is_sorted: false });
     kernel
 }

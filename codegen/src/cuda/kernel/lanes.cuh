@@ -1,5 +1,4 @@
 // How the threads of a team share one loop: each holds CHUNKS vectors of VECTOR adjacent points.
-// NEIGHBOURS teams are interleaved, thread by thread.
 // `left` counts the points from a thread's first lane to the end of the loop.
 
 #pragma once
@@ -8,7 +7,8 @@
 #define EACH UNROLL for (int l = 0; l < Lanes::COUNT; l++)
 #define EACH_LIVE EACH if (Lanes::at(l) < left)
 constexpr i64 ALL = 1ll << 62;
-enum Alignment { ALIGNED, ANYWHERE };
+// WHOLE vectors are aligned, and the loop ends where one of them does.
+enum Alignment { WHOLE, ALIGNED, ANYWHERE };
 
 // Takes the last digit off `rest`, in a base of `count`.
 template <class Counter> INLINE i64 peel(Counter& rest, i64 count) {
@@ -18,6 +18,7 @@ template <class Counter> INLINE i64 peel(Counter& rest, i64 count) {
 }
 
 template <int BYTES> struct Word;
+template <> struct Word<1> { typedef u8 Type; };
 template <> struct Word<2> { typedef u16 Type; };
 template <> struct Word<4> { typedef u32 Type; };
 template <> struct Word<8> { typedef uint2 Type; };
@@ -28,11 +29,13 @@ template <class T> INLINE T exchange(u32 threads, T x, int distance) {
   else return __shfl_xor_sync(threads, x, distance);
 }
 
-template <int VECTOR, int CHUNKS, int TEAM, int NEIGHBOURS> struct Spread {
-  static constexpr int COUNT = VECTOR * CHUNKS, GAP = VECTOR * TEAM;
+template <int VECTOR, int CHUNKS, int TEAM> struct Spread {
+  static constexpr int ADJACENT = VECTOR, MEMBERS = TEAM, COUNT = VECTOR * CHUNKS, GAP = VECTOR * TEAM;
+  // The points that the team holds at a time.
+  static constexpr int WIDTH = COUNT * TEAM;
 
-  static INLINE int first() { return threadIdx.x / NEIGHBOURS % TEAM * VECTOR; }
-  static INLINE i64 at(int lane) { return lane / VECTOR * GAP + lane % VECTOR; }
+  static INLINE int first() { return threadIdx.x % TEAM * VECTOR; }
+  static INLINE int at(int lane) { return lane / VECTOR * GAP + lane % VECTOR; }
 
   // The lanes that one access moves.
   template <class T> struct Piece {
@@ -41,7 +44,7 @@ template <int VECTOR, int CHUNKS, int TEAM, int NEIGHBOURS> struct Spread {
     union { Type word; T lanes[LANES]; };
 
     template <Alignment ALIGNMENT> static INLINE bool is_whole(const T* start, i64 left) {
-      return left >= LANES && (ALIGNMENT == ALIGNED || u64(start) % sizeof(Type) == 0);
+      return left >= LANES && (ALIGNMENT != ANYWHERE || u64(start) % sizeof(Type) == 0);
     }
   };
 
@@ -51,6 +54,8 @@ template <int VECTOR, int CHUNKS, int TEAM, int NEIGHBOURS> struct Spread {
       P piece;
       if (P::template is_whole<ALIGNMENT>(from + at(l), left - at(l))) {
         piece.word = *(const typename P::Type*)(from + at(l));
+      } else if (ALIGNMENT == WHOLE) {
+        piece.word = {};
       } else {
         UNROLL for (int e = 0; e < P::LANES; e++) piece.lanes[e] = at(l) + e < left ? from[at(l) + e] : T();
       }
@@ -65,7 +70,7 @@ template <int VECTOR, int CHUNKS, int TEAM, int NEIGHBOURS> struct Spread {
         P piece;
         UNROLL for (int e = 0; e < P::LANES; e++) piece.lanes[e] = lanes[l + e];
         *(typename P::Type*)(to + at(l)) = piece.word;
-      } else {
+      } else if (ALIGNMENT != WHOLE) {
         UNROLL for (int e = 0; e < P::LANES; e++) if (at(l) + e < left) to[at(l) + e] = lanes[l + e];
       }
     }
@@ -85,34 +90,20 @@ template <int VECTOR, int CHUNKS, int TEAM, int NEIGHBOURS> struct Spread {
     }
     if (COUNT % 2) to[COUNT - 1] = narrow<Half>(from[COUNT - 1]);
   }
-
-  // Gives every thread of the team the combination of all their values. A team of more than a warp is a block.
-  template <class T, class Combine> static INLINE T reduce(T x, Combine combine) {
-    if constexpr (NEIGHBOURS > 1) return reduce_interleaved(x, combine); else return reduce_adjacent(x, combine);
-  }
-
-  // Each reduction of a function has a `Combine` of its own, and so its own shared memory.
-  template <class T, class Combine> static INLINE T reduce_interleaved(T x, Combine combine) {
-    __shared__ T parts[TEAM * NEIGHBOURS];
-    parts[threadIdx.x] = x;
-    __syncthreads();
-    x = parts[threadIdx.x % NEIGHBOURS];
-    for (int member = 1; member < TEAM; member++) x = combine(x, parts[member * NEIGHBOURS + threadIdx.x % NEIGHBOURS]);
-    return x;
-  }
-
-  template <class T, class Combine> static INLINE T reduce_adjacent(T x, Combine combine) {
-    constexpr int IN_WARP = TEAM < 32 ? TEAM : 32, WARPS = TEAM / IN_WARP;
-    const u32 threads = ~0u >> (32 - IN_WARP) << (threadIdx.x % 32 / IN_WARP * IN_WARP);
-    UNROLL for (int distance = IN_WARP / 2; distance > 0; distance /= 2) x = combine(x, exchange(threads, x, distance));
-    if constexpr (WARPS > 1) {
-      __shared__ T parts[WARPS];
-      if (threadIdx.x % 32 == 0) parts[threadIdx.x / 32] = x;
-      __syncthreads();
-      x = parts[threadIdx.x % WARPS];
-      UNROLL for (int distance = WARPS / 2; distance > 0; distance /= 2) x = combine(x, exchange(threads, x, distance));
-    }
-    return x;
-  }
 };
 
+// Gives each of THREADS adjacent threads the combination of all their values. More than a warp of them are a block.
+// Each reduction of a function has a `Combine` of its own, and so its own shared memory.
+template <int THREADS, class T, class Combine> INLINE T reduce_threads(T x, Combine combine) {
+  constexpr int IN_WARP = THREADS < 32 ? THREADS : 32, WARPS = THREADS / IN_WARP;
+  const u32 threads = ~0u >> (32 - IN_WARP) << (threadIdx.x % 32 / IN_WARP * IN_WARP);
+  UNROLL for (int distance = IN_WARP / 2; distance > 0; distance /= 2) x = combine(x, exchange(threads, x, distance));
+  if constexpr (WARPS > 1) {
+    __shared__ T parts[WARPS];
+    if (threadIdx.x % 32 == 0) parts[threadIdx.x / 32] = x;
+    __syncthreads();
+    x = parts[threadIdx.x % WARPS];
+    UNROLL for (int distance = WARPS / 2; distance > 0; distance /= 2) x = combine(x, exchange(threads, x, distance));
+  }
+  return x;
+}
