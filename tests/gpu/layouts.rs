@@ -22,6 +22,9 @@ pub const KERNELS: &[(&str, [usize; 2], &str)] = &[
     ("f64", [96, 77], "x: T[5, n, 65]) { return permute(x, [2, 0, 1])"),
     ("i8", [160, 45], "x: T[n, 272]) { return transpose(x)"),
     ("bf16", [16, 13], "x: T[2, n, 33, 2, 2, 24], b: T[24]) { return permute(x + b, [0, 5, 1, 3, 2, 4])"),
+    // Positions that take divisions.
+    ("bf16", [12, 9], "x: T[4, n, 10, 64], w: T[64, 32, 4, 4]) { return conv_transposed(x, w, strides = [2, 2], before = [1, 1])"),
+    ("f32", [600, 501], "x: T[n, 6, 24]) { return slice(reshape(permute(x, [1, 0, 2]), [144 * n]), 0, 8, 100 * n)"),
     // Rows that are not aligned.
     ("bf16", [1030, 517], "x: T[600, n]) { return slice(x, 1, 1, 511) * 3"),
     ("f32", [9000, 9001], "x: T[n, 3], b: T[3]) { return x * b"),

@@ -29,8 +29,7 @@ fn sorts_are_stable_at_every_length() {
     const SPECIAL: [f64; 6] = [f64::NAN, -0.0, 0.0, f64::INFINITY, f64::NEG_INFINITY, -f64::NAN];
     let dtypes = [DType::F32, DType::BF16, DType::F64, DType::I8, DType::U64, DType::Bool];
     assert_no_faults(&dtypes, |&dtype| {
-        let program =
-            "x: T[m, n]) { return up = argsort(x), down = argsort(transpose(x), 0, descending = true)";
+        let program = "x: T[m, n]) { return up = argsort(x), down = argsort(transpose(x), 0, descending = true), top = slice(argsort(flip(x, 1)), 1, 0, min(n, 50))";
         let [gpu, cpu] =
             [on_gpu(), Options::new()].map(|options| compile(&text(program, dtype.name()), &options));
         // There are many ties, and every special value.
@@ -42,7 +41,8 @@ fn sorts_are_stable_at_every_length() {
         let check = |shape: [usize; 2]| {
             let x = Tensor::from_fn(dtype, &shape, key).unwrap();
             let [actual, expected] = [&gpu, &cpu].map(|program| program.run(&[("x", x.as_ref())]).unwrap());
-            let agree = ["up", "down"].into_iter().all(|name| actual[name].bytes() == expected[name].bytes());
+            let agree =
+                ["up", "down", "top"].into_iter().all(|name| actual[name].bytes() == expected[name].bytes());
             (!agree).then(|| format!("{dtype}{shape:?}"))
         };
         shapes.into_iter().filter_map(check).collect()

@@ -135,8 +135,8 @@ impl Routine {
     pub fn of_step(schedule: &Schedule, step: &Step) -> Option<Vec<(Vec<AtMost>, Routine)>> {
         let calls = match &step.action {
             Action::Kernel(launch) => vec![kernel::call(&schedule.kernels[launch.kernel.0], &launch.buffers)],
-            Action::ArgSort { keys, order, indices, scratch, .. } => {
-                sort::calls(schedule, keys, *order, indices, *scratch)
+            Action::ArgSort { keys, order, indices, count, scratch } => {
+                sort::calls(schedule, keys, *order, indices, *count, *scratch)
             }
             Action::Contraction(contraction) => {
                 let guarded = |choice: &Choice| {

@@ -1,6 +1,7 @@
 // A merge sort of each row's keys with their positions. No two such items are equal, so the sort is stable.
 //
-// The first launch sorts tiles in shared memory. Each later one merges `WAYS` sorted runs into one.
+// The first launch sorts tiles in shared memory. Each later one merges `WAYS` sorted runs into one. Only the first
+// `wanted` items of a run are kept, since no later one can be among the first of the row.
 
 #pragma once
 #include "lanes.cuh"
@@ -80,7 +81,7 @@ template <class Item> INLINE void merge(Shared<Item> tile, int start, int middle
 // A `team` of threads has each tile, so a block takes many short rows at once. If a row is one tile, its
 // positions go to `index_at(row, place)`. Otherwise the sorted tiles go to `scratch`.
 template <class Bits, class KeyAt, class IndexAt>
-INLINE void sort_tiles(i64 rows, i64 length, u32 team, void* scratch, KeyAt key_at, IndexAt index_at) {
+INLINE void sort_tiles(i64 rows, i64 length, i64 wanted, u32 team, void* scratch, KeyAt key_at, IndexAt index_at) {
   using Item = Item<Bits>;
   // The positions have 32 bits. Failing the launch is better than wrapping them.
   if (length >> 32) __trap();
@@ -108,7 +109,7 @@ INLINE void sort_tiles(i64 rows, i64 length, u32 team, void* scratch, KeyAt key_
     if (has_tile) merge(tile, start, minimum(start + run, places), minimum(start + 2 * run, places), place, items);
     __syncthreads();
   }
-  for (int at = member; at < count; at += team) {
+  for (int at = member; at < count && at < wanted; at += team) {
     if (tiles_per_row == 1) {
       index_at(row, at) = tile[at].position;
     } else {
@@ -119,11 +120,14 @@ INLINE void sort_tiles(i64 rows, i64 length, u32 team, void* scratch, KeyAt key_
 
 // Each thread has one item, and finds its place by counting those before it in the other runs.
 // The passes go back and forth between the halves of `scratch`, and the last one stores the positions.
-template <class Bits, class IndexAt> INLINE void merge_runs(i64 rows, i64 length, u32 run, void* scratch, IndexAt index_at) {
+template <class Bits, class IndexAt> INLINE void merge_runs(i64 rows, i64 length, i64 wanted, u32 run, void* scratch, IndexAt index_at) {
   using Item = Item<Bits>;
-  const u32 blocks_per_row = maximum((length + BLOCK_THREADS - 1) / BLOCK_THREADS, i64(1));
+  const u32 kept = maximum(minimum(wanted, i64(run)), i64(1));
+  const i64 items = minimum((length + run - 1) / run * kept, length);
+  const u32 blocks_per_row = maximum((items + BLOCK_THREADS - 1) / BLOCK_THREADS, i64(1));
   u32 row = blockIdx.x;
-  const i64 at = peel(row, blocks_per_row) * BLOCK_THREADS + threadIdx.x;
+  const u32 number = peel(row, blocks_per_row) * BLOCK_THREADS + threadIdx.x;
+  const i64 at = i64(number / kept) * run + number % kept;
   if (at >= length) return;
   int half = 0;
   for (u32 earlier = TILE_ITEMS; earlier < run; earlier *= WAYS) half = 1 - half;
@@ -134,17 +138,18 @@ template <class Bits, class IndexAt> INLINE void merge_runs(i64 rows, i64 length
   // The searches go in step, so that their loads overlap.
   const u32 own = u32(at - start) / run;
   u32 before[WAYS - 1] = {};
-  _Pragma("unroll 1") for (u32 step = run; step > 0; step /= 2) {
+  _Pragma("unroll 1") for (u32 step = 1u << (31 - __clz(kept)); step > 0; step /= 2) {
     bool advances[WAYS - 1];
     UNROLL for (int other = 0; other < WAYS - 1; other++) {
       const i64 probe = i64(other + (other >= own)) * run + before[other] + step - 1;
-      const bool exists = before[other] + step <= run && start + probe < length;
+      const bool exists = before[other] + step <= kept && start + probe < length;
       advances[other] = runs[exists ? probe : at - start] < item;
     }
     UNROLL for (int other = 0; other < WAYS - 1; other++) before[other] += advances[other] ? step : 0;
   }
   i64 place = at - i64(own) * run;
   UNROLL for (int other = 0; other < WAYS - 1; other++) place += before[other];
+  if (place >= wanted) return;
   if (i64(run) * WAYS >= length) {
     index_at(row, place) = item.position;
   } else {

@@ -22,12 +22,13 @@ pub(super) fn scratch_bytes(shape: &[Dim], dtype: DType) -> Dim {
     Dim::product(shape) * copies * item_bytes(dtype)
 }
 
-/// The launches that write to `indices` the order of each row of `keys`.
+/// The launches that write to `indices` the first `count` of the order of each row of `keys`.
 pub(super) fn calls(
     schedule: &Schedule,
     keys: &Operand,
     order: SortOrder,
     indices: &Operand,
+    count: Dim,
     scratch: Option<BufferId>,
 ) -> Vec<Call> {
     let dtype = schedule.buffers[keys.buffer.0].dtype;
@@ -41,7 +42,7 @@ pub(super) fn calls(
             "  follow_last_launch();\n  const auto index_at = [=](u64 row, i64 at) -> i64& {{\n{}    return {};\n  }};\n",
             index.counters, index.access
         );
-        let sizes = signature.sizes(&[rows, length, size]);
+        let sizes = signature.sizes(&[rows, length, count, size]);
         let scratch = scratch.map_or_else(|| "nullptr".into(), |id| signature.buffer(id, DType::U8, true));
         (signature, body, format!("{sizes}, {scratch}"))
     };
@@ -66,7 +67,8 @@ pub(super) fn calls(
         // This is `run` whenever the pass has blocks. As a size that varies, it lets passes share a function.
         let (signature, mut body, arguments) = open(length.minimum(Dim::from(run)));
         body += &format!("  sorting::merge_runs<{bits}>({arguments}, index_at);\n");
-        let blocks = rows * div_ceil(length, BLOCK_THREADS) * exceeds(length, run);
+        let items = (div_ceil(length, run) * count.minimum(Dim::from(run))).minimum(length);
+        let blocks = rows * div_ceil(items, BLOCK_THREADS) * exceeds(length, run);
         calls.push(signature.call("sort.cuh", &body, Grid::new(blocks, BLOCK_THREADS)));
         run *= WAYS;
     }

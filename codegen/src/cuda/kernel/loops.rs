@@ -16,6 +16,8 @@ const MOST_UNROLLED_POINTS: i64 = 32;
 const UNROLLED_STEPS: usize = 4;
 /// Unrolling stops at this many instructions, counted for each lane.
 const MOST_UNROLLED_INSTRS: usize = 4096;
+/// The registers that loads may take ahead of their uses.
+const MOST_EARLY_LANES: usize = 64;
 
 impl Writer<'_> {
     /// Writes the whole body, and gives the number of blocks that there is work for.
@@ -190,7 +192,15 @@ impl Writer<'_> {
             self.line(format!("const i64 c{} = Lanes::first();", self.mapping.spread));
         }
         self.count_live_lanes(None);
-        for value in self.facts.needed(self.kernel.stores.iter().flat_map(Store::operands), &|_| false) {
+        let mut values = self.facts.needed(self.kernel.stores.iter().flat_map(Store::operands), &|_| false);
+        // A division or a root may branch, and no later load would start before it.
+        let is_early = |value: &Reg| matches!(&self.kernel.body[value.0].kind, InstrKind::Load(address) if address.indirect.is_none());
+        if values.iter().filter(|value| is_early(value)).count() * self.mapping.vector * self.mapping.chunks
+            <= MOST_EARLY_LANES
+        {
+            values.sort_by_key(|value| !is_early(value));
+        }
+        for value in values {
             if let InstrKind::Reduce(op, term) = self.kernel.body[value.0].kind {
                 self.start_total(value, op);
                 self.accumulate(value, op, term);

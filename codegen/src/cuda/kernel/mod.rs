@@ -3,15 +3,20 @@
 //! A value that varies along the spread loop is an array with an element for each lane. Lanes past
 //! the loop's end compute on anything, but never load, store, fault or join a reduction.
 
+mod lanes;
 mod loops;
+mod skips;
 mod sorted;
 mod totals;
 mod values;
 
+use rustc_hash::FxHashMap;
 use tensmith_ir::DType;
-use tensmith_schedule::kernel::{Analysis, InstrKind, Reg};
+use tensmith_schedule::kernel::{Analysis, Reg};
 use tensmith_schedule::{BufferId, Kernel};
 
+use self::lanes::Lanes;
+use self::skips::Skip;
 use super::mapping::{self, Mapping, joining};
 use super::signature::{Grid, Signature};
 use super::{Call, SizeNames};
@@ -50,8 +55,9 @@ pub(super) struct Writer<'k> {
     mapping: Mapping,
     pub sizes: SizeNames,
     has_checks: bool,
-    /// For each value, whether it is an array.
-    has_lanes: Vec<bool>,
+    /// A value is an array if its lanes differ.
+    lanes: Vec<Lanes>,
+    skips: FxHashMap<Reg, Skip>,
     /// The dynamic shared memory that the statements so far need.
     shared_bytes: usize,
     pub text: String,
@@ -60,21 +66,11 @@ pub(super) struct Writer<'k> {
 
 impl<'k> Writer<'k> {
     pub fn new(kernel: &'k Kernel, mapping: Mapping) -> Writer<'k> {
-        let facts = Analysis::new(kernel);
-        let mut has_lanes: Vec<bool> = Vec::with_capacity(kernel.body.len());
-        for (position, instr) in kernel.body.iter().enumerate() {
-            let varies = facts.varies(Reg(position)).contains(mapping.spread);
-            has_lanes.push(match instr.kind {
-                InstrKind::Reduce(..) => !mapping.spreads_a_row(kernel),
-                InstrKind::Scan(..) => mapping.team > 1,
-                _ if varies => true,
-                ref kind => kind.operands().iter().any(|operand| has_lanes[operand.0]),
-            });
-        }
         Writer {
             kernel,
-            facts,
-            has_lanes,
+            facts: Analysis::new(kernel),
+            lanes: Lanes::of(kernel, &mapping),
+            skips: skips::find(kernel),
             shared_bytes: 0,
             mapping,
             sizes: SizeNames(kernel.size_arguments()),
@@ -119,7 +115,7 @@ impl<'k> Writer<'k> {
     }
 
     pub fn has_lanes(&self, value: Reg) -> bool {
-        self.has_lanes[value.0]
+        self.lanes[value.0].differ()
     }
 
     fn scans_as_a_team(&self) -> bool {

@@ -4,7 +4,8 @@ use tensmith_ir::{DType, Dim};
 use tensmith_schedule::kernel::{Address, Affine, InstrKind, Reg, Store};
 
 use super::Writer;
-use crate::cuda::mapping::extent_of;
+use super::lanes::Lanes;
+use crate::cuda::mapping::{Mapping, extent_of};
 use crate::cuda::scalar::{self, type_name};
 
 impl Writer<'_> {
@@ -38,25 +39,42 @@ impl Writer<'_> {
         self.has_checks && address.indirect.is_some()
     }
 
-    /// If the lanes are adjacent at `address`, the arguments that follow `load` or `store`.
-    fn vectors(&self, address: &Address, value: Reg) -> Option<String> {
-        let is_adjacent = address.affine.strides[self.mapping.spread] == Dim::ONE && self.mapping.vector > 1;
-        (is_adjacent && !address.indirect.is_some_and(|index| self.has_lanes(index))).then(|| {
-            let is_aligned = address.indirect.is_none() && self.mapping.is_aligned(&address.affine);
-            let alignment = match extent_of(self.kernel, self.mapping.spread).exact_div(self.mapping.vector) {
-                Some(_) if is_aligned => "WHOLE",
-                None if is_aligned => "ALIGNED",
-                _ => "ANYWHERE",
-            };
-            let indirect = address.indirect.map(|index| format!(" + v{}", index.0)).unwrap_or_default();
-            let left = if self.is_guarded(address) { "ok ? left : 0" } else { "left" };
-            format!(
-                "<{alignment}>(v{}, b{} + ({}{indirect}), {left});",
-                value.0,
-                address.buffer,
-                self.first(&address.affine)
-            )
-        })
+    /// If the lanes are adjacent at `address`, the call of `function` that moves `value` there, if `condition` holds.
+    fn in_vectors(
+        &self,
+        function: &str,
+        address: &Address,
+        value: Reg,
+        condition: Option<String>,
+    ) -> Option<String> {
+        let Mapping { spread, vector, .. } = self.mapping;
+        let index = address.indirect.map_or(Lanes::Multiple, |index| self.lanes[index.0]);
+        let is_adjacent = match address.affine.strides[spread] {
+            Dim::ONE => !index.differ(),
+            Dim::ZERO => index.are_adjacent(),
+            _ => false,
+        };
+        if !is_adjacent || vector == 1 {
+            return None;
+        }
+        let is_aligned = index != Lanes::Same && self.mapping.is_aligned(&address.affine);
+        let alignment = match extent_of(self.kernel, spread).exact_div(vector) {
+            Some(_) if is_aligned => "WHOLE",
+            None if is_aligned => "ALIGNED",
+            _ => "ANYWHERE",
+        };
+        let indirect =
+            address.indirect.map(|index| format!(" + {}", self.first_lane(index))).unwrap_or_default();
+        let left = condition.map_or("left".into(), |condition| format!("{condition} ? left : 0"));
+        let first = self.first(&address.affine);
+        Some(format!(
+            "Lanes::{function}<{alignment}>(v{}, b{} + ({first}{indirect}), {left});",
+            value.0, address.buffer
+        ))
+    }
+
+    fn first_lane(&self, value: Reg) -> String {
+        format!("v{}{}", value.0, if self.has_lanes(value) { "[0]" } else { "" })
     }
 
     /// If `address` passes through shared memory, the call of `function` that moves `value` there.
@@ -80,9 +98,33 @@ impl Writer<'_> {
 
     /// The statement that moves all lanes of `value` at once, if there is one.
     fn moved_whole(&mut self, function: &str, address: &Address, value: Reg) -> Option<String> {
-        let in_vectors =
-            self.vectors(address, value).map(|arguments| format!("Lanes::{function}{arguments}"));
-        in_vectors.or_else(|| self.transposed(function, address, value))
+        let condition = self.is_guarded(address).then(|| "ok".into());
+        self.in_vectors(function, address, value, condition)
+            .or_else(|| self.transposed(function, address, value))
+    }
+
+    /// Loads all lanes of `value` at once, or gives the expression for one.
+    fn load(&mut self, value: Reg, address: &Address) -> Option<String> {
+        let skip = self.skips.get(&value).cloned();
+        let address = skip.as_ref().map_or(address, |skip| &skip.address);
+        let mut conditions = Vec::from_iter(self.is_guarded(address).then(|| "ok".to_string()));
+        conditions.extend(skip.as_ref().map(|skip| format!("!{}", self.lane(skip.condition))));
+        let whole = match &skip {
+            None => self.moved_whole("load", address, value),
+            Some(skip) if self.has_lanes(skip.condition) => None,
+            Some(_) => self.in_vectors("load", address, value, Some(conditions.join(" && "))),
+        };
+        if let Some(statement) = whole {
+            self.line(statement);
+            return None;
+        }
+        conditions.extend(self.has_lanes(value).then(|| "Lanes::at(l) < left".into()));
+        let (element, name) = (self.element(address), type_name(self.dtype(value)));
+        Some(if conditions.is_empty() {
+            element
+        } else {
+            format!("{} ? {element} : {name}()", conditions.join(" && "))
+        })
     }
 
     pub fn compute(&mut self, value: Reg) {
@@ -96,20 +138,13 @@ impl Writer<'_> {
             InstrKind::Const(number) => scalar::constant(number),
             InstrKind::Tile => "tile[l]".into(),
             InstrKind::Index(ref affine) => self.position(affine),
-            InstrKind::Load(ref address) => {
-                let loaded = match (self.moved_whole("load", address, value), self.is_guarded(address)) {
-                    (Some(statement), _) => {
-                        self.line(statement);
-                        if dtype != DType::Bool {
-                            return;
-                        }
-                        self.lane(value)
-                    }
-                    (None, true) => format!("ok && {live} ? {} : {name}()", self.element(address)),
-                    (None, false) if has_lanes => format!("{live} ? {} : {name}()", self.element(address)),
-                    (None, false) => self.element(address),
-                };
-                if dtype == DType::Bool { format!("({loaded}) != 0") } else { loaded }
+            InstrKind::Load(ref address) => match (self.load(value, address), dtype) {
+                (loaded, DType::Bool) => format!("({}) != 0", loaded.unwrap_or_else(|| self.lane(value))),
+                (Some(loaded), _) => loaded,
+                (None, _) => return,
+            },
+            InstrKind::Binary(op, a, b) if !has_lanes => {
+                scalar::binary(op, dtype, &self.first_lane(a), &self.first_lane(b))
             }
             InstrKind::Unary(op, x) => scalar::unary(op, dtype, &self.lane(x)),
             InstrKind::Binary(op, a, b) => scalar::binary(op, dtype, &self.lane(a), &self.lane(b)),

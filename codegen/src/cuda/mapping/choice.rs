@@ -13,6 +13,8 @@ const WARP_THREADS: usize = 32;
 const MANY_ROWS: usize = 1 << 14;
 /// This many threads, each with a few loads in flight, keep the memory busy.
 const MANY_THREADS: usize = 1 << 17;
+/// With fewer threads than this, a kernel takes as long as one thread does, so each should do little.
+const FEW_THREADS: usize = 1 << 12;
 /// With fewer blocks than this, some multiprocessors have only one, so it had better be large.
 const MANY_BLOCKS: usize = 256;
 /// The points that a thread of a scan takes at a time: enough to pay for its exchanges with the others.
@@ -116,6 +118,9 @@ impl Chooser<'_> {
     /// Threads work by themselves. With short vectors they take several, to have as many bytes in flight.
     fn in_strips(&self, alone: Mapping, threads: usize) -> Mapping {
         let Mapping { spread, vector, .. } = alone;
+        if self.has_known_rows() && threads < FEW_THREADS && vector > 1 {
+            return self.in_strips(Mapping { vector: vector / 2, ..alone }, 2 * threads.max(1));
+        }
         let vectors = self.count(spread).div_ceil(vector);
         let for_bytes = VECTOR_BYTES / (vector * self.traffic.element_bytes(spread));
         let most_chunks = if self.serial_points(spread) > 1 { 4 } else { 8 };

@@ -27,7 +27,12 @@ def convolution(
         Slides(w.shape[2:], strides, padding, dilations, groups),
         [x, w] if bias is None else [x, w, bias],
     )
-    return slides.transposed(site.shape, *operands) if transposed else slides.forward(*operands)
+    if not transposed:
+        return slides.forward(*operands)
+    # On the CPU PyTorch adds the bias to unrounded sums. On a GPU it rounds them first, which halves what is stored.
+    if bias is not None and not site.argument(0).is_cuda:
+        operands[2] = bias.widen()
+    return slides.transposed(site.shape, *operands)
 
 
 @lowers(aten.convolution_backward.default)

@@ -82,13 +82,11 @@ class Slides:
         return x.graph.call("conv_channels_first", [x, w, *bias], *attributes)
 
     def transposed(self, shape: Shape, x: Expr, w: Expr, *bias: Expr) -> Expr:
-        """The transposed convolution, cut or extended at its far end to `shape`."""
+        """The transposed convolution, cut or extended at its far end to `shape`. A bias sets its dtype."""
         after = [
             (x.shape[2 + at] - 1) * self.strides[at] + self._reach(at) - self.padding[at] - shape[2 + at]
             for at in range(len(self.taps))
         ]
-        # With a bias the sums are wide, or a half result would be rounded before it is added.
-        bias = tuple(map(Expr.widen, bias))
         out = DTYPE_NAMES[bias[0].dtype if bias else x.dtype]
         attributes = (self.strides, self.dilations, self.padding, after, self.groups, out)
         return x.graph.call("conv_transpose", [x, w, *bias], *attributes)
