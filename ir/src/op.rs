@@ -143,7 +143,6 @@ pub enum Op {
     },
     /// `(x[n, spatial.., c], w[c, o / groups, taps..])` gives `[n, spatial.., o]`: tap `t` carries pixel `i` to
     /// `i · stride + t · dilation`, and a slide's `pad` is cut off the result, or extends it with zeros if negative.
-    /// As in `Conv`, the weights also meet zeros beyond the ends of `x`.
     ConvTransposed(Arc<ConvSpec>),
     /// `(q[.., h, lq, d], k[.., g, lk, d], v[.., g, lk, e])` and optionally `mask[.., h, lq, lk]`:
     /// `softmax(scale · q @ kᵀ + mask) @ v`. Each of the `g` heads serves `h / g` consecutive ones of `q`.
@@ -216,6 +215,13 @@ pub struct ConvSpec {
     pub groups: usize,
     /// The dtype of the result.
     pub out: DType,
+}
+
+impl ConvSpec {
+    /// Whether any slide may have padding.
+    pub fn is_padded(&self) -> bool {
+        self.slides.iter().any(|slide| slide.pad != Slide::DENSE.pad)
+    }
 }
 
 /// The attributes of [`Op::Attention`].

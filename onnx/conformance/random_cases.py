@@ -226,8 +226,11 @@ def arithmetic(g: Graph, x: Value) -> Value:
 def power(g: Graph, x: Value) -> Value:
     need(x.is_exact and (x.is_moderate or not x.is_float))
     exponent = g.pick([2, 3, 0, 1, 4, 7, -1, -2] + ([0.5, -0.5, 1.5] if x.is_float else []))
-    # Only its squares and cubes of integers are products, and the others go through doubles.
-    need(x.is_float or exponent in (2, 3) or (x.lies_within(-20, 20) and 0 not in elements(x)))
+    if not x.is_float:
+        # Its powers of integers may go through doubles, whose cast is open beyond the dtype's range.
+        most = min(np.iinfo(x.dtype).max, 2**53) ** (1 / max(exponent, 1))
+        need(x.lies_within(1 - most, most - 1))
+        need(exponent >= 0 or (x.dtype.kind == "i" and 0 not in elements(x)))
     dtype = g.pick([x.dtype, "f4", "i8"] if exponent == int(exponent) else [x.dtype, "f4"])
     result = g.apply("Pow", x, ints(exponent, dtype), exact=False)
     need(x.dtype != np.float16 or result.is_moderate)
@@ -379,7 +382,8 @@ def pool(g: Graph, x: Value) -> Value:
     if op == "MaxPool":
         need(x.is_finite)
         return g.apply(op, x, **attributes)
-    need(x.is_moderate)
+    # Regrouped with the op before it, a sum that is not finite may be NaN or infinite.
+    need(x.is_moderate and (x.is_exact or x.is_finite))
     is_disputed = attributes["ceil_mode"] and 2 in attributes.get("dilations", [])
     if op == "AveragePool" and not is_disputed:
         attributes["count_include_pad"] = g.pick([0, 1])

@@ -113,12 +113,15 @@ def state_defaults(model: onnx.ModelProto) -> None:
                 node.attribute.append(default)
 
 
-def difference(actual: NDArray[Any], expected: NDArray[Any]) -> str | None:
-    """How two tensors differ. Floats may be off by a thousandth, or by a few roundings of the largest one."""
+def difference(actual: NDArray[Any], expected: NDArray[Any], ops: int = 1) -> str | None:
+    """How two tensors differ. Floats may be off by a thousandth, or by a few roundings of the largest one.
+
+    The roundings of wide floats add up over `ops`.
+    """
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return f"is {actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}"
     if expected.dtype.kind == "f":
-        rounding = 2.0**-8 if expected.dtype == np.float16 else 2.0**-21
+        rounding = 2.0**-8 if expected.dtype == np.float16 else ops * 2.0**-21
         actual, expected = actual.astype(np.float64), expected.astype(np.float64)
         scale = np.abs(expected).max(initial=0, where=np.isfinite(expected))
         # A tiny result may come from numbers near 1, as a logarithm of a probability does.

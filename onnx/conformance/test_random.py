@@ -23,5 +23,5 @@ def test_a_random_graph_agrees_with_onnx_runtime(seed: int) -> None:
     for run in runs:
         outputs = program.run(run.inputs)
         for name, expected in run.expected.items():
-            problem = difference(outputs[name], expected)
+            problem = difference(outputs[name], expected, len(model.graph.node))
             assert problem is None, f"with x of the shape {run.inputs['x'].shape}, `{name}` {problem}"

@@ -18,6 +18,8 @@ pub(crate) struct Sources {
     pub needs: Vec<Need>,
     /// Whether the pointwise ops that follow may join the step.
     pub takes_epilogue: bool,
+    /// [`Windows::skips_padding`], for a convolution.
+    pub skips_padding: bool,
 }
 
 /// [`tensmith_schedule::Attention`], in terms of values.
@@ -62,7 +64,14 @@ pub(crate) type Place = (Operand, bool);
 impl Sources {
     pub fn new(loads: Vec<(Value, Encoding)>, attention: Option<Attention>) -> Sources {
         let reads: Vec<Value> = loads.iter().map(|&(value, _)| value).collect();
-        Sources { needs: vec![Need::Strided; reads.len()], loads, attention, reads, takes_epilogue: false }
+        Sources {
+            needs: vec![Need::Strided; reads.len()],
+            loads,
+            attention,
+            reads,
+            takes_epilogue: false,
+            skips_padding: false,
+        }
     }
 
     pub fn also_read(&mut self, value: Value, need: Need) {
@@ -93,7 +102,11 @@ impl Sources {
             }
         });
         let right = loads.remove(1);
-        assemble(op, out, loads.remove(0), right, attention, self.needs[0])
+        let mut product = assemble(op, out, loads.remove(0), right, attention, self.needs[0]);
+        if let Kind::Convolution(windows) = &mut product.kind {
+            windows.skips_padding = self.skips_padding;
+        }
+        product
     }
 
     /// The product, if each value were row-major and varied.
@@ -152,9 +165,11 @@ fn assemble(
 ) -> Product {
     let kind = match (attention, op) {
         (Some(attention), _) => Kind::Attention(Box::new(attention)),
-        (None, Op::Conv(spec)) => {
-            Kind::Convolution(Windows { slides: spec.slides.clone(), groups: spec.groups })
-        }
+        (None, Op::Conv(spec)) => Kind::Convolution(Windows {
+            slides: spec.slides.clone(),
+            groups: spec.groups,
+            skips_padding: false,
+        }),
         (None, _) => {
             share_matrix(&mut left.layout, &mut right.layout, left_need);
             Kind::Matmul

@@ -55,6 +55,9 @@ pub struct Windows {
     pub slides: Vec<Slide>,
     /// The number of independent groups of channels.
     pub groups: usize,
+    /// Whether a tap outside the input has no term at all, as in a transposed convolution. Only a weight that
+    /// is not finite can tell.
+    pub skips_padding: bool,
 }
 
 /// A softmax over the keys, and a second product with its weights.

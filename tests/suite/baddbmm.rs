@@ -247,3 +247,22 @@ fn on_xpu_a_narrowed_bias_is_unfused() {
     check("xpu_plain_bias", half("bf16", ("bf16[5]", "c"), xpu), refused);
     check("cuda_narrowed_bias", half("bf16", narrowed, gelu_on_gpu().options), refused);
 }
+
+#[test]
+fn a_scale_does_not_move_an_overflow_into_the_call() {
+    let run = |result: &str, [bias, a, b]: [f32; 3]| {
+        let text = format!(
+            "fn main(bias: f32[64, 64], a: f32[64, 1], b: f32[1, 64]) {{\n out = {result}\n return out }}"
+        );
+        let filled =
+            |shape: &[usize], value| Tensor::new(shape, &vec![value; shape.iter().product()]).unwrap();
+        let tensors =
+            [("bias", filled(&[64, 64], bias)), ("a", filled(&[64, 1], a)), ("b", filled(&[1, 64], b))];
+        let program = compile(&text, &Options::new().device(Device::soft()));
+        numbers(&program.run(&tensors.each_ref().map(|(name, x)| (*name, x.as_ref()))).unwrap()["out"])[0]
+    };
+    let [large, larger] = [2f32.powi(63), 2f32.powi(64)];
+    assert_eq!(run("addmm(bias, a * 0.125, b)", [0.0, larger, larger]), 2f64.powi(125));
+    assert_eq!(run("addmm(bias, a, b) * 8.0", [-large * large, large, large]), 0.0);
+    assert_eq!(run("addmm(bias * 1e-30, a, b, beta = 1e-30)", [1e38, 0.0, 0.0]).log10().round(), -22.0);
+}

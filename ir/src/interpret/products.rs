@@ -170,22 +170,20 @@ fn spread<T: Wide>(x: &Tensor, weights: &Tensor, spec: &ConvSpec, cuts: &[i64], 
     };
     let (pixels, depth) = (&shape[..=window.len()], channels / spec.groups);
     let taps: Vec<Vec<usize>> = (0..window.iter().product()).map(|tap| unravel(tap, window)).collect();
-    let (elements, factors, padding) = (load::<T>(x), load::<T>(weights), vec![T::default(); *channels]);
-    // The pixel, or the zeros past an end, that a tap carries to a result, if it is in that result's phase.
+    let (elements, factors) = (load::<T>(x), load::<T>(weights));
+    // The pixel that a tap carries to a result, if any.
     let source = |result: &[usize], tap: &[usize]| {
-        let mut position = Some(result[0]);
+        let mut position = result[0];
         for (axis, slide) in spec.slides.iter().enumerate() {
-            let (size, stride) = (x.shape()[axis + 1] as i64, slide.stride as i64);
-            let uncut = result[axis + 1] as i64 + cuts[axis];
-            let last = (size - 1) * stride + ((window[axis] - 1) * slide.dilation) as i64;
-            let origin = uncut - (tap[axis] * slide.dilation) as i64;
-            if !(0..=last).contains(&uncut) || origin % stride != 0 {
+            let (size, stride) = (x.shape()[axis + 1], slide.stride as i64);
+            let origin = result[axis + 1] as i64 + cuts[axis] - (tap[axis] * slide.dilation) as i64;
+            let index = usize::try_from(origin / stride).ok().filter(|&index| index < size)?;
+            if origin % stride != 0 {
                 return None;
             }
-            let index = Some(origin / stride).filter(|index| (0..size).contains(index));
-            position = position.zip(index).map(|(position, index)| position * size as usize + index as usize);
+            position = position * size + index;
         }
-        Some(position.map_or(&padding[..], |position| &elements[position * channels..][..*channels]))
+        Some(&elements[position * channels..][..*channels])
     };
     let mut results = Vec::new();
     for result in (0..pixels.iter().product()).map(|pixel| unravel(pixel, pixels)) {

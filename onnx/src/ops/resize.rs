@@ -5,6 +5,7 @@ use tensmith_ir::{DType, Dim, Expr};
 
 use super::shapes::listed_axes;
 use super::{Row, one};
+use crate::ImportError;
 use crate::import::{Node, Result, Sign, short_fraction};
 
 pub const OPS: &[Row] = &[
@@ -34,7 +35,7 @@ fn scaled<'g>(n: &Node<'_, 'g>, x: Expr<'g>, axis: usize, scale: f64) -> Result<
         Some((top, bottom)) => (from * top).floor_div(bottom),
         None => n.late_size((n.g.size(from).cast(DType::F32) * scale).cast(DType::I64))?,
     };
-    Ok(ResizeAxis { axis, size, scale: Some(scale), region: (0.0, 1.0) })
+    Ok(ResizeAxis { axis, size, scale: Some(scale), ratio: None, region: (0.0, 1.0) })
 }
 
 fn upsample<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
@@ -58,8 +59,8 @@ fn resize<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     let listed = super::shapes::axes(n, 4)?;
     let count = listed.as_ref().map_or(x.rank(), Vec::len);
     let axes = listed_axes(n, x, listed, count)?;
-    let policies: [(&str, Option<Pick>); 3] =
-        [("stretch", None), ("not_larger", Some(f64::min)), ("not_smaller", Some(f64::max))];
+    let policies =
+        [("stretch", None), ("not_larger", Some(Pick::Least)), ("not_smaller", Some(Pick::Greatest))];
     let policy = n.choice("keep_aspect_ratio_policy", &policies);
     let list = sizes.or(scales).ok_or_else(|| n.error("it needs scales or sizes"))?;
     ensure!(n, n.fixed(list.ty().element_count())? == count, "it needs {count} scales or sizes");
@@ -69,6 +70,7 @@ fn resize<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
             axis: axis as isize,
             size,
             scale: None,
+            ratio: None,
             region: (0.0, 1.0),
         };
         axes.iter().zip(n.sizes(list, Sign::Unsigned)?).map(target).collect()
@@ -79,7 +81,11 @@ fn resize<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
             .collect::<Result<_>>()?
     };
     if sizes.is_some() && (spec.antialias || policy.is_some()) {
-        state_scales(n, x, &mut targets, policy)?;
+        targets = match with_scales(n, x, targets.clone(), policy) {
+            Ok(stated) => stated,
+            Err(needs @ ImportError::NeedsInputs { .. }) => return Err(needs),
+            Err(_) => with_ratios(n, x, targets, policy)?,
+        };
     }
     if let (Some(region), Coordinates::CropAndResize(_)) = (region, spec.coordinates) {
         let ends = n.reals(region)?;
@@ -89,16 +95,21 @@ fn resize<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     Ok(x.resize(&targets, spec))
 }
 
-type Pick = fn(f64, f64) -> f64;
+/// Which axis's scale serves all of them.
+#[derive(Clone, Copy, PartialEq)]
+enum Pick {
+    Least,
+    Greatest,
+}
 
 /// Works out the scales from the sizes, in `f32` as ONNX Runtime does. With a policy, one scale is picked for every axis.
-fn state_scales<'g>(
+fn with_scales<'g>(
     n: &Node<'_, 'g>,
     x: Expr<'g>,
-    targets: &mut [ResizeAxis],
+    mut targets: Vec<ResizeAxis>,
     policy: Option<Pick>,
-) -> Result<()> {
-    for target in targets.iter_mut() {
+) -> Result<Vec<ResizeAxis>> {
+    for target in &mut targets {
         let is_kept = target.size == x.dim(target.axis);
         target.scale = Some(if is_kept {
             1.0
@@ -106,15 +117,43 @@ fn state_scales<'g>(
             f64::from(n.fixed(target.size)? as f32 / n.fixed(x.dim(target.axis))? as f32)
         });
     }
+    let scales = targets.iter().filter_map(|target| target.scale);
     if let Some(common) =
-        policy.and_then(|pick| targets.iter().filter_map(|target| target.scale).reduce(pick))
+        policy.and_then(|pick| scales.reduce(if pick == Pick::Least { f64::min } else { f64::max }))
     {
-        for target in targets {
+        for target in &mut targets {
             target.size = ((common as f32 * n.fixed(x.dim(target.axis))? as f32).round() as i64).into();
             target.scale = Some(common);
         }
     }
-    Ok(())
+    Ok(targets)
+}
+
+/// The same, for sizes that are bound during the run.
+fn with_ratios<'g>(
+    n: &Node<'_, 'g>,
+    x: Expr<'g>,
+    mut targets: Vec<ResizeAxis>,
+    policy: Option<Pick>,
+) -> Result<Vec<ResizeAxis>> {
+    for target in &mut targets {
+        target.ratio = Some((target.size, x.dim(target.axis)));
+    }
+    let Some(pick) = policy else { return Ok(targets) };
+    let scale = |[new, old]: [Expr<'g>; 2]| new.cast(DType::F32) / old.cast(DType::F32);
+    let ratios = targets.iter().map(|target| [target.size, x.dim(target.axis)].map(|size| n.g.size(size)));
+    let common = ratios.reduce(|a, b| {
+        let takes_first = if pick == Pick::Least { scale(a).le(scale(b)) } else { scale(b).le(scale(a)) };
+        [0, 1].map(|part| takes_first.select(a[part], b[part]))
+    });
+    let Some(common) = common else { return Ok(targets) };
+    let ratio = (n.late_size(common[0])?, n.late_size(common[1])?);
+    for target in &mut targets {
+        let size = scale(common) * n.g.size(x.dim(target.axis)).cast(DType::F32);
+        target.size = n.late_size((size.cast(DType::F64) + 0.5).floor().cast(DType::I64))?;
+        target.ratio = Some(ratio);
+    }
+    Ok(targets)
 }
 
 fn resize_spec(n: &Node<'_, '_>) -> ResizeSpec {

@@ -11,6 +11,7 @@ mod parts;
 mod products;
 mod reductions;
 mod scatters;
+mod transposed;
 mod variances;
 
 use std::cell::RefCell;
@@ -18,8 +19,7 @@ use std::cell::RefCell;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tensmith_ir::builder::expand::Reduction;
 use tensmith_ir::{
-    Bindings, BlockFormat, BuildError, Builder, ConvSpec, Dim, Expr, Graph, Node, Numerics, Op, Origins,
-    Value, View,
+    Bindings, BlockFormat, BuildError, Builder, Dim, Expr, Graph, Node, Numerics, Op, Origins, Value, View,
 };
 use tensmith_schedule::{DeviceId, Kind, Need, Target};
 
@@ -182,7 +182,7 @@ impl<'g> Decomposer<'g, '_> {
         match &node.op {
             Op::View(view) => operands[0].view(view.clone()),
             Op::Dequantize(format) => self.expand(operands[0], *format),
-            Op::ConvTransposed(spec) => self.by_phases(operands, spec).coerce(&node.ty.shape),
+            Op::ConvTransposed(spec) => self.conv_transposed(operands, spec).coerce(&node.ty.shape),
             Op::Suppress { most } if self.target.is_gpu() => {
                 self.g.suppress_in_steps(std::array::from_fn(|position| operands[position]), *most)
             }
@@ -209,24 +209,6 @@ impl<'g> Decomposer<'g, '_> {
         }
         let parts = self.product_in_parts(&op, operands).or_else(|| self.composite(&op, operands));
         parts.map_or_else(|| self.g.apply(op, operands), |parts| parts.cast(result.dtype))
-    }
-
-    /// A transposed convolution as ordinary ones, each of which is decomposed in turn.
-    fn by_phases(&self, operands: &[Expr<'g>], spec: &ConvSpec) -> Expr<'g> {
-        let parts = Builder::new();
-        let [x, weights] =
-            [0, 1].map(|at| parts.input(&at.to_string(), operands[at].dtype(), operands[at].shape()));
-        parts.output("", x.conv_by_phases(weights, spec));
-        let parts = match parts.into_graph() {
-            Ok(parts) => parts.compacted(),
-            Err(mistake) => return self.g.fail(mistake.cause()),
-        };
-        let mut built = operands.to_vec();
-        for (_, node) in parts.nodes().skip(operands.len()) {
-            let operands: Vec<Expr<'g>> = node.operands.iter().map(|operand| built[operand.0]).collect();
-            built.push(self.node(node, &operands));
-        }
-        built[parts.outputs[0].value.0]
     }
 
     fn expand(&self, blocks: Expr<'g>, format: BlockFormat) -> Expr<'g> {

@@ -28,6 +28,29 @@ fn a_resize_that_changes_no_size_changes_nothing() {
 }
 
 #[test]
+fn antialiasing_leaves_an_axis_that_keeps_its_size() {
+    check(
+        "in x f32[2,2] 0 2 4 6; weight s f32[2] 1.2 0.5
+         y = Resize x _ s mode=linear antialias=1; out y f32[2,1] 1 5",
+    );
+}
+
+#[test]
+fn a_scale_may_come_of_a_size_that_data_decides() {
+    let rows = "in all f32[3,4] 0 2 4 6 9 9 9 9 2 4 6 8; in kept bool[3] 1 0 1; x = Compress all kept axis=0";
+    // Half the size, with the weights 1, 3, 3 and 1 over 8, and the edges repeated.
+    let halved = "out y f32[1,2] 2.25 5.75";
+    let resize = "y = Resize x _ _ sizes mode=linear antialias=1";
+    check(&format!("{rows}; weight sizes i64[2] 1 2; {resize}; {halved}"));
+    check(&format!(
+        "{rows}; weight sizes i64[2] 1 9; {resize} keep_aspect_ratio_policy=not_larger; {halved}"
+    ));
+    check(&format!(
+        "{rows}; weight sizes i64[2] 1 1; {resize} keep_aspect_ratio_policy=not_smaller; {halved}"
+    ));
+}
+
+#[test]
 fn an_input_that_is_a_little_shorter_than_a_window_has_one() {
     for x in ramps(2) {
         check(&format!(

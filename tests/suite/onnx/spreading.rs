@@ -41,7 +41,7 @@ fn a_transposed_convolution_keeps_to_its_taps() {
     const DEPTH: usize = 2;
     const CHANNELS: usize = GROUPS * DEPTH;
     let mut random = ChaCha8Rng::seed_from_u64(1);
-    for trial in 0..30 {
+    for trial in 0..48 {
         let [down, across] = [(); 2].map(|()| {
             let stride = random.random_range(1..=4);
             Axis {
@@ -60,7 +60,10 @@ fn a_transposed_convolution_keeps_to_its_taps() {
         };
         let special = [f64::NAN, f64::INFINITY][trial % 2];
         let x = draw(CHANNELS * down.inputs * across.inputs, Some(special));
-        let w = draw(CHANNELS * DEPTH * down.taps * across.taps, (trial % 5 == 0).then_some(special));
+        let w = draw(
+            CHANNELS * DEPTH * down.taps * across.taps,
+            (trial % 5 < 2 || trial >= 30).then_some(special),
+        );
 
         let mut y = vec![0.0; CHANNELS * down.outputs() * across.outputs()];
         for (channel, filter) in (0..CHANNELS * DEPTH).map(|pair| (pair / DEPTH, pair % DEPTH)) {
@@ -83,11 +86,16 @@ fn a_transposed_convolution_keeps_to_its_taps() {
             format!("output_padding={}", both(|axis| axis.added)),
         ];
         let height = if trial % 3 == 0 { "height=" } else { "" };
+        // The weights are given, are computed from constants, or come with the run.
+        let (source, step) = [("weight", "Identity"), ("weight", "Floor"), ("in", "Identity")][trial / 16];
+        let dtype = if trial % 7 == 0 { "f64" } else { "f32" };
+        let epilogue = if trial % 4 < 2 { "Identity" } else { "Floor" };
         let statements = [
-            format!("in x f32[1,{CHANNELS},{height}{}] {}", both(|axis| axis.inputs), listed(&x)),
-            format!("weight w f32[{CHANNELS},{DEPTH},{}] {}", both(|axis| axis.taps), listed(&w)),
-            format!("y = ConvTranspose x w group={GROUPS} {}", attributes.join(" ")),
-            format!("out y f32[1,{CHANNELS},{}] {}", both(Axis::outputs), listed(&y)),
+            format!("in x {dtype}[1,{CHANNELS},{height}{}] {}", both(|axis| axis.inputs), listed(&x)),
+            format!("{source} v {dtype}[{CHANNELS},{DEPTH},{}] {}", both(|axis| axis.taps), listed(&w)),
+            format!("w = {step} v; sums = ConvTranspose x w group={GROUPS} {}", attributes.join(" ")),
+            format!("y = {epilogue} sums"),
+            format!("out y {dtype}[1,{CHANNELS},{}] {}", both(Axis::outputs), listed(&y)),
         ];
         check(&statements.join("\n"));
     }
@@ -98,6 +106,14 @@ fn a_transposed_convolution_with_any_number_of_taps() {
     check(
         "in x f32[1,1,3] 1 nan 2; in w f32[1,1,taps=3] 1 2 3
          y = ConvTranspose x w strides=2,; out y f32[1,1,7] 1 2 nan nan nan 4 6",
+    );
+}
+
+#[test]
+fn a_weight_meets_nothing_beyond_the_input() {
+    check(
+        "in x f32[1,1,3] 1 2 3; in w f32[1,1,2] inf 1
+         y = ConvTranspose x w; out y f32[1,1,4] inf inf inf 3",
     );
 }
 

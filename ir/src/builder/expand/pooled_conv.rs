@@ -5,7 +5,7 @@
 //! Invariant: no pixel meets a tap, not even one of weight 0, unless it reached that result before.
 
 use super::Reduction;
-use super::transposed::filters_first;
+use super::transposed::{by_group, filters_first};
 use crate::ReducedDim::{Drop, Keep};
 use crate::{ConvSpec, Dim, Expr, Slide, Span, WindowAxis};
 
@@ -25,6 +25,8 @@ struct Operands<'g> {
     x: Expr<'g>,
     weights: Expr<'g>,
     reduction: Reduction,
+    /// Whether some tap may meet a zero that stands for no pixel.
+    has_idle_taps: bool,
 }
 
 /// One spatial axis of a convolution, and of the windows over its result, with every step known.
@@ -59,8 +61,36 @@ impl<'g> Expr<'g> {
         weights: Expr<'g>,
         spec: &ConvSpec,
         direction: Direction,
-        (reduction, windows): (Reduction, &[WindowAxis]),
+        pooling: (Reduction, &[WindowAxis]),
     ) -> Result<Expr<'g>, Declined> {
+        let (sums, has_idle_taps) = self.pooled_with_zeros(weights, spec, direction, pooling)?;
+        if direction == Direction::Forward
+            || !has_idle_taps
+            || !weights.dtype().is_float()
+            || self.builder.status().is_err()
+        {
+            return Ok(sums);
+        }
+        // A transposed convolution has no terms with zeros. So the weights that are not finite are kept
+        // from those, and an image of ones finds the sums that they do reach.
+        let is_finite = weights.abs().lt(f64::INFINITY);
+        let (sums, _) = self.pooled_with_zeros(is_finite.select(weights, 0), spec, direction, pooling)?;
+        let marks = by_group((!is_finite).cast(weights.dtype()), spec.groups).sum(&[1], Drop);
+        let image = [&[Dim::ONE], &self.shape()[1..self.rank() - 1], &[spec.groups.into()]].concat();
+        let windows = [&[WindowAxis::elements(Dim::ONE)], &pooling.1[1..]].concat();
+        let ones = self.scalar_like(1.0).broadcast(image);
+        let (reached, _) = ones.pooled_with_zeros(marks, spec, direction, (pooling.0, &windows))?;
+        Ok(reached.eq(0).select(sums, f64::NAN))
+    }
+
+    /// The same if taps that meet no pixel met zeros, and whether there may be such taps.
+    fn pooled_with_zeros(
+        self,
+        weights: Expr<'g>,
+        spec: &ConvSpec,
+        direction: Direction,
+        (reduction, windows): (Reduction, &[WindowAxis]),
+    ) -> Result<(Expr<'g>, bool), Declined> {
         let [batch, spatial @ .., channels] = windows else {
             return Err("the windows are not over an image");
         };
@@ -73,6 +103,7 @@ impl<'g> Expr<'g> {
             x: self.pool_along(reduction, &[(0, *batch)]),
             weights: weights.pool_along(reduction, &[(0, *channels)]),
             reduction,
+            has_idle_taps: false,
         };
         let mut slides = Vec::new();
         for (at, (slide, &window)) in (1..).zip(spec.slides.iter().zip(spatial)) {
@@ -93,9 +124,10 @@ impl<'g> Expr<'g> {
         let sums = operands
             .x
             .product_in_parts(operands.weights, |x, weights| x.conv_channels_last(weights, spec.clone()));
-        Ok((1..)
-            .zip(spatial)
-            .fold(sums, |sums, (at, window)| sums.slice_span(at, Span::new(0, window.count))))
+        let cut = |sums: Expr<'g>, (at, window): (isize, &WindowAxis)| {
+            sums.slice_span(at, Span::new(0, window.count))
+        };
+        Ok(((1..).zip(spatial).fold(sums, cut), operands.has_idle_taps || spec.is_padded()))
     }
 
     /// The convolution, with stride and dilation 1, of this image with each pixel repeated `factors` times.
@@ -111,9 +143,7 @@ impl<'g> Expr<'g> {
                 pad: (reach - slide.pad.0, reach - slide.pad.1),
             });
         }
-        let groups = Dim::from(spec.groups);
-        let by_group = kernel.cast(weights.dtype()).unflatten(0, &[groups, weights.dim(0).floor_div(groups)]);
-        let inputs_first = by_group.move_axis(-1, 1);
+        let inputs_first = by_group(kernel.cast(weights.dtype()), spec.groups).move_axis(-1, 1);
         let shape = [&[self.dim(-1)], &inputs_first.shape()[2..]].concat();
         self.conv_transposed(inputs_first.reshape(shape), ConvSpec { slides, ..*spec })
     }
@@ -179,6 +209,7 @@ impl<'g> Operands<'g> {
                 terms,
             },
         };
+        self.has_idle_taps |= !reach.has_every_tap(self.x.dim(at), axis.taps);
         let g = self.x.builder();
         let (pixels, positions) = reach.with_middle_summed(self.x, at, axis.taps);
         let taps = g.iota(axis.taps).unsqueeze(1) * Dim::from(reach.per_tap);
@@ -257,6 +288,17 @@ impl<'g> Operands<'g> {
 }
 
 impl Reach {
+    /// Whether each tap is known to take some pixel.
+    fn has_every_tap(&self, pixels: Dim, taps: i64) -> bool {
+        let (Some(pixels), Some(terms)) = (pixels.as_const(), self.terms.as_const()) else { return false };
+        let takes_a_pixel = |tap: i64| {
+            let least = self.first - tap * self.per_tap;
+            let pixel = (least + self.per_pixel - 1).div_euclid(self.per_pixel).max(0);
+            pixel < pixels && pixel * self.per_pixel - least < terms
+        };
+        self.gap == 1 && (0..taps).all(takes_a_pixel)
+    }
+
     /// `x` with the pixels along `at` that all taps treat alike added up, so that it is read once and not once for
     /// each tap. The second result has, for each pixel that is left, the position of one that it stands for.
     fn with_middle_summed<'g>(&self, x: Expr<'g>, at: isize, taps: i64) -> (Expr<'g>, Expr<'g>) {

@@ -43,7 +43,8 @@ pub struct ResizeSpec {
     pub filter: Filter,
     pub coordinates: Coordinates,
     pub nearest: Nearest,
-    /// Whether shrinking widens the filter. It needs each axis's `scale`.
+    /// Whether shrinking widens the filter. It needs each axis's `scale` or `ratio`. An axis that keeps its
+    /// size is then left as it is, as in ONNX Runtime and PyTorch.
     pub antialias: bool,
     /// `Zero` gives pixels beyond the ends no weight, and scales the others up.
     pub edge: Edge,
@@ -57,6 +58,8 @@ pub struct ResizeAxis {
     pub size: Dim,
     /// Output pixels for each input pixel, if that is given rather than the ratio of the sizes.
     pub scale: Option<f64>,
+    /// In place of `scale`, a new and an old size whose quotient it is.
+    pub ratio: Option<(Dim, Dim)>,
     /// For `CropAndResize`: where the output starts and ends, from 0 to 1.
     pub region: (f64, f64),
 }
@@ -79,7 +82,8 @@ impl<'g> Expr<'g> {
     /// Whether no size changes, if the scales leave that possible. The input is then the result, although a
     /// scale such as 1.2 would shift its pixels.
     fn keeps_shape(self, axes: &[ResizeAxis]) -> Option<Expr<'g>> {
-        let may_keep = |to: &ResizeAxis| to.scale.is_some_and(|scale| (0.5..2.0).contains(&scale));
+        let may_keep =
+            |to: &ResizeAxis| to.ratio.is_some() || to.scale.is_some_and(|scale| (0.5..2.0).contains(&scale));
         let keeps = |to: &ResizeAxis| self.builder.size(to.size).eq(self.dim(to.axis));
         axes.iter().all(may_keep).then(|| axes.iter().map(keeps).reduce(|all, next| all & next))?
     }
@@ -93,7 +97,8 @@ impl<'g> Expr<'g> {
         let Some(axis) = self.axis(to.axis).map(|axis| axis as isize) else { return self.placeholder() };
         let from = self.dim(axis);
         let factor = to.size.exact_div(from).and_then(Dim::as_const);
-        let factor = factor.filter(|&factor| to.scale.is_none_or(|scale| scale == factor as f64));
+        let factor = factor
+            .filter(|&factor| to.ratio.is_none() && to.scale.is_none_or(|scale| scale == factor as f64));
         let repeats = match spec.coordinates {
             Coordinates::Asymmetric | Coordinates::TfHalfPixelForNn => nearest == Nearest::Floor,
             Coordinates::AlignCorners | Coordinates::CropAndResize(_) => false,
@@ -109,11 +114,13 @@ impl<'g> Expr<'g> {
         let is_precise = self.dtype() == DType::F64 && spec.filter != Filter::Nearest;
         let pixel = self.builder.iota(to.size).cast(if is_precise { DType::F64 } else { DType::F32 });
         let mut source = source_coordinates(pixel, from, to, spec.coordinates);
-        if !matches!(spec.coordinates, Coordinates::CropAndResize(_)) {
-            let is_kept =
-                if to.scale.is_some() { keeps_shape } else { Some(self.builder.size(to.size).eq(from)) };
-            source = is_kept.map_or(source, |is_kept| is_kept.select(pixel, source));
-        }
+        let has_scale = to.scale.is_some() || to.ratio.is_some();
+        let is_kept = match spec.coordinates {
+            Coordinates::CropAndResize(_) => None,
+            _ if has_scale && !(spec.antialias && spec.filter != Filter::Nearest) => keeps_shape,
+            _ => Some(self.builder.size(to.size).eq(from)),
+        };
+        source = is_kept.map_or(source, |is_kept| is_kept.select(pixel, source));
         let resized = if spec.filter == Filter::Nearest {
             let past_halfway = source - source.floor() - 0.5;
             let picked = match nearest {
@@ -124,45 +131,85 @@ impl<'g> Expr<'g> {
             };
             self.take(axis, Edge::Repeat.fold(picked.cast(DType::I64), from))
         } else {
-            self.filtered(
-                axis,
-                source.cast(DType::F64),
-                to.scale.filter(|_| spec.antialias).map_or(1.0, |scale| scale.min(1.0)),
-                spec,
-            )
+            let source = source.cast(DType::F64);
+            self.filtered(axis, source, Stretch::of(to, spec, source, is_kept), spec)
         };
         let Coordinates::CropAndResize(beyond) = spec.coordinates else { return resized };
         let inside = (source.ge(0) & source.le(from - 1)).aligned_with(resized, axis);
         inside.select(resized, self.builder.scalar(self.dtype(), beyond))
     }
 
-    /// The filter around each coordinate of `source`, stretched by `1 / narrowing`.
-    fn filtered(self, axis: isize, source: Expr<'g>, narrowing: f64, spec: ResizeSpec) -> Expr<'g> {
-        let (from, reach) = (self.dim(axis), (spec.filter.radius() as f64 / narrowing).ceil() as i64);
-        let offsets = (self.builder.iota(Dim::from(reach) * 2) - (Dim::from(reach) - 1)).unsqueeze(1);
+    /// The filter around each coordinate of `source`.
+    fn filtered(
+        self,
+        axis: isize,
+        source: Expr<'g>,
+        stretch: Option<Stretch<'g>>,
+        spec: ResizeSpec,
+    ) -> Expr<'g> {
+        let from = self.dim(axis);
+        let reach = stretch.map_or(Dim::from(spec.filter.radius()), |stretch| stretch.reach);
+        let offsets = (self.builder.iota(reach * 2) - (reach - 1)).unsqueeze(1);
         let pixels = source.floor().cast(DType::I64) + offsets;
-        let mut weights = spec.filter.weight((pixels.cast(DType::F64) - source) * narrowing);
+        let distances = pixels.cast(DType::F64) - source;
+        let mut weights =
+            spec.filter.weight(stretch.map_or(distances, |stretch| distances * stretch.narrowing));
         if spec.edge == Edge::Zero {
             weights = (pixels.ge(0) & pixels.lt(from)).select(weights, 0);
         }
-        if spec.edge == Edge::Zero || narrowing < 1.0 {
+        if spec.edge == Edge::Zero || stretch.is_some() {
             weights = weights / weights.sum(&[0], Keep).maximum(f64::MIN_POSITIVE);
         }
         let later = vec![Dim::ONE; self.rank().saturating_sub(axis as usize + 1)];
         let weights = weights.cast(self.dtype()).reshape([weights.shape(), later].concat());
         let pixels = spec.edge.fold(pixels, from);
         // Such filters are filled up with taps of no weight, which must not bring in a NaN.
-        let has_idle_taps = spec.edge == Edge::Zero || narrowing < 1.0;
+        let has_idle_taps = spec.edge == Edge::Zero || spec.antialias;
         let weighted = |pixels: Expr<'g>, weights: Expr<'g>| {
             let terms = self.take(axis, pixels) * weights;
             if has_idle_taps { weights.ne(0).select(terms, 0) } else { terms }
         };
-        if reach > 2 {
+        let Some(reach) = reach.as_const().filter(|&reach| reach <= 2) else {
             return weighted(pixels, weights).sum(&[axis], Drop);
-        }
+        };
         // A few taps are a pointwise sum, which fuses with what follows.
         let terms = (0..2 * reach).map(|tap| weighted(pixels.at(0, tap), weights.at(0, tap)));
         terms.reduce(|sum, term| sum + term).unwrap_or(self)
+    }
+}
+
+/// How antialiasing widens a filter.
+#[derive(Clone, Copy)]
+struct Stretch<'g> {
+    /// The factor on each distance, at most 1.
+    narrowing: Expr<'g>,
+    /// The most pixels that the filter takes on each side.
+    reach: Dim,
+}
+
+impl<'g> Stretch<'g> {
+    fn of(
+        to: ResizeAxis,
+        spec: ResizeSpec,
+        source: Expr<'g>,
+        is_kept: Option<Expr<'g>>,
+    ) -> Option<Stretch<'g>> {
+        let radius = Dim::from(spec.filter.radius());
+        let (narrowing, reach) = match (to.scale, to.ratio) {
+            _ if !spec.antialias => return None,
+            (Some(scale), _) if scale < 1.0 => {
+                (source.scalar_like(scale), Dim::from((spec.filter.radius() as f64 / scale).ceil() as i64))
+            }
+            (None, Some((new, old))) => {
+                let scale = new.into_expr(source) / old.into_expr(source);
+                (scale.minimum(1), (radius * old).ceil_div(new.maximum(1)).maximum(radius))
+            }
+            _ => return None,
+        };
+        Some(Stretch {
+            narrowing: is_kept.map_or(narrowing, |is_kept| (!is_kept).select(narrowing, 1)),
+            reach,
+        })
     }
 }
 
@@ -170,7 +217,10 @@ impl<'g> Expr<'g> {
 fn source_coordinates<'g>(pixel: Expr<'g>, from: Dim, to: ResizeAxis, coordinates: Coordinates) -> Expr<'g> {
     let old_len = from.into_expr(pixel);
     let new_len = to.size.into_expr(pixel);
-    let scale = to.scale.map_or_else(|| new_len / old_len, |scale| pixel.scalar_like(scale));
+    let (new, old) = to.ratio.unwrap_or((to.size, from));
+    let scale = to
+        .scale
+        .map_or_else(|| new.into_expr(pixel) / old.into_expr(pixel), |scale| pixel.scalar_like(scale));
     let centred = (pixel + 0.5) / scale - 0.5;
     match coordinates {
         Coordinates::HalfPixel => centred,

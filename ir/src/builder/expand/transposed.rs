@@ -3,7 +3,8 @@
 //! Tap `t` carries input `i` to output `i · stride + t · dilation`. So the outputs of one *phase*, which is
 //! a position modulo the stride, are an ordinary convolution with every few taps.
 //!
-//! Invariant: no input meets a weight that was not given, so a NaN reaches only what its taps reach.
+//! Invariant: no input meets a weight that was not given, so a NaN reaches only what its taps reach. The
+//! convolutions are padded, so unless the weights are known to be finite, they must leave out those terms.
 
 use std::sync::Arc;
 
@@ -41,11 +42,14 @@ impl<'g> Expr<'g> {
         if has_known_taps && let Err(mistake) = op.infer(&[&x.ty(), &weights.ty()]) {
             return self.fail(mistake);
         }
-        if !has_known_taps || is_known_not_finite(weights) {
-            return x.conv_by_phases(weights, &spec);
+        let are_weights_finite = is_finite(weights);
+        if !has_known_taps || are_weights_finite == Some(false) {
+            return x.conv_by_scattering(weights, &spec);
         }
-        if let Some(ordinary) = x.as_ordinary_conv(weights, &spec) {
-            return ordinary;
+        if let Some((kernel, ordinary)) = as_ordinary_conv(weights, &spec)
+            && (are_weights_finite == Some(true) || !ordinary.is_padded())
+        {
+            return x.conv_channels_last(kernel, ordinary);
         }
         let result = self.builder.apply(op, &[x, weights]);
         for size in result.shape() {
@@ -55,44 +59,34 @@ impl<'g> Expr<'g> {
         result
     }
 
-    /// With a stride of 1 there is one phase, and what is cut off it need not be computed.
-    fn as_ordinary_conv(self, weights: Expr<'g>, spec: &ConvSpec) -> Option<Expr<'g>> {
-        let mut kernel = filters_first(weights, spec.groups);
-        let mut slides = Vec::new();
-        for (at, slide) in (1..).zip(&spec.slides) {
-            let reach = (kernel.dim(at) - 1) * slide.dilation;
-            let is_padding = |cut: Dim| cut.at_least(0).is_yes() && cut.at_most(reach).is_yes();
-            if slide.stride > 1 || !is_padding(slide.pad.0) || !is_padding(slide.pad.1) {
-                return None;
-            }
-            kernel = kernel.flip(at);
-            slides.push(Slide { pad: (reach - slide.pad.0, reach - slide.pad.1), ..*slide });
-        }
-        Some(self.conv_channels_last(kernel, ConvSpec { slides, ..*spec }))
-    }
-
-    /// [`Op::ConvTransposed`] in primitives.
+    /// [`Op::ConvTransposed`] as ordinary convolutions.
     pub fn conv_by_phases(self, weights: Expr<'g>, spec: &ConvSpec) -> Expr<'g> {
-        let groups = Dim::from(spec.groups);
-        let kernel = weights.unflatten(0, &[groups, weights.dim(0).floor_div(groups)]);
+        if let Some((kernel, ordinary)) = as_ordinary_conv(weights, spec) {
+            return self.conv_channels_last(kernel, ordinary);
+        }
         let axis = |(at, &slide): (isize, &Slide)| Axis::new(self.dim(at), weights.dim(at + 1), slide);
         let axes: Option<Vec<Axis>> = (1..).zip(&spec.slides).map(axis).collect();
-        let full = match axes {
-            // A convolution multiplies its weights by its padding, which is harmless only if they are finite.
-            Some(axes) if !is_known_not_finite(weights) => {
-                let phases = Phases { x: self, kernel, axes: &axes, spec };
-                let sizes = axes.iter().map(|axis| axis.positions * axis.slide.stride);
-                let shape: Vec<Dim> =
-                    [self.dim(0)].into_iter().chain(sizes).chain([groups * weights.dim(1)]).collect();
-                let sums = phases.joined(&[]);
-                // Phases that are cut must be interleaved in memory, or each read of them would divide its index.
-                let is_cut = |axis: &Axis| axis.slide.stride > 1 && axis.slide.pad != Slide::DENSE.pad;
-                let is_view = matches!(sums.definition(), Some((Op::View(_), _)));
-                if is_view && axes.iter().any(is_cut) { sums.apply(Op::Concat { axis: 0 }) } else { sums }
-                    .reshape(shape)
-            }
-            _ => self.move_axis(-1, 1).scattered_products(kernel, spec).move_axis(1, -1),
-        };
+        let Some(axes) = axes else { return self.conv_by_scattering(weights, spec) };
+        let phases = Phases { x: self, kernel: by_group(weights, spec.groups), axes: &axes, spec };
+        let sizes = axes.iter().map(|axis| axis.positions * axis.slide.stride);
+        let shape: Vec<Dim> =
+            [self.dim(0)].into_iter().chain(sizes).chain([weights.dim(1) * spec.groups]).collect();
+        let sums = phases.joined(&[]);
+        // Phases that are cut must be interleaved in memory, or each read of them would divide its index.
+        let is_cut = |axis: &Axis| axis.slide.stride > 1 && axis.slide.pad != Slide::DENSE.pad;
+        let is_view = matches!(sums.definition(), Some((Op::View(_), _)));
+        let sums = if is_view && axes.iter().any(is_cut) { sums.apply(Op::Concat { axis: 0 }) } else { sums };
+        self.cut(sums.reshape(shape), weights, spec)
+    }
+
+    /// [`Op::ConvTransposed`] as it is defined, with no convolution.
+    pub fn conv_by_scattering(self, weights: Expr<'g>, spec: &ConvSpec) -> Expr<'g> {
+        let full = self.move_axis(-1, 1).scattered_products(by_group(weights, spec.groups), spec);
+        self.cut(full.move_axis(1, -1), weights, spec)
+    }
+
+    /// What the slides leave of the `full` result.
+    fn cut(self, full: Expr<'g>, weights: Expr<'g>, spec: &ConvSpec) -> Expr<'g> {
         let mut crops = vec![(Dim::ZERO, Dim::ZERO); spec.slides.len() + 2];
         for (at, slide) in (1..).zip(&spec.slides) {
             let unused = full.dim(at) - slide.spread(self.dim(at), weights.dim(at + 1));
@@ -117,23 +111,47 @@ impl<'g> Expr<'g> {
     }
 }
 
-/// The weights `[c, o / groups, taps..]` of a transposed convolution as `[o, taps.., c / groups]`.
-pub(super) fn filters_first(weights: Expr<'_>, groups: usize) -> Expr<'_> {
-    let groups = Dim::from(groups);
-    let by_group = weights.unflatten(0, &[groups, weights.dim(0).floor_div(groups)]).move_axis(1, -1);
-    let shape = by_group.shape();
-    by_group.reshape([groups * weights.dim(1)].into_iter().chain(shape.into_iter().skip(2)))
+/// With a stride of 1 there is one phase, and what is cut off it need not be computed.
+fn as_ordinary_conv<'g>(weights: Expr<'g>, spec: &ConvSpec) -> Option<(Expr<'g>, ConvSpec)> {
+    let mut kernel = filters_first(weights, spec.groups);
+    let mut slides = Vec::new();
+    for (at, slide) in (1..).zip(&spec.slides) {
+        let reach = (kernel.dim(at) - 1) * slide.dilation;
+        let is_padding = |cut: Dim| cut.at_least(0).is_yes() && cut.at_most(reach).is_yes();
+        if slide.stride > 1 || !is_padding(slide.pad.0) || !is_padding(slide.pad.1) {
+            return None;
+        }
+        kernel = kernel.flip(at);
+        slides.push(Slide { pad: (reach - slide.pad.0, reach - slide.pad.1), ..*slide });
+    }
+    Some((kernel, ConvSpec { slides, ..*spec }))
 }
 
-/// Whether `weights` is a constant that holds a NaN or an infinity.
-fn is_known_not_finite(weights: Expr<'_>) -> bool {
-    match weights.definition() {
-        Some((Op::Constant(constant), _)) => {
-            // A file that cannot be read fails the compilation later.
-            constant.tensor().loaded().is_ok_and(|tensor| tensor.iter().any(|x| !x.to_f64().is_finite()))
+/// The weights with their first axis split into the groups, and the channels of one.
+pub(super) fn by_group(weights: Expr<'_>, groups: usize) -> Expr<'_> {
+    weights.unflatten(0, &[groups.into(), weights.dim(0).floor_div(groups)])
+}
+
+/// The weights `[c, o / groups, taps..]` of a transposed convolution as `[o, taps.., c / groups]`.
+pub(super) fn filters_first(weights: Expr<'_>, groups: usize) -> Expr<'_> {
+    let kernel = by_group(weights, groups).move_axis(1, -1);
+    let shape = kernel.shape();
+    kernel.reshape([weights.dim(1) * groups].into_iter().chain(shape.into_iter().skip(2)))
+}
+
+/// Whether every element of `weights` is finite, if that is known.
+fn is_finite(weights: Expr<'_>) -> Option<bool> {
+    match weights.definition()? {
+        _ if !weights.dtype().is_float() => Some(true),
+        // A file that cannot be read fails the compilation later.
+        (Op::Constant(constant), _) => {
+            Some(constant.tensor().loaded().ok()?.iter().all(|x| x.to_f64().is_finite()))
         }
-        Some((Op::View(_) | Op::Cast(_), operands)) => is_known_not_finite(operands[0]),
-        _ => false,
+        (Op::View(_), operands) => is_finite(operands[0]),
+        // A narrowing may overflow.
+        (Op::Cast(to), operands) => is_finite(operands[0])
+            .filter(|&is_finite| !is_finite || to.size_bytes() > operands[0].dtype().size_bytes()),
+        _ => None,
     }
 }
 

@@ -21,6 +21,7 @@ pub(super) struct ConvStep {
     is_row_major: bool,
     weights: Strided,
     groups: usize,
+    skips_padding: bool,
     axes: Vec<Axis>,
     method: ConvMethod,
     packed: Option<Arc<Packed>>,
@@ -59,7 +60,8 @@ impl ConvStep {
             CpuMethod::Winograd { tile } => ConvMethod::Winograd { tile },
             _ => ConvMethod::Direct(precision(method)),
         };
-        ConvStep { x, is_row_major, weights, groups: windows.groups, axes, method, packed: None }
+        let Windows { groups, skips_padding, .. } = *windows;
+        ConvStep { x, is_row_major, weights, groups, skips_padding, axes, method, packed: None }
     }
 
     /// The spatial axes; the entries past the last repeat it.
@@ -114,11 +116,17 @@ impl ConvStep {
             ConvMethod::Winograd { tile } => [2, tile],
         };
         let slides = shape.axes.iter().flat_map(|axis| [axis.stride, axis.dilation]);
-        let details = slides.chain([shape.groups]).chain(method).collect();
+        let details = slides.chain([shape.groups, self.skips_padding.into()]).chain(method).collect();
         // SAFETY: this runs only if the layout is constant, so the frame has its sizes; the caller vouches
         // for the buffer.
-        let pack = || unsafe { packer.library.pack_filter(&shape, self.source(frame), self.method) };
-        self.packed = packer.pack(weights.operand(), details, || pack().map(Form::Filter))?;
+        let pack = || unsafe {
+            let source = self.source(frame);
+            if self.skips_padding && !packer.library.is_filter_finite(&shape, source) {
+                return Ok(None);
+            }
+            Ok(Some(Form::Filter(packer.library.pack_filter(&shape, source, self.method)?)))
+        };
+        self.packed = packer.pack(weights.operand(), details, pack)?;
         Ok(self.packed.is_some())
     }
 
@@ -154,7 +162,14 @@ impl ConvStep {
         let x = gathered
             .as_ref()
             .map_or(self.x.start(frame).host_pointer().cast_const(), |copy| copy.as_ptr().cast());
+        let call = Convolution { shape, x, x_dtype: self.x.dtype, filter, out };
         // SAFETY: these are the step's operands, which the caller vouches for.
-        unsafe { library.convolution(&Convolution { shape, x, x_dtype: self.x.dtype, filter, out }) }
+        unsafe {
+            if self.skips_padding {
+                library.convolution_without_padding(&call)
+            } else {
+                library.convolution(&call)
+            }
+        }
     }
 }

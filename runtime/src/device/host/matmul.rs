@@ -85,7 +85,7 @@ impl MatMulStep {
             packer.library.pack_quantized(self.block_bytes(frame), format, depth, n)
         };
         let details = vec![self.blocks.map_or(0, BlockFormat::bits), precision as usize];
-        let packed = packer.pack(distinct, details, || pack().map(Form::Matrices))?;
+        let packed = packer.pack(distinct, details, || pack().map(Form::Matrices).map(Some))?;
         self.packed = packed.map(|packed| (packed, strides));
         Ok(self.packed.is_some())
     }

@@ -47,13 +47,14 @@ pub(super) struct Packer<'a> {
 impl Packer<'_> {
     /// The packed form of `operand` for a use that `details` tells apart, made by `pack` if need be.
     ///
-    /// There is none if the layout is not constant, or repeats so much that packing would inflate it.
+    /// There is none if `pack` makes none, or the layout is not constant, or
+    /// repeats so much that packing would inflate it.
     /// While the frame lacks the buffer, `pack` is not called, and only an existing form is found.
     pub fn pack(
         &self,
         operand: Operand,
         details: Vec<usize>,
-        pack: impl FnOnce() -> Result<Form, LibraryError>,
+        pack: impl FnOnce() -> Result<Option<Form>, LibraryError>,
     ) -> Result<Option<Arc<Packed>>, LibraryError> {
         let buffer = &self.schedule.buffers[operand.buffer.0];
         let layout = operand.layout;
@@ -72,6 +73,6 @@ impl Packer<'_> {
         if let Some(bytes) = pool::take_shortfall() {
             return Err(LibraryError::Memory { bytes, source: std::io::ErrorKind::OutOfMemory.into() });
         }
-        Ok(Some(PACKED.get_or_insert(key, Packed { form: form? })))
+        Ok(form?.map(|form| PACKED.get_or_insert(key, Packed { form })))
     }
 }

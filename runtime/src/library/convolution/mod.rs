@@ -6,6 +6,7 @@
 mod depthwise;
 mod depthwise_line;
 mod direct;
+mod unpadded;
 mod window;
 mod winograd;
 mod winograd_outliers;
