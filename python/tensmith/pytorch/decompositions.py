@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 
+from .fused_layers import encoder_layer, multi_head_attention
 from .ops import LOWERINGS
 from .scalars import has_misfit
 from .tracing import bernoulli_like
@@ -51,6 +52,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     }
     smooth_l1 = aten.smooth_l1_loss_backward.default
     return kept | {
+        aten._native_multi_head_attention.default: multi_head_attention,
+        aten._transformer_encoder_layer_fwd.default: encoder_layer,
         aten.native_dropout.default: _dropout,
         smooth_l1: functools.partial(_keeping_nan, kept[smooth_l1]),
     }

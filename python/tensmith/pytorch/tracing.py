@@ -2,7 +2,7 @@
 
 While it traces, PyTorch replaces some ops with formulas in Python, before a back end has any say. Those for
 resizing pick other pixels than its kernels do. And a draw in place becomes one into a row-major tensor, which
-puts the same numbers elsewhere.
+puts the same numbers elsewhere. On CUDA a recurrent cell would become a fused kernel of PyTorch's.
 
 Invariant: PyTorch's tables are as they were once a graph is traced. Dynamo traces one graph at a time.
 """
@@ -20,6 +20,7 @@ from torch._decomp.decompositions import upsample_compute_output_size
 from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
 
+from .fused_layers import gru_cell, lstm_cell
 from .ops.resizing import RESIZES
 
 aten = torch.ops.aten
@@ -54,6 +55,8 @@ def _install(table: dict[OpOverload, _Kernels]) -> None:
 @functools.cache
 def _corrections() -> dict[OpOverload, _Kernels]:
     table: dict[OpOverload, _Kernels] = {aten.bernoulli_.float: {DispatchKey.Autograd: _bernoulli_in_place}}
+    for op, cell in ((aten.lstm_cell.default, lstm_cell), (aten.gru_cell.default, gru_cell)):
+        table[op] = dict.fromkeys(_BEFORE_BACK_ENDS, cell)
     for name in RESIZES:
         resize = getattr(aten, name)
         table[resize.vec] = dict.fromkeys(_BEFORE_BACK_ENDS, functools.partial(_resize, resize.default))

@@ -14,6 +14,7 @@ from . import (
     reductions,
     resizing,
     sampling,
+    strided,
 )
 from .table import LOWERINGS, Site
 
@@ -33,4 +34,5 @@ __all__ = [
     "reductions",
     "resizing",
     "sampling",
+    "strided",
 ]

@@ -7,10 +7,14 @@ masked everywhere gives zeros, and any other NaN is kept.
 from __future__ import annotations
 
 import math
+from typing import Any
+
+import torch
 
 from tensmith.errors import UnsupportedError
-from tensmith.pytorch.expr import Expr, widened
+from tensmith.pytorch.expr import Expr, Shape, widened
 
+from .attention_gradient import Attention, gradients, log_totals
 from .table import Site, aten, lowers, require
 
 
@@ -39,15 +43,31 @@ def _attend(q: Expr, k: Expr, v: Expr, mask: Expr | None, causal: bool, scale: f
     return mask.reduce("max", -1).eq(-math.inf).select(0, result)
 
 
-def _per_query_head(x: Expr, q: Expr) -> Expr:
-    """Keys or values, repeated for each head of the group that they serve."""
-    return x.widen().call("repeat_heads", q.shape[1])
+def _operands(
+    q: Expr, k: Expr, v: Expr, mask: Expr | None, dropout: float, causal: bool, scale: float | None
+) -> Attention:
+    require(dropout == 0, "it has dropout")
+    return Attention(q, k, v, mask, causal, _scale(q, scale))
 
 
-def _scores(q: Expr, k: Expr, mask: Expr | None, causal: bool, scale: float | None) -> Expr:
-    scores = q.graph.call("attention_scores", [q, k], _scale(q, scale))
-    mask = _with_causality(q, k, mask) if causal else mask
-    return scores if mask is None else scores + mask.cast(scores.dtype)
+def _results(site: Site, of: Attention) -> list[Expr | None]:
+    """The result, the log-sum-exp of each row, and zeros for what only PyTorch's gradient would read."""
+    results: list[Expr | None] = [_attend(of.q, of.k, of.v, of.mask, of.is_causal, of.scale)]
+    used = {user.args[1] for user in site.node.users}
+    for index, value in enumerate(site.node.meta["val"][1:], start=1):
+        if index not in used or not isinstance(value, torch.Tensor):
+            results.append(None)
+        elif index == 1 and 0 not in site.shape_of(1):
+            results.append(_padded(log_totals(site, of), site.shape_of(1)))
+        else:
+            results.append(site.graph.full(site.shape_of(index), 0, value.dtype))
+    return results
+
+
+def _padded(totals: Expr, shape: Shape) -> Expr:
+    """One kernel rounds the number of rows up, and another adds an axis."""
+    after = [0, 0, shape[2] - totals.shape[2]]
+    return totals.graph.call("pad_or_crop", [totals, totals.like(0)], [0, 0, 0], after).reshape(shape)
 
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu)
@@ -60,15 +80,10 @@ def attention(
     causal: bool = False,
     attn_mask: Expr | None = None,
     scale: float | None = None,
-) -> list[Expr]:
-    require(dropout == 0, "it has dropout")
-    scores = _scores(q, k, attn_mask, causal, scale)
-    top = scores.reduce("max", -1)
-    log_total = top.eq(-math.inf).select(0, (scores - top).call("exp").reduce("sum", -1).call("log") + top)
-    return [_attend(q, k, v, attn_mask, causal, scale), log_total.squeeze(-1)]
+) -> list[Expr | None]:
+    return _results(site, _operands(q, k, v, attn_mask, dropout, causal, scale))
 
 
-# The forms for CUDA have more results, in layouts of their own. Only a gradient uses those.
 @lowers(aten._scaled_dot_product_flash_attention.default)
 def flash_attention(
     site: Site,
@@ -79,9 +94,9 @@ def flash_attention(
     causal: bool = False,
     debug: bool = False,
     scale: float | None = None,
-) -> list[Expr]:
+) -> list[Expr | None]:
     require(not causal or q.shape[-2] == k.shape[-2], "its causal mask is not square")
-    return masked_attention(site, q, k, v, None, False, dropout, causal, scale=scale)
+    return masked_attention(site, q, k, v, None, False, dropout, causal, debug, scale)
 
 
 @lowers(aten._scaled_dot_product_efficient_attention, aten._scaled_dot_product_cudnn_attention)
@@ -96,9 +111,9 @@ def masked_attention(
     causal: bool = False,
     debug: bool = False,
     scale: float | None = None,
-) -> list[Expr]:
-    require(dropout == 0, "it has dropout")
-    return [_attend(q, k, v, mask, causal, scale)]
+) -> list[Expr | None]:
+    require(not debug, "it returns its weights")
+    return _results(site, _operands(q, k, v, mask, dropout, causal, scale))
 
 
 @lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward)
@@ -115,25 +130,23 @@ def attention_backward(
     attn_mask: Expr | None = None,
     scale: float | None = None,
 ) -> list[Expr]:
-    require(dropout == 0, "it has dropout")
-    gradient = gradient.widen()
-    weights = (_scores(q, k, attn_mask, causal, scale) - log_total.cast(gradient.dtype).unsqueeze(-1)).call(
-        "exp"
-    )
-    of_weights = gradient.matmul(_per_query_head(v, q).transpose())
-    of_scores = weights * (of_weights - (gradient * result.widen()).reduce("sum", -1)) * _scale(q, scale)
+    return gradients(site, _operands(q, k, v, attn_mask, dropout, causal, scale), gradient, result, log_total)
 
-    def per_group(x: Expr) -> Expr:
-        batch, heads, *rest = x.shape
-        groups = k.shape[1]
-        return (
-            x
-            if heads == groups
-            else x.reshape([batch, groups, heads // groups, *rest]).reduce("sum", 2).squeeze(2)
-        )
 
-    return [
-        of_scores.matmul(_per_query_head(k, q)),
-        per_group(of_scores.transpose().matmul(q.widen())),
-        per_group(weights.transpose().matmul(gradient)),
-    ]
+@lowers(aten._scaled_dot_product_flash_attention_backward.default)
+def flash_attention_backward(site: Site, *arguments: Any, scale: float | None = None) -> list[Expr]:
+    gradient, q, k, v, result, log_total, *_lengths, dropout, causal, _seed, _offset = arguments
+    require(not causal or q.shape[-2] == k.shape[-2], "its causal mask is not square")
+    return attention_backward(site, gradient, q, k, v, result, log_total, dropout, causal, None, scale)
+
+
+@lowers(aten._scaled_dot_product_efficient_attention_backward)
+def efficient_attention_backward(site: Site, *arguments: Any, scale: float | None = None) -> list[Expr]:
+    gradient, q, k, v, mask, result, log_total, _seed, _offset, dropout, _wanted, *causal = arguments
+    return attention_backward(site, gradient, q, k, v, result, log_total, dropout, any(causal), mask, scale)
+
+
+@lowers(aten._scaled_dot_product_cudnn_attention_backward)
+def cudnn_attention_backward(site: Site, *arguments: Any, scale: float | None = None) -> list[Expr]:
+    gradient, q, k, v, result, log_total, _seed, _offset, mask, *_lengths, dropout, causal = arguments
+    return attention_backward(site, gradient, q, k, v, result, log_total, dropout, causal, mask, scale)

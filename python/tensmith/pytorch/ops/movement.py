@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tensmith._native import is_at_most, maximum, minimum
 from tensmith.pytorch.expr import Expr, Operand, Shape, Size, product
 
-from .table import Site, aten, lowers, prims, require
+from .table import Site, aten, lowers, prims
 
 
 @lowers(aten.alias, aten.detach, aten.clone, aten.lift_fresh_copy, aten.lift_fresh, prims.view_of)
@@ -106,20 +106,6 @@ def diagonal_scatter(site: Site, x: Expr, patch: Expr, *which: int) -> Expr:
     positions = _diagonal(site.graph.iota(product(x.shape)).reshape(x.shape), patch.shape, *which)
     operands = [each.reshape([product(each.shape)]) for each in (x, positions, patch.cast(x.dtype))]
     return site.graph.call("scatter", operands, 0, None).reshape(x.shape)
-
-
-@lowers(aten.as_strided.default)
-def as_strided(site: Site, x: Expr, shape: Shape, strides: Shape, offset: Size | None = None) -> Expr:
-    source, node = site.argument(0), site.node.all_input_nodes[0]
-    # Dynamo does not guard where an input lies in its storage.
-    starts_storage = node.op == "call_function" and not getattr(node.target, "is_view", True)
-    require(offset is None or starts_storage, "the offset is into memory that PyTorch owns")
-    last = sum(((size - 1) * stride for size, stride in zip(shape, strides, strict=True)), start=offset or 0)
-    require(
-        site.symbols.is_dense(source) and is_at_most(last + 1, product(x.shape)),
-        "it reads around its operand",
-    )
-    return x.permute(site.symbols.memory_order(source)).call("view", shape, strides, offset)
 
 
 @lowers(aten.flip, prims.rev)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -84,6 +85,25 @@ for _lowering, _name, _ops in (
 @lowers(prims.sum)
 def sum_along(site: Site, x: Expr, axes: Sequence[int]) -> Expr:
     return x.reduce("sum", *axes).reshape(site.shape)
+
+
+@lowers(aten.linalg_vector_norm.default)
+def vector_norm(
+    site: Site, x: Expr, order: float = 2, axes: Axes = None, _keep: bool = False, dtype: object = None
+) -> Expr:
+    sizes, axes = x.cast(site.dtype).widen().call("abs"), _axes(x, axes)
+    if order in (math.inf, -math.inf):
+        return sizes.reduce("max" if order > 0 else "min", *axes).reshape(site.shape)
+    if order == 0:
+        norm = sizes.ne(0).cast(sizes.dtype).reduce("sum", *axes)
+    elif order == 1 or all(x.shape[axis] == 1 for axis in axes):
+        norm = sizes.reduce("sum", *axes)
+    elif order == 2:
+        signed = x.cast(sizes.dtype)
+        norm = (signed * signed).reduce("sum", *axes).call("sqrt")
+    else:
+        norm = sizes.combine("pow", order).reduce("sum", *axes).combine("pow", 1 / order)
+    return norm.reshape(site.shape)
 
 
 @lowers(aten.var_mean.correction)

@@ -105,3 +105,9 @@ def grid_sample(site: Site, image: Expr, grid: Expr, kind: int, padding: int, al
     columns = taps(0, width)
     lines = (_total(values(row, x) * x.weights for x in columns) * row.weights for row in taps(1, height))
     return _total(lines).reshape(site.shape)
+
+
+@lowers(aten.cudnn_grid_sampler.default)
+def cudnn_grid_sample(site: Site, image: Expr, grid: Expr) -> Expr:
+    """What PyTorch calls on CUDA for these settings."""
+    return grid_sample(site, image, grid, _Filter.LINEAR, _Padding.ZEROS, True)

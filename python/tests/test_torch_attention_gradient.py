@@ -1,0 +1,97 @@
+"""Each form of attention trains. Those for CUDA have no kernel on the CPU, but compile there all the same."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+import torch
+from harness import compiled
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from tensmith.pytorch import record
+from tensmith.pytorch.ops import attention_gradient
+
+aten = torch.ops.aten
+SCALE = 0.3
+
+
+def _flash(q: Tensor, k: Tensor, v: Tensor, _mask: None, causal: bool) -> Any:
+    # PyTorch picks this form on the same condition.
+    assert q.shape[2] == k.shape[2]
+    return aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=SCALE)
+
+
+FORMS: dict[str, Callable[..., Any]] = {
+    "cpu": lambda q, k, v, mask, causal: aten._scaled_dot_product_flash_attention_for_cpu(
+        q, k, v, 0.0, causal, attn_mask=mask, scale=SCALE
+    ),
+    "flash": _flash,
+    "efficient": lambda q, k, v, mask, causal: aten._scaled_dot_product_efficient_attention(
+        q, k, v, mask, True, 0.0, causal, scale=SCALE
+    ),
+    "cudnn": lambda q, k, v, mask, causal: aten._scaled_dot_product_cudnn_attention(
+        q, k, v, mask, True, 0.0, causal, scale=SCALE
+    ),
+}
+
+
+def _defined(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    with sdpa_kernel(SDPBackend.MATH):
+        return scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=SCALE, enable_gqa=True)
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype", "groups", "extra_keys", "hides", "bands"),
+    [
+        ("cpu", torch.float32, 2, 3, "causal", 3),
+        ("cpu", torch.bfloat16, 4, 3, "mask", 1),
+        ("flash", torch.float16, 2, 0, "causal", 1),
+        ("efficient", torch.float32, 4, 3, "trained mask", 3),
+        ("efficient", torch.float32, 4, -4, "causal", 3),
+        ("cudnn", torch.bfloat16, 4, 3, "mask", 1),
+    ],
+)
+def test_gradients_match_the_definition(
+    form: str,
+    dtype: torch.dtype,
+    groups: int,
+    extra_keys: int,
+    hides: str,
+    bands: int,
+    monkeypatch: pytest.MonkeyPatch,
+) -> None:
+    monkeypatch.setattr(attention_gradient, "_BAND_SCORES", 2 * 4 * 11 * (11 + extra_keys) // bands + 1)
+    attend = compiled(lambda *operands: FORMS[form](*operands)[0], fallback=False)
+    for queries in (11, 14):
+        keys = queries + extra_keys
+        shapes = [(4, queries, 8), (groups, keys, 8), (groups, keys, 8)]
+        operands = [torch.randn(2, *shape).to(dtype).requires_grad_() for shape in shapes]
+        mask = None
+        if hides != "causal":
+            mask = torch.randn(2, 4, queries, keys).to(dtype)
+            mask[0, 1, 2] = mask[1, :, :, 3] = -torch.inf
+            mask.requires_grad_(hides == "trained mask")
+        trained = [x for x in [*operands, mask] if x is not None and x.requires_grad]
+        incoming = torch.randn(2, 4, queries, 8).to(dtype)
+
+        def observe(function: Callable[..., Tensor]) -> list[Tensor]:
+            result = function(*operands, mask, hides == "causal")  # noqa: B023
+            return [result, *torch.autograd.grad(result, trained, incoming)]  # noqa: B023
+
+        tolerance = 1e-5 if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
+        torch.testing.assert_close(observe(attend), observe(_defined), atol=tolerance, rtol=tolerance)
+
+
+def test_scores_are_held_for_one_band_at_a_time(monkeypatch: pytest.MonkeyPatch) -> None:
+    length, bands = 1024, 8
+    monkeypatch.setattr(attention_gradient, "_BAND_SCORES", length * length // bands)
+    operands = [torch.randn(1, 1, length, 8, requires_grad=True) for _ in range(3)]
+    with record() as compiles:
+        compiled(scaled_dot_product_attention)(*operands).sum().backward()
+    all_scores_bytes = 4 * length * length
+    for region in compiles.regions:
+        assert region.data["planned_bytes"] < all_scores_bytes / 2
