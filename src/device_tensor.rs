@@ -46,7 +46,7 @@ impl DeviceTensor {
     /// # Safety
     /// There is a stride for each axis. Until every run that is given the tensor has finished, `address`
     /// and every element after it up to the last are live memory of that program's device, that nothing
-    /// else writes. If it is an output, nothing else reads it either.
+    /// else writes. If it is an output or a workspace, nothing else reads it either.
     pub unsafe fn from_raw(
         address: u64,
         dtype: DType,
@@ -192,6 +192,76 @@ impl Instance {
         outputs: &mut [(&str, &mut DeviceTensor)],
         options: &RunOptions<'_>,
     ) -> Result<()> {
+        self.run_resident(inputs, outputs, None, options)
+    }
+
+    /// As [`Instance::run_on_device`], with its intermediate values in the caller's `workspace`, which is
+    /// needed only for this run.
+    ///
+    /// That is a vector of at least [`Instance::workspace_bytes`] bytes, at a multiple of 256.
+    pub fn run_in_workspace(
+        &mut self,
+        inputs: &[(&str, &DeviceTensor)],
+        outputs: &mut [(&str, &mut DeviceTensor)],
+        workspace: &mut DeviceTensor,
+        options: &RunOptions<'_>,
+    ) -> Result<()> {
+        let (program, ..) = self.general()?;
+        let lent = match workspace.on(program.first_device())? {
+            Resident { dtype: DType::U8, shape: &[bytes], strides: None | Some([1]), address }
+                if bytes == 0 || address.is_multiple_of(tensmith_schedule::ALIGNMENT_BYTES) =>
+            {
+                DeviceSlice { address, bytes: bytes as u64 }
+            }
+            _ => {
+                let cause = format!(
+                    "the workspace is {workspace:?}, but must be a vector of `u8` at a multiple of 256 bytes\nhelp: use `Program::allocate`"
+                );
+                return Err(Error::new(ErrorKind::Input, cause));
+            }
+        };
+        self.run_resident(inputs, outputs, Some(lent), options)
+    }
+
+    /// How much [`Instance::run_in_workspace`] needs for inputs of these shapes. Values whose sizes depend on
+    /// data are not counted, and stay in the instance's own memory.
+    pub fn workspace_bytes(
+        &mut self,
+        inputs: &[(&str, &DeviceTensor)],
+        options: &RunOptions<'_>,
+    ) -> Result<u64> {
+        // Asking must not move a seeded sequence on.
+        let keys = |program: &Program| program.allocate(DType::U64, &[2]);
+        self.with_inputs(inputs, keys, |instance, inputs, _| {
+            Ok(instance.workspace_bytes(inputs, &options.lowered())?)
+        })
+    }
+
+    fn run_resident(
+        &mut self,
+        inputs: &[(&str, &DeviceTensor)],
+        outputs: &mut [(&str, &mut DeviceTensor)],
+        workspace: Option<DeviceSlice>,
+        options: &RunOptions<'_>,
+    ) -> Result<()> {
+        let stream = options.stream.map(|stream| stream.0);
+        let keys = |program: &Program| program.upload(program.0.keys.for_run().tensor());
+        self.with_inputs(inputs, keys, |instance, inputs, device| {
+            let outputs = outputs.iter().map(|(name, tensor)| Ok((*name, tensor.on(device)?)));
+            let outputs = outputs.collect::<Result<Vec<_>>>()?;
+            // SAFETY: a tensor owns memory of this device, and outputs and the workspace are borrowed
+            // exclusively; or else the caller vouched for it, as for the stream.
+            Ok(unsafe { instance.run_resident(inputs, &outputs, workspace, stream, &options.lowered()) }?)
+        })
+    }
+
+    /// Calls `work` with the caller's inputs and any random keys.
+    fn with_inputs<T>(
+        &mut self,
+        inputs: &[(&str, &DeviceTensor)],
+        keys: impl FnOnce(&Program) -> Result<DeviceTensor>,
+        work: impl FnOnce(&mut tensmith_runtime::Instance, &[(&str, Resident<'_>)], &Arc<dyn Device>) -> Result<T>,
+    ) -> Result<T> {
         let (program, version, instance) = self.general()?;
         if !program.0.planner.options.tensors_on_device {
             let cause =
@@ -200,26 +270,13 @@ impl Instance {
         }
         let device = program.first_device();
         // Freeing these at the end waits for the work that reads them.
-        let keys = version.draws.then(|| program.upload(program.0.keys.for_run().tensor())).transpose()?;
+        let keys = version.draws.then(|| keys(program)).transpose()?;
         let inputs = inputs
             .iter()
             .copied()
             .chain(keys.iter().map(|keys| (tensmith_onnx::RANDOM_KEYS, keys)))
             .map(|(name, tensor)| Ok((name, tensor.on(device)?)))
             .collect::<Result<Vec<_>>>()?;
-        let outputs = outputs
-            .iter()
-            .map(|(name, tensor)| Ok((*name, tensor.on(device)?)))
-            .collect::<Result<Vec<_>>>()?;
-        // SAFETY: a tensor owns memory of this device, and outputs are borrowed exclusively; or else the
-        // caller vouched for it, as for the stream.
-        Ok(unsafe {
-            instance.run_resident(
-                &inputs,
-                &outputs,
-                options.stream.map(|stream| stream.0),
-                &options.lowered(),
-            )
-        }?)
+        work(instance, &inputs, device)
     }
 }

@@ -31,6 +31,9 @@ pub struct Options {
     pub(crate) dim_maxima: BTreeMap<String, i64>,
     pub(crate) typical_dims: BTreeMap<String, i64>,
     pub(crate) numerics: Numerics,
+    pub(crate) tf32_matmuls: bool,
+    pub(crate) tf32_convolutions: bool,
+    pub(crate) tune: bool,
     pub(crate) unfuse_half: bool,
     pub(crate) zero_padding: bool,
     pub(crate) rules: Option<Rules>,
@@ -67,6 +70,9 @@ impl Default for Options {
             dim_maxima: BTreeMap::new(),
             typical_dims: BTreeMap::new(),
             numerics: Numerics::default(),
+            tf32_matmuls: false,
+            tf32_convolutions: false,
+            tune: false,
             unfuse_half: false,
             zero_padding: false,
             rules: None,
@@ -190,6 +196,22 @@ impl Options {
     /// What the compiler may do to the numbers. The default is [`Numerics::Reassociate`].
     pub fn numerics(self, numerics: Numerics) -> Options {
         Options { numerics, ..self }
+    }
+
+    /// Lets a GPU round the `f32` operands of matmuls to TF32, whatever the numerics.
+    pub fn tf32_matmuls(self) -> Options {
+        Options { tf32_matmuls: true, ..self }
+    }
+
+    /// The same for convolutions.
+    pub fn tf32_convolutions(self) -> Options {
+        Options { tf32_convolutions: true, ..self }
+    }
+
+    /// On a GPU, times the methods for each product if the model's sizes are fixed, and keeps the choices and
+    /// the compiled kernels on disk: in `$TENSMITH_CACHE`, or else `tensmith` in the user's cache folder.
+    pub fn tune(self) -> Options {
+        Options { tune: true, ..self }
     }
 
     /// Lets a bias be taken out of an `f16` or `bf16` matmul, although the result then rounds twice.

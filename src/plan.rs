@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use tensmith_ir::{Bindings, Graph, Symbol};
 use tensmith_onnx::ImportOptions;
-use tensmith_passes::lower::{Fusion, LowerOptions, lower};
+use tensmith_passes::lower::{Fusion, LowerOptions, Tf32, lower};
 use tensmith_passes::padding::{typical_sizes, zero_padded_outputs};
 use tensmith_passes::rewrite::{NO_EMPTY_INPUT, RewriteOptions, Trace, optimize};
 use tensmith_passes::{PlacementOptions, insert_transfers, place, plan_memory};
@@ -110,7 +110,7 @@ impl Planner {
             (source.clone(), Trace::default())
         };
         guesses.push(NO_EMPTY_INPUT.into());
-        let (schedule, memory, fallbacks) = self.schedule(&optimized)?;
+        let (schedule, memory, fallbacks) = self.schedule(&optimized, &source)?;
         Ok(Compilation {
             notes: [&self.machine.notes[..], &warnings, &trace.warnings, &fallbacks].concat(),
             typical: typical_sizes(&optimized, &self.typical_dims()),
@@ -169,8 +169,12 @@ impl Planner {
         }
     }
 
-    /// The stages after rewriting. The last result describes the ops that left the requested device.
-    pub(crate) fn schedule(&self, graph: &Graph) -> Result<(Schedule, MemoryPlan, Vec<String>)> {
+    /// The stages after rewriting, which made `graph` of `source`. The last result describes the ops that left the requested device.
+    pub(crate) fn schedule(
+        &self,
+        graph: &Graph,
+        source: &Graph,
+    ) -> Result<(Schedule, MemoryPlan, Vec<String>)> {
         // Generated code is only as safe as its graph, and a rule may come from anybody.
         graph.verify().map_err(|cause| {
             let help = "help: find the rule with `tensmith check`, and disable it";
@@ -198,6 +202,8 @@ impl Planner {
             fusion,
             finds_attention: options.rewrite && self.rewrite_options().finds_attention(),
             typical: typical.clone(),
+            tf32: Tf32::new(source, options.tf32_matmuls, options.tf32_convolutions),
+            is_tuned: options.tune,
         };
         let mut schedule = lower(graph, &placement.devices, &lowering)
             .map_err(|cause| Error::new(ErrorKind::Unsupported, cause))?;

@@ -117,6 +117,10 @@ pub(crate) struct CompileFlags {
     #[arg(long, value_name = "CLASS", default_value_t, value_parser = numerics())]
     numerics: Numerics,
 
+    /// On a GPU, time the methods for each product, and keep the choices and kernels on disk
+    #[arg(long)]
+    tune: bool,
+
     /// Let a bias leave an f16 or bf16 matmul, although the result then rounds twice
     #[arg(long)]
     unfuse_half: bool,
@@ -188,8 +192,9 @@ impl CompileFlags {
         options = self.disable.iter().fold(options, |options, rule| options.disable_rule(rule));
         options = self.force.iter().fold(options, |options, rule| options.force_rule(rule));
         options = self.allow.iter().fold(options, |options, rule| options.allow_rule(rule));
-        let switches: [(bool, Switch); 5] = [
+        let switches: [(bool, Switch); 6] = [
             (self.strict_device, Options::strict_device),
+            (self.tune, Options::tune),
             (self.unfuse_half, Options::unfuse_half),
             (self.zero_padding, Options::zero_padding),
             (self.no_rewrite, Options::no_rewrite),

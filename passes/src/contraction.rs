@@ -175,7 +175,7 @@ fn assemble(
             Kind::Matmul
         }
     };
-    Product { kind, left, right, accumulator: out.widened() }
+    Product { kind, left, right, accumulator: out.widened(), allows_tf32: false }
 }
 
 /// Where one right operand serves every leading index, folds the leading axes into the rows if the strides

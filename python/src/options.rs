@@ -63,11 +63,15 @@ impl<'py> Given<'py> {
             "force" => self.names()?.iter().fold(options, |options, rule| options.force_rule(rule)),
             "strict_device" if self.is_on()? => options.strict_device(),
             "tensors_on_device" if self.is_on()? => options.tensors_on_device(),
+            "tf32_matmuls" if self.is_on()? => options.tf32_matmuls(),
+            "tf32_convolutions" if self.is_on()? => options.tf32_convolutions(),
+            "tune" if self.is_on()? => options.tune(),
             "unfuse_half" if self.is_on()? => options.unfuse_half(),
             "zero_padding" if self.is_on()? => options.zero_padding(),
             "rewrite" if !self.is_on()? => options.no_rewrite(),
             "fuse" if !self.is_on()? => options.no_fuse(),
-            "strict_device" | "unfuse_half" | "zero_padding" | "rewrite" | "fuse" => options,
+            "strict_device" | "tf32_matmuls" | "tf32_convolutions" | "tune" | "unfuse_half"
+            | "zero_padding" | "rewrite" | "fuse" => options,
             name => return Err(OptionsError::new_err(format!("there is no option named `{name}`"))),
         })
     }

@@ -2,7 +2,7 @@
 //!
 //! Invariant: only `tensmith.pytorch` calls this, and it describes nothing but PyTorch's live tensors.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
@@ -20,7 +20,7 @@ pub fn open_gpu(py: Python<'_>, ordinal: usize) -> PyResult<()> {
     py.detach(|| Device::cuda(ordinal).usable_bytes()).map(drop).map_err(raise)
 }
 
-/// A workspace for a program that was compiled with `tensors_on_device`.
+/// An instance of a program that was compiled with `tensors_on_device`.
 #[pyclass(frozen, module = "tensmith._native")]
 pub struct Resident(Mutex<tensmith::Instance>);
 
@@ -36,16 +36,32 @@ impl Resident {
         py: Python<'_>,
         inputs: Vec<Described>,
         outputs: Vec<Described>,
+        workspace: (u64, usize),
         stream: usize,
     ) -> PyResult<()> {
+        let (address, bytes) = workspace;
+        // SAFETY: this is the module's invariant, and the workspace is a new tensor.
+        let mut workspace = unsafe { DeviceTensor::from_raw(address, DType::U8, &[bytes], None) };
         let (read, mut written) = (borrow(&inputs)?, borrow(&outputs)?);
         let read: Vec<_> = read.iter().map(|(name, tensor)| (*name, tensor)).collect();
         let mut written: Vec<_> = written.iter_mut().map(|(name, tensor)| (*name, tensor)).collect();
         // SAFETY: it is PyTorch's current stream, in whose order PyTorch uses and frees tensors. The
-        // caller never runs a workspace that was captured at sizes for which it would have to grow.
+        // caller never runs an instance that was captured at sizes for which it would have to grow.
         let options = RunOptions::new().stream(unsafe { Stream::from_raw(stream) });
-        let instance = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        py.detach(|| instance().run_on_device(&read, &mut written, &options)).map_err(raise)
+        py.detach(|| self.instance().run_in_workspace(&read, &mut written, &mut workspace, &options))
+            .map_err(raise)
+    }
+
+    fn workspace_bytes(&self, py: Python<'_>, inputs: Vec<Described>) -> PyResult<u64> {
+        let read = borrow(&inputs)?;
+        let read: Vec<_> = read.iter().map(|(name, tensor)| (*name, tensor)).collect();
+        py.detach(|| self.instance().workspace_bytes(&read, &RunOptions::new())).map_err(raise)
+    }
+}
+
+impl Resident {
+    fn instance(&self) -> MutexGuard<'_, tensmith::Instance> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

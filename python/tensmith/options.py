@@ -32,6 +32,11 @@ class Options(TypedDict, total=False):
     #: The sizes at which costs are compared. Others still run.
     typical_dims: Mapping[str, int] | None
     numerics: Literal["exact", "reassociate", "finite", "approximate"] | None
+    #: Let a GPU round `f32` operands to TF32. Under `torch.compile` the defaults are PyTorch's.
+    tf32_matmuls: bool | None
+    tf32_convolutions: bool | None
+    #: On a GPU, times the methods for each product, and keeps the choices and the kernels on disk.
+    tune: bool | None
     unfuse_half: bool | None
     #: Gives 0 in the outputs' rows for padded tokens, so that the work on them can be left out.
     zero_padding: bool | None

@@ -1,11 +1,15 @@
 """CUDA tensors stay on the GPU, and follow PyTorch's streams and graphs."""
 
+import gc
+import itertools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.testing import assert_close
 
 from tensmith import OptionsError
@@ -137,3 +141,85 @@ def test_gradients_match() -> None:
     x, w = torch.randn(9, 64).cuda(), torch.randn(64, 8).cuda().requires_grad_()
     gradients = [torch.autograd.grad(run(x, w).square().sum(), w) for run in (compiled(layer), layer)]
     assert_close(*gradients)
+
+
+@pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_each_form_of_attention_trains(kernel: str, dynamic: bool) -> None:
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.2)
+
+    operands = [torch.randn(2, 70, 4, 64).half().cuda().transpose(1, 2).requires_grad_() for _ in range(3)]
+    incoming = torch.randn_like(operands[0])
+    with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, kernel)):
+        runs = (compiled(attend, dynamic), attend)
+        gradients = [torch.autograd.grad(run(*operands), operands, incoming) for run in runs]
+    assert_close(*gradients, atol=1e-2, rtol=1e-2)
+
+
+def test_layers_with_kernels_of_their_own_train() -> None:
+    layers = [nn.Conv2d(4, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ConvTranspose2d(8, 8, 3, 2), nn.MaxPool2d(2)]
+    model = nn.ModuleList([nn.Sequential(*layers), nn.LSTMCell(8, 8), nn.GRUCell(8, 8), nn.RMSNorm(8)]).cuda()
+
+    def loss(x: torch.Tensor) -> torch.Tensor:
+        features = model[0](x).mean((2, 3))
+        return F.normalize(model[3](model[2](model[1](features)[0])))[:, 0].sum()
+
+    x = torch.randn(5, 4, 12, 12).cuda()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        gradients = [torch.autograd.grad(run(x), list(model.parameters())) for run in (compiled(loss), loss)]
+    assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+def test_the_workspace_is_pytorchs() -> None:
+    x, w = torch.randn(4096, 8).cuda(), torch.randn(8, 4096).cuda()
+    run = compiled(lambda x, w: (x @ w).tanh().cumsum(0) @ w.T)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    run(x, w)
+    assert torch.cuda.max_memory_allocated() >= before + 4096 * 4096 * 4
+    assert torch.cuda.memory_allocated() <= before
+
+
+def test_tf32_follows_pytorchs_settings(monkeypatch: pytest.MonkeyPatch) -> None:
+    def products(image: torch.Tensor, filters: torch.Tensor, a: torch.Tensor) -> list[torch.Tensor]:
+        return [F.conv2d(image, filters), a @ a]
+
+    operands = [torch.randn(shape).cuda() for shape in [(8, 64, 30, 30), (64, 64, 3, 3), (1024, 1024)]]
+    precise = products(*(x.double() for x in operands))
+    run = compiled(products)
+    for settings in itertools.product(["ieee", "tf32"], repeat=2):
+        monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", settings[0])
+        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", settings[1])
+        for setting, actual, expected in zip(settings, run(*operands), precise, strict=True):
+            error = (actual - expected).norm() / expected.norm()
+            assert 5e-5 < error < 1e-3 if setting == "tf32" else error < 5e-6, settings
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_tuning_is_right_and_is_remembered(
+    dtype: torch.dtype, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    def products(image: torch.Tensor, filters: torch.Tensor, a: torch.Tensor) -> list[torch.Tensor]:
+        heads = a.view(1, 4, -1, 64)
+        attention = F.scaled_dot_product_attention(heads, heads, heads)
+        return [F.conv2d(image, filters).relu(), (a @ a.T).sigmoid(), a[:5] @ a[:, :77], attention]
+
+    monkeypatch.setenv("TENSMITH_CACHE", str(tmp_path))
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+    shapes = [(8, 32, 30, 30), (48, 32, 3, 3), (512, 512)]
+    operands = [torch.randn(shape).div(4).to("cuda", dtype) for shape in shapes]
+
+    def entries_after_a_run() -> dict[str, int]:
+        tolerance = 2e-2 if dtype == torch.bfloat16 else 1e-4
+        actual = compiled(products, tune=True)(*operands)
+        assert_close(actual, products(*operands), atol=tolerance, rtol=tolerance)
+        torch._dynamo.reset()
+        gc.collect()
+        return {path.name: path.stat().st_ino for path in tmp_path.iterdir()}
+
+    written = entries_after_a_run()
+    assert written and entries_after_a_run() == written
+    for path in tmp_path.iterdir():
+        path.write_bytes(path.read_bytes()[:-1])
+    assert entries_after_a_run() != written

@@ -7,18 +7,18 @@ import pytest
 import torch
 
 from tensmith import UnsupportedError
-from tensmith.pytorch.cuda import Workspaces
+from tensmith.pytorch.cuda import Instances
 from tensmith.pytorch.launch import check_tensor
 
 
-def test_a_capture_gets_the_workspace_that_ran_its_sizes() -> None:
-    workspaces = Workspaces(itertools.count().__next__)
-    assert [workspaces.for_call((3,)), workspaces.for_call((9,))] == [0, 0]
-    assert workspaces.for_capture((3,)) == 0
-    # A plain call could make a workspace grow, so it gets none that was captured.
-    assert workspaces.for_call((100,)) == 1
-    assert [workspaces.for_capture((9,)), workspaces.for_capture((3,))] == [0, 0]
-    assert [workspaces.for_capture((100,)), workspaces.for_call((3,))] == [1, 2]
+def test_a_capture_gets_the_instance_that_ran_its_sizes() -> None:
+    instances = Instances(itertools.count().__next__)
+    assert [instances.for_call((3,)), instances.for_call((9,))] == [0, 0]
+    assert instances.for_capture((3,)) == 0
+    # A plain call could make an instance grow, so it gets none that was captured.
+    assert instances.for_call((100,)) == 1
+    assert [instances.for_capture((9,)), instances.for_capture((3,))] == [0, 0]
+    assert [instances.for_capture((100,)), instances.for_call((3,))] == [1, 2]
 
 
 def test_a_gpu_that_cannot_be_opened_is_left_to_pytorch() -> None:

@@ -10,6 +10,9 @@ use tensmith_ir::{Answer, Bindings, DType, Dim, Numerics};
 
 use crate::{Costs, Kernel, Kind, Need, Product};
 
+/// Each takes up to a second to compile.
+const MOST_RIVALS: usize = 9;
+
 /// The part of a device that planning sees.
 pub trait Backend: fmt::Debug + Send + Sync {
     /// Its rates.
@@ -32,6 +35,11 @@ pub trait Backend: fmt::Debug + Send + Sync {
     /// Whether there is any must depend only on the kind, shapes and encodings, on whether one matrix serves
     /// the batch, and on the numerics. If there is any, one has no guards.
     fn candidates(&self, query: &Query<'_>) -> Vec<Candidate>;
+
+    /// The methods that its device could time against each other, if it can.
+    fn alternatives(&self, _query: &Query<'_>) -> Vec<Candidate> {
+        Vec::new()
+    }
 
     /// The scratch memory that it needs to sort keys of this shape along their last axis.
     fn sort_scratch_bytes(&self, _shape: &[Dim], _dtype: DType) -> Dim {
@@ -131,6 +139,16 @@ impl Query<'_> {
         }
         listed.extend(general.into_iter().min_by_key(|candidate| candidate.picoseconds));
         listed
+    }
+
+    /// The most promising methods besides `chosen`, of those that are right at every size.
+    pub fn rivals(&self, backend: &dyn Backend, chosen: &Method) -> Vec<Candidate> {
+        let mut rivals = backend.alternatives(self);
+        rivals.retain(|rival| rival.choice.guards.iter().all(|guard| guard.answer().is_yes()));
+        rivals.retain(|rival| format!("{:?}", rival.choice.method) != format!("{chosen:?}"));
+        rivals.sort_by_key(|rival| rival.picoseconds);
+        rivals.truncate(MOST_RIVALS);
+        rivals
     }
 
     /// The time of the method that runs at the typical sizes, if there is one.

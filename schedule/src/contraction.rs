@@ -20,6 +20,9 @@ pub struct Contraction {
     pub epilogue: Launch,
     /// The first whose guards hold is used. The last has none.
     pub methods: Vec<Choice>,
+    /// Others that the device may time, and use instead. There are some only if the step has one method, and
+    /// the schedule no size that varies.
+    pub rivals: Vec<Choice>,
     /// Bytes for the method's own use during the step, if it asked for any. They start out unspecified.
     pub scratch: Option<BufferId>,
 }
@@ -35,6 +38,8 @@ pub struct Product {
     pub right: Load,
     /// The dtype of the sums: `f32`, or `i32` for integers, which wrap.
     pub accumulator: DType,
+    /// Whether `f32` operands may be rounded to TF32, whatever the numerics.
+    pub allows_tf32: bool,
 }
 
 /// The kinds of product. Operands have the same `batch..` axes, of which there may be none.

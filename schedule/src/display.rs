@@ -104,7 +104,11 @@ impl Schedule {
             Kind::Convolution(windows) => arguments.push(windows.to_string()),
             Kind::Attention(attention) => arguments.extend(self.attributes(attention)),
         }
-        let call = format!("{}({}) by {}", product.name(), list(arguments), contraction.describe_methods());
+        let mut call =
+            format!("{}({}) by {}", product.name(), list(arguments), contraction.describe_methods());
+        if !contraction.rivals.is_empty() {
+            call += &format!(" or a faster of {}", contraction.rivals.len());
+        }
         let stored = contraction.plain_store(&self.kernels[epilogue.kernel.0]);
         if stored.is_some_and(|stored| is_row_major(&stored.layout)) {
             return call;

@@ -58,6 +58,8 @@ pub struct Schedule {
     pub targets: Vec<Target>,
     /// What methods may do to the numbers.
     pub numerics: Numerics,
+    /// Whether devices time each contraction's rivals, and keep their choices and their code on disk.
+    pub is_tuned: bool,
     /// The inputs in order, each with its buffer.
     pub inputs: Vec<(Arc<Input>, BufferId)>,
     /// The outputs in order. Each has a row-major buffer of its own.

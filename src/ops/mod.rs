@@ -118,7 +118,7 @@ impl OpCase {
         let planner = Planner::new(graph.clone().into(), &options(device), Purpose::Explain)?;
         let devices = open_devices(&planner, &planner.options.threads.start()?)?;
         let attempt = || -> Result<Verdict> {
-            let (mut schedule, mut memory, _) = planner.schedule(&graph)?;
+            let (mut schedule, mut memory, _) = planner.schedule(&graph, &graph)?;
             alter(&mut schedule);
             memory.add_guards(&schedule, GUARD_BYTES);
             let executable = load_planned(Arc::new(schedule), memory, &devices, &Limits::default())?;

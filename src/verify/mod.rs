@@ -52,7 +52,7 @@ impl Program {
             }
             if !verification.matches() {
                 let compile_and_run = |graph: &Graph| {
-                    let (schedule, memory, _) = planner.schedule(graph)?;
+                    let (schedule, memory, _) = planner.schedule(graph, graph)?;
                     execute(&self.load(schedule, memory)?, inputs)
                 };
                 let inquiry =

@@ -89,3 +89,68 @@ fn tensors_stay_on_the_device() {
         }
     }
 }
+
+#[test]
+fn a_run_may_borrow_its_workspace() {
+    let text = "fn main(x: f32[n, 2], w: f32[2, 2]) { y = x @ w @ w @ w \n return y }";
+    for device in [Device::cpu(), Device::soft()].into_iter().chain(has_gpu().then(|| Device::cuda(0))) {
+        let program = compile(text, &Options::new().device(device.clone()).tensors_on_device());
+        let w = program.upload(TensorRef::new(&[2, 2], &[0f32, 2.0, 1.0, 0.0]).unwrap()).unwrap();
+        let mut instance = program.instance().unwrap();
+        let options = RunOptions::new();
+        for rows in [3, 3, 500, 3] {
+            let x = program.upload(TensorRef::new(&[rows, 2], &vec![1f32; 2 * rows]).unwrap()).unwrap();
+            let mut y = program.allocate(DType::F32, &[rows, 2]).unwrap();
+            let inputs = [("x", &x), ("w", &w)];
+            let bytes = instance.workspace_bytes(&inputs, &options).unwrap() as usize;
+            let mut run = |dtype, len| {
+                let mut workspace = program.allocate(dtype, &[len]).unwrap();
+                instance
+                    .run_in_workspace(&inputs, &mut [("y", &mut y)], &mut workspace, &options)
+                    .map(|()| workspace)
+            };
+            assert!(run(DType::U8, bytes - 1).unwrap_err().to_string().contains("too small"));
+            assert!(run(DType::F32, bytes).unwrap_err().to_string().contains("a vector of `u8`"));
+            let used = program.download(&run(DType::U8, bytes).unwrap()).unwrap();
+            assert!(used.bytes().iter().any(|&byte| byte != 0));
+            assert_eq!(numbers(&program.download(&y).unwrap()), [2.0, 4.0].repeat(rows), "{device}");
+            if rows > 3 {
+                instance.run_on_device(&inputs, &mut [("y", &mut y)], &options).unwrap();
+                assert_eq!(numbers(&program.download(&y).unwrap()), [2.0, 4.0].repeat(rows), "{device}");
+            }
+        }
+    }
+}
+
+#[test]
+fn tf32_is_allowed_for_matmuls_and_convolutions_apart() {
+    // A rule makes a matmul of the last.
+    let programs = [
+        (false, "x: T[1024, 256], w: T[256, 1024]) { return sigmoid(x @ w)"),
+        (true, "x: T[64, 28, 28, 64], w: T[64, 3, 3, 64]) { return sigmoid(conv(x, w))"),
+        (true, "x: T[64, 28, 28, 64], w: T[64, 1, 1, 64]) { return sigmoid(conv(x, w))"),
+    ];
+    for (is_convolution, program) in programs {
+        let uses_tf32 = |options: Options| {
+            let options = options.force_rule("pointwise_conv_to_matmul");
+            let explanation =
+                tensmith::explain(Model::parse(&text(program, "f32")).unwrap(), &options).unwrap();
+            explanation.listing(Listing::Schedule).unwrap().contains("TF32")
+        };
+        assert!(!uses_tf32(on_gpu()));
+        assert_eq!(uses_tf32(on_gpu().tf32_matmuls()), !is_convolution, "{program}");
+        assert_eq!(uses_tf32(on_gpu().tf32_convolutions()), is_convolution, "{program}");
+    }
+}
+
+#[test]
+fn only_products_of_fixed_sizes_are_tuned() {
+    let has_rivals = |rows: &str, options: Options| {
+        let program = text(&format!("x: T[{rows}, 256], w: T[256, 1024]) {{ return sigmoid(x @ w)"), "bf16");
+        let explanation = tensmith::explain(Model::parse(&program).unwrap(), &options).unwrap();
+        explanation.listing(Listing::Schedule).unwrap().contains("or a faster of")
+    };
+    assert!(has_rivals("1024", on_gpu().tune()));
+    assert!(!has_rivals("1024", on_gpu()));
+    assert!(!has_rivals("n", on_gpu().tune()));
+}

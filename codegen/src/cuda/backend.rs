@@ -74,6 +74,13 @@ impl Backend for CudaBackend {
         }
     }
 
+    fn alternatives(&self, query: &Query<'_>) -> Vec<Candidate> {
+        match query.product.kind {
+            Kind::Attention(_) => attention::candidates(self, query),
+            _ => product::alternatives(self, query),
+        }
+    }
+
     fn sort_scratch_bytes(&self, shape: &[Dim], dtype: DType) -> Dim {
         sort::scratch_bytes(shape, dtype)
     }

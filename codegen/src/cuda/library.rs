@@ -132,7 +132,7 @@ impl LibraryCall {
             alpha,
             addend,
             activation,
-            allows_tf32: numerics >= Numerics::Approximate,
+            allows_tf32: product.allows_tf32 || numerics >= Numerics::Approximate,
         })
     }
 }

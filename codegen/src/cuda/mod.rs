@@ -149,7 +149,8 @@ impl Routine {
         Some(vec![(Vec::new(), Routine::Calls(calls))])
     }
 
-    fn of_choice(schedule: &Schedule, contraction: &Contraction, choice: &Choice) -> Option<Routine> {
+    /// What one of a contraction's methods or rivals launches.
+    pub fn of_choice(schedule: &Schedule, contraction: &Contraction, choice: &Choice) -> Option<Routine> {
         match contraction.product.kind {
             Kind::Attention(_) => attention::call(schedule, contraction, &choice.method).map(Routine::Calls),
             _ => product::routine(schedule, contraction, choice.method.downcast()?),

@@ -26,12 +26,18 @@ impl Lowering<'_> {
             numerics: self.options.numerics,
             typical: &self.options.typical,
         };
-        let listed = query.shortlist(&*self.placed.target(leader).backend);
-        let scratch_bytes = listed.iter().map(|listed| listed.scratch_bytes).reduce(Dim::maximum);
+        let backend = &*self.placed.target(leader).backend;
+        let listed = query.shortlist(backend);
+        let rivals = match &listed[..] {
+            [only] if self.lists_rivals => query.rivals(backend, &only.choice.method),
+            _ => Vec::new(),
+        };
+        let scratch_bytes =
+            listed.iter().chain(&rivals).map(|listed| listed.scratch_bytes).reduce(Dim::maximum);
         let scratch =
             scratch_bytes.filter(|&bytes| bytes != Dim::ZERO).map(|bytes| self.scratch(leader, bytes));
-        let methods = listed.into_iter().map(|listed| listed.choice).collect();
-        let contraction = Contraction { product, epilogue, methods, scratch };
+        let [methods, rivals] = [listed, rivals].map(|all| all.into_iter().map(|each| each.choice).collect());
+        let contraction = Contraction { product, epilogue, methods, rivals, scratch };
         self.push(Action::Contraction(Box::new(contraction)), leader, &values);
     }
 
@@ -44,6 +50,7 @@ impl Lowering<'_> {
             let is_constant = matches!(role, Role::Weight(_) | Role::Prepared);
             (operand, is_constant)
         });
+        product.allows_tf32 = self.options.tf32.allows(&node.origins);
         let score = placed.attention(value).and_then(|attention| attention.score.as_ref());
         if let (Some(score), Kind::Attention(attention)) = (score, &mut product.kind) {
             let domain = &placed.graph[score.root].ty.shape;

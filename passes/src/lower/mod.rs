@@ -13,6 +13,7 @@ mod in_place;
 mod rounding;
 mod sort;
 mod storage;
+mod tf32;
 
 use indexmap::IndexSet;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -27,6 +28,7 @@ use crate::fusion::{self, Class, Group, Usage};
 use draft::{Draft, Loops};
 use emit::Emitter;
 use storage::{Memory, Storage};
+pub use tf32::Tf32;
 
 /// What lowering needs to know besides the graph.
 #[derive(Clone, Debug)]
@@ -41,6 +43,10 @@ pub struct LowerOptions {
     pub finds_attention: bool,
     /// The sizes at which methods are compared.
     pub typical: Bindings,
+    /// The products that may use TF32.
+    pub tf32: Tf32,
+    /// Whether contractions get rivals, for their devices to time.
+    pub is_tuned: bool,
 }
 
 impl LowerOptions {
@@ -52,6 +58,8 @@ impl LowerOptions {
             fusion: Fusion::On,
             finds_attention: true,
             typical: Bindings::new(),
+            tf32: Tf32::default(),
+            is_tuned: false,
         }
     }
 }
@@ -74,6 +82,7 @@ pub fn lower(graph: &Graph, placement: &[DeviceId], options: &LowerOptions) -> R
         is_rounded: rounding::values_to_round(&placed, &plan.usage, options.numerics),
         read_prefixes: sort::read_prefixes(&placed, &plan.usage),
         options,
+        lists_rivals: options.is_tuned && placed.graph.nodes().all(|(_, node)| node.op.symbols().is_empty()),
         memory: Memory::new(&placed, &plan.usage),
         kernels: IndexSet::new(),
         prepare: Vec::new(),
@@ -101,6 +110,7 @@ pub fn lower(graph: &Graph, placement: &[DeviceId], options: &LowerOptions) -> R
     let mut schedule = Schedule {
         targets: options.targets.clone(),
         numerics: options.numerics,
+        is_tuned: options.is_tuned,
         inputs: inputs.map(|(input, &value)| (input.clone(), memory.of(value).buffer)).collect(),
         outputs: outputs.collect(),
         checks: checks(graph, &placed.graph),
@@ -135,6 +145,8 @@ struct Lowering<'a> {
     /// For each sort, how much of each row is read.
     read_prefixes: FxHashMap<Value, Dim>,
     options: &'a LowerOptions,
+    /// A trial needs every size, so only a graph that names none is tuned.
+    lists_rivals: bool,
     memory: Memory<'a>,
     kernels: IndexSet<Kernel>,
     prepare: Vec<Step>,

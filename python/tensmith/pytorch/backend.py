@@ -24,7 +24,7 @@ from tensmith.errors import FallbackWarning, OptionsError, UnsupportedError
 from tensmith.explanation import Explanation
 from tensmith.options import Options, check_names, portable
 
-from .cuda import options_for
+from .cuda import options_for, tf32_options
 from .decompositions import decompositions
 from .driver import build_driver
 from .freezing import Driver, Frozen, freezable_inputs
@@ -34,6 +34,18 @@ from .weights import Weight
 
 # Inductor's modes choose how hard it tries and how it launches, and never what a program computes.
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+aten = torch.ops.aten
+# The ops that PyTorch's TF32 settings apply to.
+_PRODUCTS = (
+    aten.mm.default,
+    aten.bmm.default,
+    aten.addmm.default,
+    aten.baddbmm.default,
+    aten.addbmm.default,
+    aten.convolution.default,
+    aten.convolution_backward.default,
+)
 
 
 def backend(
@@ -46,11 +58,14 @@ def backend(
 ) -> Callable[..., Any]:
     """Compiles a graph for `torch.compile`.
 
-    `options` takes those of `tensmith.compile`, and `freeze` and `fallback`. Every `mode` compiles alike.
+    `options` takes those of `tensmith.compile`, and `freeze` and `fallback`. The `max-autotune` modes
+    set `tune`, and the others compile alike.
     """
     if mode is not None and mode not in _MODES:
         raise OptionsError(f"there is no mode named `{mode}`\nhelp: use {', '.join(_MODES)}")
     options = dict(options or {})
+    if mode is not None and mode.startswith("max-autotune"):
+        options.setdefault("tune", True)
     check_names(options, ["freeze", "fallback", *Options.__annotations__])
     freeze = options.pop("freeze", False)
     fallback = options.pop("fallback", True)
@@ -102,19 +117,25 @@ class _Settings:
 
 class _CompiledGraph:
     def __init__(self, module: GraphModule, settings: _Settings, frozen_inputs: dict[int, Node]) -> None:
-        self._module, self._settings = module, settings
-        self._frozen = Frozen(frozen_inputs, self._build)
+        self._module, self._settings, self._frozen_inputs = module, settings, frozen_inputs
+        self._follows_tf32 = settings.options.get("numerics") != "exact" and _may_use_tf32(module.graph)
+        # By the TF32 options. Dynamo does not guard cuDNN's, so each call looks.
+        self._forms: dict[tuple[str, ...], Frozen] = {}
         self._lock = threading.Lock()
         # Makes AOTAutograd pass the arguments as one list. Its wrappers copy only an instance's attributes.
         self._boxed_call = True
 
     def __call__(self, arguments: list[Any]) -> Any:
+        tf32 = tf32_options() if self._follows_tf32 else ()
         with self._lock:
-            driver = self._frozen.driver(arguments)
+            if tf32 not in self._forms:
+                self._forms[tf32] = Frozen(self._frozen_inputs, functools.partial(self._build, tf32))
+            driver = self._forms[tf32].driver(arguments)
         return driver(*arguments)
 
-    def _build(self, parameters: Mapping[Node, Weight]) -> Driver:
-        return build_driver(self._module, self._partition, {**self._constants, **parameters}, self._compile)
+    def _build(self, tf32: Sequence[str], parameters: Mapping[Node, Weight]) -> Driver:
+        compiler = functools.partial(self._compile, tf32)
+        return build_driver(self._module, self._partition, {**self._constants, **parameters}, compiler)
 
     @functools.cached_property
     def _constants(self) -> dict[Node, Weight]:
@@ -137,11 +158,15 @@ class _CompiledGraph:
         return partition
 
     def _compile(
-        self, model: _native.Model, typical_dims: dict[str, int], gpu: torch.device | None
+        self,
+        tf32: Sequence[str],
+        model: _native.Model,
+        typical_dims: dict[str, int],
+        gpu: torch.device | None,
     ) -> _native.Program:
         options: dict[str, Any] = {"typical_dims": typical_dims} | self._settings.options
         if gpu is not None:
-            options = options_for(gpu, options)
+            options = options_for(gpu, dict.fromkeys(tf32, True) | options)
         options["threads"] = _pool(options.get("threads") or torch.get_num_threads(), os.getpid())
         program = _native.compile(model, options)
         for note in program.notes():
@@ -149,6 +174,12 @@ class _CompiledGraph:
         for current in _records:
             current.regions.append(Explanation(program.explain()))
         return program
+
+
+def _may_use_tf32(graph: torch.fx.Graph) -> bool:
+    operands = (x for node in graph.nodes if node.target in _PRODUCTS for x in node.all_input_nodes)
+    values = (operand.meta.get("val") for operand in operands)
+    return any(isinstance(x, torch.Tensor) and x.is_cuda and x.dtype == torch.float32 for x in values)
 
 
 @functools.cache

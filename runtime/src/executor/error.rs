@@ -48,6 +48,10 @@ pub enum RunError {
         "the program was compiled for tensors on the device\nhelp: upload them, and use `Instance::run_on_device`"
     )]
     NeedsDeviceTensors,
+    #[error(
+        "a workspace of {given} bytes is too small for these inputs\nhelp: ask `Instance::workspace_bytes`"
+    )]
+    SmallWorkspace { given: u64 },
     #[error("the schedule cannot be loaded: {0}")]
     BadSchedule(String),
     #[error(transparent)]

@@ -39,6 +39,9 @@ pub(super) struct RoutineState {
     pub queues: Queues,
     pub nested: Vec<Nested>,
     arenas: Vec<Option<Memory>>,
+    /// The caller's memory, which stands in for each arena that [`Routine::is_lendable`].
+    lent: Option<DeviceSlice>,
+    arena_starts: Vec<u64>,
     /// For each stage and device, the bytes that the plan needs up to there.
     planned_bytes: Vec<Vec<u64>>,
     /// For each device, the bytes that the schedules around this one need meanwhile.
@@ -67,6 +70,8 @@ impl RoutineState {
             queues: Queues::new(&routine.devices)?,
             nested: routine.nested.iter().map(Nested::new).collect::<Result<_, _>>()?,
             arenas: routine.plan.arenas.iter().map(|_| None).collect(),
+            lent: None,
+            arena_starts: vec![0; routine.plan.arenas.len()],
             planned_bytes: vec![vec![0; routine.devices.len()]; routine.stages.len()],
             outer_bytes: vec![0; routine.devices.len()],
             arena_bytes: vec![0; routine.plan.arenas.len()],
@@ -84,6 +89,16 @@ impl RoutineState {
     pub fn release(&mut self) {
         self.placed_for = None;
         self.arenas.fill_with(|| None);
+    }
+
+    /// Sets the memory that the next run is lent, if any.
+    #[inline]
+    pub fn lend(&mut self, routine: &Routine, lent: Option<DeviceSlice>) {
+        // The caller may have written over the guards.
+        if self.lent != lent || (lent.is_some() && routine.has_guards) {
+            self.lent = lent;
+            self.placed_for = None;
+        }
     }
 
     /// Gets ready for a run with these dims.
@@ -150,11 +165,22 @@ impl RoutineState {
             .enumerate()
             .try_for_each(|(device, &needed)| routine.check_limit(device, needed))?;
 
+        let mut lent_bytes = 0;
         for &position in &stage.arenas {
             let arena = &routine.plan.arenas[position];
-            let start =
-                grow(&mut self.arenas[position], routine, arena.device.0, self.arena_bytes[position])?
-                    .address;
+            let bytes = self.arena_bytes[position];
+            let start = match self.lent.filter(|_| routine.is_lendable(arena)) {
+                Some(lent) => {
+                    let start = lent.address + lent_bytes;
+                    lent_bytes += bytes;
+                    if lent_bytes > lent.bytes {
+                        return Err(RunError::SmallWorkspace { given: lent.bytes });
+                    }
+                    start
+                }
+                None => grow(&mut self.arenas[position], routine, arena.device.0, bytes)?.address,
+            };
+            self.arena_starts[position] = start;
             for buffer in arena.slots.iter().flat_map(|slot| &slot.buffers) {
                 buffers[buffer.0].address += start;
             }
@@ -170,8 +196,9 @@ impl RoutineState {
 
     /// The part of an arena that its last placement uses.
     pub fn arena(&self, position: usize) -> DeviceSlice {
-        let memory = self.arenas[position].as_ref();
-        memory.map(|memory| memory.slice().part(0, self.arena_bytes[position])).unwrap_or_default()
+        let is_placed = self.arenas[position].is_some() || self.lent.is_some();
+        let bytes = if is_placed { self.arena_bytes[position] } else { 0 };
+        DeviceSlice { address: self.arena_starts[position], bytes }
     }
 
     fn place_outputs(

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tensmith_ir::{Dim, Symbol};
-use tensmith_schedule::{Action, BufferId, DeviceId, MemoryPlan, Port, Role, Schedule};
+use tensmith_schedule::{Action, Arena, BufferId, DeviceId, MemoryPlan, Port, Role, Schedule};
 
 use super::RunError;
 use crate::device::{Code, ContentId, ContentIds, Device, Memory, SizeId, Sizes};
@@ -158,6 +158,11 @@ impl Routine {
 
     pub fn is_state(&self, input: usize) -> bool {
         matches!(self.schedule.buffers[self.schedule.inputs[input].1.0].role, Role::State(_))
+    }
+
+    /// Whether a caller could provide the memory: it is on the caller's device, and the inputs set its size.
+    pub fn is_lendable(&self, arena: &Arena) -> bool {
+        arena.stage == 0 && arena.device == self.schedule.callers_device()
     }
 
     pub fn device_of(&self, buffer: BufferId) -> usize {

@@ -161,6 +161,7 @@ impl Session {
         names.inputs.assign(inputs.iter().map(|(name, _)| *name), &mut self.given_inputs)?;
         names.outputs.assign(places.iter().map(|(name, _)| *name), &mut self.given_places)?;
         self.bind(routine, names, options, &|index| (&inputs[index].1).into())?;
+        self.place(routine, names, None)?;
 
         let mut copies = Vec::new();
         for &(_, position) in &names.inputs.entries {
@@ -180,14 +181,14 @@ impl Session {
         }
         let mut outputs =
             CallersOutputs { routine, given: &self.given_places, places, allocated: Vec::new() };
-        // SAFETY: `bind` entered the states. Each input has its declared shape and layout, and
+        // SAFETY: `place` entered the states. Each input has its declared shape and layout, and
         // `inputs` or `copies` holds it until this returns.
         unsafe { self.machine.execute(routine, &mut Run { options, outputs: &mut outputs, times }) }?;
         // SAFETY: every step has run.
         Ok(unsafe { outputs.finish() })
     }
 
-    /// Binds the dims, and enters the states. `described` gives the input at a position of the caller's list.
+    /// Binds the dims. `described` gives the input at a position of the caller's list.
     #[inline]
     fn bind<'a>(
         &mut self,
@@ -221,7 +222,7 @@ impl Session {
                 signature::complete(kind, &declared[position].0, given, &mut self.given)?;
             }
         }
-        self.place(routine, names)
+        Ok(())
     }
 
     #[inline]
@@ -232,7 +233,8 @@ impl Session {
 
     /// Places the workspace and the states for the dims that are given.
     #[inline]
-    fn place(&mut self, routine: &Routine, names: &Names) -> Result<(), RunError> {
+    fn place(&mut self, routine: &Routine, names: &Names, lent: Option<DeviceSlice>) -> Result<(), RunError> {
+        self.machine.lend(routine, lent);
         self.machine.bind(routine, &self.given)?;
         for &(_, position) in &names.states.entries {
             let (input, buffer) = &routine.schedule.inputs[position];
@@ -261,7 +263,7 @@ impl Session {
                 signature::bind("state", input, held, &mut self.given)?;
             }
         }
-        self.place(routine, names)?;
+        self.place(routine, names, None)?;
         let states = declared.iter().zip(&self.states);
         let states = states.filter_map(|((_, buffer), state)| {
             Some((routine.device_of(*buffer), state.as_ref()?.memory.slice()))

@@ -135,6 +135,18 @@ pub(super) fn candidates(backend: &CudaBackend, query: &Query<'_>) -> Vec<Candid
     candidates
 }
 
+/// Every method on offer at the typical sizes.
+pub(super) fn alternatives(backend: &CudaBackend, query: &Query<'_>) -> Vec<Candidate> {
+    let Some(problem) = Problem::of(query.product) else { return Vec::new() };
+    let candidate = |offer: Offer| {
+        let cycles = offer.cycles.min(HUGE as f64);
+        let mut candidate = Candidate::new(offer.method, (cycles * PICOSECONDS_PER_CYCLE) as u64);
+        candidate.choice.guards = offer.guards.0;
+        Candidate { scratch_bytes: offer.scratch_bytes, ..candidate }
+    };
+    offers(&problem, query, &Estimate::new(backend, query, &problem)).into_iter().map(candidate).collect()
+}
+
 /// The ranges that the number of rows may lie in, each with its limit and the sizes to price it at.
 /// The last has no limit.
 fn ranges(problem: &Problem<'_>, typical: Estimate) -> Vec<(Option<i64>, Estimate)> {
@@ -161,7 +173,8 @@ fn ranges(problem: &Problem<'_>, typical: Estimate) -> Vec<(Option<i64>, Estimat
 }
 
 fn offers(problem: &Problem<'_>, query: &Query<'_>, estimate: &Estimate) -> Vec<Offer> {
-    let mut offers = staged::offers(problem, estimate, query.numerics >= Numerics::Approximate);
+    let allows_tf32 = query.product.allows_tf32 || query.numerics >= Numerics::Approximate;
+    let mut offers = staged::offers(problem, estimate, allows_tf32);
     offers.extend(specialized::offers(problem, estimate));
     offers.extend(few_rows::offer(problem, estimate));
     offers.extend(direct::offer(problem, estimate, query.epilogue));

@@ -1,5 +1,7 @@
 //! A schedule's steps on one GPU, ready to launch.
 
+mod tuning;
+
 use std::ops::Range;
 use std::ptr::from_mut;
 use std::sync::Arc;
@@ -7,6 +9,7 @@ use std::sync::Arc;
 use tensmith_codegen::cuda::{Call, Routine};
 use tensmith_schedule::{AtMost, BufferId, DeviceId, Schedule};
 
+use super::cache::Cache;
 use super::compiler::Module;
 use super::driver::Gpu;
 use super::library::LibraryLaunch;
@@ -64,7 +67,11 @@ impl CudaCode {
                     .collect(),
             );
         }
-        Module::load_all(modules(&steps).collect())?;
+        let cache = schedule.is_tuned.then(Cache::open).transpose().map_err(|cause| gpu.failed(cause))?;
+        if let Some(cache) = &cache {
+            tuning::tune(gpu, schedule, &mut steps, sizes, cache);
+        }
+        Module::load_all(modules(steps.iter().flatten()).collect(), cache.as_ref())?;
         let buffers = (0..schedule.buffers.len())
             .filter(|&at| schedule.buffers[at].device == id)
             .map(BufferId)
@@ -95,8 +102,8 @@ impl Code for CudaCode {
             }
             Ok(())
         };
-        queue.begin(modules(series).any(|module| module.function.has_checks))?;
-        if series.len() == 1 && modules(series).nth(1).is_none() {
+        queue.begin(modules(series.iter().flatten()).any(|module| module.function.has_checks))?;
+        if series.len() == 1 && modules(&series[0]).nth(1).is_none() {
             return launch_each(&mut queue.launcher);
         }
         let addresses = self.buffers.iter().map(|buffer| frame.buffers[buffer.0].address);
@@ -105,12 +112,8 @@ impl Code for CudaCode {
     }
 }
 
-fn modules(steps: &[Vec<Guarded>]) -> impl Iterator<Item = &Arc<Module>> {
-    let launches = steps.iter().flatten().flat_map(|method| match &method.work {
-        Work::Functions(launches) => &launches[..],
-        Work::Library(_) => &[],
-    });
-    launches.map(|launch| &launch.module)
+fn modules<'m>(methods: impl IntoIterator<Item = &'m Guarded>) -> impl Iterator<Item = &'m Arc<Module>> {
+    methods.into_iter().flat_map(Guarded::modules)
 }
 
 impl Guarded {
@@ -123,6 +126,14 @@ impl Guarded {
             Routine::Library(call) => Work::Library(Box::new(LibraryLaunch::new(*call, sizes))),
         };
         Guarded { guards, work }
+    }
+
+    fn modules(&self) -> impl Iterator<Item = &Arc<Module>> {
+        let launches = match &self.work {
+            Work::Functions(launches) => &launches[..],
+            Work::Library(_) => &[],
+        };
+        launches.iter().map(|launch| &launch.module)
     }
 
     fn holds(&self, frame: Frame<'_>) -> bool {

@@ -11,6 +11,7 @@ use cudarc::driver::sys;
 use rustc_hash::FxHashMap;
 use tensmith_codegen::cuda::{Function, HEADERS, OPTIONS};
 
+use super::cache::{Cache, Key};
 use super::driver::{Gpu, Owned, Raw};
 use super::libraries::nvrtc::{self, nvrtcResult::NVRTC_SUCCESS};
 use crate::device::DeviceError;
@@ -59,6 +60,19 @@ pub fn compile_source(source: &str, architecture: &str) -> Option<Result<Vec<u8>
     }
 }
 
+/// The key of something that depends on `parts`, and on all that turns source into code for this GPU.
+pub(super) fn toolchain_key<'a>(gpu: &Gpu, parts: impl IntoIterator<Item = &'a str>) -> Key {
+    let [mut major, mut minor] = [0; 2];
+    // SAFETY: an open GPU has found NVRTC, and both places are live.
+    unsafe { nvrtc::nvrtcVersion(&mut major, &mut minor) };
+    let compiler = format!("NVRTC {major}.{minor} for {}", gpu.architecture());
+    let mut all = vec![&*compiler];
+    all.extend(OPTIONS.iter().copied());
+    all.extend(HEADERS.iter().map(|(_, text)| *text));
+    parts.into_iter().for_each(|part| all.push(part));
+    Key::of(all)
+}
+
 /// The functions of one GPU that are in use.
 #[derive(Default)]
 pub(super) struct Modules(Mutex<FxHashMap<Function, Weak<Module>>>);
@@ -90,13 +104,13 @@ impl Module {
     }
 
     /// Compiles those of `modules` that are not compiled yet, on all cores.
-    pub fn load_all(mut modules: Vec<&Arc<Module>>) -> Result<(), DeviceError> {
+    pub fn load_all(mut modules: Vec<&Arc<Module>>, cache: Option<&Cache>) -> Result<(), DeviceError> {
         modules.sort_by_key(|module| (std::cmp::Reverse(module.function.shared_bytes), Arc::as_ptr(module)));
         modules.dedup_by_key(|module| Arc::as_ptr(module));
         let next = AtomicUsize::new(0);
         let work = || {
             while let Some(module) = modules.get(next.fetch_add(1, Relaxed)) {
-                let _ = module.entry();
+                module.loaded.get_or_init(|| module.load(cache));
             }
         };
         std::thread::scope(|scope| {
@@ -111,14 +125,30 @@ impl Module {
 
     #[inline]
     fn entry(&self) -> Result<sys::CUfunction, DeviceError> {
-        self.loaded.get_or_init(|| self.load()).as_ref().map(|loaded| loaded.entry.0).map_err(Clone::clone)
+        self.loaded
+            .get_or_init(|| self.load(None))
+            .as_ref()
+            .map(|loaded| loaded.entry.0)
+            .map_err(Clone::clone)
     }
 
-    fn load(&self) -> Result<Loaded, DeviceError> {
-        let gpu = self.gpu;
-        let code = compile_source(&self.function.source(), &gpu.architecture())
-            .unwrap_or_else(|| Err("NVRTC is missing".into()));
+    fn machine_code(&self, cache: Option<&Cache>) -> Result<Vec<u8>, DeviceError> {
+        let (gpu, source) = (self.gpu, self.function.source());
+        let entry = cache.map(|cache| (cache, toolchain_key(gpu, [&*source])));
+        if let Some(code) = entry.and_then(|(cache, key)| cache.get(key)) {
+            return Ok(code);
+        }
+        let code =
+            compile_source(&source, &gpu.architecture()).unwrap_or_else(|| Err("NVRTC is missing".into()));
         let code = code.map_err(|log| gpu.failed(format!("a kernel did not compile: {log}")))?;
+        if let Some((cache, key)) = entry {
+            cache.put(key, &code);
+        }
+        Ok(code)
+    }
+
+    fn load(&self, cache: Option<&Cache>) -> Result<Loaded, DeviceError> {
+        let (gpu, code) = (self.gpu, self.machine_code(cache)?);
         let (_entered, name) = (gpu.enter()?, CString::new(Function::NAME).expect("the name has no NUL"));
         let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         let mut entry = null_mut();

@@ -105,6 +105,7 @@ pub(super) mod nvrtc {
 
     functions! {
         nvrtcResult;
+        fn nvrtcVersion(major: *mut c_int, minor: *mut c_int);
         fn nvrtcCreateProgram(
             program: *mut nvrtcProgram, source: *const c_char, name: *const c_char,
             header_count: c_int, headers: *const *const c_char, header_names: *const *const c_char,

@@ -4,6 +4,7 @@
 //! leaves the thread's current context as it was.
 
 mod blas;
+mod cache;
 mod code;
 mod compiler;
 mod driver;

@@ -37,11 +37,12 @@ impl Instance {
     ///
     /// # Safety
     /// Each tensor is live memory of the device that the schedule has it on, until the work is done.
-    /// No output overlaps another tensor. `stream` is a live stream of that device.
+    /// So is `workspace`. Neither it nor an output overlaps another tensor. `stream` is a live stream of that device.
     pub unsafe fn run_resident(
         &mut self,
         inputs: &[(&str, Resident<'_>)],
         outputs: &[(&str, Resident<'_>)],
+        workspace: Option<DeviceSlice>,
         stream: Option<usize>,
         options: &RunOptions<'_>,
     ) -> Result<(), RunError> {
@@ -50,10 +51,26 @@ impl Instance {
         // SAFETY: this is the caller's promise.
         unsafe {
             session.machine.queues.follow(device, stream)?;
-            let result = session.run_resident((routine, names), inputs, outputs, options);
+            let result = session.run_resident((routine, names), inputs, outputs, workspace, options);
             session.machine.queues.follow(device, None)?;
             result
         }
+    }
+
+    /// How large a workspace [`Instance::run_resident`] needs for inputs of these shapes.
+    pub fn workspace_bytes(
+        &mut self,
+        inputs: &[(&str, Resident<'_>)],
+        options: &RunOptions<'_>,
+    ) -> Result<u64, RunError> {
+        let (Loaded { routine, names, .. }, session) = (&*self.executable.0, &mut *self.session);
+        names.inputs.assign(inputs.iter().map(|(name, _)| *name), &mut session.given_inputs)?;
+        session.bind(routine, names, options, &|index| inputs[index].1.described())?;
+        let mut bytes: u64 = 0;
+        for arena in routine.plan.arenas.iter().filter(|arena| routine.is_lendable(arena)) {
+            bytes = bytes.saturating_add(arena.place(&session.given, |_, _| {})?);
+        }
+        Ok(bytes)
     }
 }
 
@@ -65,11 +82,13 @@ impl Session {
         (routine, names): (&Routine, &Names),
         inputs: &[(&str, Resident<'_>)],
         places: &[(&str, Resident<'_>)],
+        workspace: Option<DeviceSlice>,
         options: &RunOptions<'_>,
     ) -> Result<(), RunError> {
         names.inputs.assign(inputs.iter().map(|(name, _)| *name), &mut self.given_inputs)?;
         names.outputs.assign(places.iter().map(|(name, _)| *name), &mut self.given_places)?;
         self.bind(routine, names, options, &|index| inputs[index].1.described())?;
+        self.place(routine, names, workspace)?;
 
         self.aligned_inputs.resize_with(self.given_inputs.len(), || None);
         for &(_, position) in &names.inputs.entries {
@@ -97,7 +116,7 @@ impl Session {
             self.machine.buffers[buffer.0] = slice;
         }
         let mut outputs = Places { routine, given: &self.given_places, places };
-        // SAFETY: `bind` entered the states. Each input is aligned, and has its declared shape and layout.
+        // SAFETY: `place` entered the states. Each input is aligned, and has its declared shape and layout.
         unsafe { self.machine.execute(routine, &mut Run { options, outputs: &mut outputs, times: None }) }
     }
 }
