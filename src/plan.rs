@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use tensmith_ir::{Bindings, Graph, Symbol};
+use tensmith_ir::{Bindings, Graph, Numerics, Symbol};
 use tensmith_onnx::ImportOptions;
 use tensmith_passes::lower::{Fusion, LowerOptions, Tf32, lower};
 use tensmith_passes::padding::{typical_sizes, zero_padded_outputs};
@@ -87,6 +87,8 @@ impl Planner {
             fixed_dims: self.options.fixed_dims.clone(),
             dim_maxima: self.options.dim_maxima.clone(),
             inlines_switches: true,
+            // Only the host has the integer products that this is for.
+            rounds_activations: self.options.numerics > Numerics::Exact && !self.machine.requested().is_gpu(),
             ..ImportOptions::default()
         }
     }

@@ -41,7 +41,7 @@ pub use run::{PointwiseRun, Trend};
 pub use scalar::{Real, Scalar};
 pub use setting::{DeviceKind, GpuKind, Numerics, Refusal};
 pub use tensor::{
-    BytesIdentity, Element, SharedBytes, StoredBytes, Tensor, TensorError, TensorMut, TensorRef,
+    BytesIdentity, Element, Recycler, SharedBytes, StoredBytes, Tensor, TensorError, TensorMut, TensorRef,
 };
 pub use verify::{MAX_NESTING, VerifyError};
 pub use view::{AxisMaps, Layer, Span, View, Window, WindowAxis, contiguous_strides};

@@ -3,6 +3,7 @@
 //! Invariant: a tensor's bytes cover every element that its shape and strides reach.
 
 mod identity;
+mod recycler;
 mod stored;
 
 use std::fmt;
@@ -11,6 +12,8 @@ use std::sync::Arc;
 
 use bytemuck::{CheckedBitPattern, NoUninit};
 pub use identity::BytesIdentity;
+use recycler::Owned;
+pub use recycler::Recycler;
 use stored::Stored;
 pub use stored::StoredBytes;
 
@@ -67,7 +70,7 @@ impl SharedBytes for Vec<u8> {
 
 #[derive(Clone)]
 enum Storage {
-    Owned(Arc<Vec<u8>>),
+    Owned(Arc<Owned>),
     Shared(Arc<dyn SharedBytes>),
     Stored(Arc<Stored>),
 }
@@ -111,22 +114,9 @@ impl Tensor {
         Ok(Tensor {
             dtype,
             shape: shape.to_vec(),
-            storage: Storage::Owned(Arc::new(bytes)),
+            storage: Storage::Owned(Arc::new(Owned::new(bytes))),
             range: start..start + len,
         })
-    }
-
-    /// A tensor that takes over `bytes`, in which its elements are all from `start` on.
-    #[doc(hidden)]
-    pub fn owning(
-        dtype: DType,
-        shape: Vec<usize>,
-        bytes: Vec<u8>,
-        start: usize,
-    ) -> Result<Tensor, TensorError> {
-        let range = start.min(bytes.len())..bytes.len();
-        check_length(dtype, &shape, range.len())?;
-        Ok(Tensor { dtype, shape, storage: Storage::Owned(Arc::new(bytes)), range })
     }
 
     /// The bytes that a tensor of this type takes, if one can exist.
@@ -227,7 +217,7 @@ impl Tensor {
     /// If the tensor [is in a file](Tensor::is_in_file) that cannot be read. [`Tensor::keep`] returns that error.
     pub fn bytes(&self) -> &[u8] {
         match &self.storage {
-            Storage::Owned(bytes) => &bytes[self.range.clone()],
+            Storage::Owned(owned) => &owned.bytes[self.range.clone()],
             Storage::Shared(owner) => &owner.bytes()[self.range.clone()],
             Storage::Stored(stored) => {
                 stored.keep(&self.range).unwrap_or_else(|error| panic!("{error}")).bytes()
@@ -312,7 +302,7 @@ impl Tensor {
         TensorMut {
             dtype: self.dtype,
             shape: &self.shape,
-            bytes: &mut Arc::make_mut(bytes)[self.range.clone()],
+            bytes: &mut Arc::make_mut(bytes).bytes[self.range.clone()],
         }
     }
 }

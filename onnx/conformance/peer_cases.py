@@ -211,6 +211,17 @@ def quantized_ops() -> Iterator[Case]:
         yield op(
             f"ms.MatMulNBits_{bits}_{block}", normal(2, 5, 40), packed, scales(19, count), zeros, **sizes
         )
+    for bits, block, level in (2, 32, 0), (4, 64, 0), (4, 32, 4), (8, 32, 4):
+        packed = RANDOM.integers(0, 256, (19, 128 // block, block * bits // 8), np.uint8)
+        zeros = codes("u1", 19, -(-128 // block * bits // 8))
+        sizes = {"K": 128, "N": 19, "bits": bits, "block_size": block, "accuracy_level": level}
+        operands = normal(2, 5, 128), packed, scales(19, 128 // block), zeros
+        yield op(f"ms.MatMulNBits_narrow_{bits}_{block}", *operands, **sizes)
+    for kind, depth in (0, 128), (1, 128), (1, 40):
+        packed = RANDOM.integers(0, 256, 19 * depth // 2, np.uint8)
+        sizes = {"K": depth, "N": 19, "block_size": 64, "quant_type": kind}
+        factors = normal(2, 5, depth), packed, scales(-(-19 * depth // 64))
+        yield op(f"ms.MatMulBnb4_{kind}_{depth}", *factors, **sizes)
 
     around = "q = QuantizeLinear(x, step, zero) a = DequantizeLinear(q, step, zero) "
     shared: dict[str, Any] = {"step": step, "zero": zero, "s": columns[0], "z": columns[1]}

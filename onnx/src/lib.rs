@@ -74,6 +74,8 @@ pub struct ImportOptions {
     pub outputs: Option<Vec<String>>,
     /// Whether an `If` on an input asks for that input's value, so that only one branch is imported.
     pub inlines_switches: bool,
+    /// Whether activations are rounded to bytes where a product's `accuracy_level` allows it.
+    pub rounds_activations: bool,
     /// Whether a size that is 1 in a run broadcasts in it. Otherwise sizes that meet must be equal.
     pub broadcasts_at_run_time: bool,
     /// The [guesses](Imported::guesses) to make the other way.

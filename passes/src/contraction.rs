@@ -4,13 +4,15 @@
 //! queries and keys. That is kept here, beside the graph, so the graph itself stays well typed.
 
 use tensmith_ir::{DType, Dim, Graph, Layer, NanRows, Op, Origins, Type, Value, View};
-use tensmith_schedule::{BufferId, Encoding, KeyBound, Kind, Load, Need, Operand, Product, Windows};
+use tensmith_schedule::{BufferId, Encoding, KeyBound, Kind, Load, Need, Operand, Product, Scaling, Windows};
 
 /// The values that the step for a matmul, a biased matmul or a convolution reads.
 #[derive(Clone, Debug)]
 pub(crate) struct Sources {
     /// The operands of [`Product::loads`]. A matmul's right one may be one matrix for the whole batch.
     pub loads: Vec<(Value, Encoding)>,
+    /// The scaling of each of the first two loads, if it has one.
+    pub scalings: [Option<Scaling<Value>>; 2],
     /// What stands between the two products, if the node is the second one of attention.
     pub attention: Option<Attention>,
     /// Every value that the step reads from memory, the loads first, and the layout that it needs of each.
@@ -67,6 +69,7 @@ impl Sources {
         Sources {
             needs: vec![Need::Strided; reads.len()],
             loads,
+            scalings: [None, None],
             attention,
             reads,
             takes_epilogue: false,
@@ -84,7 +87,11 @@ impl Sources {
         let mut loads = Vec::with_capacity(self.loads.len());
         for (&(value, encoding), &need) in self.loads.iter().zip(&self.needs) {
             let (Operand { buffer, layout }, is_constant) = locate(value, need);
-            loads.push(Load { buffer, layout, encoding, is_constant });
+            loads.push(Load { buffer, layout, encoding, scaling: None, is_constant });
+        }
+        for (load, scaling) in loads.iter_mut().zip(&self.scalings) {
+            let located = |scaling: &Scaling<Value>| scaling.try_map(|&x| Some(locate(x, Need::RowMajor).0));
+            load.scaling = scaling.as_ref().and_then(located).map(Box::new);
         }
         let attention = self.attention.as_ref().map(|attention| {
             let mut locate_bound = |bound: Bound| match bound {
@@ -119,7 +126,7 @@ impl Sources {
 pub(crate) fn product_of_types(op: &Op, operands: &[&Type], result: &Type) -> Option<Product> {
     let load = |ty: &Type| {
         let Operand { buffer, layout } = row_major(&ty.shape);
-        Load { buffer, layout, encoding: Encoding::Plain(ty.dtype), is_constant: false }
+        Load { buffer, layout, encoding: Encoding::Plain(ty.dtype), scaling: None, is_constant: false }
     };
     let (left, right, attention) = match (op, operands) {
         (Op::MatMul { .. } | Op::AddMm { .. } | Op::BAddBmm { .. }, [.., a, b]) => {

@@ -4,11 +4,11 @@
 //! Invariant: the result is a matrix. Its columns are the last axis of [`Product::result_shape`], and its
 //! rows are the other axes, flattened in row-major order. The epilogue runs once for each element.
 
-use tensmith_ir::{BlockFormat, DType, Dim, Layer, NanRows, Real, Slide, View};
+use tensmith_ir::{DType, Dim, Layer, NanRows, Real, Slide, View};
 
 use crate::backend::Choice;
 use crate::kernel::{Address, InstrKind};
-use crate::{BufferId, Kernel, Launch, Operand};
+use crate::{BufferId, Encoding, Kernel, Launch, Operand, Scaling};
 
 /// Sums of products, and what is done with them.
 #[derive(Clone, Debug)]
@@ -102,55 +102,22 @@ pub enum KeyBound {
 pub struct Load {
     /// Where it is.
     pub buffer: BufferId,
-    /// In elements of the buffer, which for blocks are bytes. An axis of size 1 has stride 0.
+    /// In elements of the buffer, which for blocks and codes are bytes. An axis of size 1 has stride 0.
     pub layout: Layer,
     /// How those elements give its values.
     pub encoding: Encoding,
+    /// What codes and scaled bytes are multiplied by. Other encodings have none.
+    pub scaling: Option<Box<Scaling>>,
     /// Whether it is the same in every run, so that a back end may lay it out once in its own way.
     pub is_constant: bool,
 }
 
-/// How the values of an operand are stored. They are widened to the accumulator's dtype, which is exact.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Encoding {
-    /// One element each.
-    Plain(DType),
-    /// The last axis is a run of whole blocks, and its bytes are adjacent.
-    Blocks(BlockFormat),
-}
-
-impl Encoding {
-    /// The dtype of the buffer.
-    pub fn stored_dtype(self) -> DType {
-        match self {
-            Encoding::Plain(dtype) => dtype,
-            Encoding::Blocks(_) => DType::U8,
-        }
-    }
-
-    /// The name in reports.
-    pub fn name(self) -> &'static str {
-        match self {
-            Encoding::Plain(dtype) => dtype.name(),
-            Encoding::Blocks(format) => format.name(),
-        }
-    }
-
-    /// Whether the values are floats that `f32` holds.
-    pub fn widens_to_f32(self) -> bool {
-        match self {
-            Encoding::Plain(dtype) => dtype.widened() == DType::F32,
-            Encoding::Blocks(_) => true,
-        }
-    }
-}
-
 impl Load {
-    /// The shape of its values, which differs from the layout's for blocks.
+    /// The shape of its values, which differs from the layout's for blocks and codes.
     pub fn shape(&self) -> Vec<Dim> {
         let mut shape = self.layout.shape.clone();
-        if let (Encoding::Blocks(format), Some(last)) = (self.encoding, shape.last_mut()) {
-            *last = last.floor_div(format.block_bytes()) * BlockFormat::VALUES;
+        if let Some(last) = shape.last_mut() {
+            *last = self.encoding.values_in(*last);
         }
         shape
     }
@@ -197,7 +164,12 @@ impl Product {
     /// Every strided tensor that the main loop reads, apart from what a score kernel loads.
     pub fn operands(&self) -> Vec<Operand> {
         let bounds = self.attention().into_iter().flat_map(Attention::stored_bounds).cloned();
-        self.loads().map(Load::operand).chain(bounds).collect()
+        self.loads().map(Load::operand).chain(bounds).chain(self.parameters().cloned()).collect()
+    }
+
+    /// The scales and zero points of the loads.
+    pub fn parameters(&self) -> impl Iterator<Item = &Operand> {
+        self.loads().filter_map(|load| load.scaling.as_deref()).flat_map(Scaling::parameters)
     }
 
     /// The shape of the result.
@@ -297,6 +269,9 @@ impl Contraction {
     pub(crate) fn buffers_mut(&mut self) -> Vec<&mut BufferId> {
         let Product { kind, left, right, .. } = &mut self.product;
         let mut buffers = vec![&mut left.buffer, &mut right.buffer];
+        for scaling in [&mut left.scaling, &mut right.scaling].into_iter().flatten() {
+            buffers.extend(scaling.parameters_mut().map(|parameter| &mut parameter.buffer));
+        }
         if let Kind::Attention(attention) = kind {
             let Attention { values, score, first_key, end_key, .. } = &mut **attention;
             buffers.push(&mut values.buffer);

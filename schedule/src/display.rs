@@ -6,8 +6,8 @@ use tensmith_ir::dim::{Dims, write_name};
 use tensmith_ir::{Dim, Layer, NanRows, Real, SortOrder, View};
 
 use crate::{
-    Action, Attention, BufferId, Contraction, Encoding, KeyBound, Kind, Launch, Load, Operand, Port, Product,
-    Role, Schedule, Step, Windows,
+    Action, Attention, BufferId, Contraction, Encoding, KeyBound, Kind, Launch, Levels, Load, Operand, Port,
+    Product, Role, Schedule, Step, Windows,
 };
 
 impl fmt::Display for Schedule {
@@ -184,10 +184,18 @@ impl fmt::Display for Windows {
 
 impl fmt::Display for Load {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.encoding {
-            Encoding::Plain(_) => write!(f, "{}", self.operand()),
-            Encoding::Blocks(format) => write!(f, "{} in {}", self.operand(), format.name()),
+        write!(f, "{}", self.operand())?;
+        if !matches!(self.encoding, Encoding::Plain(_)) {
+            write!(f, " in {}", self.encoding.name())?;
         }
+        let Some(scaling) = &self.scaling else { return Ok(()) };
+        match &scaling.levels {
+            Levels::Zero(0) => {}
+            Levels::Zero(zero) => write!(f, " less {zero}")?,
+            Levels::Zeros(zeros) => write!(f, " less {zeros}")?,
+            Levels::Table(_) => f.write_str(" through a table")?,
+        }
+        write!(f, " times {}", scaling.scales)
     }
 }
 

@@ -11,6 +11,7 @@ mod backend;
 mod contraction;
 pub mod cost;
 mod display;
+mod encoding;
 pub mod kernel;
 mod layout;
 mod plan;
@@ -22,8 +23,9 @@ use std::sync::Arc;
 
 pub use access::Stages;
 pub use backend::{AtMost, Backend, Candidate, Choice, Method, Query};
-pub use contraction::{Attention, Contraction, Encoding, KeyBound, Kind, Load, Product, Windows};
+pub use contraction::{Attention, Contraction, KeyBound, Kind, Load, Product, Windows};
 pub use cost::Costs;
+pub use encoding::{Encoding, Levels, Scaling};
 pub use kernel::Kernel;
 pub use layout::{Matrices, Need};
 pub use plan::{ALIGNMENT_BYTES, Arena, Footprint, MemoryPlan, Residents, Slot, padded_bytes};

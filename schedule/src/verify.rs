@@ -6,7 +6,10 @@
 use tensmith_ir::{Answer, DType, Dim, Layer};
 
 use crate::kernel::Address;
-use crate::{Action, BufferId, Contraction, Kernel, Kind, Launch, Operand, Product, Role, Schedule, Step};
+use crate::{
+    Action, BufferId, Contraction, Encoding, Kernel, Kind, Launch, Load, Operand, Product, Role, Schedule,
+    Step,
+};
 
 /// A fault of the compiler's own, which was found before anything ran.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -79,6 +82,7 @@ impl Schedule {
             require(self.buffers[load.buffer.0].dtype == load.encoding.stored_dtype(), || {
                 format!("reads {} as {}, which it does not hold", load.buffer, load.encoding.name())
             })?;
+            self.verify_scaling(load)?;
         }
         verify_shapes(product)?;
         require(methods.last().is_some_and(|last| last.guards.is_empty()), || {
@@ -100,6 +104,20 @@ impl Schedule {
             require(are_counts, || "has bounds on its keys that are not i32".into())?;
         }
         contraction.score().map_or(Ok(()), |score| verify_score(&self.kernels[score.kernel.0], product))
+    }
+
+    fn verify_scaling(&self, load: &Load) -> Verdict {
+        let is_scaled = matches!(load.encoding, Encoding::Codes { .. } | Encoding::ScaledBytes);
+        require(is_scaled == load.scaling.is_some(), || {
+            format!("has no use for the scaling of {}", load.buffer)
+        })?;
+        let Some(scaling) = &load.scaling else { return Ok(()) };
+        let values = load.size_from_end(2) * load.size_from_end(1);
+        let fits = |Operand { buffer, layout }: &Operand| {
+            let is_float = self.buffers[buffer.0].dtype.widened() == DType::F32;
+            is_float && may_be_equal(Dim::product(&layout.shape) * scaling.group, values)
+        };
+        require(scaling.parameters().all(fits), || format!("lacks a float for each group of {}", load.buffer))
     }
 
     /// A step may read one part of a concat and write another, so only a store to all of a buffer counts.

@@ -6,7 +6,9 @@ use std::fmt;
 
 use tensmith_ir::{DType, Dim, Numerics};
 use tensmith_schedule::cost::{HUGE, picoseconds};
-use tensmith_schedule::{Backend, Candidate, Costs, Encoding, Kind, Load, Need, Product, Query, Windows};
+use tensmith_schedule::{
+    Backend, Candidate, Costs, Encoding, Kind, Levels, Load, Need, Product, Query, Windows,
+};
 
 const COSTS: Costs = Costs { launch_ns: 500, bytes_per_ns: 40, lane_ops_per_ns: 80, rows_to_fill: 32 };
 const MULTIPLY_ADDS_PER_NS: u64 = 80;
@@ -39,6 +41,10 @@ pub enum CpuMethod {
     Panels,
     /// The same, with both operands rounded to `bf16`.
     Bf16Panels,
+    /// A matmul by codes, which are expanded in registers for a few rows, and otherwise block by block.
+    ExpandedCodes,
+    /// A matmul of scaled bytes by codes, in integers.
+    IntegerCodes,
     /// A convolution with one filter for each channel, and channels in lanes.
     Depthwise,
     /// Winograd's method for filters of 3 by 3.
@@ -65,6 +71,8 @@ impl Backend for CpuBackend {
         match (&product.kind, position) {
             (Kind::Attention(_), _) => Need::Rows,
             (Kind::Convolution(_), 0) => Need::RowMajor,
+            (Kind::Matmul, 0) if product.left.scaling.is_some() => Need::RowMajor,
+            (Kind::Matmul, 1) if product.right.scaling.is_some() => Need::RowMajor,
             (Kind::Matmul, 1) if is_in_blocks(&product.right) => Need::RowMajor,
             _ => Need::Strided,
         }
@@ -76,6 +84,9 @@ impl Backend for CpuBackend {
 
     fn candidates(&self, query: &Query<'_>) -> Vec<Candidate> {
         let product = query.product;
+        if product.right.scaling.is_some() {
+            return by_codes(query).into_iter().collect();
+        }
         if !CpuBackend::takes(product) {
             return Vec::new();
         }
@@ -145,6 +156,27 @@ impl CpuBackend {
             && !is_in_blocks(&product.right)
             && is_packed_once(&product.right)
             && product.depth().at_least(FEWEST_BF16_TERMS).is_yes()
+    }
+}
+
+/// The method for a product whose right operand has a scaling.
+fn by_codes(query: &Query<'_>) -> Option<Candidate> {
+    /// What products of bytes gain on AVX2 without VNNI, which is the least.
+    const INTEGER_SPEEDUP: u64 = 2;
+
+    let Product { kind: Kind::Matmul, left, right, accumulator: DType::F32, .. } = query.product else {
+        return None;
+    };
+    let (Encoding::Codes { .. }, Some(scaling)) = (right.encoding, &right.scaling) else { return None };
+    let direct = picoseconds(query.count(query.product.multiply_adds()), MULTIPLY_ADDS_PER_NS);
+    match left.encoding {
+        Encoding::Plain(dtype) if dtype.widened() == DType::F32 => {
+            Some(Candidate::new(CpuMethod::ExpandedCodes, direct + rereading(query)))
+        }
+        Encoding::ScaledBytes if !matches!(scaling.levels, Levels::Table(_)) => {
+            Some(Candidate::new(CpuMethod::IntegerCodes, direct / INTEGER_SPEEDUP))
+        }
+        _ => None,
     }
 }
 
@@ -225,6 +257,8 @@ impl fmt::Display for CpuMethod {
         match self {
             CpuMethod::Panels => f.write_str("panels"),
             CpuMethod::Bf16Panels => f.write_str("bf16 panels"),
+            CpuMethod::ExpandedCodes => f.write_str("expanded codes"),
+            CpuMethod::IntegerCodes => f.write_str("integer codes"),
             CpuMethod::Depthwise => f.write_str("depthwise"),
             CpuMethod::Winograd { tile } => write!(f, "winograd {tile}x{tile}"),
             CpuMethod::Blockwise => f.write_str("blocks of queries"),

@@ -46,6 +46,18 @@ impl<'g> Expr<'g> {
         block.reshape(shape.into_iter().chain([row_bytes]))
     }
 
+    /// These floats, with each run of 32 along the last axis rounded to signed bytes times one scale.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn round_to_scaled_bytes(self) -> Expr<'g> {
+        let runs =
+            self.unflatten(-1, &[self.dim(-1).floor_div(BlockFormat::VALUES), BlockFormat::VALUES.into()]);
+        let scale = runs.abs().max(&[-1], ReducedDim::Keep) / 127.0;
+        // A run of zeros gives NaN here, which the cast makes 0.
+        let bytes = (runs / scale).round().cast(DType::I8);
+        (bytes.cast(self.dtype()) * scale).reshape(self.shape())
+    }
+
     /// [`Op::Dequantize`] in terms of primitives.
     #[doc(hidden)]
     #[track_caller]

@@ -7,7 +7,7 @@ use std::hash::{Hash, Hasher};
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
-use super::{SharedBytes, Storage, StoredBytes, Tensor};
+use super::{Owned, SharedBytes, Storage, StoredBytes, Tensor};
 
 /// The identity of a tensor's bytes. Clones and reshaped forms of a tensor have the same.
 #[derive(Clone, Debug)]
@@ -26,7 +26,7 @@ impl BytesIdentity {
     /// That of `tensor`.
     pub fn of(tensor: &Tensor) -> BytesIdentity {
         let owner = match &tensor.storage {
-            Storage::Owned(bytes) => Owner::Memory(Arc::<Vec<u8>>::downgrade(bytes)),
+            Storage::Owned(bytes) => Owner::Memory(Arc::<Owned>::downgrade(bytes)),
             Storage::Shared(owner) => Owner::Memory(Arc::downgrade(owner)),
             Storage::Stored(stored) => Owner::File(Arc::downgrade(&stored.file)),
         };

@@ -44,6 +44,7 @@ pub struct Context<'m> {
     nodes_left: Cell<usize>,
     guesses: &'m Guesses<'m>,
     inlines_switches: bool,
+    rounds_activations: bool,
 }
 
 impl<'m> Context<'m> {
@@ -85,6 +86,7 @@ fn import_guessing(model: &Model, options: &ImportOptions, guesses: &Guesses<'_>
         nodes_left: Cell::new(NODE_LIMIT),
         guesses,
         inlines_switches: options.inlines_switches,
+        rounds_activations: options.rounds_activations,
     };
     let survey = survey::survey(&context, &wanted)?;
 

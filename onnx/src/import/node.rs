@@ -72,6 +72,11 @@ impl<'a, 'g> Node<'a, 'g> {
         self.scope.context.inlines_switches
     }
 
+    /// See [`ImportOptions::rounds_activations`](crate::ImportOptions::rounds_activations).
+    pub fn rounds_activations(&self) -> bool {
+        self.scope.context.rounds_activations
+    }
+
     pub fn files(&self) -> &'a Files {
         &self.scope.context.model.files
     }

@@ -85,7 +85,17 @@ fn scale(n: &Node<'_, '_>, features: Dim) -> Result<f64> {
 
 /// New keys or values after those of the past.
 pub fn appended<'g>(past: Option<Expr<'g>>, new: Expr<'g>) -> Expr<'g> {
-    past.map_or(new, |past| new.builder().concat(2, &[past, new]))
+    past.map_or(new, |past| new.builder().concat(2, &[like_new(past, new), new]))
+}
+
+/// A cache with the sizes of the new keys or values, but for its length. Models often leave the size of a head open.
+pub fn like_new<'g>(past: Expr<'g>, new: Expr<'g>) -> Expr<'g> {
+    match (&past.shape()[..], &new.shape()[..]) {
+        (&[batch, heads, length, _], &[.., features]) if features.as_const().is_some() => {
+            past.coerce(&[batch, heads, length, features])
+        }
+        _ => past,
+    }
 }
 
 fn attention<'g>(n: &Node<'_, 'g>) -> Result<Vec<Expr<'g>>> {

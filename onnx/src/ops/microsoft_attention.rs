@@ -2,7 +2,7 @@
 
 use tensmith_ir::{DType, Dim, Expr};
 
-use super::attention::{Attend, appended, rope_pairs, rotated};
+use super::attention::{Attend, appended, like_new, rope_pairs, rotated};
 use super::microsoft::plus;
 use super::shapes::pieces;
 use super::{Row, many, one};
@@ -138,7 +138,7 @@ fn group_query_attention<'g>(n: &Node<'_, 'g>) -> Result<Vec<Expr<'g>>> {
     }
     let total = n.late_size(n.input(6))?;
     let [k, v] = [(3, k), (4, v)].map(|(at, new)| {
-        let past = n.optional(at).unwrap_or_else(|| new.slice(2, 0, 0));
+        let past = n.optional(at).map_or_else(|| new.slice(2, 0, 0), |past| like_new(past, new));
         // A weight of 0 would not hide a NaN in a slot that an example does not use.
         let past = past.positions(2).lt(offset.aligned_with(past, 0)).select(past, 0);
         let is_used = new.positions(2).lt(lengths.aligned_with(new, 0));

@@ -1,7 +1,7 @@
 //! The quantized ops that ONNX Runtime's quantizers write.
 
 use tensmith_ir::ReducedDim::Keep;
-use tensmith_ir::{DType, Dim, Expr};
+use tensmith_ir::{BlockFormat, DType, Dim, Expr, Tensor};
 
 use super::convolution::{average_pool, spatial_axes};
 use super::linear::oriented;
@@ -17,6 +17,7 @@ pub const OPS: &[Row] = &[
     many("com.microsoft.DynamicQuantizeLSTM", 1, dynamic_quantize_lstm),
     one("com.microsoft.DynamicQuantizeMatMul", 1, dynamic_quantize_matmul),
     one("com.microsoft.GatherBlockQuantized", 1, gather_block_quantized),
+    one("com.microsoft.MatMulBnb4", 1, matmul_bnb4),
     one("com.microsoft.MatMulIntegerToFloat", 1, matmul_integer_to_float),
     one("com.microsoft.MatMulNBits", 1, matmul_n_bits),
     many("com.microsoft.QAttention", 1, qattention),
@@ -131,8 +132,9 @@ fn qgemm<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
 }
 
 fn matmul_n_bits<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
-    // The lowest precision that the product may use, and never a demand.
-    n.ignore(&["accuracy_level"]);
+    /// The `accuracy_level` that lets the activations be bytes. A level is never a demand.
+    const BYTES: i64 = 4;
+    let allows_bytes = n.int("accuracy_level") == Some(BYTES);
     refuse_flags(n, &["weight_prepacked"])?;
     let [depth, width, block] =
         ["K", "N", "block_size"].map(|name| n.required(name, Node::count).map(Dim::from));
@@ -149,5 +151,49 @@ fn matmul_n_bits<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
         None => a.scalar_like(f64::from(1 << (bits - 1))),
     };
     let weights = ((codes - zero) * rows(n.input(2)).unsqueeze(2)).flatten_from(1).slice(1, 0, depth);
+    let has_whole_runs = [depth, block].iter().all(|size| size.exact_div(BlockFormat::VALUES).is_some());
+    let a = match allows_bytes && has_whole_runs && n.rounds_activations() {
+        true => with_depth(a, depth).widen().round_to_scaled_bytes().cast(a.dtype()),
+        false => a,
+    };
     Ok(plus(a.matmul(weights.transpose(0, 1)), n.optional(5)))
 }
+
+/// `a`, whose last size a run may have to check.
+fn with_depth(a: Expr<'_>, depth: Dim) -> Expr<'_> {
+    let mut shape = a.shape();
+    shape.pop();
+    shape.push(depth);
+    a.coerce(&shape)
+}
+
+/// bitsandbytes' formats: blocks run through the whole matrix, and a byte's first code is in its high half.
+fn matmul_bnb4<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
+    // It says only whether a gradient may be wanted.
+    n.ignore(&["training_mode"]);
+    ensure!(n, n.int("transB") != Some(0), "a `transB` of 0, which is for gradients, is not supported");
+    let [depth, width, block] =
+        ["K", "N", "block_size"].map(|name| n.required(name, Node::count).map(Dim::from));
+    let (depth, width, block) = (depth?, width?, block?);
+    let levels = match n.required("quant_type", Node::int)? {
+        0 => std::array::from_fn(|code| if code < 8 { FP4_LEVELS[code] } else { -FP4_LEVELS[code - 8] }),
+        1 => NF4_LEVELS,
+        other => return Err(n.error(format!("its quant_type is {other}, and not 0 (FP4) or 1 (NF4)"))),
+    };
+    let table = n.g.weight("levels", Tensor::new(&[levels.len()], &levels).map_err(|error| n.error(error))?);
+    let (a, count) = (n.input(0), width * depth);
+    let shifts = (n.g.iota(2).flip(0) * 4).cast(DType::U8);
+    let codes = ((n.input(1).flatten().unsqueeze(1) >> shifts) & 15).flatten().slice(0, 0, count);
+    let scales = n.input(2).flatten().repeat_each(0, block).slice(0, 0, count);
+    let weights = table.gather(0, codes).cast(a.dtype()) * scales;
+    Ok(a.matmul(weights.reshape([width, depth]).transpose(0, 1)))
+}
+
+/// The levels of the FP4 codes that have no sign bit.
+const FP4_LEVELS: [f32; 8] = [0.0, 1.0 / 192.0, 2.0 / 3.0, 1.0, 1.0 / 3.0, 0.5, 1.0 / 6.0, 0.25];
+/// Quantiles of the normal distribution, as the QLoRA paper gives them.
+#[rustfmt::skip]
+const NF4_LEVELS: [f32; 16] = [
+    -1.0, -0.696_192_8, -0.525_073_05, -0.394_917_5, -0.284_441_38, -0.184_773_43, -0.091_050_036, 0.0,
+    0.079_580_3, 0.160_930_2, 0.246_112_3, 0.337_915_24, 0.440_709_83, 0.562_617, 0.722_956_84, 1.0,
+];

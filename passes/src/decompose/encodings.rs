@@ -19,7 +19,7 @@ impl<'g> Decomposer<'g, '_> {
     }
 
     /// The run of blocks that each row of `x` is expanded from.
-    fn blocks_under(&self, x: Expr<'g>) -> Option<(Expr<'g>, BlockFormat)> {
+    pub(super) fn blocks_under(&self, x: Expr<'g>) -> Option<(Expr<'g>, BlockFormat)> {
         let notes = self.notes.borrow();
         if let Some(&known) = notes.blocks.get(&x.value()?) {
             return Some(known);

@@ -4,8 +4,10 @@
 //! and each output and each new state has a node of its own to fill its buffer.
 
 mod attention;
+mod codes;
 mod composites;
 mod encodings;
+mod integers;
 mod layouts;
 mod parts;
 mod products;

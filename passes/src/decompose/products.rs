@@ -2,7 +2,7 @@
 //! convolution and biased products become matmul, and matmul becomes a sum of products.
 
 use tensmith_ir::{Bindings, ConvSpec, DType, Dim, Expr, Op, ReduceOp, Slide};
-use tensmith_schedule::{Encoding, Kind, Need, Query};
+use tensmith_schedule::{Encoding, Kind, Need, Query, Scaling};
 
 use super::layouts::likely_layout;
 use super::{Decomposer, under_view};
@@ -14,7 +14,10 @@ impl<'g> Decomposer<'g, '_> {
         let (sources, attention) = match (op, operands) {
             (Op::MatMul { .. }, &[a, b]) if self.are_many_and_tiny(a, b) => return None,
             (Op::MatMul { .. }, &[a, b]) => {
-                (self.accepted(op, out, &[a, b.transpose(-1, -2)], None)?, self.attention_sources(op, a, b))
+                let pair = [a, b.transpose(-1, -2)];
+                let sources =
+                    self.accepted_as_codes(op, out, pair).or_else(|| self.accepted(op, out, &pair, None));
+                (sources?, self.attention_sources(op, a, b))
             }
             (Op::Conv(_), _) => (self.accepted(op, out, operands, None)?, None),
             // Where there are epilogues, a bias is an addition like any other.
@@ -74,22 +77,47 @@ impl<'g> Decomposer<'g, '_> {
                 continue;
             }
             tried.push(loads.clone());
-            let mut sources = Sources::new(loads, attention.clone());
-            let product = self.g.inspect(|graph| sources.plain_product(graph, op, out));
-            let query = Query {
-                product: &product,
-                epilogue: None,
-                numerics: self.numerics,
-                typical: &Bindings::new(),
-            };
-            let backend = &self.target.backend;
-            if !backend.candidates(&query).is_empty() {
-                sources.needs = (0..operands.len()).map(|at| backend.layout_for(&product, at)).collect();
-                sources.takes_epilogue = self.fuses_epilogue(&product.kind);
+            if let Some(sources) = self.offered(op, out, Sources::new(loads, attention.clone())) {
                 return Some(sources);
             }
         }
         None
+    }
+
+    /// The operands of a matmul by weights that are codes, if the back end has a method for that.
+    fn accepted_as_codes(&self, op: &Op, out: DType, [a, b]: [Expr<'g>; 2]) -> Option<Sources> {
+        let weights = self.coded_weights(b)?;
+        let with_left = |left: Expr<'g>, encoding: Encoding, scaling: Option<&Scaling<Expr<'g>>>| {
+            let loads = vec![(left.value()?, encoding), (weights.codes.value()?, weights.encoding)];
+            let mut sources = Sources::new(loads, None);
+            for (position, scaling) in [scaling, Some(&weights.scaling)].into_iter().enumerate() {
+                let Some(scaling) = scaling else { continue };
+                let scaling = scaling.try_map(|parameter| parameter.value())?;
+                scaling.parameters().for_each(|&parameter| sources.also_read(parameter, Need::RowMajor));
+                sources.scalings[position] = Some(scaling);
+            }
+            self.offered(op, out, sources)
+        };
+        let bytes = self.scaled_bytes(a);
+        let as_integers =
+            bytes.and_then(|bytes| with_left(bytes.codes, bytes.encoding, Some(&bytes.scaling)));
+        as_integers.or_else(|| with_left(a, Encoding::Plain(a.dtype()), None))
+    }
+
+    /// `sources` with the back end's needs, if it has a method for them.
+    fn offered(&self, op: &Op, out: DType, mut sources: Sources) -> Option<Sources> {
+        let product = self.g.inspect(|graph| sources.plain_product(graph, op, out));
+        let query =
+            Query { product: &product, epilogue: None, numerics: self.numerics, typical: &Bindings::new() };
+        let backend = &self.target.backend;
+        if backend.candidates(&query).is_empty() {
+            return None;
+        }
+        for position in 0..sources.loads.len() {
+            sources.needs[position] = backend.layout_for(&product, position);
+        }
+        sources.takes_epilogue = self.fuses_epilogue(&product.kind);
+        Some(sources)
     }
 
     /// A product in terms of simpler ops, before it is rounded.

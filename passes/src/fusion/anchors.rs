@@ -181,6 +181,7 @@ fn expands(view: &View, source: &[Dim]) -> bool {
 }
 
 /// Lets the producer of a concat's or a pad's operand write it in place, so that nothing copies it.
+/// So too for what an output is updated or scattered over, if nothing else reads that.
 fn find_homes(placed: &Placed<'_>, usage: &mut [Usage]) {
     let graph = &placed.graph;
     let binders: FxHashMap<Symbol, Value> =
@@ -191,6 +192,8 @@ fn find_homes(placed: &Placed<'_>, usage: &mut [Usage]) {
     let row_major = needs.filter(|(_, need)| matches!(need, Need::RowMajor | Need::Whole));
     let apart = row_major.map(|(operand, _)| operand).chain(graph.results());
     let apart: FxHashSet<Value> = apart.map(|value| placed.under_view(value).0).collect();
+    let outputs: FxHashSet<Value> =
+        graph.outputs.iter().map(|output| placed.under_view(output.value).0).collect();
     let mut nesting = vec![0; graph.len()];
     // For each value, the first node that writes to its buffer.
     let mut first_writer: Vec<Value> = graph.nodes().map(|(value, _)| value).collect();
@@ -199,6 +202,10 @@ fn find_homes(placed: &Placed<'_>, usage: &mut [Usage]) {
             _ if usage[value.0].uses == 0 || usage[value.0].inlined => 0,
             Op::Concat { .. } => node.operands.len(),
             Op::Pad { .. } => 1,
+            // In the workspace, the two buffers are merged later.
+            Op::Update { .. } | Op::Scatter { .. } => {
+                usize::from(outputs.contains(&value) && usage[node.operands[0].0].uses == 1)
+            }
             _ => 0,
         };
         // The joined buffer cannot exist before its sizes are bound.
@@ -207,12 +214,14 @@ fn find_homes(placed: &Placed<'_>, usage: &mut [Usage]) {
             let symbols = sizes.flat_map(|size| size.symbols()).copied().chain(node.op.symbols());
             symbols.filter_map(|symbol| binders.get(&symbol).copied()).max()
         });
+        let is_overwritten = matches!(node.op, Op::Update { .. } | Op::Scatter { .. });
         for (position, &operand) in node.operands[..count].iter().enumerate() {
             let (base, view) = placed.under_view(operand);
             let own = usage[base.0];
             let in_a_kernel = match graph[base].op {
                 _ if placed.takes_epilogue(base) => true,
                 Op::Concat { .. } => nesting[base.0] < MAX_NESTED_HOMES,
+                Op::Pad { .. } if is_overwritten => nesting[base.0] < MAX_NESTED_HOMES,
                 ref op => matches!(Class::of(op), Class::Element | Class::Row),
             };
             let alongside =

@@ -25,7 +25,7 @@ use routine::Routine;
 pub use session::Resident;
 use session::{Names, Session};
 use tensmith_ir::fork::PerProcess;
-use tensmith_ir::{Tensor, TensorError, TensorMut, TensorRef};
+use tensmith_ir::{Recycler, Tensor, TensorError, TensorMut, TensorRef};
 use tensmith_schedule::{MemoryPlan, Schedule};
 
 use crate::device::{Device, DeviceError};
@@ -38,6 +38,7 @@ struct Loaded {
     // Dropped first: its queues may refer to the routine's code.
     idle: PerProcess<Idle>,
     idle_limit_bytes: u64,
+    outputs: Recycler,
     routine: Routine,
     names: Names,
 }
@@ -73,6 +74,7 @@ impl Executable {
             routine,
             names,
             idle: PerProcess::default(),
+            outputs: Recycler::new(),
             idle_limit_bytes: limits.idle_bytes,
         })))
     }
@@ -95,13 +97,13 @@ impl Executable {
         places: &mut [(&str, TensorMut<'_>)],
         options: &RunOptions<'_>,
     ) -> Result<Vec<Tensor>, RunError> {
-        let Loaded { routine, names, idle_limit_bytes, .. } = &*self.0;
+        let Loaded { routine, names, idle_limit_bytes, outputs, .. } = &*self.0;
         if names.has_state() {
             return Err(RunError::NeedsInstance);
         }
         let borrowed = self.idle().take(None);
         let mut session = borrowed.map_or_else(|| Session::new(routine).map(Box::new), Ok)?;
-        let mut result = session.run((routine, names), inputs, places, options, None);
+        let mut result = session.run((routine, names, outputs), inputs, places, options, None);
         // Workspace that was kept from earlier runs may be all that is in the way.
         if let Err(
             RunError::Device(DeviceError::OutOfMemory { .. })
@@ -110,18 +112,21 @@ impl Executable {
         {
             self.release_idle();
             *session = Session::new(routine)?;
-            result = session.run((routine, names), inputs, places, options, None);
+            result = session.run((routine, names, outputs), inputs, places, options, None);
         }
 
         let bytes = session.machine.held_bytes();
+        let mut idle = self.idle();
         if bytes <= *idle_limit_bytes {
-            let mut idle = self.idle();
             idle.sessions.push((session, bytes));
             idle.bytes += bytes;
             while idle.bytes > *idle_limit_bytes {
                 idle.take(Some(0));
             }
         }
+        let spare_bytes = idle_limit_bytes - idle.bytes;
+        drop(idle);
+        outputs.end_run(spare_bytes as usize);
         result
     }
 
@@ -130,14 +135,16 @@ impl Executable {
         Ok(Instance { session: Box::new(Session::new(&self.0.routine)?), executable: self.clone() })
     }
 
-    /// The workspace that is kept for later calls of [`Executable::run`].
+    /// The workspace, and the memory of dropped outputs, that is kept for later runs.
     pub fn idle_bytes(&self) -> u64 {
-        self.idle().bytes
+        let workspace_bytes = self.idle().bytes;
+        workspace_bytes + self.0.outputs.idle_bytes() as u64
     }
 
-    /// Gives that workspace back.
+    /// Gives that back.
     pub fn release_idle(&self) {
         *self.idle() = Idle::default();
+        self.0.outputs.release();
     }
 
     fn idle(&self) -> MutexGuard<'_, Idle> {
@@ -183,8 +190,14 @@ impl Instance {
         places: &mut [(&str, TensorMut<'_>)],
         options: &RunOptions<'_>,
     ) -> Result<Vec<Tensor>, RunError> {
-        let Loaded { routine, names, .. } = &*self.executable.0;
-        self.session.run((routine, names), inputs, places, options, None)
+        let Loaded { routine, names, idle_limit_bytes, outputs, .. } = &*self.executable.0;
+        let result = self.session.run((routine, names, outputs), inputs, places, options, None);
+        // A run that allocates nothing shares nothing with other instances.
+        if result.as_ref().is_ok_and(|made| !made.is_empty()) {
+            let spare_bytes = idle_limit_bytes - self.executable.idle().bytes;
+            outputs.end_run(spare_bytes as usize);
+        }
+        result
     }
 
     /// Runs the program, and measures each of the schedule's steps.
@@ -194,9 +207,9 @@ impl Instance {
         places: &mut [(&str, TensorMut<'_>)],
         options: &RunOptions<'_>,
     ) -> Result<Vec<StepProfile>, RunError> {
-        let Loaded { routine, names, .. } = &*self.executable.0;
+        let Loaded { routine, names, outputs, .. } = &*self.executable.0;
         let mut times = vec![Duration::ZERO; routine.schedule.steps.len()];
-        self.session.run((routine, names), inputs, places, options, Some(&mut times))?;
+        self.session.run((routine, names, outputs), inputs, places, options, Some(&mut times))?;
         let profile = |(step, time)| {
             let work = routine.schedule.work(step);
             let [flops, bytes] = [work.flops, work.bytes]

@@ -11,7 +11,7 @@ use std::time::Duration;
 use blank::Blank;
 pub use resident::Resident;
 use rustc_hash::FxHashMap;
-use tensmith_ir::{Bindings, Input, Symbol, Tensor, TensorMut, TensorRef};
+use tensmith_ir::{Bindings, Input, Recycler, Symbol, Tensor, TensorMut, TensorRef};
 
 use super::machine::{Outputs, RoutineState, Run, copy_bindings};
 use super::queues::HOST;
@@ -149,7 +149,7 @@ impl Session {
 
     pub fn run(
         &mut self,
-        (routine, names): (&Routine, &Names),
+        (routine, names, recycler): (&Routine, &Names, &Recycler),
         inputs: &[(&str, TensorRef<'_>)],
         places: &mut [(&str, TensorMut<'_>)],
         options: &RunOptions<'_>,
@@ -180,7 +180,7 @@ impl Session {
             self.machine.buffers[buffer.0] = slice.part(0, bytes);
         }
         let mut outputs =
-            CallersOutputs { routine, given: &self.given_places, places, allocated: Vec::new() };
+            CallersOutputs { routine, recycler, given: &self.given_places, places, allocated: Vec::new() };
         // SAFETY: `place` entered the states. Each input has its declared shape and layout, and
         // `inputs` or `copies` holds it until this returns.
         unsafe { self.machine.execute(routine, &mut Run { options, outputs: &mut outputs, times }) }?;
@@ -336,6 +336,7 @@ impl State {
 
 struct CallersOutputs<'a, 'n, 't> {
     routine: &'a Routine,
+    recycler: &'a Recycler,
     given: &'a [Option<usize>],
     places: &'a mut [(&'n str, TensorMut<'t>)],
     /// The outputs that have no place, or a misaligned one, each with its position.
@@ -363,7 +364,7 @@ impl Outputs for CallersOutputs<'_, '_, '_> {
                 return Ok(slice);
             }
         }
-        let mut blank = Blank::new(output.ty.dtype, shape)?;
+        let mut blank = Blank::new(output.ty.dtype, shape, self.recycler)?;
         let slice = blank.slice();
         self.allocated.push((position, blank));
         Ok(slice)
@@ -381,7 +382,7 @@ impl CallersOutputs<'_, '_, '_> {
         self.allocated.sort_unstable_by_key(|(position, _)| *position);
         for (position, blank) in self.allocated {
             // SAFETY: a run writes every element of each output.
-            let tensor = unsafe { blank.into_tensor() };
+            let tensor = unsafe { blank.into_tensor(self.recycler) };
             match self.given[position] {
                 Some(index) => self.places[index].1.bytes_mut().copy_from_slice(tensor.bytes()),
                 None => returned.push(tensor),

@@ -6,7 +6,7 @@ use super::operands::{BatchAxis, Destination, Matrix};
 use super::strip::Format;
 use super::subnormals::{Lifts, Sample, TINY};
 use super::weights::PackedWeights;
-use super::{BlockFormat, Library};
+use super::{BlockFormat, CodedWeights, Library};
 
 /// `out[batch.., m, n] = a[batch.., m, k] * b[batch.., k, n]`, for operands that are each f32, f16
 /// or bf16 (summed in f32), or each i8 or u8 (summed in i32, exactly unless that wraps).
@@ -38,6 +38,8 @@ pub enum Rhs<'a> {
     Strided(Matrix),
     /// One matrix of quantized weights, as [`Library::pack_quantized`] takes them, laid out likewise.
     Blocks(&'a [u8], BlockFormat),
+    /// One matrix of codes with scales.
+    Codes(CodedWeights<'a>),
 }
 
 impl Library {
@@ -89,7 +91,7 @@ impl Library {
             b: match b {
                 Rhs::Packed(weights) => weights.is_lifted,
                 Rhs::Strided(b) => has_tiny(b, 1, [k, n]),
-                Rhs::Blocks(..) => false,
+                Rhs::Blocks(..) | Rhs::Codes(_) => false,
             },
         };
         let (format, b_dtype, b) = match b {
@@ -111,6 +113,10 @@ impl Library {
                         lifts,
                     })
                 };
+            }
+            Rhs::Codes(weights) => {
+                // SAFETY: these are the same elements that the caller vouches for.
+                return unsafe { self.coded_gemm([batches, m, k, n], a, weights, (out, &place), lifts) };
             }
             Rhs::Packed(weights) => {
                 assert_eq!((weights.k, weights.n), (k, n), "the shape of packed weights");

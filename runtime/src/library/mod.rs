@@ -10,6 +10,7 @@
 mod attention;
 mod bf16_pairs;
 mod ceilings;
+mod codes;
 mod convert;
 mod convolution;
 mod gemm;
@@ -34,6 +35,7 @@ use tensmith_ir::DType;
 
 pub use attention::{Attention, KeyBound, NanRows, Scorer, Scores};
 pub use ceilings::Ceilings;
+pub use codes::{Bands, CodedWeights, Levels, ScaledBytes};
 pub use convolution::{ConvAxis, ConvMethod, ConvShape, Convolution, Filter, FilterSource, PackedFilter};
 pub use isa::{has_fast_bf16, host_isa, host_supports};
 pub use matmul::{Matmul, Rhs};

@@ -121,7 +121,6 @@ impl Library {
             // SAFETY: `gemm` asks for whole blocks that exist, and has room for them.
             unsafe { machine.run(&Expand { format, from, depth, to: to.cast() }) }
         };
-        let is_extreme = |value: f32| is_under(value, LEAST_PREPARED) | (value.abs() >= GREATEST_PREPARED);
         let can_prepare = |row: usize| {
             let row = a.offset((gemm.place)(row / gemm.m).a).at(row % gemm.m, 0);
             // SAFETY: the row is one of A's.
@@ -136,6 +135,12 @@ impl Library {
         // SAFETY: the caller's promise is passed on.
         unsafe { self.gemm(&gemm) }
     }
+}
+
+/// Whether an element of A is too small or too large for sums that are scaled afterwards.
+#[inline(always)]
+pub(super) fn is_extreme(value: f32) -> bool {
+    is_under(value, LEAST_PREPARED) | (value.abs() >= GREATEST_PREPARED)
 }
 
 /// Writes one step of a panel, from the block at the start of each column's bytes.
@@ -156,7 +161,7 @@ fn pack_step<'a>(format: BlockFormat, columns: impl Iterator<Item = &'a [u8]>, t
 /// A word's field, where it lies: its value times [`place_value`]. The highest field is moved down
 /// instead, since its top bit would be taken for a sign.
 #[inline(always)]
-unsafe fn field<S: Simd, const BITS: usize>(word: S::Vector, index: usize) -> S::Vector {
+pub(super) unsafe fn field<S: Simd, const BITS: usize>(word: S::Vector, index: usize) -> S::Vector {
     // SAFETY: only registers are used.
     unsafe {
         S::int_to_float(match BITS * (index + 1) {
@@ -167,7 +172,7 @@ unsafe fn field<S: Simd, const BITS: usize>(word: S::Vector, index: usize) -> S:
 }
 
 #[inline(always)]
-fn place_value(bits: usize, index: usize) -> f32 {
+pub(super) fn place_value(bits: usize, index: usize) -> f32 {
     if bits * (index + 1) == 32 { 1.0 } else { (1 << (bits * index)) as f32 }
 }
 

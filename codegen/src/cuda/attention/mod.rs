@@ -79,6 +79,7 @@ fn arithmetic(query: &Query<'_>) -> Option<Arithmetic> {
     let is_readable = |load: &Load| match load.encoding {
         Encoding::Plain(_) => load.encoding.widens_to_f32(),
         Encoding::Blocks(format) => format == BlockFormat::Q8_0,
+        Encoding::Codes { .. } | Encoding::ScaledBytes => false,
     };
     if product.accumulator != DType::F32 || !product.loads().all(is_readable) {
         return None;

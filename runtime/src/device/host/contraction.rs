@@ -3,9 +3,10 @@
 use tensmith_codegen::backends::cpu::{CpuBackend, CpuMethod};
 use tensmith_codegen::{FailedCheck, Module};
 use tensmith_ir::{Bindings, DType, View};
-use tensmith_schedule::{AtMost, BufferId, Choice, Contraction, Kind, Operand, Product, Query};
+use tensmith_schedule::{AtMost, BufferId, Choice, Contraction, Kind, Load, Operand, Product, Query};
 
 use super::attention::AttentionStep;
+use super::coded::CodedStep;
 use super::convolution::ConvStep;
 use super::kernel::KernelCall;
 use super::matmul::MatMulStep;
@@ -23,6 +24,7 @@ pub(super) struct ContractionStep {
 
 enum MainLoop {
     MatMul(MatMulStep),
+    Coded(Box<CodedStep>),
     Conv(ConvStep),
     Attention(Box<AttentionStep>),
 }
@@ -48,6 +50,9 @@ impl ContractionStep {
         let mut main_loops = Vec::new();
         for (method, guards) in methods(contraction, translator)? {
             let main_loop = match &product.kind {
+                Kind::Matmul if product.right.scaling.is_some() => {
+                    MainLoop::Coded(Box::new(CodedStep::new(product, translator)?))
+                }
                 Kind::Matmul => MainLoop::MatMul(MatMulStep::new(product, method, translator)),
                 Kind::Convolution(windows) => {
                     MainLoop::Conv(ConvStep::new(product, windows, method, translator))
@@ -74,12 +79,16 @@ impl ContractionStep {
     ) -> Result<Use, LibraryError> {
         let product = &contraction.product;
         let mut reads_right = false;
-        if product.right.buffer == buffer {
+        let is_parameter_of = |load: &'_ Load| {
+            load.scaling.as_deref().is_some_and(|scaling| scaling.parameters().any(|x| x.buffer == buffer))
+        };
+        if product.right.buffer == buffer || is_parameter_of(&product.right) {
             for (main_loop, _) in &mut self.main_loops {
                 // SAFETY: the caller vouches for the buffer.
                 let is_packed = unsafe {
                     match main_loop {
                         MainLoop::MatMul(step) => step.pack(&product.right, packer)?,
+                        MainLoop::Coded(step) => step.pack(buffer, packer)?,
                         MainLoop::Conv(step) => step.pack(&product.right, packer)?,
                         MainLoop::Attention(_) => false,
                     }
@@ -88,7 +97,11 @@ impl ContractionStep {
             }
         }
         let values = product.attention().map(|attention| attention.values.buffer);
-        if reads_right || product.left.buffer == buffer || values == Some(buffer) {
+        if reads_right
+            || product.left.buffer == buffer
+            || is_parameter_of(&product.left)
+            || values == Some(buffer)
+        {
             return Ok(Use::Aligned);
         }
         let bounds = product.attention().into_iter().flat_map(|attention| attention.stored_bounds());
@@ -115,6 +128,7 @@ impl ContractionStep {
         let mut multiply = |out: Destination<'_>| unsafe {
             match main_loop {
                 MainLoop::MatMul(step) => step.run(library, frame, matmul_axes, memory, out),
+                MainLoop::Coded(step) => step.run(library, frame, matmul_axes, memory, out),
                 MainLoop::Conv(step) => step.run(library, frame, out),
                 MainLoop::Attention(step) => {
                     step.run(library, module, frame, (attention_axes, score_arguments), memory, out)

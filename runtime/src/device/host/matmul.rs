@@ -29,7 +29,7 @@ impl MatMulStep {
             .map(|load| Strided::new(&load.operand(), translator.schedule, translator.sizes));
         let blocks = match product.right.encoding {
             Encoding::Blocks(format) => Some(format),
-            Encoding::Plain(_) => None,
+            _ => None,
         };
         MatMulStep { a, b, blocks, method, packed: None }
     }

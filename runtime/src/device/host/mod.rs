@@ -3,6 +3,7 @@
 //! Invariant: a launch has finished when it returns, and allocates nothing once its queue is warm.
 
 mod attention;
+mod coded;
 mod contraction;
 mod convolution;
 mod kernel;

@@ -11,7 +11,7 @@ use tensmith_schedule::{Operand, Schedule};
 
 use crate::device::weak_map::WeakMap;
 use crate::device::{ContentId, Frame};
-use crate::library::{Library, LibraryError, PackedFilter, PackedWeights};
+use crate::library::{Bands, Library, LibraryError, PackedFilter, PackedWeights};
 use crate::pool;
 
 /// A constant operand in the library's own layout.
@@ -22,6 +22,7 @@ pub(super) struct Packed {
 pub(super) enum Form {
     Matrices(PackedWeights),
     Filter(PackedFilter),
+    Bands(Bands),
 }
 
 #[derive(PartialEq, Eq, Hash)]

@@ -1,7 +1,7 @@
 //! Memory for an output that a run is about to write. Filling it with zeros first would take as long as a
 //! pointwise op.
 
-use tensmith_ir::{DType, Tensor, TensorError};
+use tensmith_ir::{DType, Recycler, Tensor, TensorError};
 use tensmith_schedule::ALIGNMENT_BYTES;
 
 use crate::device::DeviceSlice;
@@ -15,13 +15,11 @@ pub(super) struct Blank {
 }
 
 impl Blank {
-    pub fn new(dtype: DType, shape: &[usize]) -> Result<Blank, TensorError> {
+    pub fn new(dtype: DType, shape: &[usize], recycler: &Recycler) -> Result<Blank, TensorError> {
         const ALIGNMENT: usize = ALIGNMENT_BYTES as usize;
         let len = Tensor::bytes_for(dtype, shape)?;
-        let mut padding = Vec::<u8>::new();
-        padding
-            .try_reserve_exact(len + ALIGNMENT)
-            .map_err(|_| TensorError::TooLarge { dtype, shape: shape.to_vec() })?;
+        let room = recycler.room_for(len + ALIGNMENT);
+        let mut padding = room.ok_or_else(|| TensorError::TooLarge { dtype, shape: shape.to_vec() })?;
         padding.resize(padding.as_ptr().addr().wrapping_neg() % ALIGNMENT, 0);
         Ok(Blank { dtype, shape: shape.to_vec(), padding, len })
     }
@@ -34,11 +32,11 @@ impl Blank {
 
     /// # Safety
     /// Every byte of [`Blank::slice`] has been written.
-    pub unsafe fn into_tensor(self) -> Tensor {
+    pub unsafe fn into_tensor(self, recycler: &Recycler) -> Tensor {
         let Blank { dtype, shape, padding: mut bytes, len } = self;
         let start = bytes.len();
         // SAFETY: this much was reserved, and the caller vouches that it is initialised.
         unsafe { bytes.set_len(start + len) };
-        Tensor::owning(dtype, shape, bytes, start).expect("the length is that of the shape")
+        recycler.tensor(dtype, shape, bytes, start).expect("the length is that of the shape")
     }
 }

@@ -49,7 +49,21 @@ impl Simd for Avx2 {
         fn dot_pairs(a: __m256, b: __m256, c: __m256) -> __m256 = vpmaddwd_add(a, b, c);
         fn dot_narrow_quads(a: __m256, b: __m256, c: __m256) -> __m256 = vpmaddubsw_add(a, b, c);
         fn dot_quads(a: __m256, b: __m256, c: __m256) -> __m256 = vpdpbusd(a, b, c);
+        fn short_dot(a: __m256, b: __m256) -> __m256 =
+            _mm256_castsi256_ps(_mm256_maddubs_epi16(_mm256_castps_si256(a), _mm256_castps_si256(b)));
+        fn add_short_dot(a: __m256, b: __m256, c: __m256) -> __m256 = vpmaddubsw_add_shorts(a, b, c);
+        fn add_shorts(a: __m256) -> __m256 =
+            _mm256_castsi256_ps(_mm256_madd_epi16(_mm256_castps_si256(a), _mm256_set1_epi16(1)));
         fn prefetch(line: *const u8) = _mm_prefetch::<_MM_HINT_T1>(line.cast());
+    }
+
+    #[inline(always)]
+    unsafe fn look_up(table: *const [f32; 16], codes: __m256) -> __m256 {
+        let codes = _mm256_castps_si256(codes);
+        let low = _mm256_permutevar8x32_ps(Self::load(table.cast()), codes);
+        let high = _mm256_permutevar8x32_ps(Self::load(table.cast::<f32>().add(8)), codes);
+        // The fourth bit picks the half, as the sign.
+        _mm256_blendv_ps(low, high, _mm256_castsi256_ps(_mm256_slli_epi32::<28>(codes)))
     }
 
     #[inline(always)]
@@ -121,6 +135,19 @@ unsafe fn vpmaddubsw_add(a: __m256, b: __m256, mut c: __m256) -> __m256 {
         "vpmaddubsw {products}, {a}, {b}", "vpmaddwd {products}, {products}, [{ones}]", "vpaddd {c}, {c}, {products}",
         a = in(ymm_reg) a, b = in(ymm_reg) b, c = inout(ymm_reg) c, products = out(ymm_reg) _products,
         ones = in(reg) &raw const ONES, options(readonly, nostack, preserves_flags)
+    );
+    c
+}
+
+/// In assembly, since the compiler would reorder the integer sums and run out of registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn vpmaddubsw_add_shorts(a: __m256, b: __m256, mut c: __m256) -> __m256 {
+    let _products: __m256;
+    std::arch::asm!(
+        "vpmaddubsw {products}, {a}, {b}", "vpaddw {c}, {c}, {products}",
+        a = in(ymm_reg) a, b = in(ymm_reg) b, c = inout(ymm_reg) c, products = out(ymm_reg) _products,
+        options(nomem, nostack, preserves_flags)
     );
     c
 }

@@ -56,6 +56,13 @@ impl Simd for Avx512 {
         fn dot_pairs(a: __m512, b: __m512, c: __m512) -> __m512 = vpmaddwd_add(a, b, c);
         fn dot_narrow_quads(a: __m512, b: __m512, c: __m512) -> __m512 = vpmaddubsw_add(a, b, c);
         fn dot_quads(a: __m512, b: __m512, c: __m512) -> __m512 = vpdpbusd(a, b, c);
+        fn short_dot(a: __m512, b: __m512) -> __m512 =
+            _mm512_castsi512_ps(_mm512_maddubs_epi16(_mm512_castps_si512(a), _mm512_castps_si512(b)));
+        fn add_short_dot(a: __m512, b: __m512, c: __m512) -> __m512 = vpmaddubsw_add_shorts(a, b, c);
+        fn add_shorts(a: __m512) -> __m512 =
+            _mm512_castsi512_ps(_mm512_madd_epi16(_mm512_castps_si512(a), _mm512_set1_epi16(1)));
+        fn look_up(table: *const [f32; 16], codes: __m512) -> __m512 =
+            _mm512_permutexvar_ps(_mm512_castps_si512(codes), _mm512_loadu_ps(table.cast()));
         fn prefetch(line: *const u8) = Avx2::prefetch(line);
     }
 
@@ -106,6 +113,19 @@ unsafe fn vpmaddubsw_add(a: __m512, b: __m512, mut c: __m512) -> __m512 {
         "vpmaddubsw {products}, {a}, {b}", "vpmaddwd {products}, {products}, [{ones}]", "vpaddd {c}, {c}, {products}",
         a = in(zmm_reg) a, b = in(zmm_reg) b, c = inout(zmm_reg) c, products = out(zmm_reg) _products,
         ones = in(reg) &raw const ONES, options(readonly, nostack, preserves_flags)
+    );
+    c
+}
+
+/// In assembly, since the compiler would reorder the integer sums and run out of registers.
+#[inline]
+#[target_feature(enable = "avx512bw")]
+unsafe fn vpmaddubsw_add_shorts(a: __m512, b: __m512, mut c: __m512) -> __m512 {
+    let _products: __m512;
+    std::arch::asm!(
+        "vpmaddubsw {products}, {a}, {b}", "vpaddw {c}, {c}, {products}",
+        a = in(zmm_reg) a, b = in(zmm_reg) b, c = inout(zmm_reg) c, products = out(zmm_reg) _products,
+        options(nomem, nostack, preserves_flags)
     );
     c
 }

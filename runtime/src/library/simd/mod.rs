@@ -86,6 +86,23 @@ pub(super) trait Simd: Sized {
         unreachable!("weights are packed as narrow quads only on x86")
     }
 
+    /// In each 16 bits, the sum of the products of their two bytes. Those of `a` are under 128, and those of `b` are signed.
+    unsafe fn short_dot(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Adds that to each 16 bits of `c`.
+    unsafe fn add_short_dot(a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// The sum of each lane's two i16.
+    unsafe fn add_shorts(a: Self::Vector) -> Self::Vector;
+    /// The entry of `table` that each lane's lowest four bits name.
+    #[inline(always)]
+    unsafe fn look_up(table: *const [f32; 16], codes: Self::Vector) -> Self::Vector {
+        let mut lanes = [0.0; MAX_LANES];
+        Self::store(lanes.as_mut_ptr(), codes);
+        for lane in &mut lanes[..Self::LANES] {
+            *lane = (*table)[lane.to_bits() as usize % 16];
+        }
+        Self::load(lanes.as_ptr())
+    }
+
     /// Writes the transpose of a square of side [`SQUARE`], widened to f32.
     #[inline(always)]
     unsafe fn transpose<E: Element>(from: *const E, from_stride: isize, to: *mut f32, to_stride: isize) {

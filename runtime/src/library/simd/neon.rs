@@ -42,6 +42,9 @@ impl Simd for Neon {
             vreinterpretq_f32_u32(vshlq_u32(vreinterpretq_u32_f32(a), vdupq_n_s32(-(bits as i32))));
         fn int_to_float(a: V) -> V = vcvtq_f32_s32(vreinterpretq_s32_f32(a));
         fn load_pairs(from: *const [i8; 2]) -> V = vreinterpretq_f32_s16(vmovl_s8(vld1_s8(from.cast())));
+        fn add_short_dot(a: V, b: V, c: V) -> V =
+            vreinterpretq_f32_s16(vaddq_s16(vreinterpretq_s16_f32(Self::short_dot(a, b)), vreinterpretq_s16_f32(c)));
+        fn add_shorts(a: V) -> V = vreinterpretq_f32_s32(vpaddlq_s16(vreinterpretq_s16_f32(a)));
         fn prefetch(line: *const u8) =
             asm!("prfm pldl2keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
     }
@@ -58,6 +61,12 @@ impl Simd for Neon {
         let (a, b) = (vreinterpretq_s16_f32(a), vreinterpretq_s16_f32(b));
         let products = vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
         vreinterpretq_f32_s32(vaddq_s32(products, vreinterpretq_s32_f32(c)))
+    }
+
+    #[inline(always)]
+    unsafe fn short_dot(a: V, b: V) -> V {
+        let (a, b) = (vreinterpretq_s8_f32(a), vreinterpretq_s8_f32(b));
+        vreinterpretq_f32_s16(vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)))
     }
 
     #[inline(always)]

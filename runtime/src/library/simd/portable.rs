@@ -46,6 +46,10 @@ impl<const N: usize, const REGISTERS: usize> Simd for Portable<N, REGISTERS> {
             from_fn(|i| dot::<i16, i16, 2>(cast(a[i]), cast(b[i]), c[i]));
         fn dot_quads(a: [f32; N], b: [f32; N], c: [f32; N]) -> [f32; N] =
             from_fn(|i| dot::<QuadByte, i8, 4>(cast(a[i]), cast(b[i]), c[i]));
+        fn short_dot(a: [f32; N], b: [f32; N]) -> [f32; N] = Self::add_short_dot(a, b, [0.0; N]);
+        fn add_short_dot(a: [f32; N], b: [f32; N], c: [f32; N]) -> [f32; N] =
+            from_fn(|i| cast(add_short_dot(cast(a[i]), cast(b[i]), cast(c[i]))));
+        fn add_shorts(a: [f32; N]) -> [f32; N] = a.map(|lane| dot::<i16, i16, 2>(cast(lane), [1; 2], 0.0));
     }
 }
 
@@ -57,4 +61,10 @@ type QuadByte = u8;
 #[inline(always)]
 fn dot<A: Into<i32>, B: Into<i32>, const N: usize>(a: [A; N], b: [B; N], sum: f32) -> f32 {
     cast(a.into_iter().zip(b).fold(cast(sum), |sum: i32, (a, b)| sum.wrapping_add(a.into() * b.into())))
+}
+
+#[inline(always)]
+fn add_short_dot(a: [i8; 4], b: [i8; 4], sums: [i16; 2]) -> [i16; 2] {
+    let product = |byte: usize| i16::from(a[byte]) * i16::from(b[byte]);
+    [sums[0].wrapping_add(product(0) + product(1)), sums[1].wrapping_add(product(2) + product(3))]
 }

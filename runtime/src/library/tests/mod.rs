@@ -2,6 +2,7 @@
 //! that one thread and several give the same bits.
 
 mod attention;
+mod codes;
 mod convolution;
 mod extremes;
 mod matmul;
