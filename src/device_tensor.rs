@@ -252,7 +252,9 @@ impl Instance {
             // SAFETY: a tensor owns memory of this device, and outputs and the workspace are borrowed
             // exclusively; or else the caller vouched for it, as for the stream.
             Ok(unsafe { instance.run_resident(inputs, &outputs, workspace, stream, &options.lowered()) }?)
-        })
+        })?;
+        let (_, version, instance) = self.general()?;
+        Ok(version.advance(instance)?)
     }
 
     /// Calls `work` with the caller's inputs and any random keys.

@@ -33,7 +33,7 @@ pub struct Instance {
 
 impl Instance {
     pub(crate) fn new(program: Program, version: Option<Arc<Version>>) -> Result<Instance> {
-        let start = |version: Arc<Version>| version.executable.instance().map(|instance| (version, instance));
+        let start = |version: Arc<Version>| version.instance().map(|instance| (version, instance));
         Ok(Instance { program, current: version.map(start).transpose()? })
     }
 
@@ -58,9 +58,11 @@ impl Instance {
         let (version, made) = self.program.run_version(inputs, &keys, |wanted, inputs| {
             let (_, instance) = match &mut self.current {
                 Some(current) if Arc::ptr_eq(&current.0, wanted) => current,
-                other => other.insert((Arc::clone(wanted), wanted.executable.instance()?)),
+                other => other.insert((Arc::clone(wanted), wanted.instance()?)),
             };
-            instance.run(inputs, outputs, &options.lowered())
+            let made = instance.run(inputs, outputs, &options.lowered())?;
+            wanted.advance(instance)?;
+            Ok(made)
         })?;
         Ok(name_outputs(&version.plan.schedule, outputs, made))
     }
@@ -87,10 +89,11 @@ impl Instance {
         Ok(self.started("state", name)?.write_state(name, value)?)
     }
 
-    /// Sets all state back to zero.
+    /// Sets all state back to zero, and empties what is [carried](crate::Options::carry).
     pub fn reset_state(&mut self) {
-        if let Some((_, instance)) = &mut self.current {
+        if let Some((version, instance)) = &mut self.current {
             instance.reset_state();
+            version.empty_carried(instance).expect("the instance started so");
         }
     }
 
@@ -98,7 +101,7 @@ impl Instance {
     pub(crate) fn general(&mut self) -> Result<(&Program, &Version, &mut tensmith_runtime::Instance)> {
         let wanted = self.program.version(&[])?;
         if !self.current.as_ref().is_some_and(|(version, _)| Arc::ptr_eq(version, &wanted)) {
-            self.current = Some((Arc::clone(&wanted), wanted.executable.instance()?));
+            self.current = Some((Arc::clone(&wanted), wanted.instance()?));
         }
         let (version, instance) = self.current.as_mut().expect("it was just set");
         Ok((&self.program, version, instance))

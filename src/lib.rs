@@ -19,6 +19,7 @@
 
 #![deny(unsafe_code)]
 
+mod carry;
 mod device;
 mod device_tensor;
 mod error;

@@ -359,6 +359,11 @@ impl fmt::Debug for Model {
     }
 }
 
+/// Whether the library gives this input, and not its caller.
+pub(crate) fn is_hidden(input: &str) -> bool {
+    input == tensmith_onnx::RANDOM_KEYS || input.starts_with(tensmith_passes::carry::LENGTH_PREFIX)
+}
+
 /// The inputs that a caller gives, and the outputs.
 pub(crate) fn signature(graph: &Graph) -> (Arc<[ValueInfo]>, Arc<[ValueInfo]>) {
     let describe = |name: &str, value| {
@@ -366,7 +371,7 @@ pub(crate) fn signature(graph: &Graph) -> (Arc<[ValueInfo]>, Arc<[ValueInfo]>) {
         ValueInfo { name: name.to_owned(), dtype: Some(dtype), shape: Some(shape), default: None }
     };
     let inputs = graph.signature().zip(&graph.inputs);
-    let inputs = inputs.filter(|(input, _)| input.name != tensmith_onnx::RANDOM_KEYS);
+    let inputs = inputs.filter(|(input, _)| !is_hidden(&input.name));
     let inputs = inputs.filter(|(_, value)| graph.updates.iter().all(|(state, _)| state != *value));
     (
         inputs.map(|(input, &value)| describe(&input.name, value)).collect(),

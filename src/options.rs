@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tensmith_ir::Numerics;
+use tensmith_passes::carry::Carry;
 use tensmith_runtime::pool::Pool;
 
 use crate::{Device, Result, Rules};
@@ -30,6 +31,8 @@ pub struct Options {
     pub(crate) fixed_dims: BTreeMap<String, i64>,
     pub(crate) dim_maxima: BTreeMap<String, i64>,
     pub(crate) typical_dims: BTreeMap<String, i64>,
+    pub(crate) carries: Vec<Carry>,
+    pub(crate) capacity: Option<i64>,
     pub(crate) numerics: Numerics,
     pub(crate) tf32_matmuls: bool,
     pub(crate) tf32_convolutions: bool,
@@ -69,6 +72,8 @@ impl Default for Options {
             fixed_dims: BTreeMap::new(),
             dim_maxima: BTreeMap::new(),
             typical_dims: BTreeMap::new(),
+            carries: Vec::new(),
+            capacity: None,
             numerics: Numerics::default(),
             tf32_matmuls: false,
             tf32_convolutions: false,
@@ -188,6 +193,23 @@ impl Options {
     pub fn typical_dim(mut self, name: &str, size: usize) -> Options {
         self.typical_dims.insert(name.to_owned(), signed(size));
         self
+    }
+}
+
+/// Caches.
+impl Options {
+    /// Makes an output the next run's input. An [`Instance`](crate::Instance) then holds it and updates it in place,
+    /// and runs neither take nor give it. A `*` in the output's name stands for any text, and in the input's for the same.
+    ///
+    /// It starts as zeros, or with no positions if it grows along a named size. That needs a [capacity](Options::capacity).
+    pub fn carry(mut self, output: &str, input: &str) -> Options {
+        self.carries.push(Carry { output: output.into(), input: input.into() });
+        self
+    }
+
+    /// The most positions that a [carried](Options::carry) value can grow to. A run that would pass it fails.
+    pub fn capacity(self, positions: usize) -> Options {
+        Options { capacity: Some(signed(positions)), ..self }
     }
 }
 

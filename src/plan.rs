@@ -5,8 +5,9 @@
 
 use std::sync::Arc;
 
-use tensmith_ir::{Bindings, Graph, Numerics, Symbol};
+use tensmith_ir::{Bindings, Dim, Graph, Numerics, Symbol};
 use tensmith_onnx::ImportOptions;
+use tensmith_passes::carry::{Carried, Carry, carry};
 use tensmith_passes::lower::{Fusion, LowerOptions, Tf32, lower};
 use tensmith_passes::padding::{typical_sizes, zero_padded_outputs};
 use tensmith_passes::rewrite::{NO_EMPTY_INPUT, RewriteOptions, Trace, optimize};
@@ -34,6 +35,8 @@ pub(crate) struct Compilation {
     pub(crate) notes: Vec<String>,
     /// The checks on sizes that test a guess of the importer's or of the rules'.
     pub(crate) guesses: Vec<String>,
+    /// Each size along which carried values grow, with its value in the next run.
+    pub(crate) lengths: Vec<(Symbol, Dim)>,
 }
 
 /// A model, with options that have been checked against it.
@@ -42,6 +45,7 @@ pub(crate) struct Planner {
     pub(crate) options: Options,
     pub(crate) machine: DeviceSet,
     pub(crate) rules: RuleSet,
+    carries: Vec<Carry>,
 }
 
 impl Planner {
@@ -78,7 +82,18 @@ impl Planner {
             );
             return Err(Error::new(ErrorKind::Options, cause));
         }
-        Ok(Planner { machine: DeviceSet::new(options, purpose)?, model, options: options.clone(), rules })
+        let carries = crate::carry::resolve(&model, &options.carries)?;
+        if carries.is_empty() && options.capacity.is_some() {
+            let cause = "there is a capacity, but nothing is carried\nhelp: name an output and its input with `carry`";
+            return Err(Error::new(ErrorKind::Options, cause));
+        }
+        Ok(Planner {
+            machine: DeviceSet::new(options, purpose)?,
+            model,
+            options: options.clone(),
+            rules,
+            carries,
+        })
     }
 
     /// What the model is imported with before any run has shown its inputs.
@@ -87,6 +102,7 @@ impl Planner {
             fixed_dims: self.options.fixed_dims.clone(),
             dim_maxima: self.options.dim_maxima.clone(),
             inlines_switches: true,
+            carried_inputs: self.carries.iter().map(|carry| carry.input.clone()).collect(),
             // Only the host has the integer products that this is for.
             rounds_activations: self.options.numerics > Numerics::Exact && !self.machine.requested().is_gpu(),
             ..ImportOptions::default()
@@ -94,7 +110,7 @@ impl Planner {
     }
 
     pub(crate) fn plan(&self, import: &ImportOptions) -> Result<Compilation, ImportFailure> {
-        let Import { graph: mut source, mut warnings, mut guesses } = self.model.import(import)?;
+        let (Import { graph: mut source, mut warnings, mut guesses }, lengths) = self.import(import)?;
         if self.options.zero_padding {
             match zero_padded_outputs(&source).map_err(|cause| Error::new(ErrorKind::Unsupported, cause))? {
                 Some(zeroed) => source = zeroed,
@@ -124,7 +140,32 @@ impl Planner {
             memory,
             fallbacks,
             guesses,
+            lengths,
         })
+    }
+
+    /// The model's graph, with what is carried as its state, and the lengths of that.
+    fn import(&self, options: &ImportOptions) -> Result<(Import, Vec<(Symbol, Dim)>), ImportFailure> {
+        if self.carries.is_empty() {
+            return Ok((self.model.import(options)?, Vec::new()));
+        }
+        // State belongs to one version, so a run that needed another would lose it.
+        let one_version = |cause: &dyn std::fmt::Display| {
+            Error::new(
+                ErrorKind::Options,
+                format!("a model that carries values must have one form for all runs: {cause}"),
+            )
+        };
+        if let Some(name) = options.given_defaults.first() {
+            return Err(one_version(&format!("leave `{name}` at its default")).into());
+        }
+        let import = self.model.import(options).map_err(|failure| match failure {
+            ImportFailure::Needs { error, .. } => one_version(&error),
+            ImportFailure::Failed(error) => error,
+        })?;
+        let carried = carry(&import.graph, &self.carries, self.options.capacity);
+        let Carried { graph, lengths } = carried.map_err(|cause| Error::new(ErrorKind::Options, cause))?;
+        Ok((Import { graph, ..import }, lengths))
     }
 
     /// The sizes that rules may take to be at least 1. A run with an empty input then goes on to another version,

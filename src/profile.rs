@@ -32,9 +32,9 @@ impl Program {
     pub fn profile(&self, inputs: Inputs<'_>, runs: usize) -> Result<Profile> {
         let keys = self.0.keys.for_run();
         let (version, _) = self.run_version(inputs, &keys, |version, inputs| {
-            version.executable.instance()?.run(inputs, &mut [], &Default::default())
+            version.instance()?.run(inputs, &mut [], &Default::default())
         })?;
-        let mut instance = version.executable.instance()?;
+        let mut instance = version.instance()?;
         let mut run = || {
             version
                 .with_inputs(inputs, &keys, |inputs| instance.profile(inputs, &mut [], &Default::default()))

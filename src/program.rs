@@ -119,6 +119,9 @@ impl Program {
     }
 
     /// Runs the program with options. It writes the outputs that have a place, and returns the others.
+    ///
+    /// A place with the name of a [state](crate::Builder::update_state) is that state, and is updated where it
+    /// lies. If every state has one, the program needs no [`Instance`].
     pub fn run_with(
         &self,
         inputs: Inputs<'_>,
@@ -138,7 +141,7 @@ impl Program {
         self.version(inputs).ok()?.output_shapes(inputs)
     }
 
-    /// A private workspace, with the program's state at zero. Programs that have state run only so.
+    /// A private workspace, with the program's state at zero. It holds the state from run to run.
     pub fn instance(&self) -> Result<Instance> {
         Instance::new(self.clone(), self.0.general.clone().ok())
     }

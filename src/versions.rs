@@ -166,6 +166,25 @@ impl Version {
         Version { assumed, plan, executable, draws, has_regions }
     }
 
+    /// A workspace, with the state at zero and nothing in what is carried.
+    pub(crate) fn instance(&self) -> Result<tensmith_runtime::Instance, RunError> {
+        let mut instance = self.executable.instance()?;
+        self.empty_carried(&mut instance)?;
+        Ok(instance)
+    }
+
+    pub(crate) fn empty_carried(&self, instance: &mut tensmith_runtime::Instance) -> Result<(), RunError> {
+        self.plan.lengths.iter().try_for_each(|(length, _)| instance.set_dim(length.name(), 0))
+    }
+
+    /// Makes what a run has just added to the carried values a part of the next run's inputs.
+    pub(crate) fn advance(&self, instance: &mut tensmith_runtime::Instance) -> Result<(), RunError> {
+        for &(length, next) in &self.plan.lengths {
+            instance.set_dim(length.name(), instance.last_size(next)?)?;
+        }
+        Ok(())
+    }
+
     fn has_fixed_shapes(&self) -> bool {
         self.plan.source.signature().all(|input| input.ty.shape.iter().all(|size| size.as_const().is_some()))
     }

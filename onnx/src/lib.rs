@@ -76,6 +76,8 @@ pub struct ImportOptions {
     pub inlines_switches: bool,
     /// Whether activations are rounded to bytes where a product's `accuracy_level` allows it.
     pub rounds_activations: bool,
+    /// The inputs that hold only what earlier runs gave for them.
+    pub carried_inputs: BTreeSet<String>,
     /// Whether a size that is 1 in a run broadcasts in it. Otherwise sizes that meet must be equal.
     pub broadcasts_at_run_time: bool,
     /// The [guesses](Imported::guesses) to make the other way.

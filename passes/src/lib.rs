@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod axis_order;
+pub mod carry;
 mod contraction;
 pub mod cost;
 mod decompose;

@@ -82,6 +82,12 @@ impl Builder {
         state.graph.output(name, state.graph.expr(state.values[value]));
     }
 
+    fn update_state(&self, input: usize, next: usize) {
+        let state = self.lock();
+        let [input, next] = [input, next].map(|value| state.graph.expr(state.values[value]));
+        state.graph.update_state(input, next);
+    }
+
     fn finish(&self) -> PyResult<Model> {
         Ok(Model(self.lock().graph.finish().map_err(raise)?.into()))
     }

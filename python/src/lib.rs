@@ -38,7 +38,7 @@ mod _native {
     #[pymodule_export]
     use crate::ort::Link;
     #[pymodule_export]
-    use crate::program::{Explanation, Program, compile};
+    use crate::program::{Explanation, Instance, Program, compile};
     #[pymodule_export]
     use crate::resident::{Resident, open_gpu};
     #[pymodule_export]

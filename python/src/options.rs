@@ -46,6 +46,11 @@ impl<'py> Given<'py> {
             "dims" => self.each_size(options, Options::dim)?,
             "max_dims" => self.each_size(options, Options::max_dim)?,
             "typical_dims" => self.each_size(options, Options::typical_dim)?,
+            "carry" => {
+                let pairs: BTreeMap<String, String> = self.get("a mapping from outputs to inputs")?;
+                pairs.iter().fold(options, |options, (output, input)| options.carry(output, input))
+            }
+            "capacity" => options.capacity(self.get("a number of positions")?),
             "numerics" => {
                 let classes = "`exact`, `reassociate`, `finite` or `approximate`";
                 options.numerics(

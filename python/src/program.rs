@@ -2,10 +2,12 @@
 //!
 //! Invariant: a run never writes to memory that it also reads, or writes twice.
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyCapsule, PyDict};
-use tensmith::{Listing, Processor, RunOptions, TensorRef, ValueInfo};
+use tensmith::{Inputs, Listing, Processor, RunOptions, TensorMut, TensorRef, Tensors, ValueInfo};
 
 use crate::dim::Size;
 use crate::dlpack::Lent;
@@ -48,18 +50,11 @@ impl Program {
         outputs: Capsules<'_>,
         dims: Vec<(PyBackedStr, usize)>,
     ) -> PyResult<Vec<(String, Tensor)>> {
-        let (read, written) = (borrow("input", &inputs)?, borrow("output", &outputs)?);
-        check_apart(&read, &written)?;
-        let mut places = Vec::with_capacity(written.len());
-        for (name, place) in &written {
-            // SAFETY: `check_apart` found that no other tensor of this run shares its memory.
-            let place = unsafe { place.as_mut() }.map_err(|cause| unusable("output", name, &cause))?;
-            places.push((*name, place));
-        }
-        let read = as_inputs(&read)?;
-        let options = dims.iter().fold(RunOptions::new(), |options, (name, size)| options.dim(name, *size));
-        let made = cancelling(py, |token| self.0.run_with(&read, &mut places, &options.cancel(token)))?;
-        Ok(made.map_err(raise)?.into_iter().map(|(name, tensor)| (name, tensor.into())).collect())
+        run(py, &inputs, &outputs, &dims, |read, places, options| self.0.run_with(read, places, options))
+    }
+
+    fn instance(&self) -> PyResult<Instance> {
+        Ok(Instance(Mutex::new(self.0.instance().map_err(raise)?)))
     }
 
     #[pyo3(signature = (inputs = None))]
@@ -69,6 +64,55 @@ impl Program {
         let inputs = as_inputs(&lent)?;
         py.detach(|| self.0.explain_for(&inputs)).map(Explanation).map_err(raise)
     }
+}
+
+#[pyclass(frozen, module = "tensmith._native")]
+pub struct Instance(Mutex<tensmith::Instance>);
+
+#[pymethods]
+impl Instance {
+    fn run(
+        &self,
+        py: Python<'_>,
+        inputs: Capsules<'_>,
+        outputs: Capsules<'_>,
+        dims: Vec<(PyBackedStr, usize)>,
+    ) -> PyResult<Vec<(String, Tensor)>> {
+        run(py, &inputs, &outputs, &dims, |read, places, options| self.lock().run_with(read, places, options))
+    }
+
+    fn reset(&self, py: Python<'_>) {
+        py.detach(|| self.lock().reset_state());
+    }
+}
+
+impl Instance {
+    /// Only without the GIL, which the thread that has the lock may be waiting for.
+    fn lock(&self) -> MutexGuard<'_, tensmith::Instance> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn run(
+    py: Python<'_>,
+    inputs: &Capsules<'_>,
+    outputs: &Capsules<'_>,
+    dims: &[(PyBackedStr, usize)],
+    run_with: impl FnOnce(Inputs<'_>, &mut [(&str, TensorMut<'_>)], &RunOptions<'_>) -> tensmith::Result<Tensors>
+    + Send,
+) -> PyResult<Vec<(String, Tensor)>> {
+    let (read, written) = (borrow("input", inputs)?, borrow("output", outputs)?);
+    check_apart(&read, &written)?;
+    let mut places = Vec::with_capacity(written.len());
+    for (name, place) in &written {
+        // SAFETY: `check_apart` found that no other tensor of this run shares its memory.
+        let place = unsafe { place.as_mut() }.map_err(|cause| unusable("output", name, &cause))?;
+        places.push((*name, place));
+    }
+    let read = as_inputs(&read)?;
+    let options = dims.iter().fold(RunOptions::new(), |options, (name, size)| options.dim(name, *size));
+    let made = cancelling(py, |token| run_with(&read, &mut places, &options.cancel(token)))?;
+    Ok(made.map_err(raise)?.into_iter().map(|(name, tensor)| (name, tensor.into())).collect())
 }
 
 fn describe(info: &ValueInfo) -> Described {

@@ -26,7 +26,7 @@ from .errors import (
 )
 from .explanation import Explanation
 from .options import Options
-from .program import Program, ValueInfo, compile
+from .program import Instance, Program, ValueInfo, compile
 
 __all__ = [
     "DeviceError",
@@ -36,6 +36,7 @@ __all__ = [
     "FallbackWarning",
     "FileError",
     "InputError",
+    "Instance",
     "ModelError",
     "Options",
     "OptionsError",

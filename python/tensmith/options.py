@@ -31,6 +31,10 @@ class Options(TypedDict, total=False):
     max_dims: Mapping[str, int] | None
     #: The sizes at which costs are compared. Others still run.
     typical_dims: Mapping[str, int] | None
+    #: For each output that is the next run's input, that input. A `*` stands for the same text in both.
+    carry: Mapping[str, str] | None
+    #: The most positions that a carried value can grow to.
+    capacity: int | None
     numerics: Literal["exact", "reassociate", "finite", "approximate"] | None
     #: Let a GPU round `f32` operands to TF32. Under `torch.compile` the defaults are PyTorch's.
     tf32_matmuls: bool | None

@@ -97,8 +97,21 @@ class Program:
         `dims` gives the named sizes that no input's shape sets. Other threads run meanwhile, and must
         not write to these arrays.
         """
+        return self._run(self._native, inputs, out, dims)
+
+    def instance(self) -> Instance:
+        """A holder for what the program carries from run to run, such as one conversation's cache."""
+        return Instance(self)
+
+    def _run(
+        self,
+        runner: _native.Program | _native.Instance,
+        inputs: Mapping[str, Any],
+        out: Mapping[str, Any] | None,
+        dims: Mapping[str, int] | None,
+    ) -> dict[str, Any]:
         places = [(name, lend_output(name, value)) for name, value in (out or {}).items()]
-        made = self._native.run(self._lent(inputs), places, list((dims or {}).items()))
+        made = runner.run(self._lent(inputs), places, list((dims or {}).items()))
         results = {name: to_numpy(tensor) for name, tensor in made}
         return (
             {info.name: (out if info.name in out else results)[info.name] for info in self.outputs}
@@ -121,6 +134,28 @@ class Program:
         if not hasattr(inputs, "items"):
             raise TypeError(f"inputs are a mapping from names to arrays, not {type(inputs).__name__}")
         return [(name, lend_input(name, value)) for name, value in self._source.complete(inputs).items()]
+
+
+class Instance:
+    """A program with state of its own, from `Program.instance`. Its runs take turns."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._native = program._native.instance()
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        out: Mapping[str, Any] | None = None,
+        dims: Mapping[str, int] | None = None,
+    ) -> dict[str, Any]:
+        """As `Program.run`, without the inputs and the outputs that are carried."""
+        return self._program._run(self._native, inputs, out, dims)
+
+    def reset(self) -> None:
+        """Starts again, with the state at zero and nothing in what grows."""
+        self._native.reset()
 
 
 def _described(values: list[tuple[str, str | None, list[int | _native.Dim] | None]]) -> list[ValueInfo]:

@@ -217,3 +217,18 @@ def test_the_command_is_installed(tmp_path: Path) -> None:
         subprocess.run([sys.executable, "-m", "tensmith", "--no-such-flag"], capture_output=True).returncode
         == 2
     )
+
+
+def test_an_instance_carries_an_output_to_the_next_run() -> None:
+    source = b"""fn main(x: f32[n], past_x: f32[p]) {
+      present_x = concat(past_x, x, axis = 0)
+      return total = sum(present_x), present_x
+    }"""
+    program = tensmith.compile(source, carry={"present_*": "past_*"}, capacity=5)
+    assert [info.name for info in program.inputs + program.outputs] == ["x", "total"]
+    first, second, feed = program.instance(), program.instance(), {"x": X[0, 1:3]}
+    assert [instance.run(feed)["total"].item() for instance in (first, first, second)] == [3, 6, 3]
+    with pytest.raises(tensmith.InputError, match="capacity of past_x"):
+        first.run(feed)
+    first.reset()
+    assert first.run(feed)["total"].item() == 3

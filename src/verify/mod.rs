@@ -28,9 +28,13 @@ impl Program {
     /// On a mismatch it finds the first value that diverges, and the rule or the kernel at fault.
     /// State starts at zero, and only outputs are compared.
     pub fn verify(&self, inputs: Inputs<'_>) -> Result<Verification> {
+        if self.0.planner.options.capacity.is_some() {
+            let cause = "the interpreter carries nothing that grows\nhelp: verify the model without `carry`";
+            return Err(Error::new(ErrorKind::Options, cause));
+        }
         let keys = self.0.keys.for_run();
         let (version, actual) = self.run_version(inputs, &keys, |version, inputs| {
-            version.executable.instance()?.run(inputs, &mut [], &Default::default())
+            version.instance()?.run(inputs, &mut [], &Default::default())
         })?;
         version.with_inputs(inputs, &keys, |inputs| {
             let (planner, plan) = (&self.0.planner, &version.plan);
@@ -165,7 +169,7 @@ pub(crate) fn sample_inputs(plan: &Compilation, seed: u64, limit_bytes: u64) -> 
     })?;
     let inputs = graph.signature().zip(&graph.inputs).zip(tensors);
     Ok(inputs
-        .filter(|((input, value), _)| !is_state(graph, **value) && input.name != tensmith_onnx::RANDOM_KEYS)
+        .filter(|((input, value), _)| !is_state(graph, **value) && !crate::model::is_hidden(&input.name))
         .map(|((input, _), x)| (&input.name, x))
         .collect())
 }

@@ -11,7 +11,7 @@ impl Program {
         // A run settles which version of the model these inputs need, and explains what is wrong with them.
         let keys = self.0.keys.for_run();
         let (version, _) = self.run_version(inputs, &keys, |version, inputs| {
-            version.executable.instance()?.run(inputs, &mut [], &Default::default())
+            version.instance()?.run(inputs, &mut [], &Default::default())
         })?;
         let (planner, source) = (&self.0.planner, &version.plan.source);
         let mut options = planner.rewrite_options();

@@ -3,6 +3,7 @@
 mod allocation;
 mod attention;
 mod baddbmm;
+mod carry;
 mod coded_weights;
 mod contractions;
 mod cuda;

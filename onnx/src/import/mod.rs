@@ -14,6 +14,7 @@ mod scope;
 mod survey;
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 
 use guesses::Guesses;
 pub use known::{Quantized, short_fraction};
@@ -45,6 +46,7 @@ pub struct Context<'m> {
     guesses: &'m Guesses<'m>,
     inlines_switches: bool,
     rounds_activations: bool,
+    carried_inputs: &'m BTreeSet<String>,
 }
 
 impl<'m> Context<'m> {
@@ -87,6 +89,7 @@ fn import_guessing(model: &Model, options: &ImportOptions, guesses: &Guesses<'_>
         guesses,
         inlines_switches: options.inlines_switches,
         rounds_activations: options.rounds_activations,
+        carried_inputs: &options.carried_inputs,
     };
     let survey = survey::survey(&context, &wanted)?;
 

@@ -77,6 +77,11 @@ impl<'a, 'g> Node<'a, 'g> {
         self.scope.context.rounds_activations
     }
 
+    /// Whether the input at this position is among [`ImportOptions::carried_inputs`](crate::ImportOptions::carried_inputs).
+    pub fn is_carried(&self, position: usize) -> bool {
+        self.proto.input.get(position).is_some_and(|name| self.scope.context.carried_inputs.contains(name))
+    }
+
     pub fn files(&self) -> &'a Files {
         &self.scope.context.model.files
     }

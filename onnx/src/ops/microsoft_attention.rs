@@ -139,8 +139,9 @@ fn group_query_attention<'g>(n: &Node<'_, 'g>) -> Result<Vec<Expr<'g>>> {
     let total = n.late_size(n.input(6))?;
     let [k, v] = [(3, k), (4, v)].map(|(at, new)| {
         let past = n.optional(at).map_or_else(|| new.slice(2, 0, 0), |past| like_new(past, new));
-        // A weight of 0 would not hide a NaN in a slot that an example does not use.
-        let past = past.positions(2).lt(offset.aligned_with(past, 0)).select(past, 0);
+        // A weight of 0 would not hide a NaN in a slot that an example does not use. No run leaves one there.
+        let is_filled = past.positions(2).lt(offset.aligned_with(past, 0));
+        let past = if n.is_carried(at) { past } else { is_filled.select(past, 0) };
         let is_used = new.positions(2).lt(lengths.aligned_with(new, 0));
         let new = (is_used | new.abs().lt(f64::INFINITY)).select(new, 0);
         let room = past.pad_axis(2, 0, past.dim(2).maximum(total) - past.dim(2), new.scalar_like(0.0));

@@ -28,12 +28,15 @@ from .cuda import options_for, tf32_options
 from .decompositions import decompositions
 from .driver import build_driver
 from .freezing import Driver, Frozen, freezable_inputs
+from .mutation import mutated_inputs
 from .partition import Partition
 from .tracing import faithful_tracing
 from .weights import Weight
 
 # Inductor's modes choose how hard it tries and how it launches, and never what a program computes.
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+# A region holds nothing from call to call.
+_PROGRAM_OPTIONS = [name for name in Options.__annotations__ if name not in ("carry", "capacity")]
 
 aten = torch.ops.aten
 # The ops that PyTorch's TF32 settings apply to.
@@ -66,20 +69,23 @@ def backend(
     options = dict(options or {})
     if mode is not None and mode.startswith("max-autotune"):
         options.setdefault("tune", True)
-    check_names(options, ["freeze", "fallback", *Options.__annotations__])
+    check_names(options, ["freeze", "fallback", *_PROGRAM_OPTIONS])
     freeze = options.pop("freeze", False)
     fallback = options.pop("fallback", True)
     settings = _Settings(portable(options), fallback)
 
     def compile_live(aten_module: GraphModule, _: object) -> _CompiledGraph:
-        return _CompiledGraph(aten_module, settings, {})
+        return _CompiledGraph(aten_module, settings, {}, {})
 
-    def compile_frozen(aten_module: GraphModule, _: object) -> _CompiledGraph:
-        return _CompiledGraph(aten_module, settings, freezable_inputs(aten_module))
+    def compile_inference(aten_module: GraphModule, _: object) -> _CompiledGraph:
+        frozen = freezable_inputs(aten_module) if freeze else {}
+        # Another device holds state in memory of its own.
+        mutated = mutated_inputs(aten_module) if settings.options.get("device", ["cpu"]) == ["cpu"] else {}
+        return _CompiledGraph(aten_module, settings, frozen, mutated)
 
     compile_aten = aot_autograd(
         fw_compiler=compile_live,
-        inference_compiler=compile_frozen if freeze else compile_live,
+        inference_compiler=compile_inference,
         decompositions=decompositions(),
     )
     with faithful_tracing():
@@ -116,8 +122,15 @@ class _Settings:
 
 
 class _CompiledGraph:
-    def __init__(self, module: GraphModule, settings: _Settings, frozen_inputs: dict[int, Node]) -> None:
+    def __init__(
+        self,
+        module: GraphModule,
+        settings: _Settings,
+        frozen_inputs: dict[int, Node],
+        mutated: dict[Node, Node],
+    ) -> None:
         self._module, self._settings, self._frozen_inputs = module, settings, frozen_inputs
+        self._mutated = mutated
         self._follows_tf32 = settings.options.get("numerics") != "exact" and _may_use_tf32(module.graph)
         # By the TF32 options. Dynamo does not guard cuDNN's, so each call looks.
         self._forms: dict[tuple[str, ...], Frozen] = {}
@@ -135,7 +148,8 @@ class _CompiledGraph:
 
     def _build(self, tf32: Sequence[str], parameters: Mapping[Node, Weight]) -> Driver:
         compiler = functools.partial(self._compile, tf32)
-        return build_driver(self._module, self._partition, {**self._constants, **parameters}, compiler)
+        weights = {**self._constants, **parameters}
+        return build_driver(self._module, self._partition, weights, self._mutated, compiler)
 
     @functools.cached_property
     def _constants(self) -> dict[Node, Weight]:

@@ -17,6 +17,7 @@ from tensmith import _native
 
 from .cuda import CudaLauncher
 from .launch import Launcher
+from .mutation import written_in_place
 from .partition import Partition, Region
 from .scalars import conversions
 from .symbols import as_function, expression
@@ -30,15 +31,22 @@ Compiler = Callable[[_native.Model, dict[str, int], torch.device | None], _nativ
 
 
 def build_driver(
-    module: GraphModule, partition: Partition, weights: Mapping[Node, Weight], compiler: Compiler
+    module: GraphModule,
+    partition: Partition,
+    weights: Mapping[Node, Weight],
+    mutated: Mapping[Node, Node],
+    compiler: Compiler,
 ) -> Callable[..., Any]:
-    """A function with the arguments and results of `module`, in which `weights` are constants."""
+    """A function with the arguments and results of `module`, in which `weights` are constants.
+
+    It may write the results in `mutated` over the inputs that they are the new values of.
+    """
     driver = _Driver(partition, weights, compiler)
     for step in partition.steps:
         if isinstance(step, Node):
             driver.value(step)
         elif step.outputs:
-            driver.add_region(step)
+            driver.add_region(step, written_in_place(partition, step, mutated))
     attributes = {
         node.target: getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")
     }
@@ -67,22 +75,29 @@ class _Driver:
                     copy.target = aten.reshape.default
         return self._values[node]
 
-    def add_region(self, region: Region) -> None:
+    def add_region(self, region: Region, overwritable: Mapping[Node, Node]) -> None:
         translation = Translation(self._symbols, self._weights, self._partition.floating)
         for node in region.nodes:
             translation.lower(node)
             self._check_numbers(node)
-        for node in region.outputs:
-            translation.output(node)
-        sizes = translation.declare_sizes()
         values = [node.meta["val"] for node in [*region.outputs, *region.nodes, *translation.inputs]]
         gpu = next((x.device for x in values if isinstance(x, torch.Tensor) and x.is_cuda), None)
+        in_place = {
+            new: old for new, old in overwritable.items() if gpu is None and translation.overwrite(old, new)
+        }
+        outputs = [node for node in region.outputs if node not in in_place]
+        for node in outputs:
+            translation.output(node)
+        sizes = translation.declare_sizes()
         program = self._compiler(translation.graph.builder.finish(), translation.dims.typical, gpu)
-        names = [node.name for node in translation.inputs] + list(sizes), [x.name for x in region.outputs]
+        read = [node for node in translation.inputs if node not in in_place.values()]
+        names = [x.name for x in read] + list(sizes), [x.name for x in [*outputs, *in_place.values()]]
         launcher = Launcher(program, *names) if gpu is None else CudaLauncher(program, *names, gpu)
-        inputs = [*map(self._tensor, translation.inputs), *map(self._empty, sizes.values())]
-        self.graph.call_function(launcher.launch, (inputs, [self._allocate(x) for x in region.outputs]))
-        for node in region.outputs:
+        inputs = [*map(self._tensor, read), *map(self._empty, sizes.values())]
+        self._values |= {new: self.value(old) for new, old in in_place.items()}
+        places = [*map(self._allocate, outputs), *map(self.value, in_place)]
+        self.graph.call_function(launcher.launch, (inputs, places))
+        for node in outputs:
             if node in self._partition.slices and not self._symbols.is_dense(node.meta["val"]):
                 self._values[node] = self.graph.call_method(
                     "copy_", (self._strided(node), self._values[node])

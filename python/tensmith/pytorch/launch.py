@@ -12,7 +12,7 @@ import torch
 from torch.utils.dlpack import to_dlpack
 
 from tensmith import _native
-from tensmith.errors import DeviceError, UnsupportedError
+from tensmith.errors import DeviceError, InputError, UnsupportedError
 
 from .expr import DTYPE_NAMES
 
@@ -66,6 +66,11 @@ def in_memory(x: torch.Tensor) -> torch.Tensor:
     return x.resolve_neg() if x.is_neg() else x
 
 
+def _copied(x: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides."""
+    return x.as_strided([span(x)], [1]).clone().as_strided(x.shape, x.stride())
+
+
 class Launcher:
     """Runs one region's program."""
 
@@ -73,6 +78,19 @@ class Launcher:
         self._program, self._inputs, self._outputs = program, inputs, outputs
 
     def launch(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+        try:
+            self._run(inputs, outputs)
+        except InputError:
+            # An input may lie around one that is written in place. Such a run is refused before it starts.
+            written = {x.untyped_storage().data_ptr() for x in outputs}
+            shared = [x.untyped_storage().data_ptr() in written for x in inputs]
+            if not any(shared):
+                raise
+            self._run(
+                [_copied(x) if is_shared else x for x, is_shared in zip(inputs, shared, strict=True)], outputs
+            )
+
+    def _run(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         self._program.run(
             list(zip(self._inputs, map(to_dlpack, map(in_memory, inputs)), strict=True)),
             list(zip(self._outputs, map(to_dlpack, outputs), strict=True)),

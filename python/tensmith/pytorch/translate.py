@@ -35,6 +35,7 @@ class Translation:
         self.inputs: list[Node] = []
         self._symbols, self._weights, self._floating = symbols, weights, floating
         self._values: dict[Node, Any] = {}
+        self._row_major: set[Node] = set()
 
     def lower(self, node: Node) -> None:
         """Adds `node`, or raises `UnsupportedError` with the reason."""
@@ -66,6 +67,14 @@ class Translation:
         """Makes `node` an output, with its axes in the order in which PyTorch has them in memory."""
         value = self.value(node).permute(self._symbols.memory_order(node.meta["val"]))
         self.graph.builder.output(node.name, value.handle)
+
+    def overwrite(self, old: Node, new: Node) -> bool:
+        """Makes `new` the next value of the input `old`, if that is row-major and has its shape."""
+        before, after = self.value(old), self.value(new)
+        if old not in self._row_major or before.shape != after.shape:
+            return False
+        self.graph.builder.update_state(before.handle, after.handle)
+        return True
 
     def declare_sizes(self) -> dict[str, sympy.Expr]:
         """Adds an empty input, of shape `[size, 0]`, for each named size that no input has as an axis."""
@@ -116,6 +125,8 @@ class Translation:
         row_major = all(
             size == 1 or strides[axis] == product(shape[axis + 1 :]) for axis, size in enumerate(shape)
         )
+        if row_major:
+            self._row_major.add(node)
         return self._input(
             node, DTYPE_NAMES[value.dtype], shape, None if row_major or 0 in shape else strides
         )

@@ -25,7 +25,7 @@ use routine::Routine;
 pub use session::Resident;
 use session::{Names, Session};
 use tensmith_ir::fork::PerProcess;
-use tensmith_ir::{Recycler, Tensor, TensorError, TensorMut, TensorRef};
+use tensmith_ir::{Dim, Recycler, Tensor, TensorError, TensorMut, TensorRef};
 use tensmith_schedule::{MemoryPlan, Schedule};
 
 use crate::device::{Device, DeviceError};
@@ -91,6 +91,7 @@ impl Executable {
 
     /// Runs the program in a borrowed workspace. Each output goes to its entry in `places`; those
     /// that have none are allocated and returned, in the order of the schedule's outputs.
+    /// An entry with the name of a state is that state for this run, and is updated where it lies.
     pub fn run(
         &self,
         inputs: &[(&str, TensorRef<'_>)],
@@ -98,7 +99,7 @@ impl Executable {
         options: &RunOptions<'_>,
     ) -> Result<Vec<Tensor>, RunError> {
         let Loaded { routine, names, idle_limit_bytes, outputs, .. } = &*self.0;
-        if names.has_state() {
+        if names.has_state_apart_from(places.iter().map(|(name, _)| *name)) {
             return Err(RunError::NeedsInstance);
         }
         let borrowed = self.idle().take(None);
@@ -222,6 +223,11 @@ impl Instance {
     /// Gives a symbol its value for all later calls.
     pub fn set_dim(&mut self, name: &str, value: i64) -> Result<(), RunError> {
         Ok(self.session.fixed.bind(self.executable.0.names.symbol(name)?, value)?)
+    }
+
+    /// The value that `size` had in the last run.
+    pub fn last_size(&self, size: Dim) -> Result<i64, RunError> {
+        Ok(self.session.machine.bindings.eval(size)?.max(0))
     }
 
     /// Allocates the state, and the workspace that a run with these dims starts with.

@@ -4,6 +4,7 @@
 //! caller's mistake leaves the state as it was.
 
 mod blank;
+mod callers_states;
 mod resident;
 
 use std::time::Duration;
@@ -60,8 +61,15 @@ impl Names {
         }
     }
 
-    pub fn has_state(&self) -> bool {
+    /// Whether some state is not among the places that have these names.
+    pub fn has_state_apart_from<'a>(&self, places: impl Iterator<Item = &'a str>) -> bool {
         !self.states.entries.is_empty()
+            && places.filter(|name| self.callers_state(name).is_some()).count() < self.states.entries.len()
+    }
+
+    /// The state that a place of this name is, unless it is for an output.
+    fn callers_state(&self, name: &str) -> Option<usize> {
+        self.states.positions.get(name).copied().filter(|_| !self.outputs.positions.contains_key(name))
     }
 
     pub fn state(&self, name: &str) -> Result<usize, RunError> {
@@ -159,14 +167,20 @@ impl Session {
             return Err(RunError::NeedsDeviceTensors);
         }
         names.inputs.assign(inputs.iter().map(|(name, _)| *name), &mut self.given_inputs)?;
-        names.outputs.assign(places.iter().map(|(name, _)| *name), &mut self.given_places)?;
-        self.bind(routine, names, options, &|index| (&inputs[index].1).into())?;
+        self.assign_places(names, places, inputs.len())?;
+        let described = |index: usize| match index.checked_sub(inputs.len()) {
+            None => (&inputs[index].1).into(),
+            Some(place) => Described::row_major(places[place].1.dtype(), places[place].1.shape()),
+        };
+        self.bind(routine, names, options, &described)?;
         self.place(routine, names, None)?;
+        self.enter_callers_states(routine, names, places, inputs.len())?;
 
         let mut copies = Vec::new();
         for &(_, position) in &names.inputs.entries {
             let (input, buffer) = &routine.schedule.inputs[position];
-            let tensor = &inputs[self.given_inputs[position].expect("binding found every input")].1;
+            let Some(index) = self.given_inputs[position] else { continue };
+            let tensor = &inputs[index].1;
             let (mut slice, bytes) =
                 (DeviceSlice::of_host(tensor.bytes()), self.machine.size_bytes(routine, *buffer));
             if !slice.is_aligned_for(tensor.dtype())
@@ -181,7 +195,7 @@ impl Session {
         }
         let mut outputs =
             CallersOutputs { routine, recycler, given: &self.given_places, places, allocated: Vec::new() };
-        // SAFETY: `place` entered the states. Each input has its declared shape and layout, and
+        // SAFETY: each state is the session's or in `places`. Each input has its declared shape and layout, and
         // `inputs` or `copies` holds it until this returns.
         unsafe { self.machine.execute(routine, &mut Run { options, outputs: &mut outputs, times }) }?;
         // SAFETY: every step has run.
@@ -208,7 +222,7 @@ impl Session {
         for (position, (input, _)) in declared.iter().enumerate() {
             match tensor(position) {
                 Some((kind, given)) => signature::bind(kind, input, given, &mut self.given)?,
-                None if routine.is_state(position) => {}
+                None if routine.is_state(position) || signature::is_needless(input, &self.fixed) => {}
                 None => {
                     return Err(RunError::Missing {
                         name: input.name.clone(),
@@ -236,7 +250,7 @@ impl Session {
     fn place(&mut self, routine: &Routine, names: &Names, lent: Option<DeviceSlice>) -> Result<(), RunError> {
         self.machine.lend(routine, lent);
         self.machine.bind(routine, &self.given)?;
-        for &(_, position) in &names.states.entries {
+        for &(_, position) in names.states.entries.iter().filter(|(_, at)| self.given_inputs[*at].is_none()) {
             let (input, buffer) = &routine.schedule.inputs[position];
             let state = match &mut self.states[position] {
                 Some(state) => state,
@@ -256,6 +270,7 @@ impl Session {
         dims: &[(&str, i64)],
     ) -> Result<(), RunError> {
         self.bind_dims(names, dims)?;
+        self.given_inputs.fill(None);
         let declared = &routine.schedule.inputs;
         for ((input, _), state) in declared.iter().zip(&self.states) {
             if let Some(state) = state {

@@ -71,6 +71,13 @@ fn bind_if_new(
     Ok(known)
 }
 
+/// Whether a run can do without `input`: it is always empty, and is there to give sizes that are bound already.
+pub(super) fn is_needless(input: &Input, bindings: &Bindings) -> bool {
+    let shape = &input.ty.shape;
+    let gives_size = shape.iter().any(|dim| dim.as_symbol().is_some());
+    shape.contains(&Dim::ZERO) && gives_size && shape.iter().all(|&dim| bindings.eval(dim).is_ok())
+}
+
 /// Whether [`complete`] has anything to do for `input`.
 pub(super) fn is_compound(input: &Input) -> bool {
     input.strides.is_some()

@@ -47,3 +47,30 @@ fn flex_attention_with_a_function_of_the_scores() {
          y = ai.onnx.preview.FlexAttention q k v score_mod=@cap; out y f32[1,2,2,1] 7 5 6 7"
     ));
 }
+
+#[test]
+fn a_carried_cache_of_grouped_attention_is_not_copied() {
+    // All keys are equal, so the result is the mean of the values so far.
+    let text = |past: usize, value: usize| {
+        format!(
+            "in q f32[1,1,32] 1; in k f32[1,1,16] 1; in v f32[1,1,16] {value}; in last i32[1] {past}
+             in mask u8[total={}] 1; in past_k f32[1,1,past=0,size=16] 0; in past_v f32[1,1,past=0,size=16] 0
+             shape = Shape mask; length = Cast shape to=6
+             y present_k present_v = com.microsoft.GroupQueryAttention q k v past_k past_v last length num_heads=2 kv_num_heads=1
+             out y f32[] 0; out present_k f32[] 0; out present_v f32[] 0",
+            past + 1
+        )
+    };
+    let options = tensmith::Options::new().carry("present_*", "past_*").capacity(4096);
+    let program = super::compile(&text(0, 0), &options).unwrap();
+    let mut instance = program.instance().unwrap();
+    for (past, (value, mean)) in [(2, 2.0), (4, 3.0), (12, 6.0)].into_iter().enumerate() {
+        let written = super::Written::new(&text(past, value));
+        let mut inputs = written.inputs.as_inputs();
+        inputs.retain(|(name, _)| !name.starts_with("past"));
+        let y = crate::harness::numbers(&instance.run(&inputs).unwrap()["y"]);
+        assert!(y.len() == 32 && y.iter().all(|y| (y - mean).abs() < 1e-5), "{y:?}");
+    }
+    let planned = program.explain().unwrap().planned_bytes(&[("past", 4000), ("total", 4001)]).unwrap();
+    assert!(planned[0].workspace < 4000 * 16, "{planned:?}");
+}

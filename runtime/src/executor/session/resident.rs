@@ -93,7 +93,8 @@ impl Session {
         self.aligned_inputs.resize_with(self.given_inputs.len(), || None);
         for &(_, position) in &names.inputs.entries {
             let (input, buffer) = &routine.schedule.inputs[position];
-            let tensor = &inputs[self.given_inputs[position].expect("binding found every input")].1;
+            let Some(index) = self.given_inputs[position] else { continue };
+            let tensor = &inputs[index].1;
             if !signature::has_declared_layout(input, tensor.described(), &self.given)? {
                 return Err(RunError::Mismatch {
                     kind: "input",
