@@ -65,7 +65,11 @@ def families(options: argparse.Namespace) -> None:
 
     sizes = {"vocab_size": 100, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
     sizes |= {"num_key_value_heads": 2, "intermediate_size": 96, "max_position_embeddings": 256}
+    sizes |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     blended = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    longrope = {"type": "longrope", "short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 3.0], "long_factor": [9.0] * 6}
+    gemma = {"head_dim": 24, "query_pre_attn_scalar": 30, "sliding_window": 19, "sliding_window_pattern": 2}
     cases: list[tuple[str, dict[str, Any]]] = [
         (
             "llama",
@@ -76,6 +80,29 @@ def families(options: argparse.Namespace) -> None:
         ("mistral", {}),
         ("qwen2", {}),
         ("qwen3", {"head_dim": 24}),
+        ("qwen2", {"rope_scaling": yarn}),
+        (
+            "llama",
+            {
+                "rope_scaling": yarn
+                | {"beta_fast": 4, "mscale": 2.0, "mscale_all_dim": 1.0, "truncate": False}
+            },
+        ),
+        ("gemma3_text", gemma),
+        (
+            "gemma3_text",
+            gemma | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "final_logit_softcapping": 3.0},
+        ),
+        ("phi3", {"sliding_window": 37}),
+        (
+            "phi3",
+            {
+                "rope_scaling": longrope,
+                "original_max_position_embeddings": 224,
+                "partial_rotary_factor": 0.75,
+            },
+        ),
+        ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 50}),
     ]
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(id): id for id in range(100)}, "0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()

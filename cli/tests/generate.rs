@@ -89,3 +89,37 @@ fn files_with_byte_order_marks_in_a_bare_cache_give_the_same_text() {
     assert_eq!((&got["tokens"], &got["prompt_tokens"]), (&expected["tokens"], &json!(1)));
     assert!(notes.contains("chat_template.jinja"), "{notes}");
 }
+
+#[test]
+fn standard_input_is_the_prompt_or_a_conversation() {
+    let model = Tiny::new("llama", json!({ "num_hidden_layers": 1 }));
+    let template =
+        "{% for m in messages %}{{ 'w1' if m.role == 'user' else 'w2' }} {{ m.content }} {% endfor %}w2";
+    model.write("tokenizer_config.json", &json!({ "chat_template": template }));
+    let reports = |flags: &[&str], input: &str| -> Vec<Value> {
+        let path = Path::new(model.path()).join("input.txt");
+        fs::write(&path, input).unwrap();
+        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_tensmith"));
+        command.args(["generate", model.path(), "--max-tokens", "4", "--threads", "1", "--json"]).args(flags);
+        let done = command.stdin(fs::File::open(path).unwrap()).output().unwrap();
+        assert!(done.status.success(), "{}", String::from_utf8_lossy(&done.stderr));
+        String::from_utf8(done.stdout)
+            .unwrap()
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
+    };
+    let turns = reports(&["--chat"], "w10 w11\n\nw12\n");
+    let [first, second] = &turns[..] else { panic!("{turns:?}") };
+    assert_eq!([&second["prompt_tokens"], &second["cached_tokens"]], [11, 7]);
+
+    let answer = first["text"].as_str().unwrap();
+    let spelled_out = reports(&["--raw"], &format!("w1 w10 w11\nw2 {answer}\nw1 w12 w2"));
+    assert_eq!(spelled_out[0]["tokens"], second["tokens"]);
+
+    let stopped = reports(&["--stop", "never", "--stop", " "], "w10 w11");
+    assert_eq!(
+        [&stopped[0]["text"], &stopped[0]["stop"]],
+        [answer.split(' ').next().unwrap(), "stop_string"]
+    );
+}

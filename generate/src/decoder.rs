@@ -19,6 +19,8 @@ pub(crate) struct Decoder {
     /// After [`Decoder::feed`], the first holds the rows that were kept. More than two make a pipeline.
     buffers: Vec<Vec<f32>>,
     logits: Vec<f32>,
+    /// The tokens whose keys and values the cache holds.
+    cached: Vec<u32>,
     hidden: usize,
     pub vocabulary: usize,
     pub chunk: usize,
@@ -63,6 +65,7 @@ impl Decoder {
             head,
             buffers: vec![vec![0.0; blueprint.buffer_len(context)]; blueprint.buffer_count(is_pipelined)],
             logits: vec![0.0; logit_rows * vocabulary],
+            cached: Vec::new(),
             hidden,
             vocabulary,
             chunk,
@@ -75,9 +78,22 @@ impl Decoder {
         self.logits.len() / self.vocabulary
     }
 
+    /// How many tokens at the start of `prompt` need not be fed. The last is fed anyway, for its logits.
+    pub fn cached_start(&self, prompt: &[u32]) -> usize {
+        let common = self.cached.iter().zip(prompt).take_while(|(cached, wanted)| cached == wanted).count();
+        common.min(prompt.len().saturating_sub(1))
+    }
+
     /// Runs `tokens` from the position `past`. The last `kept` of them, which are in one chunk, can then
     /// be turned into logits.
     pub fn feed(&mut self, tokens: &[u32], past: usize, kept: usize) -> Result<()> {
+        self.cached.truncate(past);
+        self.run_chunks(tokens, past, kept)?;
+        self.cached.extend(tokens);
+        Ok(())
+    }
+
+    fn run_chunks(&mut self, tokens: &[u32], past: usize, kept: usize) -> Result<()> {
         let size = self.chunk;
         let chunks = tokens.chunks(size).enumerate().map(move |(index, tokens)| Chunk {
             tokens,

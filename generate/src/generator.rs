@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use crate::decoder::Decoder;
 use crate::sampling::log_probability;
+use crate::stops::StopStrings;
 use crate::tokenizer::TextStream;
 use crate::{Error, MemoryPlan, Result, Sampling, Tokenizer};
 
@@ -24,7 +25,7 @@ pub struct Generator {
 }
 
 /// What to generate.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Request {
     /// The most new tokens.
     pub max_tokens: usize,
@@ -32,11 +33,28 @@ pub struct Request {
     pub sampling: Sampling,
     /// Whether to go on after a token that ends the text.
     pub ignores_end: bool,
+    /// The text ends before the first of these that it comes to.
+    pub stop_strings: Vec<String>,
 }
 
 impl Default for Request {
     fn default() -> Request {
-        Request { max_tokens: 256, sampling: Sampling::default(), ignores_end: false }
+        Request {
+            max_tokens: 256,
+            sampling: Sampling::default(),
+            ignores_end: false,
+            stop_strings: Vec::new(),
+        }
+    }
+}
+
+impl Request {
+    /// Fails if a setting is out of its range.
+    pub fn check(&self) -> Result<()> {
+        if self.stop_strings.iter().any(String::is_empty) {
+            return Err(Error::Settings("a stop string is empty\nhelp: leave it out".into()));
+        }
+        self.sampling.check()
     }
 }
 
@@ -49,6 +67,8 @@ pub enum Stop {
     MaxTokens,
     /// The context is full.
     Context,
+    /// It came to one of [`Request::stop_strings`].
+    String,
     /// The reader wanted no more.
     Reader,
 }
@@ -65,6 +85,8 @@ pub struct Completion {
     pub stop: Stop,
     /// The length of the prompt.
     pub prompt_tokens: usize,
+    /// How many of those, from its start, were in the cache already, and were not read again.
+    pub cached_tokens: usize,
     /// From the start to the first new token.
     pub prompt_time: Duration,
     /// From the first new token to the last.
@@ -78,7 +100,7 @@ pub struct Completion {
 impl Completion {
     /// The speed up to the first new token.
     pub fn prompt_tokens_per_s(&self) -> f64 {
-        rate(self.prompt_tokens, self.prompt_time)
+        rate(self.prompt_tokens - self.cached_tokens, self.prompt_time)
     }
 
     /// The speed after it, or 0 if no token came after it.
@@ -125,6 +147,8 @@ impl Generator {
     }
 
     /// Continues `prompt`, and hands `reader` each piece of text as soon as it is whole.
+    ///
+    /// What the prompt has in common with the start of the last call's prompt and text is not read again.
     pub fn generate(
         &mut self,
         prompt: &[u32],
@@ -132,17 +156,25 @@ impl Generator {
         mut reader: impl FnMut(&str) -> ControlFlow<()>,
     ) -> Result<Completion> {
         check_prompt(prompt, &self.memory)?;
-        request.sampling.check()?;
+        request.check()?;
         let Generator { tokenizer, target, draft, memory, .. } = self;
         let (start, mut first_token_at) = (Instant::now(), None);
         let mut history = prompt.to_vec();
         let mut stream = TextStream::new(tokenizer);
-        let mut streamed = String::new();
+        let mut stops = StopStrings::new(&request.stop_strings);
+        // What the stream has given, and what of that has got past the stop strings.
+        let (mut streamed, mut text) = (String::new(), String::new());
+        let mut pass_on = |settled: String| {
+            text.push_str(&settled);
+            if settled.is_empty() { ControlFlow::Continue(()) } else { reader(&settled) }
+        };
         let (mut proposed, mut accepted) = (0, 0);
         // How much of the history each model's cache holds.
-        let (mut cached, mut draft_cached) = (0, 0);
+        let cached_tokens = target.cached_start(prompt);
+        let (mut cached, mut draft_cached) = (cached_tokens, 0);
         if let Some(draft) = draft.as_mut().filter(|draft| prompt.len() < draft.reach) {
-            draft.feed(prompt, 0, 1)?;
+            let past = draft.cached_start(prompt);
+            draft.feed(&prompt[past..], past, 1)?;
             draft_cached = prompt.len();
         }
 
@@ -152,7 +184,7 @@ impl Generator {
             if wanted == 0 || known > memory.context {
                 break if wanted == 0 { Stop::MaxTokens } else { Stop::Context };
             }
-            if let Some(draft) = draft.as_mut().filter(|_| cached > 0) {
+            if let Some(draft) = draft.as_mut().filter(|_| first_token_at.is_some()) {
                 let most = (target.logit_rows() - 1).min(wanted - 1).min(memory.context - known);
                 while history.len() < known + most && history.len() <= draft.reach {
                     draft.feed(&history[draft_cached..], draft_cached, 1)?;
@@ -178,10 +210,13 @@ impl Generator {
                 first_token_at.get_or_insert_with(Instant::now);
                 let was_proposed = proposals.get(row) == Some(&token);
                 accepted += usize::from(was_proposed);
-                if let Some(text) = stream.push(token)? {
-                    streamed.push_str(&text);
-                    if reader(&text).is_break() {
+                if let Some(piece) = stream.push(token)? {
+                    streamed.push_str(&piece);
+                    if pass_on(stops.push(&piece)).is_break() {
                         break 'text Stop::Reader;
+                    }
+                    if stops.is_stopped() {
+                        break 'text Stop::String;
                     }
                 }
                 if !request.ignores_end && tokenizer.end_tokens.contains(&token) {
@@ -196,19 +231,22 @@ impl Generator {
 
         let end = Instant::now();
         let (tokens, first_token_at) = (history.split_off(prompt.len()), first_token_at.unwrap_or(start));
-        let text = tokenizer.decode(&tokens)?;
         // The text may end in bytes that the stream holds, since more might have followed.
-        if let Some(rest) =
-            text.strip_prefix(&streamed).filter(|rest| !rest.is_empty() && stop != Stop::Reader)
-        {
-            let _ = reader(rest);
+        let whole = tokenizer.decode(&tokens)?;
+        let rest = stops.push(whole.strip_prefix(&streamed).unwrap_or_default()) + &stops.finish();
+        if stop == Stop::Reader {
+            text.push_str(&rest);
+        } else {
+            let _ = pass_on(rest);
         }
+        let stop = if stops.is_stopped() { Stop::String } else { stop };
         let (prompt_time, decode_time) = (first_token_at - start, end - first_token_at);
         Ok(Completion {
             text,
             tokens,
             stop,
             prompt_tokens: prompt.len(),
+            cached_tokens,
             prompt_time,
             decode_time,
             proposed,

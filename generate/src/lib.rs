@@ -33,9 +33,11 @@ mod plan;
 mod sampling;
 mod settings;
 mod source;
+mod stops;
 mod storage;
 mod tokenizer;
 
+pub use chat::Message;
 pub use error::{Error, Result};
 pub use fit::{DeviceBytes, MemoryPlan};
 pub use generator::{Completion, Generator, Request, Stop};

@@ -1,14 +1,16 @@
 //! `tensmith generate`.
 
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use tensmith_generate::{
-    CacheFormat, Completion, MemoryPlan, Pipelining, Plan, Request, Sampling, Settings, Stop, WeightFormat,
+    CacheFormat, Completion, Generator, Message, Pipelining, Plan, Request, Sampling, Settings, Stop,
+    WeightFormat,
 };
 
+use super::generate_report::{add_completion, memory_json, summary};
 use crate::flags::{CompileFlags, positive};
 use crate::{Failure, note, say};
 
@@ -17,8 +19,8 @@ pub(crate) struct Generate {
     /// A folder, or a Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct
     model: String,
 
-    /// The message to answer, or the text to continue if the model has no chat template
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, required_unless_present_any = ["prompt_file", "dry_run"])]
+    /// The message to answer, or the text to continue if the model has no chat template [default: standard input]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
 
     /// Read the prompt from a file
@@ -32,6 +34,14 @@ pub(crate) struct Generate {
     /// Continue the prompt as it is, without the chat template
     #[arg(long)]
     raw: bool,
+
+    /// Hold a conversation: after any prompt, answer each line of standard input
+    #[arg(long, conflicts_with_all = ["raw", "perplexity"])]
+    chat: bool,
+
+    /// End the text before this string; it may be given several times
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
 
     /// The most new tokens
     #[arg(long, value_name = "N", default_value_t = Request::default().max_tokens)]
@@ -134,11 +144,14 @@ impl Generate {
     pub(crate) fn execute(self) -> Result<(), Failure> {
         let SamplingFlags { temperature, top_k, top_p, seed } = self.sampling;
         let sampling = Sampling { temperature, top_k, top_p, seed };
-        sampling.check()?;
-        let text = match &self.prompt_file {
-            Some(path) => tensmith::read_text(path)?,
-            None => self.prompt.clone().unwrap_or_default(),
+        let request = Request {
+            max_tokens: self.max_tokens,
+            sampling,
+            ignores_end: self.ignore_eos,
+            stop_strings: self.stop.clone(),
         };
+        request.check()?;
+        let text = self.prompt_text()?;
 
         let plan = Plan::new(&self.model, &self.settings()?)?;
         plan.notes().iter().for_each(note);
@@ -147,21 +160,21 @@ impl Generate {
             return if self.json { say(report) } else { say(plan.memory()) };
         }
         let _ = writeln!(std::io::stderr(), "{}", plan.memory());
-        let is_chat =
-            self.system.is_some() || (plan.tokenizer().has_chat_template() && !self.raw && !self.perplexity);
-        let prompt = match is_chat {
-            true => plan.tokenizer().encode_chat(self.system.as_deref(), &text)?,
-            false => plan.tokenizer().encode(&text)?,
+        let takes_template = plan.tokenizer().has_chat_template() && !self.raw && !self.perplexity;
+        let opening = text.as_deref().unwrap_or_default();
+        let prompt = match self.chat || self.system.is_some() || takes_template {
+            true => plan.tokenizer().encode_chat(self.system.as_deref(), opening)?,
+            false => plan.tokenizer().encode(opening)?,
         };
-        if !self.perplexity {
+        if !self.perplexity && text.is_some() {
             plan.check_prompt(&prompt)?;
         }
         let mut generator = plan.load()?;
         generator.notes().iter().for_each(note);
-        report["prompt_tokens"] = prompt.len().into();
 
         if self.perplexity {
             let perplexity = generator.perplexity(&prompt)?;
+            report["prompt_tokens"] = prompt.len().into();
             report["perplexity"] = perplexity.into();
             return if self.json {
                 say(report)
@@ -169,9 +182,71 @@ impl Generate {
                 say(format_args!("perplexity {perplexity:.4} over {} tokens", prompt.len()))
             };
         }
-        let request = Request { max_tokens: self.max_tokens, sampling, ignores_end: self.ignore_eos };
+        if self.chat {
+            return self.converse(&mut generator, text, &request, &report);
+        }
+        self.answer(&mut generator, &prompt, &request, report).map(drop)
+    }
+
+    /// A conversation may start without one.
+    fn prompt_text(&self) -> Result<Option<String>, Failure> {
+        Ok(match (&self.prompt, &self.prompt_file) {
+            (Some(text), _) => Some(text.clone()),
+            (None, Some(path)) => Some(tensmith::read_text(path)?),
+            (None, None) if self.chat || self.dry_run => None,
+            (None, None) if std::io::stdin().is_terminal() => {
+                return Err("there is no prompt\nhelp: give --prompt or --chat, or pipe the text in"
+                    .to_owned()
+                    .into());
+            }
+            (None, None) => {
+                let text = std::io::read_to_string(std::io::stdin()).map_err(unreadable_input)?;
+                // As a file is read.
+                Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+            }
+        })
+    }
+
+    fn converse(
+        &self,
+        generator: &mut Generator,
+        opening: Option<String>,
+        request: &Request,
+        report: &Value,
+    ) -> Result<(), Failure> {
+        let next_line = || {
+            if std::io::stdin().is_terminal() {
+                let _ = write!(std::io::stderr(), "> ");
+            }
+            std::io::stdin().lines().next()
+        };
+        let mut messages = Vec::from_iter(self.system.clone().map(Message::System));
+        for question in opening.map(Ok).into_iter().chain(std::iter::from_fn(next_line)) {
+            let question = question.map_err(unreadable_input)?;
+            if question.trim().is_empty() {
+                continue;
+            }
+            messages.push(Message::User(question));
+            let prompt = generator.tokenizer().encode_conversation(&messages)?;
+            let completion = self.answer(generator, &prompt, request, report.clone())?;
+            if completion.stop == Stop::Reader {
+                break;
+            }
+            messages.push(Message::Assistant(completion.text));
+        }
+        Ok(())
+    }
+
+    /// Generates a text, and prints it.
+    fn answer(
+        &self,
+        generator: &mut Generator,
+        prompt: &[u32],
+        request: &Request,
+        mut report: Value,
+    ) -> Result<Completion, Failure> {
         let (mut out, mut printed) = (std::io::stdout(), Ok(()));
-        let completion = generator.generate(&prompt, &request, |text| {
+        let completion = generator.generate(prompt, request, |text| {
             if !self.json {
                 printed = out.write_all(text.as_bytes()).and_then(|()| out.flush());
             }
@@ -182,11 +257,12 @@ impl Generate {
         }
         if self.json {
             add_completion(&mut report, &completion);
-            return say(report);
+            say(report)?;
+        } else {
+            say("")?;
+            let _ = writeln!(std::io::stderr(), "{}", summary(&completion));
         }
-        say("")?;
-        let _ = writeln!(std::io::stderr(), "{}", summary(&completion));
-        Ok(())
+        Ok(completion)
     }
 
     fn settings(&self) -> Result<Settings, Failure> {
@@ -206,54 +282,6 @@ impl Generate {
     }
 }
 
-fn memory_json(memory: &MemoryPlan) -> Value {
-    let devices = memory.devices.iter().map(|device| {
-        json!({
-            "name": device.name, "layers": device.layers.len(), "weights": device.weights, "cache": device.cache,
-            "workspace": device.workspace, "draft": device.draft, "pipeline": device.pipeline,
-            "total": device.total, "limit": device.limit,
-        })
-    });
-    json!({
-        "context": memory.context,
-        "planned_bytes": memory.total_bytes(),
-        "devices": devices.collect::<Vec<_>>(),
-        "limiting_device": memory.limiting_device.map(|row| &memory.devices[row].name),
-        "pipelined": memory.is_pipelined,
-    })
-}
-
-fn add_completion(report: &mut Value, completion: &Completion) {
-    report["text"] = completion.text.as_str().into();
-    report["tokens"] = completion.tokens.as_slice().into();
-    report["stop"] = match completion.stop {
-        Stop::End => "eos",
-        Stop::MaxTokens => "max_tokens",
-        Stop::Context => "context",
-        Stop::Reader => "reader",
-    }
-    .into();
-    report["prompt_tokens_per_s"] = completion.prompt_tokens_per_s().into();
-    report["decode_tokens_per_s"] = completion.decode_tokens_per_s().into();
-    report["draft_proposed"] = completion.proposed.into();
-    report["draft_accepted"] = completion.accepted.into();
-    report["peak_rss_bytes"] = super::bench::peak_rss_bytes().into();
-}
-
-fn summary(completion: &Completion) -> String {
-    let Completion { prompt_tokens, proposed, accepted, .. } = completion;
-    let mut line = format!(
-        "{prompt_tokens} prompt tokens at {:.0}/s, {} new tokens at {:.1}/s",
-        completion.prompt_tokens_per_s(),
-        completion.tokens.len(),
-        completion.decode_tokens_per_s()
-    );
-    if *proposed > 0 {
-        line += &format!("; {accepted} of the draft's {proposed} were right");
-    }
-    line + match completion.stop {
-        Stop::MaxTokens => "; stopped by --max-tokens",
-        Stop::Context => "; stopped because the context is full",
-        Stop::End | Stop::Reader => "",
-    }
+fn unreadable_input(cause: std::io::Error) -> String {
+    format!("cannot read standard input: {cause}")
 }

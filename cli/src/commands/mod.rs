@@ -4,5 +4,6 @@ pub(crate) mod bench;
 pub(crate) mod check;
 pub(crate) mod explain;
 pub(crate) mod generate;
+mod generate_report;
 pub(crate) mod ops;
 pub(crate) mod run;

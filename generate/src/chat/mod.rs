@@ -11,6 +11,37 @@ use minijinja::{Environment, Error, ErrorKind, Value, context};
 /// A template that takes more steps than this is taken to be endless.
 const MOST_STEPS: u64 = 1_000_000;
 
+/// One turn of a conversation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Message {
+    /// What the model is told to be.
+    System(String),
+    /// What it is asked.
+    User(String),
+    /// What it has answered.
+    Assistant(String),
+}
+
+impl Message {
+    /// The start of a conversation.
+    pub fn opening(system: Option<&str>, user: &str) -> Vec<Message> {
+        system
+            .map(|text| Message::System(text.into()))
+            .into_iter()
+            .chain([Message::User(user.into())])
+            .collect()
+    }
+
+    fn in_template(&self) -> Value {
+        let (role, content) = match self {
+            Message::System(content) => ("system", content),
+            Message::User(content) => ("user", content),
+            Message::Assistant(content) => ("assistant", content),
+        };
+        context! { role, content }
+    }
+}
+
 pub(crate) struct ChatTemplate {
     source: String,
     /// By names such as `bos_token`.
@@ -25,7 +56,7 @@ impl ChatTemplate {
     }
 
     /// The conversation, up to where the model is to answer.
-    pub fn render(&self, system: Option<&str>, user: &str, now: NaiveDateTime) -> Result<String, Error> {
+    pub fn render(&self, messages: &[Message], now: NaiveDateTime) -> Result<String, Error> {
         let mut environment = Environment::new();
         environment.set_trim_blocks(true);
         environment.set_lstrip_blocks(true);
@@ -40,8 +71,7 @@ impl ChatTemplate {
         for (name, token) in &self.special_tokens {
             environment.add_global(name, token.as_str());
         }
-        let turns = system.map(|text| ("system", text)).into_iter().chain([("user", user)]);
-        let messages: Vec<Value> = turns.map(|(role, content)| context! { role, content }).collect();
+        let messages: Vec<Value> = messages.iter().map(Message::in_template).collect();
         let variables = context! { messages, tools => (), documents => (), add_generation_prompt => true };
         environment.render_str(&self.source, variables)
     }

@@ -7,7 +7,8 @@ use super::ChatTemplate;
 fn render(source: &str) -> Result<String, minijinja::Error> {
     let now = NaiveDate::from_ymd_opt(2031, 3, 7).unwrap().and_hms_opt(9, 5, 0).unwrap();
     let tokens = [("pad_token".to_owned(), "<pad>".to_owned())];
-    ChatTemplate::new(source, tokens.into()).render(Some("Be <brief>"), "Größe?", now)
+    ChatTemplate::new(source, tokens.into())
+        .render(&super::Message::opening(Some("Be <brief>"), "Größe?"), now)
 }
 
 #[test]

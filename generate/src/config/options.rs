@@ -24,9 +24,13 @@ impl Options {
     }
 
     pub fn size_or(&mut self, name: &str, default: usize) -> Parsed<usize> {
+        Ok(self.size(name)?.unwrap_or(default))
+    }
+
+    pub fn size(&mut self, name: &str) -> Parsed<Option<usize>> {
         let convert = |value: &Value| value.as_u64().filter(|size| (1..=LARGEST_SIZE).contains(size));
         let size = self.read(name, &format!("a whole number from 1 to {LARGEST_SIZE}"), convert)?;
-        Ok(size.map_or(default, |size| size as usize))
+        Ok(size.map(|size| size as usize))
     }
 
     /// A size that has a default if it is absent, and is none if it is `null`.
@@ -45,6 +49,17 @@ impl Options {
 
     pub fn text(&mut self, name: &str) -> Parsed<Option<String>> {
         self.read(name, "a name", |value| value.as_str().map(str::to_owned))
+    }
+
+    /// `convert` gives each element, if it is supported.
+    pub fn list<T>(&mut self, name: &str, convert: fn(&Value) -> Option<T>) -> Parsed<Option<Vec<T>>> {
+        let Some(list) = self.read(name, "a list", |value| value.as_array().cloned())? else {
+            return Ok(None);
+        };
+        list.iter()
+            .map(|value| convert(value).ok_or_else(|| self.unsupported(name, value)))
+            .collect::<Parsed<_>>()
+            .map(Some)
     }
 
     /// An empty one counts as absent.

@@ -68,7 +68,7 @@ fn a_family_has_only_the_biases_that_its_class_has() {
 
 #[test]
 fn spellings_of_one_rotation_agree() {
-    let frequencies = |json: Value| llama("llama", json).frequencies;
+    let frequencies = |json: Value| llama("llama", json).rotaries.remove(0).frequencies;
     let plain = frequencies(json!({ "rope_theta": 500 }));
     for json in [
         json!({ "rope_parameters": { "rope_theta": 500, "rope_type": "default" }, "rope_scaling": {} }),

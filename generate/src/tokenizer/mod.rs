@@ -5,7 +5,7 @@ mod stream;
 
 use std::path::PathBuf;
 
-use crate::chat::ChatTemplate;
+use crate::chat::{ChatTemplate, Message};
 use crate::config::{Config, token_ids};
 use crate::source::Source;
 use crate::{Error, Result};
@@ -70,15 +70,20 @@ impl Tokenizer {
         self.tokens(text, true)
     }
 
-    /// The tokens of a conversation that stops where the model is to answer.
+    /// The tokens of a conversation of one question, up to where the model is to answer.
     pub fn encode_chat(&self, system: Option<&str>, user: &str) -> Result<Vec<u32>> {
+        self.encode_conversation(&Message::opening(system, user))
+    }
+
+    /// The same, for any number of turns.
+    pub fn encode_conversation(&self, messages: &[Message]) -> Result<Vec<u32>> {
         let Some(template) = &self.template else {
             return Err(Error::Settings(
                 "the model has no chat template\nhelp: put everything in the prompt".into(),
             ));
         };
         let help = "help: write the conversation into the prompt, and use --raw";
-        let text = template.render(system, user, chrono::Local::now().naive_local());
+        let text = template.render(messages, chrono::Local::now().naive_local());
         let text =
             text.map_err(|cause| Error::Model(format!("the chat template failed: {cause}\n{help}")))?;
         self.tokens(&text, false)

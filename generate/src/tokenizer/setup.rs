@@ -47,7 +47,7 @@ impl Setup {
         }
         let named = options.get("tokenizer_class").and_then(Value::as_str);
         let class = match (model_type, named.map(|name| name.trim_end_matches("Fast"))) {
-            ("mistral", _) => Class::Plain,
+            ("mistral" | "phi3", _) => Class::Plain,
             ("qwen2", _) | ("qwen3", None) | (_, Some("Qwen2Tokenizer")) => Class::Qwen2,
             ("gpt2", None) | (_, Some("GPT2Tokenizer")) => Class::Gpt2,
             (_, Some("LlamaTokenizer")) if is_sentencepiece(tokenizer) => Class::Llama,

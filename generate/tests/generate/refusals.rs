@@ -25,8 +25,8 @@ fn a_configuration_that_is_not_understood() {
         ("logit_scale", json!(2), "the option `logit_scale` is not known"),
         (
             "rope_scaling",
-            json!({ "rope_type": "yarn" }),
-            "`rope_scaling.rope_type` = \"yarn\" is not supported",
+            json!({ "rope_type": "spiral" }),
+            "`rope_scaling.rope_type` = \"spiral\" is not supported",
         ),
         ("is_causal", json!(false), "`is_causal` = false is not supported"),
         ("pruned_heads", json!({ "0": [1] }), "`pruned_heads` = {\"0\":[1]} is not supported"),

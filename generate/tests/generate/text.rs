@@ -46,6 +46,70 @@ fn each_family_gives_the_tokens_and_the_perplexity_of_the_reference() {
 }
 
 #[test]
+fn other_families_and_rotations_have_the_perplexity_that_transformers_gives() {
+    let gemma = json!({
+        "sliding_window": 7, "sliding_window_pattern": 2, "query_pre_attn_scalar": 20,
+        "final_logit_softcapping": 9.0, "tie_word_embeddings": true,
+    });
+    let phi = json!({
+        "sliding_window": 11, "head_dim": 16, "partial_rotary_factor": 0.5, "original_max_position_embeddings": 64,
+        "rope_scaling": { "type": "longrope", "short_factor": [1, 1.5, 2, 3], "long_factor": [9, 9, 9, 9] },
+    });
+    let yarn = json!({ "rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024 });
+    for (kind, changes, context, expected) in [
+        ("gemma3_text", gemma, 4096, 696.91647),
+        ("phi3", phi, 64, 146.4155),
+        ("smollm3", json!({ "no_rope_layer_interval": 2, "tie_word_embeddings": true }), 4096, 182.59397),
+        ("llama", json!({ "rope_scaling": yarn }), 4096, 168.88264),
+    ] {
+        let mut generator = load(&Tiny::new(kind, changes), &Settings { chunk: 11, ..settings() });
+        let ratio = generator.perplexity(&prompt(35)).unwrap() / expected;
+        assert!((ratio - 1.0).abs() < 1e-5, "{kind}: {ratio}");
+        assert_eq!(generator.memory().context, context, "{kind}");
+    }
+}
+
+#[test]
+fn what_the_cache_holds_is_not_read_again() {
+    let (model, smaller) =
+        (Tiny::new("llama", json!({})), Tiny::new("llama", json!({ "num_hidden_layers": 1 })));
+    for draft in [None, Some(smaller.path().to_owned())] {
+        let settings = Settings { draft, chunk: 8, context: Some(64), ..settings() };
+        let (mut going_on, mut afresh) = (load(&model, &settings), load(&model, &settings));
+        let first = greedy(&mut going_on, &prompt(9), 6);
+        let longer = [prompt(9), first.tokens, prompt(11)].concat();
+        let branching = [&longer[..4], &[95, 94]].concat();
+        // The last token of a text has not been fed, and the last of a prompt is fed anyway.
+        for (prompt, cached) in [(&longer, 14), (&longer, 25), (&branching, 4)] {
+            greedy(&mut afresh, &[0], 1);
+            let (got, expected) = (greedy(&mut going_on, prompt, 5), greedy(&mut afresh, prompt, 5));
+            assert_eq!((got.tokens, got.cached_tokens, expected.cached_tokens), (expected.tokens, cached, 0));
+        }
+    }
+}
+
+#[test]
+fn the_text_ends_before_a_stop_string() {
+    let mut generator = load(&Tiny::new("llama", json!({ "num_hidden_layers": 1 })), &settings());
+    let whole = greedy(&mut generator, &prompt(9), 8).text;
+    let words: Vec<&str> = whole.split(' ').collect();
+    let across_tokens = format!("{} {} w", words[3], words[4]);
+    for (string, expected, stop) in [
+        (across_tokens.clone(), &whole[..whole.find(&across_tokens).unwrap()], Stop::String),
+        (format!("{} never", words[7]), &whole, Stop::MaxTokens),
+    ] {
+        let request = Request { max_tokens: 8, stop_strings: vec![string], ..Request::default() };
+        let mut streamed = String::new();
+        let reader = |text: &str| {
+            streamed.push_str(text);
+            ControlFlow::Continue(())
+        };
+        let completion = generator.generate(&prompt(9), &request, reader).unwrap();
+        assert_eq!((&*completion.text, &*streamed, completion.stop), (expected, expected, stop));
+    }
+}
+
+#[test]
 fn tying_only_fills_in_for_a_matrix_that_is_not_stored() {
     let tokens = prompt(12);
     let check = |model: &Tiny| {

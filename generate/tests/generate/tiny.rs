@@ -87,21 +87,32 @@ fn shapes(config: &Value) -> Vec<(String, Vec<usize>)> {
     for layer in 0..size("num_hidden_layers") {
         let mut add =
             |part: &str, shape: &[usize], bias| add(&format!("model.layers.{layer}.{part}"), shape, bias);
-        for (role, rows) in [("q", queries), ("k", keys), ("v", keys)] {
+        let (is_phi, is_gemma) = (config["model_type"] == "phi3", config["model_type"] == "gemma3_text");
+        let apart = [("q", queries), ("k", keys), ("v", keys)];
+        let joined = [("qkv", queries + 2 * keys)];
+        for &(role, rows) in if is_phi { &joined[..] } else { &apart } {
             add(
                 &format!("self_attn.{role}_proj"),
                 &[rows, hidden],
                 (config["model_type"] == "qwen2").then_some(rows),
             );
-            if config["model_type"] == "qwen3" && role != "v" {
+            if (config["model_type"] == "qwen3" || is_gemma) && role != "v" {
                 add(&format!("self_attn.{role}_norm"), &[head], None);
             }
         }
         add("input_layernorm", &[hidden], None);
         add("post_attention_layernorm", &[hidden], None);
         add("self_attn.o_proj", &[hidden, queries], None);
-        add("mlp.gate_proj", &[inner, hidden], None);
-        add("mlp.up_proj", &[inner, hidden], None);
+        if is_gemma {
+            add("pre_feedforward_layernorm", &[hidden], None);
+            add("post_feedforward_layernorm", &[hidden], None);
+        }
+        if is_phi {
+            add("mlp.gate_up_proj", &[2 * inner, hidden], None);
+        } else {
+            add("mlp.gate_proj", &[inner, hidden], None);
+            add("mlp.up_proj", &[inner, hidden], None);
+        }
         add("mlp.down_proj", &[hidden, inner], None);
     }
     shapes

@@ -3,9 +3,11 @@
 //! Every graph takes `f32[tokens, hidden]` as [`INPUT`] and gives [`OUTPUT`]. All sizes that change are
 //! symbolic, so each graph is compiled once.
 
+mod llama;
+
 use std::ops::Range;
 
-use tensmith::{AttentionSpec, BlockFormat, Builder, DType, Dim, Expr, Model, Symbol, Tensor, dims};
+use tensmith::{AttentionSpec, BlockFormat, Builder, DType, Dim, Expr, Model, Symbol, dims};
 
 use crate::Result;
 use crate::checkpoint::Checkpoint;
@@ -70,8 +72,15 @@ impl<'g> Network<'g> {
         self.g.input(SIZES, DType::U8, dims![PAST, positive(KEPT), 0]);
         match &config.family {
             Family::Llama(llama) => {
-                let rotation = self.rotation(llama)?;
-                layers.into_iter().try_fold(x, |x, layer| self.llama_layer(x, layer, llama, rotation))
+                if llama.is_gemma && layers.start == 0 {
+                    x = x * (config.hidden as f64).sqrt();
+                }
+                let rotations: Vec<_> =
+                    llama.rotaries.iter().map(|rotary| self.rotation(rotary)).collect::<Result<_>>()?;
+                layers.into_iter().try_fold(x, |x, layer| {
+                    let rotation = llama.layers[layer].rotary.map(|rotary| rotations[rotary]);
+                    self.llama_layer(x, layer, llama, rotation)
+                })
             }
             Family::Gpt2 => {
                 if layers.start == 0 {
@@ -83,50 +92,14 @@ impl<'g> Network<'g> {
         }
     }
 
-    fn llama_layer(
-        &self,
-        x: Expr<'g>,
-        layer: usize,
-        llama: &Llama,
-        [cos, sin]: [Expr<'g>; 2],
-    ) -> Result<Expr<'g>> {
-        let Config { hidden, inner, heads, kv_heads, head_size, activation, .. } = *self.config;
-        let name = |part: &str| format!("layers.{layer}.{part}");
-        let normed = self.norm(x, &name("input_layernorm"))?;
-        let project = |role: &str, heads: usize| -> Result<Expr<'g>> {
-            let flat = self.linear(
-                normed,
-                &name(&format!("self_attn.{role}_proj")),
-                heads * head_size,
-                llama.qkv_bias,
-            )?;
-            Ok(flat.reshape(dims![x.dim(0), heads, head_size]))
-        };
-        let turned = |role: &str, heads: usize| -> Result<Expr<'g>> {
-            let mut rows = project(role, heads)?;
-            if llama.normalizes_heads {
-                rows = self.norm(rows, &name(&format!("self_attn.{role}_norm")))?;
-            }
-            Ok(self.g.call("turn_pairs", &[rows, cos, sin], &[]))
-        };
-        let (q, k, v) = (turned("q", heads)?, turned("k", kv_heads)?, project("v", kv_heads)?);
-        let [x, mixed] =
-            [x, self.attend(&name("self_attn"), q, k, v)].map(|rows| self.needed_rows(rows, layer));
-        let x = x + self.linear(mixed, &name("self_attn.o_proj"), hidden, llama.output_bias)?;
-
-        let normed = self.norm(x, &name("post_attention_layernorm"))?;
-        let gate = self.linear(normed, &name("mlp.gate_proj"), inner, llama.mlp_bias)?;
-        let up = self.linear(normed, &name("mlp.up_proj"), inner, llama.mlp_bias)?;
-        Ok(x + self.linear(activation(gate) * up, &name("mlp.down_proj"), hidden, llama.mlp_bias)?)
-    }
-
     fn gpt2_layer(&self, x: Expr<'g>, layer: usize) -> Result<Expr<'g>> {
         let Config { hidden, inner, heads, head_size, activation, .. } = *self.config;
         let name = |part: &str| format!("h.{layer}.{part}");
         let all = self.linear(self.norm(x, &name("ln_1"))?, &name("attn.c_attn"), 3 * hidden, true)?;
         let [q, k, v] = [0, 1, 2]
             .map(|part| all.slice(1, part * hidden, hidden).reshape(dims![x.dim(0), heads, head_size]));
-        let [x, mixed] = [x, self.attend(&name("attn"), q, k, v)].map(|rows| self.needed_rows(rows, layer));
+        let mixed = self.attend(&name("attn"), [q, k, v], (head_size as f64).sqrt().recip(), None);
+        let [x, mixed] = [x, mixed].map(|rows| self.needed_rows(rows, layer));
         let x = x + self.linear(mixed, &name("attn.c_proj"), hidden, true)?;
         let wide = self.linear(self.norm(x, &name("ln_2"))?, &name("mlp.c_fc"), inner, true)?;
         Ok(x + self.linear(activation(wide), &name("mlp.c_proj"), hidden, true)?)
@@ -146,24 +119,15 @@ impl<'g> Network<'g> {
         let pieces = (0..vocabulary).step_by(rows).filter_map(piece);
         let stored: Vec<Expr<'g>> =
             pieces.map(|piece| storage.store(self.g.weight("lm_head.weight", piece))).collect();
-        Ok(multiply(normed, self.g.concat(0, &stored), storage))
+        let logits = multiply(normed, self.g.concat(0, &stored), storage);
+        Ok(match self.config.family {
+            Family::Llama(Llama { logit_cap: Some(cap), .. }) => (logits / cap).tanh() * cap,
+            _ => logits,
+        })
     }
 
-    /// The cosine and the sine for each feature of a head, as `[tokens, 1, features]`.
-    fn rotation(&self, llama: &Llama) -> Result<[Expr<'g>; 2]> {
-        let g = self.g;
-        let tokens = positive(TOKENS);
-        g.set_origin("rotary_emb");
-        // The first half turns the other way, and only the sine tells that.
-        let both: Vec<f32> =
-            llama.frequencies.iter().map(|angle| -angle).chain(llama.frequencies.clone()).collect();
-        let positions = (g.iota(tokens) + Dim::named(PAST)).cast(DType::F32).reshape(dims![tokens, 1, 1]);
-        let angles = positions * g.weight("frequencies", Tensor::new(&[both.len()], &both)?);
-        Ok([angles.cos(), angles.sin()])
-    }
-
-    /// Appends to the cache, and attends to all of it. The operands are `[tokens, heads, features]`.
-    fn attend(&self, name: &str, q: Expr<'g>, k: Expr<'g>, v: Expr<'g>) -> Expr<'g> {
+    /// Appends to the cache, and attends to it, or to a window at its end. The operands are `[tokens, heads, features]`.
+    fn attend(&self, name: &str, [q, k, v]: [Expr<'g>; 3], scale: f64, window: Option<usize>) -> Expr<'g> {
         let (&Config { heads, kv_heads, head_size, .. }, g, tokens) = (self.config, self.g, q.dim(0));
         g.set_origin(name);
         let [keys, values] = [("keys", k), ("values", v)].map(|(role, rows)| {
@@ -174,9 +138,12 @@ impl<'g> Network<'g> {
             g.update_state(state, next);
             self.cache.expand(next.slice(1, 0, Dim::named(PAST) + tokens))
         });
-        let scale = (head_size as f64).sqrt().recip();
+        let mask = window.map(|window| {
+            let first_seen = g.iota(tokens).unsqueeze(1) + (Dim::named(PAST) + 1 - window);
+            g.iota(keys.dim(1)).ge(first_seen).select(g.scalar(DType::F32, 0.0), f64::NEG_INFINITY)
+        });
         let spec = AttentionSpec::new(scale).causal(true);
-        let mixed = self.cache.pad(q).transpose(0, 1).attention(keys, values, None, spec);
+        let mixed = self.cache.pad(q).transpose(0, 1).attention(keys, values, mask, spec);
         mixed.slice(2, 0, head_size).transpose(0, 1).reshape(dims![tokens, heads * head_size])
     }
 
@@ -190,6 +157,7 @@ impl<'g> Network<'g> {
         self.g.set_origin(name);
         let (epsilon, gain) = (self.config.epsilon, self.vector(&format!("{name}.weight"), width(x))?);
         Ok(match self.config.family {
+            Family::Llama(Llama { is_gemma: true, .. }) => x.rms_norm(-1, epsilon) * (gain + 1.0),
             Family::Llama(_) => x.rms_norm(-1, epsilon) * gain,
             Family::Gpt2 => {
                 x.layer_norm(-1, epsilon) * gain + self.vector(&format!("{name}.bias"), width(x))?
