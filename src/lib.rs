@@ -45,7 +45,7 @@ pub use device::Device;
 pub use device_tensor::{DeviceTensor, Stream};
 pub use error::{Error, ErrorKind, Result};
 pub use explain::{Explanation, Launch, Listing, MemoryUse, Processor, Refused, explain};
-pub use files::read_text;
+pub use files::{RawFile, read_text};
 pub use half::{bf16, f16};
 pub use instance::Instance;
 pub use model::{Model, ValueInfo};

@@ -2,9 +2,9 @@
 //!
 //! Invariant: the sizes at which a stage's bytes are counted are those that it reserves when loaded.
 
-use tensmith::{BlockFormat, Explanation, Instance, Launch, MemoryUse, Tensor};
+use tensmith::{BlockFormat, Explanation, Instance, Launch, MemoryUse};
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Weight};
 use crate::config::{Config, Family};
 use crate::network::{self, CONTEXT, KEPT, PAST, Part, TOKENS};
 use crate::storage::Storage;
@@ -43,7 +43,7 @@ pub(crate) struct Blueprint {
     /// The head, then the layers in order. They are loaded so, since the head's matrix is the largest
     /// and needs room to be converted in.
     pub stages: Vec<PlannedPart>,
-    pub embeddings: Tensor,
+    pub embeddings: Weight,
     pub hidden: usize,
     pub vocabulary: usize,
     /// The number of positions that the model can tell apart, if that has a limit.
@@ -98,7 +98,7 @@ impl Blueprint {
             logit_rows,
             notes: Vec::new(),
         };
-        blueprint.notes = blueprint.general_paths(config, settings);
+        blueprint.notes = blueprint.general_paths(checkpoint, settings);
         blueprint.notes.iter_mut().for_each(|note| *note = format!("`{}`: {note}", checkpoint.name));
         Ok(blueprint)
     }
@@ -130,7 +130,7 @@ impl Blueprint {
     /// Compiles each stage, and adds what the compiler has to say to `notes`.
     pub fn compile(&self, notes: &mut Vec<String>) -> Result<Vec<Instance>> {
         // Runs look tokens up in it, whatever has become of its file.
-        self.embeddings.keep()?;
+        self.embeddings.tensor.keep()?;
         let load = |stage: &PlannedPart| {
             let program = stage.explanation.compile()?;
             notes.extend(program.notes());
@@ -148,7 +148,8 @@ impl Blueprint {
     }
 
     /// Says where storage is not used as it stands.
-    fn general_paths(&self, config: &Config, settings: &Settings) -> Vec<String> {
+    fn general_paths(&self, checkpoint: &Checkpoint, settings: &Settings) -> Vec<String> {
+        let config = &checkpoint.config;
         let (weights, cache) = (Storage::from(settings.weights), Storage::from(settings.cache));
         let rows = [config.hidden, config.inner, config.heads * config.head_size]
             .map(|length| ("weights", weights, length));
@@ -170,6 +171,11 @@ impl Blueprint {
             let general = |what: &str| format!("{} takes the general path for {what}", product.device);
             if weights != Storage::AsGiven && !of_kind("matmul").any(is_narrow) {
                 notes.push(general("narrow weights: they are rounded as asked, but held as f32"));
+            }
+            if weights == Storage::AsGiven && checkpoint.is_quantized() && !of_kind("matmul").all(is_narrow) {
+                notes.push(general(
+                    "some of the file's weights: they are held as f32, unless --weights is narrower",
+                ));
             }
             if !of_kind("attention").any(|launch| cache == Storage::AsGiven || is_narrow(launch)) {
                 notes.push(general(

@@ -1,10 +1,11 @@
 //! A model's configuration and weights. Each weight stays in its file until it is compiled.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
-use tensmith::{DType, Tensor, Tensors, bf16, f16};
+use tensmith::{DType, Instance, Model, Options, Tensor, TensorMut, TensorRef, Tensors, bf16, f16};
 
 use crate::config::{Config, Family};
+use crate::gguf::Format;
 use crate::source::Source;
 use crate::{Error, Result};
 
@@ -16,58 +17,91 @@ const HEAD: &str = "lm_head.weight";
 pub(crate) struct Checkpoint {
     pub name: String,
     pub config: Config,
-    tensors: Tensors,
+    weights: HashMap<String, Weight>,
+}
+
+/// A weight as it is stored.
+#[derive(Clone)]
+pub(crate) struct Weight {
+    pub tensor: Tensor,
+    /// If the tensor is a matrix of bytes, the blocks that those are.
+    pub format: Option<Format>,
+}
+
+impl Weight {
+    /// That of its values.
+    fn shape(&self) -> Vec<usize> {
+        match (self.format, self.tensor.shape()) {
+            (Some(format), &[rows, bytes]) => vec![rows, bytes / format.bytes * format.values],
+            (_, shape) => shape.to_vec(),
+        }
+    }
 }
 
 impl Checkpoint {
     /// The configuration alone, so that a model is refused before its weights are downloaded.
     pub fn read_config(source: &Source) -> Result<Config> {
+        if let Some(gguf) = source.gguf() {
+            return Ok(gguf.config.clone());
+        }
         let json = source.required_json("config.json")?;
         Config::parse(json).map_err(|cause| source.malformed("config.json", cause))
     }
 
     pub fn open(source: &Source, config: Config) -> Result<Checkpoint> {
+        let name = source.name.clone();
+        if let Some(gguf) = source.gguf() {
+            return Ok(Checkpoint { name, config, weights: gguf.weights.clone() });
+        }
         let paths = match source.find(SINGLE)? {
             Some(path) => vec![path],
             None => shards(source)?.iter().map(|shard| source.require(shard)).collect::<Result<_>>()?,
         };
         let files = paths.into_iter().map(Tensors::map).collect::<Result<Vec<_>, _>>()?;
-        Ok(Checkpoint { name: source.name.clone(), config, tensors: files.into_iter().flatten().collect() })
+        let weights =
+            files.into_iter().flatten().map(|(name, tensor)| (name, Weight { tensor, format: None }));
+        Ok(Checkpoint { name, config, weights: weights.collect() })
     }
 
-    /// The tensor with this name, under any of the prefixes that checkpoints use.
-    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+    pub fn is_quantized(&self) -> bool {
+        self.weights.values().any(|weight| weight.format.is_some())
+    }
+
+    /// The weight with this name, under any of the prefixes that checkpoints use.
+    pub fn weight(&self, name: &str, shape: &[usize]) -> Result<Weight> {
         let cause = match self.find(name) {
             None => "is missing".to_owned(),
-            Some(tensor) if tensor.shape() != shape => {
-                format!("has the shape {:?}, where config.json implies {shape:?}", tensor.shape())
+            Some(weight) if weight.shape() != shape => {
+                format!("has the shape {:?}, where config.json implies {shape:?}", weight.shape())
             }
-            Some(tensor) if ![DType::F32, DType::F16, DType::BF16].contains(&tensor.dtype()) => {
+            Some(Weight { tensor, format: None })
+                if ![DType::F32, DType::F16, DType::BF16].contains(&tensor.dtype()) =>
+            {
                 format!("holds {}\nhelp: use a checkpoint in f32, f16 or bf16", tensor.dtype())
             }
-            Some(tensor) => return Ok(tensor.clone()),
+            Some(weight) => return Ok(weight.clone()),
         };
         Err(Error::Model(format!("the weight `{name}` of `{}` {cause}", self.name)))
     }
 
-    fn find(&self, name: &str) -> Option<&Tensor> {
-        ["model.", "transformer.", ""].iter().find_map(|prefix| self.tensors.get(&format!("{prefix}{name}")))
+    fn find(&self, name: &str) -> Option<&Weight> {
+        ["model.", "transformer.", ""].iter().find_map(|prefix| self.weights.get(&format!("{prefix}{name}")))
     }
 
     /// A row for each token.
-    pub fn embeddings(&self) -> Result<Tensor> {
+    pub fn embeddings(&self) -> Result<Weight> {
         self.token_matrix(self.embeddings_name(), HEAD)
     }
 
     /// The matrix that gives the logits, with a row for each token.
-    pub fn head(&self) -> Result<Tensor> {
+    pub fn head(&self) -> Result<Weight> {
         self.token_matrix(HEAD, self.embeddings_name())
     }
 
     /// As in transformers, tying only fills in for a matrix that is not stored.
-    fn token_matrix(&self, own: &str, other: &str) -> Result<Tensor> {
+    fn token_matrix(&self, own: &str, other: &str) -> Result<Weight> {
         let is_tied = self.config.ties_embeddings && self.find(own).is_none() && self.find(other).is_some();
-        self.tensor(if is_tied { other } else { own }, &[self.config.vocabulary, self.config.hidden])
+        self.weight(if is_tied { other } else { own }, &[self.config.vocabulary, self.config.hidden])
     }
 
     fn embeddings_name(&self) -> &'static str {
@@ -89,6 +123,10 @@ fn shards(source: &Source) -> Result<BTreeSet<String>> {
 /// Reads the embedding table from a private file. Only a few of its rows are resident at a time.
 pub(crate) struct Embeddings {
     table: Tensor,
+    /// The values in a row.
+    width: usize,
+    /// Expands one row of blocks.
+    expander: Option<Instance>,
     rows_read: usize,
 }
 
@@ -96,20 +134,31 @@ impl Embeddings {
     /// The system may map as much as 2 MiB around each.
     const RESIDENT_ROWS: usize = 4;
 
-    pub fn new(table: Tensor) -> Embeddings {
-        Embeddings { table, rows_read: 0 }
+    pub fn new(table: Weight) -> Result<Embeddings> {
+        let expander = |format: Format| {
+            let row = |g: &tensmith::Builder| {
+                g.output("values", format.expand(g.input("blocks", DType::U8, [1, table.tensor.shape()[1]])))
+            };
+            tensmith::compile(Model::build(row)?, &Options::new().threads(1))?.instance()
+        };
+        let expander = table.format.map(expander).transpose()?;
+        Ok(Embeddings { width: table.shape()[1], table: table.tensor, expander, rows_read: 0 })
     }
 
     pub fn look_up(&mut self, tokens: &[u32], rows: &mut [f32]) -> Result<()> {
-        let (table, &[count, width]) = (&self.table, self.table.shape()) else { unreachable!("a matrix") };
-        let row_bytes = width * table.dtype().size_bytes();
-        for (&token, row) in tokens.iter().zip(rows.chunks_mut(width)) {
+        let (table, &[count, stored]) = (&self.table, self.table.shape()) else { unreachable!("a matrix") };
+        let row_bytes = stored * table.dtype().size_bytes();
+        for (&token, row) in tokens.iter().zip(rows.chunks_mut(self.width)) {
             let bytes = table.bytes().chunks(row_bytes).nth(token as usize).ok_or_else(|| {
                 Error::Settings(format!("token {token} is outside the model's vocabulary of {count}"))
             })?;
-            match table.dtype() {
-                DType::F32 => widen(bytes, row, f32::from_le_bytes),
-                DType::F16 => widen(bytes, row, |bytes| f16::from_le_bytes(bytes).to_f32()),
+            match (&mut self.expander, table.dtype()) {
+                (Some(expander), _) => expander.run_into(
+                    &[("blocks", TensorRef::new(&[1, stored], bytes)?)],
+                    &mut [("values", TensorMut::new(&[1, self.width], row)?)],
+                )?,
+                (_, DType::F32) => widen(bytes, row, f32::from_le_bytes),
+                (_, DType::F16) => widen(bytes, row, |bytes| f16::from_le_bytes(bytes).to_f32()),
                 _ => widen(bytes, row, |bytes| bf16::from_le_bytes(bytes).to_f32()),
             }
             self.rows_read += 1;

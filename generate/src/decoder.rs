@@ -54,7 +54,7 @@ impl Decoder {
         let head = instances.remove(0);
         let stages = instances.into_iter().zip(&blueprint.stages[1..]);
         Ok(Decoder {
-            embeddings: Embeddings::new(blueprint.embeddings.clone()),
+            embeddings: Embeddings::new(blueprint.embeddings.clone())?,
             stages: stages
                 .map(|(instance, stage)| LoadedLayers {
                     instance,

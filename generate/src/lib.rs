@@ -28,6 +28,7 @@ mod decoder;
 mod error;
 mod fit;
 mod generator;
+mod gguf;
 mod network;
 mod plan;
 mod sampling;

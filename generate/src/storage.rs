@@ -4,6 +4,8 @@ use std::str::FromStr;
 
 use tensmith::{BlockFormat, DType, Dim, Expr};
 
+use crate::gguf::Format;
+
 /// How the matrices are held.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum WeightFormat {
@@ -98,6 +100,28 @@ impl Storage {
         let mut widths = vec![(Dim::ZERO, Dim::ZERO); rows.rank().saturating_sub(1)];
         widths.push((Dim::ZERO, (self.padded(length) - length).into()));
         rows.pad(&widths, 0.0)
+    }
+
+    /// How to hold rows that a file has in `format`, if this is what was asked for.
+    pub fn for_file(self, format: Option<Format>) -> Storage {
+        match (self, format.and_then(Format::native)) {
+            (Storage::AsGiven, Some(blocks)) => Storage::Blocks(blocks),
+            _ => self,
+        }
+    }
+
+    /// Whether rows in `format` are held so already.
+    pub fn keeps(self, format: Option<Format>) -> bool {
+        format.and_then(Format::native).is_some_and(|blocks| self == Storage::Blocks(blocks))
+    }
+
+    /// Stores rows that are floats, or bytes in `format`.
+    pub fn store_from(self, rows: Expr<'_>, format: Option<Format>) -> Expr<'_> {
+        match format {
+            _ if self.keeps(format) => rows,
+            Some(format) => self.store(format.expand(rows)),
+            None => self.store(rows),
+        }
     }
 
     pub fn store(self, rows: Expr<'_>) -> Expr<'_> {

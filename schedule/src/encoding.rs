@@ -16,7 +16,7 @@ pub enum Encoding {
         /// 2, 4 or 8.
         bits: usize,
     },
-    /// `i8` with a [`Scaling`] that has the least group, scales of `f32`, and no zero point.
+    /// `i8` with a [`Scaling`] that has [`Scaling::BYTES_GROUP`], scales of `f32`, and no zero point.
     ScaledBytes,
 }
 
@@ -86,7 +86,9 @@ impl Encoding {
 
 impl Scaling {
     /// Every group is a multiple of this.
-    pub const LEAST_GROUP: usize = BlockFormat::VALUES;
+    pub const LEAST_GROUP: usize = 16;
+    /// The group of [`Encoding::ScaledBytes`].
+    pub const BYTES_GROUP: usize = BlockFormat::VALUES;
 }
 
 impl<T> Scaling<T> {

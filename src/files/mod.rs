@@ -5,6 +5,7 @@
 
 mod npy;
 mod npz;
+mod raw;
 mod replace;
 mod safetensors;
 mod text;
@@ -15,6 +16,7 @@ use tensmith_ir::TensorError;
 use tensmith_onnx::{FileContents, Loading};
 
 use crate::{Error, ErrorKind, Result, Tensors};
+pub use raw::RawFile;
 pub(crate) use replace::write_by_rename;
 pub use text::read_text;
 

@@ -60,8 +60,9 @@ const SPELLINGS: &[(Spelling, &str)] = &[
     ),
     // A difference that wraps is no zero point.
     (|x| float(bytes(x, DEPTH / 2).unpack_bits(4) - 8) * scales(x, 32), "scaled u8"),
+    (|x| float(bytes(x, DEPTH)) * scales(x, 16), "scaled u8"),
     // Groups that are too short, or run across the sum, and codes that are too wide.
-    (|x| float(bytes(x, DEPTH)) * scales(x, 16), "f32"),
+    (|x| float(bytes(x, DEPTH)) * scales(x, 8), "f32"),
     (|x| float(bytes(x, DEPTH)) * weight(x, DType::F32, &[DEPTH], 1.0, 5), "f32"),
     (|x| float(weight(x, DType::I16, &[COLS, DEPTH], -300.0, 600)) * scales(x, 32), "f32"),
 ];
@@ -118,7 +119,8 @@ fn the_product_is_of_integers_if_the_program_rounds_its_activations_or_the_user_
     }
     assert_eq!(encodings(|x| x, 0, Numerics::Approximate), ["scaled i8", "scaled u4"]);
     assert_eq!(encodings(|x| x, 0, Numerics::Finite), ["f32", "scaled u4"]);
-    // The levels of a table are not integers.
+    // A group is shorter than that of the bytes, and the levels of a table are not integers.
+    assert_eq!(encodings(|x| x.round_to_scaled_bytes(), 8, Numerics::Exact), ["f32", "scaled u8"]);
     assert_eq!(encodings(|x| x.round_to_scaled_bytes(), 6, Numerics::Exact), ["f32", "scaled u4"]);
 }
 

@@ -16,7 +16,7 @@ use crate::{Failure, note, say};
 
 #[derive(clap::Args)]
 pub(crate) struct Generate {
-    /// A folder, or a Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct
+    /// A folder, a GGUF file, or a Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct
     model: String,
 
     /// The message to answer, or the text to continue if the model has no chat template [default: standard input]

@@ -7,7 +7,7 @@ use std::fmt;
 use tensmith_ir::{DType, Dim, Numerics};
 use tensmith_schedule::cost::{HUGE, picoseconds};
 use tensmith_schedule::{
-    Backend, Candidate, Costs, Encoding, Kind, Levels, Load, Need, Product, Query, Windows,
+    Backend, Candidate, Costs, Encoding, Kind, Levels, Load, Need, Product, Query, Scaling, Windows,
 };
 
 const COSTS: Costs = Costs { launch_ns: 500, bytes_per_ns: 40, lane_ops_per_ns: 80, rows_to_fill: 32 };
@@ -173,7 +173,10 @@ fn by_codes(query: &Query<'_>) -> Option<Candidate> {
         Encoding::Plain(dtype) if dtype.widened() == DType::F32 => {
             Some(Candidate::new(CpuMethod::ExpandedCodes, direct + rereading(query)))
         }
-        Encoding::ScaledBytes if !matches!(scaling.levels, Levels::Table(_)) => {
+        Encoding::ScaledBytes
+            if !matches!(scaling.levels, Levels::Table(_))
+                && scaling.group.is_multiple_of(Scaling::BYTES_GROUP) =>
+        {
             Some(Candidate::new(CpuMethod::IntegerCodes, direct / INTEGER_SPEEDUP))
         }
         _ => None,

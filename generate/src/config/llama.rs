@@ -19,6 +19,8 @@ pub(crate) struct Llama {
     pub output_bias: bool,
     pub mlp_bias: bool,
     pub normalizes_heads: bool,
+    /// Whether neighbouring features turn together, and not one from each half of a head.
+    pub turns_neighbours: bool,
     /// Whether one matrix gives queries, keys and values, and one both halves of the feed-forward block.
     pub has_joined_matrices: bool,
     /// Whether embeddings are scaled up, gains are stored less 1, and each block's result is normalized too.
@@ -155,6 +157,7 @@ pub(super) fn parse(options: &mut Options, kind: &str) -> Parsed<Config> {
         output_bias: attention_bias,
         mlp_bias: options.flag("mlp_bias", false)? && matches!(kind, "llama" | "smollm3"),
         normalizes_heads: kind == "qwen3" || is_gemma,
+        turns_neighbours: false,
         has_joined_matrices: kind == "phi3",
         is_gemma,
         logit_cap: if is_gemma { options.number("final_logit_softcapping")? } else { None },

@@ -60,6 +60,12 @@ impl<'g> Network<'g> {
             Ok(flat.reshape(dims![x.dim(0), heads, head_size]))
         };
         let turned = |role: &str, mut rows: Expr<'g>| -> Result<Expr<'g>> {
+            if llama.turns_neighbours {
+                rows = rows
+                    .reshape(dims![rows.dim(0), rows.dim(1), head_size / 2, 2])
+                    .transpose(2, 3)
+                    .reshape(rows.shape());
+            }
             if llama.normalizes_heads {
                 rows = self.norm(rows, &name(&format!(".{role}_norm")))?;
             }

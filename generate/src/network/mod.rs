@@ -10,8 +10,9 @@ use std::ops::Range;
 use tensmith::{AttentionSpec, BlockFormat, Builder, DType, Dim, Expr, Model, Symbol, dims};
 
 use crate::Result;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Weight};
 use crate::config::{Config, Family, Llama};
+use crate::gguf::Format;
 use crate::storage::Storage;
 
 pub(crate) const INPUT: &str = "input";
@@ -108,17 +109,20 @@ impl<'g> Network<'g> {
     fn head(&self, x: Expr<'g>) -> Result<Expr<'g>> {
         let Config { vocabulary, hidden, .. } = *self.config;
         let normed = self.norm(x, if let Family::Gpt2 = self.config.family { "ln_f" } else { "norm" })?;
-        let matrix = self.checkpoint.head()?;
+        let Weight { tensor: matrix, format } = self.checkpoint.head()?;
         let (storage, rows) = match self.weights {
             Storage::AsGiven => (self.weights, vocabulary),
             Storage::Half => (self.weights, PIECE_WEIGHTS.div_ceil(hidden)),
             Storage::Blocks(_) => (Storage::Blocks(BlockFormat::Q8_0), PIECE_WEIGHTS.div_ceil(hidden)),
         };
+        let storage = storage.for_file(format);
+        // Blocks that stay as they are need no converting.
+        let rows = if storage.keeps(format) { vocabulary } else { rows };
         self.g.set_origin("lm_head");
         let piece = |first: usize| matrix.slice(first..vocabulary.min(first + rows));
         let pieces = (0..vocabulary).step_by(rows).filter_map(piece);
         let stored: Vec<Expr<'g>> =
-            pieces.map(|piece| storage.store(self.g.weight("lm_head.weight", piece))).collect();
+            pieces.map(|piece| storage.store_from(self.g.weight("lm_head.weight", piece), format)).collect();
         let logits = multiply(normed, self.g.concat(0, &stored), storage);
         Ok(match self.config.family {
             Family::Llama(Llama { logit_cap: Some(cap), .. }) => (logits / cap).tanh() * cap,
@@ -168,11 +172,12 @@ impl<'g> Network<'g> {
     fn linear(&self, x: Expr<'g>, name: &str, outputs: usize, has_bias: bool) -> Result<Expr<'g>> {
         let (inputs, weight) = (width(x), format!("{name}.weight"));
         self.g.set_origin(name);
-        let rows = match self.config.family {
-            Family::Llama(_) => self.weight(&weight, &[outputs, inputs])?,
-            Family::Gpt2 => self.weight(&weight, &[inputs, outputs])?.transpose(0, 1),
+        let (rows, format) = match self.config.family {
+            Family::Llama(_) => self.stored(&weight, &[outputs, inputs])?,
+            Family::Gpt2 => (self.weight(&weight, &[inputs, outputs])?.transpose(0, 1), None),
         };
-        let product = multiply(x, self.weights.store(rows), self.weights);
+        let storage = self.weights.for_file(format);
+        let product = multiply(x, storage.store_from(rows, format), storage);
         Ok(if has_bias { product + self.vector(&format!("{name}.bias"), outputs)? } else { product })
     }
 
@@ -181,7 +186,14 @@ impl<'g> Network<'g> {
     }
 
     fn weight(&self, name: &str, shape: &[usize]) -> Result<Expr<'g>> {
-        Ok(self.g.weight(name, self.checkpoint.tensor(name, shape)?))
+        let (stored, format) = self.stored(name, shape)?;
+        Ok(format.map_or(stored, |format| format.expand(stored)))
+    }
+
+    /// A weight as its file has it.
+    fn stored(&self, name: &str, shape: &[usize]) -> Result<(Expr<'g>, Option<Format>)> {
+        let Weight { tensor, format } = self.checkpoint.weight(name, shape)?;
+        Ok((self.g.weight(name, tensor), format))
     }
 }
 

@@ -17,7 +17,8 @@ const FILE: &str = "tokenizer.json";
 /// A model's tokenizer, chat template and end tokens.
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
-    path: PathBuf,
+    /// Its file, unless it came from a GGUF file.
+    path: Option<PathBuf>,
     template: Option<ChatTemplate>,
     pub(crate) end_tokens: Vec<u32>,
     /// One more than the greatest token. A model may have further rows, as padding.
@@ -26,8 +27,8 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     pub(crate) fn open(source: &Source, config: &Config) -> Result<Tokenizer> {
-        let path = source.require(FILE)?;
         let (inner, setup) = load(source, config)?;
+        let path = source.find(FILE)?;
         let template_file = source.text("chat_template.jinja")?;
         let template = template_file.as_deref().or(setup.template());
         // transformers takes them from config.json only if there is no such file.
@@ -47,8 +48,8 @@ impl Tokenizer {
 
     /// Fails unless the draft's tokens mean what these do.
     pub(crate) fn check_draft(&self, draft: &Source, config: &Config) -> Result<()> {
-        let path = draft.require(FILE)?;
-        if std::fs::read(&path).is_ok_and(|bytes| std::fs::read(&self.path).is_ok_and(|own| own == bytes)) {
+        let contents = |path: &Option<PathBuf>| std::fs::read(path.as_ref()?).ok();
+        if contents(&draft.find(FILE)?).is_some_and(|bytes| contents(&self.path) == Some(bytes)) {
             return Ok(());
         }
         let (other, _) = load(draft, config)?;

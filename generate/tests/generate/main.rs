@@ -1,5 +1,6 @@
 //! Generation from tiny random models, from their files to their text.
 
+mod gguf;
 mod memory;
 mod reference;
 mod refusals;

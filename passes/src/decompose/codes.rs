@@ -53,15 +53,17 @@ impl<'g> Decomposer<'g, '_> {
     /// Activations `[.., k]` as signed bytes, if they are such, or may be rounded to such.
     pub(super) fn scaled_bytes(&self, x: Expr<'g>) -> Option<Coded<'g>> {
         let as_bytes = |x: Expr<'g>| {
-            let Factors { level, scale, .. } = self.factors(x)?;
+            let Factors { level, scale, group } = self.factors(x)?;
             let Level { codes, zero: None, table: None, .. } = self.level(level)? else { return None };
-            (codes.dtype() == DType::I8).then_some((codes, scale))
+            (codes.dtype() == DType::I8 && group.is_multiple_of(Scaling::BYTES_GROUP))
+                .then_some((codes, scale))
         };
-        let may_round = self.numerics >= Numerics::Approximate && x.dim(-1).as_const().is_some();
+        let may_round =
+            self.numerics >= Numerics::Approximate && x.dim(-1).exact_div(Scaling::BYTES_GROUP).is_some();
         let rounded = || may_round.then(|| x.widen().round_to_scaled_bytes());
         let (codes, scale) = as_bytes(x).or_else(|| as_bytes(rounded()?))?;
-        let scales = for_each_group(scale, Scaling::LEAST_GROUP).cast(DType::F32);
-        let scaling = Scaling { group: Scaling::LEAST_GROUP, scales, levels: Levels::Zero(0) };
+        let scales = for_each_group(scale, Scaling::BYTES_GROUP).cast(DType::F32);
+        let scaling = Scaling { group: Scaling::BYTES_GROUP, scales, levels: Levels::Zero(0) };
         Some(Coded { codes, encoding: Encoding::ScaledBytes, scaling })
     }
 
@@ -176,8 +178,9 @@ fn zero_points(zero: Option<Expr<'_>>, lowest: i128, group: usize) -> Option<Lev
 /// The group within which `parameter` is seen to repeat along its last axis: all of that, or a power of two.
 fn group_of(parameter: Expr<'_>) -> Option<usize> {
     let depth = parameter.dim(-1).as_const()? as usize;
-    let doubling = std::iter::successors(Some(Scaling::LEAST_GROUP), |group| group.checked_mul(2));
-    let mut groups = [depth].into_iter().chain(doubling.take_while(|&group| group < depth));
+    let doubling = std::iter::successors(Some(Scaling::BYTES_GROUP), |group| group.checked_mul(2));
+    let mut groups =
+        [depth].into_iter().chain(doubling.take_while(|&group| group < depth)).chain([Scaling::LEAST_GROUP]);
     groups.find(|&group| {
         group > 0
             && group.is_multiple_of(Scaling::LEAST_GROUP)

@@ -6,12 +6,16 @@
 
 use std::ops::Range;
 
+use tensmith_schedule::Scaling;
+
 use super::tiles::{Sums, Tile, Tiled};
-use super::{CodedWeights, Columns, Levels, STEP};
+use super::{CodedWeights, Columns, Levels};
 use crate::library::Library;
 use crate::library::operands::Destination;
 use crate::library::simd::{Routine, Simd, unrolled};
 
+/// The values in a step, whose codes take as many words as each has bits.
+const STEP: usize = Scaling::BYTES_GROUP;
 const QUADS: usize = STEP / 4;
 const PLANE_BITS: usize = 4;
 
@@ -43,7 +47,7 @@ impl Library {
     /// `out` is as for [`Library::matmul`].
     ///
     /// # Panics
-    /// If an operand has another shape, or the weights have a table or are for another instruction set.
+    /// If an operand has another shape, or the weights have a table or short groups, or are for another instruction set.
     pub unsafe fn matmul_scaled_bytes(
         &self,
         [m, k, n]: [usize; 3],
@@ -53,6 +57,7 @@ impl Library {
     ) {
         weights.check(self, k, n);
         assert!(!matches!(weights.levels, Levels::Table(_)), "the levels of a table are not integers");
+        assert!(weights.group.is_multiple_of(STEP), "groups of {} codes", weights.group);
         assert_eq!([a.bytes.len(), a.scales.len()], [m * k, m * k / STEP * size_of::<f32>()]);
         // SAFETY: the weights have this many bits, the processor the instruction, and the caller vouches for `out`.
         unsafe {
@@ -132,8 +137,8 @@ impl<const BITS: usize, const HAS_DOT: bool> Tile for Integers<BITS, HAS_DOT> {
         unsafe {
             let mut totals = [[S::splat(0.0); VECTORS]; ROWS];
             for group in 0..columns.groups {
-                for step in group * columns.steps_per_group..(group + 1) * columns.steps_per_group {
-                    columns.prefetch::<S, BITS>(group, step, VECTORS);
+                for step in columns.steps_of(group, STEP) {
+                    columns.prefetch::<S>(group, [step, BITS], VECTORS);
                     let mut rows = [a.cast::<Step>(); ROWS];
                     for row in 0..ROWS {
                         rows[row] = a.add(row * a_stride + step * STEP_WORDS).cast();
@@ -181,7 +186,7 @@ impl<const BITS: usize, const HAS_DOT: bool> Integers<BITS, HAS_DOT> {
                 let shift = first_bit + quad % codes_per_byte * BITS;
                 let mut codes = [S::splat(0.0); VECTORS];
                 for v in 0..VECTORS {
-                    let word = S::load(columns.word::<S, BITS>(step, quad / codes_per_byte, v));
+                    let word = S::load(columns.word::<S>([step, BITS], quad / codes_per_byte, v));
                     codes[v] = S::and(S::shift_right(word, shift as u32), S::splat(mask));
                 }
                 unrolled!(row < ROWS => {

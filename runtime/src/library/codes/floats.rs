@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
+use tensmith_schedule::Scaling;
+
 use super::tiles::{Sums, Tile, Tiled};
-use super::{CodedWeights, Columns, Levels, STEP};
+use super::{CodedWeights, Columns, Levels};
 use crate::library::Library;
 use crate::library::convert::Convert;
 use crate::library::gemm::{Gemm, Lhs, Place, Weights};
@@ -14,6 +16,8 @@ use crate::library::simd::{Routine, Simd, unrolled};
 use crate::library::strip::Format;
 use crate::library::subnormals::{Lifts, count};
 
+/// The values in a step.
+const STEP: usize = Scaling::LEAST_GROUP;
 /// Up to so many rows, expanding the weights again for each tile costs less than writing them out.
 const FEW_ROWS: usize = 12;
 
@@ -120,14 +124,14 @@ impl<const BITS: usize, const HAS_TABLE: bool> Tile for Expansion<BITS, HAS_TABL
                 for v in 0..VECTORS {
                     negated_zeros[v] = S::sub(S::splat(0.0), columns.zero::<S>(group, v));
                 }
-                for step in group * columns.steps_per_group..(group + 1) * columns.steps_per_group {
-                    columns.prefetch::<S, BITS>(group, step, VECTORS);
+                for step in columns.steps_of(group, STEP) {
+                    columns.prefetch::<S>(group, [step, STEP * BITS / 32], VECTORS);
                     let mut sums = [[S::splat(0.0); VECTORS]; ROWS];
-                    for word in 0..BITS {
+                    for word in 0..STEP * BITS / 32 {
                         let a = a.add(step * STEP + word * Self::CODES_PER_WORD);
                         unrolled!(index < Self::CODES_PER_WORD => {
                             for v in 0..VECTORS {
-                                let codes = S::load(columns.word::<S, BITS>(step, word, v));
+                                let codes = S::load(columns.word::<S>([step, STEP * BITS / 32], word, v));
                                 let level = Self::level::<S>(&columns, codes, index, negated_zeros[v]);
                                 for row in 0..ROWS {
                                     let value = S::splat(*a.add(row * a_stride + index));
@@ -162,15 +166,15 @@ impl<const BITS: usize, const HAS_TABLE: bool> Routine for Expand<Expansion<BITS
     unsafe fn run<S: Simd>(&self) {
         let Expand { form: Expansion {}, columns, ref steps, to } = *self;
         for (slot, step) in steps.clone().enumerate() {
-            let group = step / columns.steps_per_group;
+            let group = step * STEP / columns.group;
             // SAFETY: the columns have this step, and the target has room for it.
             unsafe {
-                columns.prefetch::<S, BITS>(group, step, 2);
+                columns.prefetch::<S>(group, [step, STEP * BITS / 32], 2);
                 for v in 0..2 {
                     let scale = columns.scale::<S>(group, v);
                     let negated_zero = S::sub(S::splat(0.0), columns.zero::<S>(group, v));
-                    for word in 0..BITS {
-                        let codes = S::load(columns.word::<S, BITS>(step, word, v));
+                    for word in 0..STEP * BITS / 32 {
+                        let codes = S::load(columns.word::<S>([step, STEP * BITS / 32], word, v));
                         for index in 0..32 / BITS {
                             let level = Expansion::<BITS, HAS_TABLE>::level::<S>(
                                 &columns,

@@ -1,7 +1,7 @@
 //! Products by weights that stay quantized: codes of 2, 4 or 8 bits, with a scale for each group of them.
 //!
-//! Codes, scales and zero points are packed apart, each as [`Bands`]. The depth goes by in *steps* of
-//! [`STEP`] values. Scaled bytes are multiplied by the codes as integers (`bytes`), and a few rows of floats by
+//! Codes, scales and zero points are packed apart, each as [`Bands`]. The depth goes by in *steps*,
+//! within which a column has one scale. Scaled bytes are multiplied by the codes as integers (`bytes`), and a few rows of floats by
 //! codes that are expanded in registers (`floats`). For more rows, each block of weights is expanded in cache.
 #![allow(clippy::needless_range_loop, reason = "the indices also form addresses")]
 
@@ -17,15 +17,12 @@ use tensmith_schedule::Scaling;
 use super::simd::{MAX_LANES, Simd};
 use bands::BAND_VECTORS;
 
-/// The values of a column that are multiplied between two uses of its scale.
-const STEP: usize = Scaling::LEAST_GROUP;
-
 /// A matrix `[k, n]` whose element is its scale times the level of its code.
 #[derive(Clone, Copy)]
 pub struct CodedWeights<'a> {
     /// The bits of a code: 2, 4 or 8.
     pub bits: usize,
-    /// How many adjacent codes of a column share a scale. It is a multiple of 32.
+    /// How many adjacent codes of a column share a scale. It is a multiple of 16.
     pub group: usize,
     /// Each column's codes, as words with their first code in the lowest bits.
     pub codes: &'a Bands,
@@ -58,7 +55,7 @@ impl CodedWeights<'_> {
             _ => matches!(self.bits, 2 | 4 | 8),
         };
         assert!(
-            is_known && self.group.is_multiple_of(STEP),
+            is_known && self.group.is_multiple_of(Scaling::LEAST_GROUP),
             "groups of {} by {} bits",
             self.group,
             self.bits
@@ -87,7 +84,7 @@ impl CodedWeights<'_> {
             zero,
             table,
             groups: self.scales.words,
-            steps_per_group: self.group / STEP,
+            group: self.group,
         }
     }
 }
@@ -103,15 +100,22 @@ struct Columns {
     /// The levels, or null.
     table: *const f32,
     groups: usize,
-    steps_per_group: usize,
+    /// The codes in each.
+    group: usize,
 }
 
 /// Each method takes the columns of one vector. The band must have them, and the step or the group.
 impl Columns {
-    /// One of the `BITS` words that hold a step's codes.
+    /// The steps of `step` values that make up a group.
     #[inline(always)]
-    fn word<S: Simd, const BITS: usize>(&self, step: usize, word: usize, vector: usize) -> *const f32 {
-        self.codes.wrapping_add(((step * BITS + word) * BAND_VECTORS + vector) * S::LANES)
+    fn steps_of(&self, group: usize, step: usize) -> std::ops::Range<usize> {
+        group * (self.group / step)..(group + 1) * (self.group / step)
+    }
+
+    /// One of the words that hold a step's codes, of which each step has `words`.
+    #[inline(always)]
+    fn word<S: Simd>(&self, [step, words]: [usize; 2], word: usize, vector: usize) -> *const f32 {
+        self.codes.wrapping_add(((step * words + word) * BAND_VECTORS + vector) * S::LANES)
     }
 
     #[inline(always)]
@@ -134,16 +138,16 @@ impl Columns {
     /// Fetches for the first `vectors` vectors what a later step needs, which may be one of the next band.
     /// Arithmetic fills the processor's window, so it would not load ahead by itself.
     #[inline(always)]
-    unsafe fn prefetch<S: Simd, const BITS: usize>(&self, group: usize, step: usize, vectors: usize) {
+    unsafe fn prefetch<S: Simd>(&self, group: usize, [step, words]: [usize; 2], vectors: usize) {
         /// About what arrives from memory while one line is waited for, twice over.
         const AHEAD_BYTES: usize = 4096;
-        let steps_ahead = AHEAD_BYTES / (BITS * BAND_VECTORS * S::LANES * size_of::<f32>());
+        let steps_ahead = AHEAD_BYTES / (words * BAND_VECTORS * S::LANES * size_of::<f32>());
         let later_group = (group + steps_ahead) * BAND_VECTORS * S::LANES;
         // SAFETY: any address will do.
         unsafe {
             for line in 0..(vectors * S::LANES).div_ceil(MAX_LANES) {
-                for word in 0..BITS {
-                    let codes = self.word::<S, BITS>(step + steps_ahead, word, 0);
+                for word in 0..words {
+                    let codes = self.word::<S>([step + steps_ahead, words], word, 0);
                     S::prefetch(codes.wrapping_add(line * MAX_LANES).cast());
                 }
                 S::prefetch(self.scales.wrapping_add(later_group + line * MAX_LANES).cast());

@@ -104,11 +104,11 @@ fn floats_and_scaled_bytes_by_codes() {
     let forms = [2, 4, 8].into_iter().flat_map(|bits| [(bits, Kind::Zero), (bits, Kind::Zeros)]);
     for (bits, kind) in forms.chain([(4, Kind::Table)]) {
         for [m, k, n] in SHAPES {
-            let group = random.pick(&[32, k.clamp(32, 64), k.max(32)]);
+            let group = random.pick(&[16, 32, k.clamp(32, 64), k.max(32)]);
             let case = Case::new(&mut random, (bits, group, kind), k, n);
             let dtype = random.pick(&FLOATS);
             case.check_floats([m, k, n], &random.data(dtype, m * k), 3e-5);
-            if kind != Kind::Table {
+            if kind != Kind::Table && group > 16 {
                 let bytes: Vec<u8> = (0..m * k).map(|_| random.below(256) as u8).collect();
                 let scales: Vec<f32> = (0..m * k / 32).map(|_| random.pick(&[0.0, 0.007, -0.003])).collect();
                 case.check_bytes([m, k, n], &bytes, &scales, 3e-5);
