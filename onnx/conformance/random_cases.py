@@ -224,7 +224,7 @@ def arithmetic(g: Graph, x: Value) -> Value:
 
 
 def power(g: Graph, x: Value) -> Value:
-    need(x.is_exact and (x.is_moderate or not x.is_float))
+    need(x.is_exact and x.dtype.kind != "b" and (x.is_moderate or not x.is_float))
     exponent = g.pick([2, 3, 0, 1, 4, 7, -1, -2] + ([0.5, -0.5, 1.5] if x.is_float else []))
     if not x.is_float:
         # Its powers of integers may go through doubles, whose cast is open beyond the dtype's range.

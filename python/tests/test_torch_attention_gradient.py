@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from tensmith.pytorch import record
+from tensmith.pytorch.attention_backward import attention_backward
 from tensmith.pytorch.ops import attention_gradient
 
 aten = torch.ops.aten
@@ -95,3 +96,22 @@ def test_scores_are_held_for_one_band_at_a_time(monkeypatch: pytest.MonkeyPatch)
     all_scores_bytes = 4 * length * length
     for region in compiles.regions:
         assert region.data["planned_bytes"] < all_scores_bytes / 2
+
+
+def test_the_log_sum_exp_can_be_asked_for() -> None:
+    q, k, v = torch.randn(3, 2, 4, 7, 8)
+    expected = (q @ k.mT * SCALE).masked_fill(torch.ones(7, 7).triu(1).bool(), -torch.inf).logsumexp(-1)
+    for form in FORMS.values():
+        actual = compiled(lambda *operands, form=form: form(*operands)[1], fallback=False)(
+            q, k, v, None, True
+        )
+        torch.testing.assert_close(actual.flatten(2)[..., :7], expected)
+
+
+def test_the_op_is_right_in_eager_mode_too() -> None:
+    operands = [torch.randn(2, heads, 7, 8, requires_grad=True) for heads in (4, 2, 2)]
+    incoming = torch.randn(2, 4, 7, 8)
+    result = _defined(*operands, None, True)
+    with torch.no_grad():
+        actual = attention_backward(incoming, *operands, result, None, True, SCALE)
+    torch.testing.assert_close(actual[:3], torch.autograd.grad(result, operands, incoming))

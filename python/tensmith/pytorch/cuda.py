@@ -32,10 +32,12 @@ def options_for(device: torch.device, options: Mapping[str, Any]) -> dict[str, A
 
 def tf32_options() -> tuple[str, ...]:
     """The options that stand for PyTorch's present settings."""
-    backends = torch.backends
-    in_matmuls = backends.cuda.matmul.fp32_precision == "tf32"
+    backends: Any = torch.backends
+    in_matmuls: bool = backends.cuda.matmul.fp32_precision == "tf32"
     # Without cuDNN, a convolution is a matmul.
-    in_convolutions = backends.cudnn.conv.fp32_precision == "tf32" if backends.cudnn.enabled else in_matmuls
+    in_convolutions: bool = (
+        backends.cudnn.conv.fp32_precision == "tf32" if backends.cudnn.enabled else in_matmuls
+    )
     return ("tf32_matmuls",) * in_matmuls + ("tf32_convolutions",) * in_convolutions
 
 

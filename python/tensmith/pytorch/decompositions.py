@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 
+from . import attention_backward
 from .fused_layers import encoder_layer, multi_head_attention
 from .ops import LOWERINGS
 from .scalars import has_misfit
@@ -51,12 +52,16 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         if op not in LOWERINGS and random not in getattr(op, "tags", ())
     }
     smooth_l1 = aten.smooth_l1_loss_backward.default
-    return kept | {
-        aten._native_multi_head_attention.default: multi_head_attention,
-        aten._transformer_encoder_layer_fwd.default: encoder_layer,
-        aten.native_dropout.default: _dropout,
-        smooth_l1: functools.partial(_keeping_nan, kept[smooth_l1]),
-    }
+    return (
+        kept
+        | attention_backward.DECOMPOSITIONS
+        | {
+            aten._native_multi_head_attention.default: multi_head_attention,
+            aten._transformer_encoder_layer_fwd.default: encoder_layer,
+            aten.native_dropout.default: _dropout,
+            smooth_l1: functools.partial(_keeping_nan, kept[smooth_l1]),
+        }
+    )
 
 
 def _keeping_nan(rule: Callable[..., Any], gradient: Any, x: Any, target: Any, *settings: Any) -> Any:

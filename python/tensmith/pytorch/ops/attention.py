@@ -1,4 +1,4 @@
-"""Scaled dot-product attention, which stays whole, and its gradient.
+"""Scaled dot-product attention, which stays whole.
 
 PyTorch's causal mask starts at the top left, where tensmith's ends at the bottom right. A row that is
 masked everywhere gives zeros, and any other NaN is kept.
@@ -7,14 +7,13 @@ masked everywhere gives zeros, and any other NaN is kept.
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 
 from tensmith.errors import UnsupportedError
 from tensmith.pytorch.expr import Expr, Shape, widened
 
-from .attention_gradient import Attention, gradients, log_totals
+from .attention_gradient import Attention, log_totals
 from .table import Site, aten, lowers, require
 
 
@@ -114,39 +113,3 @@ def masked_attention(
 ) -> list[Expr | None]:
     require(not debug, "it returns its weights")
     return _results(site, _operands(q, k, v, mask, dropout, causal, scale))
-
-
-@lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward)
-def attention_backward(
-    site: Site,
-    gradient: Expr,
-    q: Expr,
-    k: Expr,
-    v: Expr,
-    result: Expr,
-    log_total: Expr,
-    dropout: float,
-    causal: bool,
-    attn_mask: Expr | None = None,
-    scale: float | None = None,
-) -> list[Expr]:
-    return gradients(site, _operands(q, k, v, attn_mask, dropout, causal, scale), gradient, result, log_total)
-
-
-@lowers(aten._scaled_dot_product_flash_attention_backward.default)
-def flash_attention_backward(site: Site, *arguments: Any, scale: float | None = None) -> list[Expr]:
-    gradient, q, k, v, result, log_total, *_lengths, dropout, causal, _seed, _offset = arguments
-    require(not causal or q.shape[-2] == k.shape[-2], "its causal mask is not square")
-    return attention_backward(site, gradient, q, k, v, result, log_total, dropout, causal, None, scale)
-
-
-@lowers(aten._scaled_dot_product_efficient_attention_backward)
-def efficient_attention_backward(site: Site, *arguments: Any, scale: float | None = None) -> list[Expr]:
-    gradient, q, k, v, mask, result, log_total, _seed, _offset, dropout, _wanted, *causal = arguments
-    return attention_backward(site, gradient, q, k, v, result, log_total, dropout, any(causal), mask, scale)
-
-
-@lowers(aten._scaled_dot_product_cudnn_attention_backward)
-def cudnn_attention_backward(site: Site, *arguments: Any, scale: float | None = None) -> list[Expr]:
-    gradient, q, k, v, result, log_total, _seed, _offset, mask, *_lengths, dropout, causal = arguments
-    return attention_backward(site, gradient, q, k, v, result, log_total, dropout, causal, mask, scale)

@@ -1,4 +1,4 @@
-"""The gradient of attention, as products that recompute the weights from each row's log-sum-exp.
+"""The gradient of attention, as products that recompute the weights, and each row's log-sum-exp.
 
 Invariant: scores exist only for one band of queries at a time, and are never saved.
 """
@@ -11,10 +11,13 @@ import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
+
 from tensmith._native import minimum
+from tensmith.pytorch import attention_backward  # noqa: F401  (It defines the op.)
 from tensmith.pytorch.expr import DTYPE_NAMES, Expr, Size, widened
 
-from .table import Site
+from .table import Site, lowers
 
 # Scores in one band. They then take a GiB in `f32`, and a launch costs nothing beside their products.
 _BAND_SCORES = 1 << 28
@@ -80,18 +83,27 @@ def log_totals(site: Site, of: Attention) -> Expr:
     return _joined(totals)
 
 
-def gradients(site: Site, of: Attention, gradient: Expr, result: Expr, log_total: Expr) -> list[Expr]:
-    """Those of the queries, keys, values and mask. The queries are the op's second argument."""
-    dtype = of.q.dtype
-    _, heads, queries, _ = of.q.shape
-    log_total = (log_total.unsqueeze(3) if log_total.rank == 3 else log_total).slice(2, 0, queries)
+@lowers(torch.ops.tensmith.attention_backward.default)
+def gradients(
+    site: Site,
+    gradient: Expr,
+    q: Expr,
+    k: Expr,
+    v: Expr,
+    result: Expr,
+    mask: Expr | None,
+    is_causal: bool,
+    scale: float,
+) -> list[Expr]:
+    of = Attention(q, k, v, mask, is_causal, scale)
+    dtype, heads = q.dtype, q.shape[1]
     mean_effect = (gradient.widen() * result.widen()).reduce("sum", -1)
     keys, values = (x.call("repeat_heads", heads) for x in (of.k, of.v))
 
     of_queries, of_keys, of_values, of_mask = [], [], [], []
     for band in _bands(site, of, 1):
         # As in PyTorch's kernels, the operands of each product are as narrow as the inputs.
-        weights = (band.scores(of) - band.of_queries(log_total).cast(widened(dtype))).call("exp").cast(dtype)
+        weights = band.scores(of).call("softmax" if mask is None else "safe_softmax", -1).cast(dtype)
         of_weights = _product(band.of_queries(gradient), band.of_keys(values).transpose())
         of_scores = (weights.widen() * (of_weights - band.of_queries(mean_effect))).cast(dtype)
         of_queries.append(_product(of_scores, band.of_keys(keys)) * of.scale)
