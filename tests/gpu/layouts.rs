@@ -29,6 +29,7 @@ pub const KERNELS: &[(&str, [usize; 2], &str)] = &[
     ("bf16", [1030, 517], "x: T[600, n]) { return slice(x, 1, 1, 511) * 3"),
     ("f32", [9000, 9001], "x: T[n, 3], b: T[3]) { return x * b"),
     // Windows and pads.
+    ("bf16", [64, 33], "x: T[2, n, 20, 16]) { return max(windows(pad(permute(x, [0, 3, 1, 2]), 0, [0, 0, 1, 0], [0, 0, 2, 0]), 2, 3), [4])"),
     ("bf16", [32, 27], "x: T[4, 40, n, 31]) { return max_pool(x, [3, 3], before = [1, 1], after = [1, 1])"),
     ("bf16", [16, 23], "x: T[3, n, 30, 48]) { return average_pool(permute(x, [0, 3, 1, 2]), [3, 2], strides = [2, 2], before = [1, 0], after = [1, 1])"),
     ("f32", [32, 29], "x: T[3, 33, n, 64]) { return permute(max_pool(x, [4, 4], strides = [4, 4]), [0, 2, 3, 1])"),

@@ -138,7 +138,7 @@ impl Draft {
     /// The first load that moves along every loop: the one that is worth reading in order.
     pub fn main_load(&self) -> Option<&View> {
         let loads = self.body.iter().filter_map(|(_, drafted)| match drafted {
-            Drafted::Load(Access { view, indirect: None, .. }) => Some(view),
+            Drafted::Load(Access { view, .. }) => Some(view),
             _ => None,
         });
         loads.filter(|view| view.as_strided().is_some()).find(|view| !view.repeats())

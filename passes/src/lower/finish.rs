@@ -25,7 +25,12 @@ impl Draft {
         let extents = |serial: bool| {
             loops.iter().filter(|merged| merged.serial == serial).map(|merged| merged.extent).collect()
         };
-        let mut writer = Writer { loops: &loops, body: IndexSet::new(), buffers: IndexSet::new() };
+        let mut writer = Writer {
+            loops: &loops,
+            is_gpu: target.is_gpu(),
+            body: IndexSet::new(),
+            buffers: IndexSet::new(),
+        };
 
         let live = self.live();
         let mut renamed: Vec<Reg> = Vec::with_capacity(self.body.len());
@@ -147,6 +152,7 @@ struct MergedLoop {
 
 struct Writer<'a> {
     loops: &'a [MergedLoop],
+    is_gpu: bool,
     body: IndexSet<Instr>,
     buffers: IndexSet<(BufferId, DType)>,
 }
@@ -189,15 +195,21 @@ impl Writer<'_> {
     fn stacked_position(&mut self, view: &View) -> Reg {
         let mut position = self.index(self.affine(view.top()));
         for layer in view.layers().iter().rev().skip(1) {
-            let mut rest = std::mem::replace(&mut position, self.size(layer.offset));
+            // A GPU divides 32 bits in a quarter of the time.
+            let is_short = self.is_gpu && Dim::product(&layer.shape).at_most(i32::MAX).is_yes();
+            let dtype = if is_short { DType::U32 } else { DType::I64 };
+            let whole = std::mem::replace(&mut position, self.size(layer.offset));
+            let mut rest = self.cast(whole, dtype);
             for (axis, (&size, &stride)) in layer.shape.iter().zip(&layer.strides).enumerate().rev() {
                 let mut digit = rest;
                 if axis > 0 {
                     let size = self.size(size);
+                    let size = self.cast(size, dtype);
                     rest = self.binary(BinaryOp::Div, rest, size);
                     let whole = self.binary(BinaryOp::Mul, rest, size);
                     digit = self.binary(BinaryOp::Sub, digit, whole);
                 }
+                let digit = self.cast(digit, DType::I64);
                 let stride = self.size(stride);
                 let step = self.binary(BinaryOp::Mul, digit, stride);
                 position = self.binary(BinaryOp::Add, position, step);
@@ -220,6 +232,16 @@ impl Writer<'_> {
     }
 
     fn binary(&mut self, op: BinaryOp, a: Reg, b: Reg) -> Reg {
-        self.push(DType::I64, InstrKind::Binary(op, a, b))
+        self.push(self.body[a.0].dtype, InstrKind::Binary(op, a, b))
+    }
+
+    fn cast(&mut self, value: Reg, dtype: DType) -> Reg {
+        match self.body[value.0] {
+            Instr { dtype: own, .. } if own == dtype => value,
+            Instr { kind: InstrKind::Const(number), .. } => {
+                self.push(dtype, InstrKind::Const(number.cast(dtype)))
+            }
+            _ => self.push(dtype, InstrKind::Cast(value)),
+        }
     }
 }

@@ -41,7 +41,7 @@ impl Lanes {
         };
         let mut all: Vec<Lanes> = Vec::with_capacity(kernel.body.len());
         for instr in &kernel.body {
-            let is_position = has_one_live_vector && instr.dtype == DType::I64;
+            let is_position = has_one_live_vector && matches!(instr.dtype, DType::I64 | DType::U32);
             let differs = match instr.kind {
                 InstrKind::Reduce(..) => !mapping.spreads_a_row(kernel),
                 InstrKind::Scan(..) => mapping.team > 1,
@@ -60,9 +60,15 @@ impl Lanes {
                     .filter(|number| number % mapping.vector as i128 == 0)
                     .map(|_| Lanes::Multiple),
                 InstrKind::Binary(op, a, b) => Lanes::of_binary(op, all[a.0], all[b.0], constant(b)),
+                InstrKind::Cast(x) => Some(all[x.0]),
                 _ => None,
             };
-            all.push(known.unwrap_or(if differs { Lanes::Any } else { Lanes::Same }));
+            all.push(match known {
+                Some(Lanes::Ramp) if instr.dtype == DType::U32 => Lanes::Counter,
+                Some(known) => known,
+                None if differs => Lanes::Any,
+                None => Lanes::Same,
+            });
         }
         all
     }

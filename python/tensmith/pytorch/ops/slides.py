@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 from tensmith._native import is_at_most, maximum
@@ -61,20 +60,21 @@ class Slides:
 
     def windows_over(self, result: Expr, shape: Shape, fill: int) -> Expr:
         """For each pixel of `shape`, the `result` of each window that may hold it, along new last axes."""
-        counts = [(self._reach(at) + stride - 1) // stride for at, stride in enumerate(self.strides)]
-        # The pixels from one window's start to the next one's lie in the same windows.
-        runs = [
-            (shape[2 + at] + self.padding[at] + stride - 1) // stride
-            for at, stride in enumerate(self.strides)
-        ]
-        after = [maximum(0, count - result.shape[2 + at]) for at, count in enumerate(runs)]
-        result = _padded(result, fill, [count - 1 for count in counts], after)
-        for axis, count, stride in zip(itertools.count(2), counts, self.strides):
-            result = result.call("windows", axis, count, 1, 1)
-            before, run_count, behind = result.shape[:axis], result.shape[axis], result.shape[axis + 1 :]
-            repeated = result.unsqueeze(axis + 1).broadcast([*before, run_count, stride, *behind])
-            pixels = repeated.reshape([*before, run_count * stride, *behind])
-            result = pixels.slice(axis, self.padding[axis - 2], shape[axis])
+        # Each run of `stride` pixels lies in the same few windows, counted here from that of the run's number.
+        runs, counts, before, after = [], [], [], []
+        for at, (stride, padding) in enumerate(zip(self.strides, self.padding, strict=True)):
+            latest = (stride - 1 + padding) // stride
+            runs.append((shape[2 + at] + stride - 1) // stride)
+            before.append(maximum(0, (self._reach(at) - 1 - padding) // stride))
+            counts.append(before[at] + latest + 1)
+            after.append(maximum(0, runs[at] + latest - result.shape[2 + at]))
+        result = _padded(result, fill, before, after)
+        for at, stride in enumerate(self.strides):
+            axis = 2 + at
+            result = result.call("windows", axis, counts[at], 1, 1).slice(axis, 0, runs[at])
+            outer, inner = result.shape[:axis], result.shape[axis + 1 :]
+            repeated = result.unsqueeze(axis + 1).broadcast([*outer, runs[at], stride, *inner])
+            result = repeated.reshape([*outer, runs[at] * stride, *inner]).slice(axis, 0, shape[axis])
         return result
 
     def forward(self, x: Expr, w: Expr, *bias: Expr) -> Expr:
