@@ -39,6 +39,9 @@ pub const KERNELS: &[(&str, [usize; 2], &str)] = &[
     ("f32", [40, 700], "x: T[2, n, 1023]) { return softmax(x, 1)"),
     ("bf16", [64, 200], "x: T[50, n, 64]) { return transpose(layer_norm(x, 1))"),
     ("f32", [48, 300], "x: T[n, 130]) { return min(select(x == max(x, [0]), reshape(iota(n), [n, 1]), 9999), [0])"),
+    // Scans of columns.
+    ("f32", [1024, 1031], "x: T[n, 1040]) { return cumsum(abs(x), 0)"),
+    ("bf16", [5, 20], "x: T[n, 66000]) { return cummax(x, 0)"),
     // Rows that are stored transposed.
     ("bf16", [128, 200], "x: T[3, 1500, n]) { return transpose(softmax(x))"),
     ("f32", [24, 700], "x: T[2, 2100, n]) { return transpose(layer_norm(x))"),

@@ -7,8 +7,10 @@ use super::Decomposer;
 
 /// A shorter row is done sooner than a second step could start.
 pub(super) const LONG_ROW: i64 = 1 << 17;
-/// On a GPU, this many rows that lie side by side in memory share a block, and count as one longer row.
-const ROWS_SIDE_BY_SIDE: i64 = 16;
+/// A GPU scans this many rows that lie side by side in memory as columns, with a lane for each.
+const SCANNED_COLUMNS: i64 = 8;
+const COLUMNS_TO_FILL: i64 = 1 << 20;
+const SHORTEST_COLUMN: i64 = 32;
 /// Parts of a multiple of this many elements all start at whole vectors.
 const PART_MULTIPLE: i64 = 16;
 /// Equal parts are worth having this many times fewer of, since they leave no remainder to deal with.
@@ -105,11 +107,16 @@ impl<'g> Decomposer<'g, '_> {
         let length = count(&|axis| axes.contains(&axis));
         let rows = count(&|axis| !axes.contains(&axis));
         let adjacent_rows = count(&|axis| axes.iter().all(|&reduced| reduced < axis));
-        let sharers = if self.target.is_gpu() { adjacent_rows.min(ROWS_SIDE_BY_SIDE) } else { 1 };
-        if rows == 0 || length * sharers < LONG_ROW {
+        if self.target.is_gpu()
+            && adjacent_rows >= SCANNED_COLUMNS
+            && rows.saturating_mul(length) >= COLUMNS_TO_FILL
+        {
+            return (COLUMNS_TO_FILL / rows).min(length / SHORTEST_COLUMN);
+        }
+        if rows == 0 || length < LONG_ROW {
             return 1;
         }
-        self.target.backend.costs().rows_to_fill * sharers / rows
+        self.target.backend.costs().rows_to_fill / rows
     }
 
     pub(super) fn count(&self, size: Dim) -> i64 {

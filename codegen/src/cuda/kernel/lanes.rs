@@ -44,7 +44,7 @@ impl Lanes {
             let is_position = has_one_live_vector && matches!(instr.dtype, DType::I64 | DType::U32);
             let differs = match instr.kind {
                 InstrKind::Reduce(..) => !mapping.spreads_a_row(kernel),
-                InstrKind::Scan(..) => mapping.team > 1,
+                InstrKind::Scan(..) => mapping.team > 1 || !mapping.spreads_a_row(kernel),
                 InstrKind::Tile => true,
                 ref kind => {
                     let moves =

@@ -119,7 +119,7 @@ impl<'k> Writer<'k> {
     }
 
     fn scans_as_a_team(&self) -> bool {
-        self.mapping.team > 1 && mapping::scans(self.kernel)
+        self.mapping.team > 1 && self.mapping.spreads_a_row(self.kernel) && mapping::scans(self.kernel)
     }
 
     /// The value in lane `l`.

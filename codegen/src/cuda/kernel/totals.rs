@@ -87,7 +87,12 @@ impl Writer<'_> {
 
     pub(super) fn scan(&mut self, value: Reg, op: ReduceOp, term: Reg) {
         if !self.scans_as_a_team() && self.sums_widely(value, op) {
-            return self.line(format!("EACH_LIVE v{0} = f32(wide{0} += {1});", value.0, self.lane(term)));
+            let (_, lane) = self.for_lanes(value);
+            return self.line(format!(
+                "EACH_LIVE v{0}{lane} = f32(wide{0}{lane} += {1});",
+                value.0,
+                self.lane(term)
+            ));
         }
         if !self.scans_as_a_team() {
             return self.accumulate(value, op, term);

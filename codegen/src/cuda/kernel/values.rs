@@ -131,7 +131,9 @@ impl Writer<'_> {
         let (kernel, has_lanes) = (self.kernel, self.has_lanes(value));
         let (dtype, name) = (self.dtype(value), type_name(self.dtype(value)));
         let live = if has_lanes { "Lanes::at(l) < left" } else { "true" };
-        if has_lanes {
+        // A scan that a thread does alone is declared before its loop.
+        let runs_on = matches!(kernel.body[value.0].kind, InstrKind::Scan(..)) && !self.scans_as_a_team();
+        if has_lanes && !runs_on {
             self.line(format!("{name} v{}[Lanes::COUNT];", value.0));
         }
         let expression = match kernel.body[value.0].kind {

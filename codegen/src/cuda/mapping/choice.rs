@@ -281,7 +281,13 @@ impl Chooser<'_> {
     fn for_scan(&self) -> Mapping {
         let spread = self.rank;
         let rows = self.rows(spread);
-        if self.count(spread) < LONG_LOOP || (!self.traffic.is_adjacent(spread) && rows >= MANY_ROWS) {
+        let columns = self.spread();
+        if columns < self.rank && (rows >= MANY_ROWS || self.count(spread) < 4 * LONG_LOOP) {
+            // Each lane has a row. Its steps wait for each other, so only many threads keep the memory busy.
+            let vector = self.traffic.vector_lanes(columns).min(1 << (rows / MANY_ROWS).max(1).ilog2());
+            return Mapping::of_vectors(columns, vector);
+        }
+        if self.count(spread) < LONG_LOOP {
             return Mapping::of_vectors(spread, 1);
         }
         let vector = self.traffic.possible_lanes(spread);
