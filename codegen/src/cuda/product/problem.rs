@@ -135,6 +135,8 @@ pub(super) struct Estimate {
     pub most_rows: Dim,
     /// The instructions that the epilogue takes for each element.
     pub epilogue_ops: f64,
+    /// The bytes that it loads for each element.
+    pub epilogue_bytes: usize,
     /// The size of each operand.
     pub operand_bytes: [f64; 2],
     result_bytes: f64,
@@ -158,6 +160,7 @@ impl Estimate {
             k,
             most_rows: problem.m,
             epilogue_ops: (LEAST_EPILOGUE_OPS + query.epilogue.map_or(0, lane_ops)) as f64,
+            epilogue_bytes: query.epilogue.map_or(0, loaded_bytes),
             operand_bytes: [bytes(&problem.product.left), bytes(&problem.product.right)],
             result_bytes: batch * m * n * problem.dtype.size_bytes() as f64,
         }
@@ -195,6 +198,10 @@ impl Estimate {
         const UNHIDDEN: f64 = 0.2;
         cycles.max(self.memory_cycles()) + UNHIDDEN * cycles.min(self.memory_cycles())
     }
+}
+
+fn loaded_bytes(kernel: &Kernel) -> usize {
+    kernel.loads().map(|address| kernel.buffers[address.buffer].size_bytes()).sum()
 }
 
 fn lane_ops(kernel: &Kernel) -> u64 {

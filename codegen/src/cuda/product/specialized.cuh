@@ -251,7 +251,7 @@ INLINE void multiply_specialized(const Problem& problem, const Left& left, const
         part.row += first_row + chunk / CHUNKS_ACROSS * CHUNK_BLOCKS * BLOCK_LINES;
         part.column += chunk % CHUNKS_ACROSS * CHUNK_COLUMNS;
         if (part.row >= problem.m || part.column >= problem.n) continue;
-        exchange.template finish<128>(problem, part, epilogue, [&] {
+        exchange.template finish<128, BLOCKS * COLUMNS / 2>(problem, part, epilogue, [&] {
           sync_warpgroup(warpgroup);
           as_constant<CHUNKS>(chunk, [&](auto known) {
             constexpr int FIRST_BLOCK = decltype(known)::VALUE / CHUNKS_ACROSS * CHUNK_BLOCKS;

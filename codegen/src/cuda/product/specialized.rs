@@ -54,6 +54,9 @@ const START_CYCLES: f64 = 3000.0;
 const CHUNK_CYCLES: f64 = 350.0;
 /// The time of one instruction of the epilogue, with one warp on each scheduler.
 const EPILOGUE_CYCLES_PER_OP: f64 = 1.2;
+/// A consumer with more sums than this spills registers, if its epilogue loads more than one half float for each.
+const ROOMY_SUMS: f64 = 128.0 * 128.0;
+const SPILLING_SLOWDOWN: f64 = 1.6;
 /// TMA takes about this long for a row of a box, however short.
 const BOX_ROW_CYCLES: f64 = 1.5;
 
@@ -214,6 +217,10 @@ impl Specialized {
         let sums = (self.rows * self.columns) as f64;
         let epilogue =
             sums / 128.0 * estimate.epilogue_ops * EPILOGUE_CYCLES_PER_OP + sums / 4096.0 * CHUNK_CYCLES;
+        let spills = self.consumers == Consumers::PingPong
+            && sums > ROOMY_SUMS
+            && estimate.epilogue_bytes > ELEMENT_BYTES;
+        let epilogue = if spills { SPILLING_SLOWDOWN * epilogue } else { epilogue };
         let (rows, columns) = self.cluster_tile();
         let clusters = (self.multiprocessors / self.cluster_blocks()) as f64;
         let tiles = (estimate.tiles(rows, columns) * self.parts as f64 / clusters).ceil();

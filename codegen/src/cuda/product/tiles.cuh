@@ -96,13 +96,16 @@ template <int ROWS, int COLUMNS, class Epilogue> struct alignas(16) Exchange {
 
   // Runs the epilogue on the sums at the corner of `tile`, which is inside the result. The THREADS threads
   // first start the epilogue's loads, and then call `fill`, which puts the sums here and waits for them all.
-  template <int THREADS, class Fill>
+  // Each thread has KEPT other sums in its registers meanwhile.
+  template <int THREADS, int KEPT = 0, class Fill>
   INLINE void finish(const Problem& problem, const Tile& tile, const Epilogue& epilogue, Fill fill) {
     constexpr int ACROSS = INNER / LANES;
     constexpr int GAP = THREADS / ACROSS;
     constexpr int VECTORS = (OUTER + GAP - 1) / GAP;
     // Enough loads in flight to hide their latency, in few enough registers.
-    constexpr int MOST_AT_ONCE = sizeof(typename Epilogue::Loaded) > 48 ? 2 : LANES >= 4 ? 4 : 8;
+    constexpr int LOADED_BYTES = sizeof(typename Epilogue::Loaded);
+    constexpr int IF_ROOMY = LOADED_BYTES > 48 ? 2 : LANES >= 4 ? 4 : 8;
+    constexpr int MOST_AT_ONCE = KEPT > 128 && LOADED_BYTES > 16 ? IF_ROOMY / 2 : IF_ROOMY;
     constexpr int AT_ONCE = VECTORS < MOST_AT_ONCE ? VECTORS : MOST_AT_ONCE;
 
     const int rows = minimum(problem.m - tile.row, i64(ROWS));
