@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 
 from tensmith import _native
@@ -87,6 +88,8 @@ def backend(
         fw_compiler=compile_live,
         inference_compiler=compile_inference,
         decompositions=decompositions(),
+        # Pointwise work costs less to do again in the backward pass, where it fuses, than to save.
+        partition_fn=min_cut_rematerialization_partition,
     )
     with faithful_tracing():
         return compile_aten(module, example_inputs)
