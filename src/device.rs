@@ -193,7 +193,8 @@ impl Device {
     }
 
     fn target(&self, purpose: Purpose, numerics: Numerics) -> Result<Target> {
-        let hopper = || Target { name: self.to_string(), ..backends::cuda(CudaBackend::default()) };
+        let h100 = CudaBackend { is_imitated: matches!(self.kind, Kind::Soft(_)), ..CudaBackend::default() };
+        let hopper = || Target { name: self.to_string(), ..backends::cuda(h100) };
         let target = match self.kind {
             Kind::Soft(Imitation::Plain(kind)) => backends::soft(kind),
             Kind::Soft(Imitation::Hopper) => hopper(),

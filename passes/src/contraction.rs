@@ -4,7 +4,9 @@
 //! queries and keys. That is kept here, beside the graph, so the graph itself stays well typed.
 
 use tensmith_ir::{DType, Dim, Graph, Layer, NanRows, Op, Origins, Type, Value, View};
-use tensmith_schedule::{BufferId, Encoding, KeyBound, Kind, Load, Need, Operand, Product, Scaling, Windows};
+use tensmith_schedule::{
+    BufferId, Encoding, Gate, KeyBound, Kind, Load, Need, Operand, Product, Scaling, Weighting, Windows,
+};
 
 /// The values that the step for a matmul, a biased matmul or a convolution reads.
 #[derive(Clone, Debug)]
@@ -32,6 +34,9 @@ pub(crate) struct Attention {
     pub first_key: Bound,
     pub end_key: Bound,
     pub nan_rows: NanRows,
+    pub weighting: Weighting,
+    /// Those of its gate, if it has one. The gate's operands are the last two loads.
+    pub gate_offsets: Option<Value>,
     /// The values of the size of the scores that the step makes needless, unless something else reads them.
     pub absorbed: Vec<Value>,
     /// The user's nodes that those stand for.
@@ -94,6 +99,11 @@ impl Sources {
             load.scaling = scaling.as_ref().and_then(located).map(Box::new);
         }
         let attention = self.attention.as_ref().map(|attention| {
+            let gate = attention.gate_offsets.map(|offsets| Gate {
+                keys: loads.remove(4),
+                queries: loads.remove(3),
+                offsets: locate(offsets, Need::Strided).0,
+            });
             let mut locate_bound = |bound: Bound| match bound {
                 Bound::Open => KeyBound::Open,
                 Bound::Diagonal(offset) => KeyBound::Diagonal(offset),
@@ -106,6 +116,8 @@ impl Sources {
                 first_key: locate_bound(attention.first_key),
                 end_key: locate_bound(attention.end_key),
                 nan_rows: attention.nan_rows,
+                weighting: attention.weighting,
+                gate,
             }
         });
         let right = loads.remove(1);
@@ -145,6 +157,8 @@ pub(crate) fn product_of_types(op: &Op, operands: &[&Type], result: &Type) -> Op
                 first_key: KeyBound::Open,
                 end_key: if spec.causal { diagonal } else { KeyBound::Open },
                 nan_rows: spec.nan_rows(),
+                weighting: Weighting::Softmax,
+                gate: None,
             };
             (load(q), load(k), Some(attention))
         }

@@ -84,6 +84,32 @@ pub struct Attention {
     pub end_key: KeyBound,
     /// The weights of a query whose softmax is NaN, as when it sees no key.
     pub nan_rows: NanRows,
+    /// What becomes of the scores. A back end that knows only the softmax has no method for the others.
+    pub weighting: Weighting,
+    /// A factor on each weight. Only [`Weighting::Exponential`] has one.
+    pub gate: Option<Gate>,
+}
+
+/// What attention makes of its scores. All but the softmax are for its gradient.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Weighting {
+    /// The weights are the softmax of each query's scores.
+    Softmax,
+    /// They are the exponentials of the scores, which are not divided by their sum.
+    Exponential,
+    /// The values have one feature, and do not count. Each result is the logarithm of the sum of those exponentials, without overflow.
+    LogTotal,
+}
+
+/// A second product of something for each query with something for each key, less an offset.
+#[derive(Clone, Debug)]
+pub struct Gate {
+    /// `[batch.., queries, g]`.
+    pub queries: Load,
+    /// `[batch.., keys, g]`.
+    pub keys: Load,
+    /// An `f32` for each of `[batch.., queries, keys]`.
+    pub offsets: Operand,
 }
 
 /// One end of the keys that each query sees. It may lie outside the keys.
@@ -156,15 +182,27 @@ impl Product {
         }
     }
 
-    /// The left operand, the right one, and attention's values.
+    /// The left operand, the right one, and attention's values and gate.
     pub fn loads(&self) -> impl Iterator<Item = &Load> {
-        [&self.left, &self.right].into_iter().chain(self.attention().map(|attention| &attention.values))
+        let values = self.attention().map(|attention| &attention.values);
+        let gate = self.gate().into_iter().flat_map(|gate| [&gate.queries, &gate.keys]);
+        [&self.left, &self.right].into_iter().chain(values).chain(gate)
+    }
+
+    /// Attention's gate, if there is one.
+    pub fn gate(&self) -> Option<&Gate> {
+        self.attention()?.gate.as_ref()
     }
 
     /// Every strided tensor that the main loop reads, apart from what a score kernel loads.
     pub fn operands(&self) -> Vec<Operand> {
         let bounds = self.attention().into_iter().flat_map(Attention::stored_bounds).cloned();
-        self.loads().map(Load::operand).chain(bounds).chain(self.parameters().cloned()).collect()
+        self.loads()
+            .map(Load::operand)
+            .chain(bounds)
+            .chain(self.gate().map(|gate| gate.offsets.clone()))
+            .chain(self.parameters().cloned())
+            .collect()
     }
 
     /// The scales and zero points of the loads.
@@ -217,7 +255,10 @@ impl Product {
     /// The multiply-adds that the definition asks for.
     pub fn multiply_adds(&self) -> Dim {
         match self.attention() {
-            Some(attention) => self.score_count() * (self.depth() + attention.values.size_from_end(1)),
+            Some(attention) => {
+                let gate_depth = self.gate().map_or(Dim::ZERO, |gate| gate.keys.size_from_end(1));
+                self.score_count() * (self.depth() + gate_depth + attention.values.size_from_end(1))
+            }
             None => Dim::product(&self.result_shape()) * self.depth(),
         }
     }
@@ -273,7 +314,10 @@ impl Contraction {
             buffers.extend(scaling.parameters_mut().map(|parameter| &mut parameter.buffer));
         }
         if let Kind::Attention(attention) = kind {
-            let Attention { values, score, first_key, end_key, .. } = &mut **attention;
+            let Attention { values, score, first_key, end_key, gate, .. } = &mut **attention;
+            if let Some(Gate { queries, keys, offsets }) = gate {
+                buffers.extend([&mut queries.buffer, &mut keys.buffer, &mut offsets.buffer]);
+            }
             buffers.push(&mut values.buffer);
             buffers.extend(score.iter_mut().flat_map(|score| &mut score.buffers));
             for bound in [first_key, end_key] {

@@ -7,7 +7,7 @@ use tensmith_ir::{Dim, Layer, NanRows, Real, SortOrder, View};
 
 use crate::{
     Action, Attention, BufferId, Contraction, Encoding, KeyBound, Kind, Launch, Levels, Load, Operand, Port,
-    Product, Role, Schedule, Step, Windows,
+    Product, Role, Schedule, Step, Weighting, Windows,
 };
 
 impl fmt::Display for Schedule {
@@ -127,6 +127,12 @@ impl Schedule {
             attention.score.as_ref().map(|score| format!("score = {}", self.describe_launch(score))),
             bound("first_key", &attention.first_key),
             bound("end_key", &attention.end_key),
+            attention.gate.as_ref().map(|gate| format!("gate_offsets = {}", gate.offsets)),
+            match attention.weighting {
+                Weighting::Softmax => None,
+                Weighting::Exponential => Some("exponential".into()),
+                Weighting::LogTotal => Some("log_total".into()),
+            },
             match attention.nan_rows {
                 NanRows::Keep => None,
                 NanRows::ZeroIfHidden => Some("zero_hidden_rows".into()),

@@ -23,7 +23,7 @@ use std::sync::Arc;
 
 pub use access::Stages;
 pub use backend::{AtMost, Backend, Candidate, Choice, Method, Query};
-pub use contraction::{Attention, Contraction, KeyBound, Kind, Load, Product, Windows};
+pub use contraction::{Attention, Contraction, Gate, KeyBound, Kind, Load, Product, Weighting, Windows};
 pub use cost::Costs;
 pub use encoding::{Encoding, Levels, Scaling};
 pub use kernel::Kernel;

@@ -31,6 +31,11 @@ pub const ATTENTIONS: &[(&str, &str, &str)] = &[
     ("f16", "split over keys", "q: T[3, 40, 64], k: T[3, 2000, 64], bias: T[3, 40, 2000]) { return attention(q, k, k, bias, causal = true)"),
     ("f32", "split over keys", "q: T[6, 2, 96], k: T[2, 3000, 96], v: f16[2, 3000, 96]) { return attention(q, dequantize(quantize(k, q8_0), q8_0), cast(v, T))"),
     ("f32", "3xTF32 64x32", "q: T[2, 4, 300, 64], k: T[2, 4, 333, 64], keep: bool[2, 1, 1, 333]) { return attention(q, k, k, select(keep, 0.0, -inf), causal = true)"),
+    ("bf16", "log_total", "q: T[16, 1000, 64], k: T[16, 900, 64], bias: T[1000, 900]) { s = attention_scores(q, k) + cast(bias, f32) \n top = max(s, [2]) \n shift = select(abs(top) == inf, 0, top) \n return log(sum(exp(s - shift), [2])) + shift"),
+    ("f32", "log_total", "q: T[2, 70, 24], k: T[2, 131, 24]) { s = q @ transpose(k) \n top = max(s, [2]) \n shift = select(abs(top) == inf, 0, top) \n return log(sum(exp(s - shift), [2])) + shift"),
+    ("bf16", "exponential", "q: T[16, 1000, 64], k: T[16, 1000, 64], g: T[16, 1000, 64], t: f32[16, 1000, 1]) { s = select(iota(1000) <= unsqueeze(iota(1000), 1), attention_scores(q, k), -inf) \n return transpose(cast(exp(s - t - 4), T)) @ g"),
+    ("f16", "gate_offsets", "q: T[3, 300, 64], k: T[3, 333, 64], v: T[3, 333, 40], g: T[3, 300, 40], t: f32[3, 300, 1], bias: T[300, 333]) { p = exp(attention_scores(q, k) + cast(select(bias < 1, bias, -inf), f32) - 5) \n d = cast(p * (matmul(g, transpose(v), out = f32) - t), T) \n return concat(d @ k, transpose(d) @ q, axis = 1)"),
+    ("f32", "gate_offsets", "q: T[2, 100, 32], k: T[2, 90, 32], t: T[2, 100, 1]) { return (exp(attention_scores(q, k)) * (-q @ transpose(k) - t)) @ k"),
     ("f32", "3xTF32 64x32", "q: T[3, 100, 250], k: T[3, 90, 250], v: T[3, 90, 131]) { return attention(q, k, v) + 1"),
 ];
 

@@ -48,7 +48,14 @@ fn programs_compile() {
 fn attention_compiles() {
     let mut sources = Vec::new();
     for ((dtype, method, program), other) in ATTENTIONS.iter().zip(ARCHITECTURES.into_iter().cycle()) {
-        sources.push((text(program, dtype), if method.contains("wgmma") { "sm_90a" } else { other }));
+        sources.push((
+            text(program, dtype),
+            if ["wgmma", "log_total", "exponential"].iter().any(|word| method.contains(word)) {
+                "sm_90a"
+            } else {
+                other
+            },
+        ));
     }
     compile_all(&sources);
 }

@@ -7,7 +7,8 @@ use std::fmt;
 use tensmith_ir::{DType, Dim, Numerics};
 use tensmith_schedule::cost::{HUGE, picoseconds};
 use tensmith_schedule::{
-    Backend, Candidate, Costs, Encoding, Kind, Levels, Load, Need, Product, Query, Scaling, Windows,
+    Backend, Candidate, Costs, Encoding, Kind, Levels, Load, Need, Product, Query, Scaling, Weighting,
+    Windows,
 };
 
 const COSTS: Costs = Costs { launch_ns: 500, bytes_per_ns: 40, lane_ops_per_ns: 80, rows_to_fill: 32 };
@@ -141,6 +142,7 @@ impl CpuBackend {
             Kind::Convolution(windows) => {
                 windows.slides.len() <= MOST_SPATIAL_AXES && !is_in_blocks(&product.right)
             }
+            Kind::Attention(attention) if attention.weighting != Weighting::Softmax => false,
             Kind::Attention(_) => product.loads().all(|load| {
                 let is_readable = !is_in_blocks(load) || load.encoding == Encoding::Blocks(ATTENTION_BLOCKS);
                 is_readable && !load.size_from_end(1).at_least(MOST_ATTENTION_FEATURES + 1).is_yes()

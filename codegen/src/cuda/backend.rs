@@ -17,11 +17,13 @@ pub struct CudaBackend {
     pub capability: u32,
     /// How many streaming multiprocessors it has.
     pub multiprocessors: u32,
+    /// Whether the host will run the schedule, and so attention must have a softmax.
+    pub is_imitated: bool,
 }
 
 impl Default for CudaBackend {
     fn default() -> CudaBackend {
-        CudaBackend { capability: 90, multiprocessors: H100_MULTIPROCESSORS }
+        CudaBackend { capability: 90, multiprocessors: H100_MULTIPROCESSORS, is_imitated: false }
     }
 }
 

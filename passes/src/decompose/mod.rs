@@ -21,7 +21,8 @@ use std::cell::RefCell;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tensmith_ir::builder::expand::Reduction;
 use tensmith_ir::{
-    Bindings, BlockFormat, BuildError, Builder, Dim, Expr, Graph, Node, Numerics, Op, Origins, Value, View,
+    BinaryOp, Bindings, BlockFormat, BuildError, Builder, Dim, Expr, Graph, Node, Numerics, Op, Origins,
+    Value, View,
 };
 use tensmith_schedule::{DeviceId, Kind, Need, Target};
 
@@ -195,6 +196,7 @@ impl<'g> Decomposer<'g, '_> {
             Op::Scatter { axis, .. } if self.sorting_pays(operands[1], *axis) => {
                 self.sorted_scatter(&node.op, operands, *axis)
             }
+            Op::Binary(BinaryOp::Add) if let Some(fused) = self.log_total(operands[0], operands[1]) => fused,
             op if op.is_pointwise() => self.pointwise(op, operands, &node.ty.shape),
             op => self.apply(op.clone(), operands).coerce(&node.ty.shape),
         }

@@ -14,6 +14,7 @@ INLINE bool is_sound(f32 top, f32 total) { return top == -INFINITE ? total == 0 
 
 // The factor that turns a sound row's sums into its result.
 template <class Problem> INLINE f32 normalizer(const Problem& problem, f32 total) {
+  if (Problem::WEIGHTING != SOFTMAX) return 1;
   if (total > 0) return __fdividef(1, total);
   return Problem::ZERO_HIDDEN_ROWS || problem.keys == 0 ? 0 : NOT_A_NUMBER;
 }
@@ -54,14 +55,28 @@ INLINE void score_run(const Problem& problem, u32 head, u32 row, Range seen, int
   UNROLL for (int e = 0; e < RUN; e++) scores[e] = seen.contains(key + e) ? scores[e] : -INFINITE;
 }
 
+// The factor on one weight.
+template <class Problem> INLINE f32 gate_of(const Problem& problem, u32 head, u32 row, int key) {
+  if constexpr (Problem::GATE_DEPTH > 0) {
+    f32 product = 0;
+    _Pragma("unroll 1") for (int at = 0; at < Problem::GATE_DEPTH; at++) {
+      product = fmaf(feature(problem.gate.query_of(head, row), at), feature(problem.gate.keys_of(head)[key], at), product);
+    }
+    return product - problem.gate.offset_of(head, row, key);
+  } else {
+    return 1;
+  }
+}
+
 // One row by a whole warp: a pass for the softmax's maximum and total, and one with the final weights.
 template <class Problem> INLINE void redo_row(const Problem& problem, u32 head, u32 row) {
   constexpr int RUN = Problem::SCORED_RUN;
   const Range seen = problem.seen(head, row);
   const int start = seen.first / RUN * RUN;
   const int mine = threadIdx.x % 32 * RUN;
-  f32 top = -INFINITE, total = 0;
-  _Pragma("unroll 1") for (int first = start; first < seen.end && top < INFINITE; first += 32 * RUN) {
+  constexpr bool HAS_TOTAL = Problem::WEIGHTING != EXPONENTIAL;
+  f32 top = HAS_TOTAL ? -INFINITE : 0, total = 0;
+  _Pragma("unroll 1") for (int first = start; HAS_TOTAL && first < seen.end && top < INFINITE; first += 32 * RUN) {
     f32 scores[RUN];
     score_run(problem, head, row, seen, first + mine, scores);
     const f32 old_top = top;
@@ -71,8 +86,13 @@ template <class Problem> INLINE void redo_row(const Problem& problem, u32 head, 
     total *= expf(old_top - top);
     UNROLL for (int e = 0; e < RUN; e++) total += expf(scores[e] - top);
   }
-  total = across_warp(total, [](f32 a, f32 b) { return a + b; });
+  total = HAS_TOTAL ? across_warp(total, [](f32 a, f32 b) { return a + b; }) : 1;
   const bool is_nan = !(fabsf(top) < INFINITE);
+  if constexpr (Problem::WEIGHTING == LOG_TOTAL) {
+    const f32 result[STORED_RUN] = {is_nan ? top : top + logf(total)};
+    if (threadIdx.x % 32 == 0) problem.store(head, row, 0, result);
+    return;
+  }
   const bool gives_nan = is_nan && !(top == -INFINITE ? Problem::ZERO_HIDDEN_ROWS : Problem::ZERO_NAN_ROWS);
 
   const auto values = problem.values_of(head);
@@ -81,7 +101,10 @@ template <class Problem> INLINE void redo_row(const Problem& problem, u32 head, 
     f32 weights[RUN] = {};
     if (!is_nan) {
       score_run(problem, head, row, seen, first + mine, weights);
-      UNROLL for (int e = 0; e < RUN; e++) weights[e] = expf(weights[e] - top) * __fdividef(1, total);
+      UNROLL for (int e = 0; e < RUN; e++) {
+        weights[e] = expf(weights[e] - top) * __fdividef(1, total);
+        if (seen.contains(first + mine + e)) weights[e] *= gate_of(problem, head, row, first + mine + e);
+      }
     }
     _Pragma("unroll 1") for (int key = first; key < minimum(first + 32 * RUN, seen.end); key++) {
       // Registers cannot be indexed, so the weights rotate past the first place.
@@ -116,8 +139,14 @@ INLINE u32 store_band(const Problem& problem, u32 head, u32 first_row, const Row
     const f32 total = sum_of_quad(rows[half].total);
     f32 zero = 0;
     UNROLL for (int e = 0; e < 2 * FRAGMENTS; e++) zero = fmaf(sums[e / 2][2 * half + e % 2], 0, zero);
-    const bool is_spoiled = exists && !(zero == 0 && is_sound(rows[half].top, total));
-    spoiled |= __reduce_or_sync(WHOLE_WARP, u32(is_spoiled) << line);
+    const bool are_sums_sound = Problem::WEIGHTING == LOG_TOTAL || zero == 0;
+    const bool is_total_sound = Problem::WEIGHTING == EXPONENTIAL || is_sound(rows[half].top, total);
+    spoiled |= __reduce_or_sync(WHOLE_WARP, u32(exists && !(are_sums_sound && is_total_sound)) << line);
+    if constexpr (Problem::WEIGHTING == LOG_TOTAL) {
+      const f32 result[STORED_RUN] = {problem.log_total(rows[half].top, total)};
+      if (exists && !(spoiled >> line & 1) && lane % 4 == 0) problem.store(head, first_row + line, 0, result);
+      continue;
+    }
 
     // Neighbouring threads swap halves of two fragments, so that each has four adjacent columns.
     const f32 factor = normalizer(problem, total);

@@ -1,7 +1,9 @@
 //! Writes attention's functions. Each builds the `Problem` of `problem.cuh`, and hands it to a main loop.
 
 use tensmith_ir::{DType, Dim, Layer, NanRows, Scalar};
-use tensmith_schedule::{Attention, Contraction, Encoding, KeyBound, Load, Method, Schedule};
+use tensmith_schedule::{
+    Attention, Contraction, Encoding, Gate, KeyBound, Load, Method, Schedule, Weighting,
+};
 
 use super::method::{Arithmetic, AttentionMethod, CHUNK_BYTES, Folding, MainLoop, WARPS};
 use crate::cuda::fragment::{self, Along};
@@ -108,12 +110,19 @@ impl Writer {
         let end = writer.bound(&attention.end_key, folding.keys);
         writer.lambda("bounds_of", "u32 row", &format!("attention::Bounds{{{first}, {end}}}"));
         let score = writer.score(schedule, attention, method.scored_run());
+        let gate = writer.gate(attention);
         writer.store(schedule, contraction);
+        let weighting = match attention.weighting {
+            Weighting::Softmax => "SOFTMAX",
+            Weighting::Exponential => "EXPONENTIAL",
+            Weighting::LogTotal => "LOG_TOTAL",
+        };
 
         let constants = format!(
-            "attention::Constants<{}, {}, {}, {}, {}, {}>()",
+            "attention::Constants<attention::{weighting}, {}, {}, {}, {}, {}, {}, {}>()",
             folding.depth,
             folding.width,
+            folding.gate_depth,
             method.scored_run(),
             product.loads().all(is_aligned),
             attention.nan_rows != NanRows::Keep,
@@ -122,7 +131,7 @@ impl Writer {
         let sizes = writer.signature.sizes(&[folding.heads, folding.rows, folding.keys]);
         let scale = scalar::constant(Scalar::from_f64(DType::F32, attention.scale.get()));
         writer.line(&format!("const attention::Problem problem({constants}, {sizes}, {scale},"));
-        writer.line(&format!("    query_of, keys_of, values_of, bounds_of, {score}, store);"));
+        writer.line(&format!("    query_of, keys_of, values_of, bounds_of, {score}, {gate}, store);"));
         writer
     }
 
@@ -217,6 +226,21 @@ impl Writer {
             &format!("score.finish({counters}key, scores, loaded)"),
         );
         "attention::ScoreKernel(load_score, finish_score)".into()
+    }
+
+    /// Declares the parts of the gate, and gives the expression for it.
+    fn gate(&mut self, attention: &Attention) -> &'static str {
+        let Some(Gate { queries, keys, offsets }) = &attention.gate else { return "attention::NoGate()" };
+        let rank = self.shape.len();
+        let query = self.line_address(queries, rank);
+        self.lambda("gate_query_of", "u32 row", &query);
+        self.lines("gate_keys_of", keys);
+        let buffer = self.signature.buffer(offsets.buffer, DType::F32, false);
+        let along_keys =
+            self.signature.sum(offsets.layout.offset, [("key".into(), offsets.layout.strides[rank])]);
+        let offset = format!("{buffer}[{} + {along_keys}]", self.position(&offsets.layout, rank));
+        self.lambda("gate_offset_of", "u32 row, int key", &offset);
+        "attention::Gate(gate_query_of, gate_keys_of, gate_offset_of)"
     }
 
     /// Declares `store`, which runs the epilogue.

@@ -5,7 +5,7 @@
 use std::fmt;
 
 use tensmith_ir::{DType, Dim};
-use tensmith_schedule::Product;
+use tensmith_schedule::{Load, Product};
 
 use crate::cuda::div_ceil;
 
@@ -63,6 +63,8 @@ pub(super) struct Folding {
     pub depth: usize,
     /// The features of a value.
     pub width: usize,
+    /// Those of a gate's operands, or 0 if there is none.
+    pub gate_depth: usize,
 }
 
 impl Folding {
@@ -70,8 +72,13 @@ impl Folding {
     pub fn of(product: &Product) -> Option<Folding> {
         let values = &product.attention()?.values;
         let (_, shape) = product.left.layout.shape.split_last()?;
+        let gate_keys = product.gate().map(|gate| &gate.keys);
+        let features = |load: &Load| usize::try_from(load.size_from_end(1).as_const()?).ok();
         let moves = |axis: &usize| {
-            [&product.right, values].iter().any(|load| load.layout.strides[*axis] != Dim::ZERO)
+            [&product.right, values]
+                .into_iter()
+                .chain(gate_keys)
+                .any(|load| load.layout.strides[*axis] != Dim::ZERO)
         };
         let first_shared_axis = (0..shape.len() - 1).rfind(moves).map_or(0, |axis| axis + 1);
         Some(Folding {
@@ -80,7 +87,8 @@ impl Folding {
             rows: Dim::product(&shape[first_shared_axis..]),
             keys: product.right.size_from_end(2),
             depth: usize::try_from(product.depth().as_const()?).ok()?,
-            width: usize::try_from(values.size_from_end(1).as_const()?).ok()?,
+            width: features(values)?,
+            gate_depth: gate_keys.map_or(Some(0), |keys| features(keys).filter(|&depth| depth > 0))?,
         })
     }
 }
@@ -132,8 +140,10 @@ impl AttentionMethod {
     pub fn shared_bytes(self, folding: &Folding) -> usize {
         let element_bytes = if let Arithmetic::Halves(_) = self.arithmetic { 2 } else { 4 };
         let tiles = |line_bytes: &dyn Fn(usize) -> usize, stages: usize| {
-            let per_key = line_bytes(folding.depth) + line_bytes(folding.width);
-            self.block_rows() * line_bytes(folding.depth) + stages * self.tile_keys() * per_key
+            let per_query = line_bytes(folding.depth)
+                + if folding.gate_depth > 0 { line_bytes(folding.gate_depth) } else { 0 };
+            let per_key = per_query + line_bytes(folding.width);
+            self.block_rows() * per_query + stages * self.tile_keys() * per_key
         };
         let padded_line = |features| padded(features, 16) * element_bytes + CHUNK_BYTES;
         match self.main_loop {

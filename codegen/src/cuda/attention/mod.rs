@@ -10,7 +10,7 @@ pub(super) use function::call;
 use method::{Arithmetic, AttentionMethod, BAND_ROWS, Folding, MainLoop};
 use tensmith_ir::{BlockFormat, DType, Dim, Numerics};
 use tensmith_schedule::cost::picoseconds;
-use tensmith_schedule::{Candidate, Encoding, KeyBound, Load, Need, Product, Query};
+use tensmith_schedule::{Candidate, Encoding, KeyBound, Load, Need, Product, Query, Weighting};
 
 use super::{CudaBackend, div_ceil};
 
@@ -32,7 +32,11 @@ pub(super) fn candidates(backend: &CudaBackend, query: &Query<'_>) -> Vec<Candid
     let (Some(arithmetic), Some(folding)) = (arithmetic(query), Folding::of(product)) else {
         return Vec::new();
     };
-    if folding.depth.max(folding.width) > MOST_FEATURES {
+    let weighting = product.attention().map_or(Weighting::Softmax, |attention| attention.weighting);
+    // A gate's products take registers too.
+    let most_features = if product.gate().is_some() { FEW_FEATURES } else { MOST_FEATURES };
+    let is_too_wide = folding.depth.max(folding.width).max(folding.gate_depth) > most_features;
+    if is_too_wide || (backend.is_imitated && weighting != Weighting::Softmax) {
         return Vec::new();
     }
     let method = |main_loop| AttentionMethod { main_loop, arithmetic };
@@ -44,7 +48,7 @@ pub(super) fn candidates(backend: &CudaBackend, query: &Query<'_>) -> Vec<Candid
         return Vec::new();
     }
     let mut general = vec![plainest];
-    if let Arithmetic::Halves(_) = arithmetic {
+    if let (Arithmetic::Halves(_), None) = (arithmetic, product.gate()) {
         // What a score kernel loads takes the registers that a larger tile would.
         let has_room =
             folding.width <= FEW_FEATURES && product.attention().is_some_and(|all| all.score.is_none());
@@ -62,7 +66,7 @@ pub(super) fn candidates(backend: &CudaBackend, query: &Query<'_>) -> Vec<Candid
     let mut candidates: Vec<Candidate> = general.into_iter().filter(fits).map(priced).collect();
 
     let split = method(MainLoop::Splits { multiprocessors: backend.multiprocessors });
-    if fits(&split) {
+    if fits(&split) && weighting == Weighting::Softmax {
         let few_rows = Candidate { scratch_bytes: split.scratch_bytes(&folding), ..priced(split) };
         let bands = folding.heads * div_ceil(folding.rows, BAND_ROWS);
         let few_bands = few_rows.clone().when_at_most(bands, i64::from(backend.multiprocessors));
@@ -111,7 +115,7 @@ fn time(backend: &CudaBackend, query: &Query<'_>, folding: &Folding, method: Att
 
     let keys_per_row = query.count(query.product.score_count()) / heads.saturating_mul(rows).max(1);
     let block_keys = keys_per_row.div_ceil(splits).next_multiple_of(method.tile_keys() as u64);
-    let per_key = method.block_rows() * (folding.depth + folding.width);
+    let per_key = method.block_rows() * (folding.depth + folding.gate_depth + folding.width);
     let products = picoseconds(block_keys.saturating_mul(per_key as u64), method.multiply_adds_per_ns());
     rounds.saturating_mul(products + method.block_overhead_ns() * 1000).min(tensmith_schedule::cost::HUGE)
 }

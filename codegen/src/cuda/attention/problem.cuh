@@ -36,12 +36,15 @@ template <class T> struct Lines {
 
 template <class T> INLINE f32 feature(const T* line, int at) { return expanded(line, at, 1); }
 
+enum Weighting { SOFTMAX, EXPONENTIAL, LOG_TOTAL };
+
 // `IS_ALIGNED` says that every line of every operand starts at a multiple of 16 bytes.
 // The score kernel takes `SCORED_RUN` adjacent keys at a time.
 // The last two say whether weights are 0 in a row whose scores are all -inf, and in one with a NaN or +inf.
-template <int DEPTH_, int WIDTH_, int SCORED_RUN_, bool IS_ALIGNED_, bool ZERO_HIDDEN_ROWS_, bool ZERO_NAN_ROWS_>
+template <Weighting WEIGHTING_, int DEPTH_, int WIDTH_, int GATE_DEPTH_, int SCORED_RUN_, bool IS_ALIGNED_, bool ZERO_HIDDEN_ROWS_, bool ZERO_NAN_ROWS_>
 struct Constants {
-  static constexpr int DEPTH = DEPTH_, WIDTH = WIDTH_, SCORED_RUN = SCORED_RUN_;
+  static constexpr Weighting WEIGHTING = WEIGHTING_;
+  static constexpr int DEPTH = DEPTH_, WIDTH = WIDTH_, GATE_DEPTH = GATE_DEPTH_, SCORED_RUN = SCORED_RUN_;
   static constexpr bool IS_ALIGNED = IS_ALIGNED_, ZERO_HIDDEN_ROWS = ZERO_HIDDEN_ROWS_, ZERO_NAN_ROWS = ZERO_NAN_ROWS_;
 };
 
@@ -64,10 +67,20 @@ struct PlainScore {
 // The same for a scale that is positive, and so keeps the products in order.
 struct NoScore : PlainScore {};
 
+// A factor on each weight: a product of GATE_DEPTH terms, less an offset.
+template <class QueryOf, class KeysOf, class OffsetOf> struct Gate {
+  QueryOf query_of;    // (head, row): its first feature
+  KeysOf keys_of;      // (head): Lines
+  OffsetOf offset_of;  // (head, row, key)
+
+  INLINE Gate(QueryOf query_of, KeysOf keys_of, OffsetOf offset_of) : query_of(query_of), keys_of(keys_of), offset_of(offset_of) {}
+};
+struct NoGate {};
+
 template <class A, class B> constexpr bool IS_SAME = false;
 template <class A> constexpr bool IS_SAME<A, A> = true;
 
-template <class Fixed, class QueryOf, class KeysOf, class ValuesOf, class BoundsOf, class Score, class Store>
+template <class Fixed, class QueryOf, class KeysOf, class ValuesOf, class BoundsOf, class Score, class AnyGate, class Store>
 struct Problem : Fixed {
   // Without a score kernel the scores stay unscaled, and the scale joins the exponential's own factor.
   static constexpr bool HAS_SCORE = !IS_SAME<Score, NoScore>;
@@ -80,12 +93,13 @@ struct Problem : Fixed {
   ValuesOf values_of;  // (head): Lines
   BoundsOf bounds_of;  // (head, row): Bounds
   Score score;         // a ScoreKernel, or one of its stand-ins
+  AnyGate gate;
   Store store;         // (head, row, column, results[STORED_RUN])
 
   INLINE Problem(Fixed, i64 heads, i64 rows, i64 keys, f32 scale, QueryOf query_of, KeysOf keys_of, ValuesOf values_of,
-                 BoundsOf bounds_of, Score score, Store store)
+                 BoundsOf bounds_of, Score score, AnyGate gate, Store store)
       : heads(heads), rows(rows), keys(keys), scale(scale), query_of(query_of), keys_of(keys_of), values_of(values_of),
-        bounds_of(bounds_of), score(score), store(store) {
+        bounds_of(bounds_of), score(score), gate(gate), store(store) {
     // The counters have 32 bits. Failing the launch is better than wrapping them.
     if ((keys | rows | heads * (rows / 16 + 1)) >> 30) __trap();
   }
@@ -113,6 +127,9 @@ struct Problem : Fixed {
   INLINE f32 weight(f32 score, f32 shift) const {
     return quick_exp2(HAS_SCORE ? (score - shift) * LOG2_E : fmaf(score, scale * LOG2_E, -shift));
   }
+
+  // The logarithm of the sum of a row's exponentials, from the total of its weights.
+  INLINE f32 log_total(f32 top, f32 total) const { return shift_for(top) * (HAS_SCORE ? 1 : 1 / LOG2_E) + logf(total); }
 
   // The factor that takes weights under `old_top` to `shift`. It rounds the old shift as `shift_for` did.
   INLINE f32 rescaling(f32 old_top, f32 shift) const {

@@ -93,6 +93,12 @@ INLINE void weigh_band(const Problem& problem, u32 head, Row (&rows)[2], int fir
     }
   }
 
+  if constexpr (Problem::WEIGHTING == EXPONENTIAL) {
+    UNROLL for (int e = 0; e < 4 * FRAGMENTS; e++) scores[e / 4][e % 4] = problem.weight(scores[e / 4][e % 4], 0);
+    factors[0] = factors[1] = 1;
+    return;
+  }
+
   // A NaN passes the maximum by, and spoils the total.
   UNROLL for (int half = 0; half < 2; half++) {
     Row& row = rows[half];
@@ -112,6 +118,18 @@ INLINE void weigh_band(const Problem& problem, u32 head, Row (&rows)[2], int fir
     }
     row.top = top;
     row.total = fmaf(row.total, factors[half], added);
+  }
+}
+
+// Multiplies a band's weights of the keys from `first_key` on by its gate, whose products are given.
+template <class Problem, int FRAGMENTS>
+INLINE void gate_band(const Problem& problem, u32 head, const Row (&rows)[2], int first_key, const f32 (&products)[FRAGMENTS][4],
+                      f32 (&weights)[FRAGMENTS][4]) {
+  constexpr int RUN = Problem::SCORED_RUN;
+  UNROLL for (int e = 0; e < 4 * FRAGMENTS; e++) {
+    const int key = first_key + threadIdx.x % 4 * RUN + key_at<RUN>(e / 4 * 8 + e % 2);
+    const int existing = problem.keys % (8 * FRAGMENTS) == 0 ? key : minimum(key, problem.keys - 1);
+    weights[e / 4][e % 4] *= products[e / 4][e % 4] - problem.gate.offset_of(head, rows[e % 4 / 2].index, existing);
   }
 }
 

@@ -74,11 +74,17 @@ template <int FEATURES, bool IS_ALIGNED, class Tile, class LineOf> INLINE void s
 
 template <class T> INLINE Line<T> line_at(const T* data, bool exists) { return {data, exists}; }
 
-template <class Problem, class Tile> INLINE void stage_queries(const Problem& problem, Tile tile, u32 head, u32 first_row) {
-  stage<Problem::DEPTH, Problem::IS_ALIGNED>(tile, [&](int mine, int step) {
+// What `line_of` gives for the rows from `first_row` on.
+template <int FEATURES, class Problem, class Tile, class LineOf>
+INLINE void stage_by_row(const Problem& problem, Tile tile, LineOf line_of, u32 head, u32 first_row) {
+  stage<FEATURES, Problem::IS_ALIGNED>(tile, [&](int mine, int step) {
     const u32 row = first_row + mine + step;
-    return line_at(problem.query_of(head, row), row < problem.rows);
+    return line_at(line_of(head, row), row < problem.rows);
   });
+}
+
+template <class Problem, class Tile> INLINE void stage_queries(const Problem& problem, Tile tile, u32 head, u32 first_row) {
+  stage_by_row<Problem::DEPTH>(problem, tile, problem.query_of, head, first_row);
 }
 
 // Keys or values from `first_key` on, in the order of `key_at`. Those outside `wanted` are not read.

@@ -29,13 +29,21 @@ INLINE void sweep(const Problem& problem, u32 head, u32 first_row, Range wanted,
   const PaddedTile<Element, BLOCK_ROWS, Problem::DEPTH> queries = {(u8*)shared_words};
   const PaddedTile<Element, TILE_KEYS, Problem::DEPTH> keys = {queries.start + queries.BYTES};
   const PaddedTile<Element, TILE_KEYS, Problem::WIDTH> values = {keys.start + keys.BYTES};
+  constexpr int GATE_DEPTH = Problem::GATE_DEPTH;
+  const PaddedTile<Element, BLOCK_ROWS, GATE_DEPTH> gate_queries = {values.start + values.BYTES};
+  const PaddedTile<Element, TILE_KEYS, GATE_DEPTH> gate_keys = {gate_queries.start + gate_queries.BYTES};
   UNROLL for (int band = 0; band < BANDS; band++) start_band(problem, head, first_row + warp_row + band * BAND_ROWS, mine.rows[band]);
   if (tiles.is_empty()) return;
 
   const auto all_keys = problem.keys_of(head);
   const auto all_values = problem.values_of(head);
+  const auto stage_keys = [&](int tile) {
+    stage_by_key<Problem::DEPTH>(problem, keys, all_keys, tile * TILE_KEYS, wanted);
+    if constexpr (GATE_DEPTH > 0) stage_by_key<GATE_DEPTH>(problem, gate_keys, problem.gate.keys_of(head), tile * TILE_KEYS, wanted);
+  };
   stage_queries(problem, queries, head, first_row);
-  stage_by_key<Problem::DEPTH>(problem, keys, all_keys, tiles.first * TILE_KEYS, wanted);
+  if constexpr (GATE_DEPTH > 0) stage_by_row<GATE_DEPTH>(problem, gate_queries, problem.gate.query_of, head, first_row);
+  stage_keys(tiles.first);
   const Range seen = problem.template seen_by_any<BANDS * BAND_ROWS>(head, first_row + warp_row);
   const bool has_rows = first_row + warp_row < problem.rows;
   _Pragma("unroll 1") for (int tile = tiles.first; tile < tiles.end; tile++) {
@@ -43,19 +51,21 @@ INLINE void sweep(const Problem& problem, u32 head, u32 first_row, Range wanted,
     const bool has_work = has_rows && first_key < seen.end && first_key + WARP_KEYS > seen.first;
     finish_staging();
     stage_by_key<Problem::WIDTH>(problem, values, all_values, tile * TILE_KEYS, wanted);
-    f32 scores[BANDS][WARP_KEYS / 8][4] = {};
+    f32 scores[BANDS][WARP_KEYS / 8][4] = {}, gates[BANDS][WARP_KEYS / 8][4] = {};
     Scoring<Problem, WARP_KEYS / 8> scoring[BANDS];
     if (has_work) {
       UNROLL for (int band = 0; band < BANDS; band++) scoring[band].load(problem, head, mine.rows[band], first_key);
       Products::score(queries.from_line(warp_row), keys.from_line(warp_key), scores);
+      if constexpr (GATE_DEPTH > 0) Products::score(gate_queries.from_line(warp_row), gate_keys.from_line(warp_key), gates);
     }
 
     finish_staging();
-    if (tile + 1 < tiles.end) stage_by_key<Problem::DEPTH>(problem, keys, all_keys, (tile + 1) * TILE_KEYS, wanted);
+    if (tile + 1 < tiles.end) stage_keys(tile + 1);
     if (!has_work) continue;
     UNROLL for (int band = 0; band < BANDS; band++) {
       f32 factors[2];
       weigh_band(problem, head, mine.rows[band], first_key, scoring[band], scores[band], factors);
+      if constexpr (GATE_DEPTH > 0) gate_band(problem, head, mine.rows[band], first_key, gates[band], scores[band]);
       rescale_band(mine.sums[band], factors);
     }
     Products::add(scores, values.from_line(warp_key), mine.sums);

@@ -63,11 +63,6 @@ impl<'k> Traffic<'k> {
             .map(|access| access.address)
     }
 
-    /// Whether any access is contiguous along `axis`.
-    pub fn is_adjacent(&self, axis: usize) -> bool {
-        self.accesses.iter().any(|access| magnitude(access.address.affine.strides[axis]) == 1)
-    }
-
     /// The loop among `axes` along which the most is to be transposed if lanes lie along `spread`, and its
     /// share of the largest access.
     pub fn across(&self, spread: usize, axes: impl Iterator<Item = usize>) -> Option<(usize, f64)> {

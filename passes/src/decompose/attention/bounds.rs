@@ -8,6 +8,7 @@
 //! greatest of its row. So a row that a finite mask hides entirely still sees every key, as it does unfused.
 
 use tensmith_ir::{BinaryOp, CompareOp, DType, Dim, Expr, Numerics, Op, ReduceOp, Scalar, UnaryOp};
+use tensmith_schedule::Weighting;
 
 use super::indices::Linear;
 use super::score::{MOST_INLINED, ScoreWriter};
@@ -31,7 +32,7 @@ enum Offset<'g> {
 impl<'g> ScoreWriter<'g, '_, '_> {
     /// The first key that each query sees, and one past its last. The conditions that these settle are
     /// assumed from here on.
-    pub(super) fn bounds(&mut self) -> [Bound; 2] {
+    pub(super) fn bounds(&mut self, weighting: Weighting) -> [Bound; 2] {
         let mut conditions = Vec::new();
         self.find_conditions(self.spine.scores, &mut conditions, &mut 0);
         let mut limits = Vec::new();
@@ -65,7 +66,7 @@ impl<'g> ScoreWriter<'g, '_, '_> {
             && !keys.at_most(FEWEST_KEYS - 1).is_yes();
         let visible = match &conditions[..] {
             _ if !may_store => None,
-            [] => self.visible_by_offset(),
+            [] => self.visible_by_offset(weighting),
             _ => self.visible_by_conditions(&others),
         };
         let g = self.decomposer.g;
@@ -171,14 +172,27 @@ impl<'g> ScoreWriter<'g, '_, '_> {
     }
 
     /// The keys that masks of finite numbers, or of unknown ones, do not hide.
-    fn visible_by_offset(&mut self) -> Option<Expr<'g>> {
-        let Offset::Of(offset) = self.offset(self.spine.scores, &mut 0)? else { return None };
+    fn visible_by_offset(&mut self, weighting: Weighting) -> Option<Expr<'g>> {
+        let masked = match self.spine.parts(self.spine.scores) {
+            // What is taken off last is each head's own, and hides nothing.
+            Some((Op::Binary(BinaryOp::Sub), both))
+                if weighting == Weighting::Exponential && !self.spine.holds(both[1]) =>
+            {
+                both[0]
+            }
+            _ => self.spine.scores,
+        };
+        let Offset::Of(offset) = self.offset(masked, &mut 0)? else { return None };
         // A pass over a bias of each head's own would cost about what it could save.
         let (base, view) = under_view(offset);
         if !view.repeats() && !self.is_of_indices(offset) && !self.decomposer.is_constant(base) {
             return None;
         }
         let offset = self.distinct_rows(offset)?;
+        // With no total to divide by, a weight does not depend on the rest of its row.
+        if weighting == Weighting::Exponential {
+            return Some(offset.ne(f64::NEG_INFINITY));
+        }
         let greatest = self.decomposer.reduce(ReduceOp::Max, offset, &[offset.rank() - 1]);
         // With a NaN in the row, nothing is hidden.
         Some(!offset.lt(greatest - HIDING_GAP))

@@ -6,6 +6,7 @@
 //! Invariant: the graph keeps the unfused nodes. They are dead unless something else reads them.
 
 mod bounds;
+mod gradient;
 mod indices;
 mod operands;
 mod score;
@@ -13,7 +14,7 @@ mod spine;
 mod weights;
 
 use tensmith_ir::{BinaryOp, Expr, Numerics, Op};
-use tensmith_schedule::Need;
+use tensmith_schedule::{Need, Weighting};
 
 use self::operands::Operands;
 use self::score::ScoreWriter;
@@ -34,8 +35,20 @@ pub(super) struct Softmax<'g> {
 impl<'g> Decomposer<'g, '_> {
     /// What one step would read to compute `weights @ values`, if that is attention and the device has it.
     pub(super) fn attention_sources(&self, op: &Op, weights: Expr<'g>, values: Expr<'g>) -> Option<Sources> {
+        let weights_as_found =
+            self.softmax_under(weights).or_else(|| self.exponentials_under(weights, values))?;
+        self.sources_of_weights(op, weights, weights_as_found, values)
+    }
+
+    fn sources_of_weights(
+        &self,
+        op: &Op,
+        weights: Expr<'g>,
+        found: Weights<'g>,
+        values: Expr<'g>,
+    ) -> Option<Sources> {
         let Op::MatMul { out } = op else { return None };
-        let Weights { scores, nan_rows, is_found } = self.softmax_under(weights)?;
+        let Weights { scores, nan_rows, is_found, weighting, gate } = found;
         if is_found && !self.finds_attention {
             return None;
         }
@@ -52,8 +65,15 @@ impl<'g> Decomposer<'g, '_> {
             scale = operands.take_scales(scale);
         }
 
+        let gate = match gate {
+            Some(gate) => Some(self.gate_operands(gate, values, &operands.domain)?),
+            None => None,
+        };
+        let mut absorbed = spine.absorbed.clone();
+        absorbed.extend(gate.iter().flat_map(|gate| &gate.absorbed));
+
         let mut writer = ScoreWriter::new(self, &spine);
-        let [first_key, end_key] = writer.bounds();
+        let [first_key, end_key] = writer.bounds(weighting);
         let score = writer.finish();
         let attention = Attention {
             scale,
@@ -61,12 +81,19 @@ impl<'g> Decomposer<'g, '_> {
             first_key,
             end_key,
             nan_rows,
-            absorbed: spine.absorbed.clone(),
-            origins: self.origins_of(spine.absorbed.iter().copied().chain(under_view(weights).0.value())),
+            weighting,
+            gate_offsets: gate.as_ref().map(|gate| gate.offsets),
+            origins: self.origins_of(absorbed.iter().copied().chain(under_view(weights).0.value())),
+            absorbed,
             is_found,
         };
         let Operands { queries, keys, values, .. } = operands;
-        let mut sources = self.accepted(op, *out, &[queries, keys, values], Some(attention))?;
+        // A logarithm of a total reads no values, so any that lie in memory as the keys do will serve.
+        let values = if weighting == Weighting::LogTotal { keys.slice(-1, 0, 1) } else { values };
+        let loads: Vec<Expr<'g>> =
+            [queries, keys, values].into_iter().chain(gate.iter().flat_map(|gate| gate.loads)).collect();
+        let mut sources = self.accepted(op, *out, &loads, Some(attention))?;
+        gate.iter().for_each(|gate| sources.also_read(gate.offsets, Need::Strided));
         for bound in [first_key, end_key] {
             if let Bound::Stored(value) = bound {
                 sources.also_read(value, Need::Strided);

@@ -1,14 +1,18 @@
 //! Finds the softmax under the weights of attention, and what a guard does about its rows of NaN.
 
 use tensmith_ir::{CompareOp, Dim, Expr, NanRows, Op, ReduceOp, UnaryOp, View};
+use tensmith_schedule::Weighting;
 
 use super::{Decomposer, Softmax, is_whole, pointwise_parts, splat, under_view};
 
-/// The weights of attention, as the softmax of some scores.
+/// The weights of attention, as a function of some scores.
 pub(super) struct Weights<'g> {
     pub scores: Expr<'g>,
     pub nan_rows: NanRows,
     pub is_found: bool,
+    pub weighting: Weighting,
+    /// A product and its offsets, whose difference is a factor on the weights.
+    pub gate: Option<[Expr<'g>; 2]>,
 }
 
 /// A selection that gives `kept` where the two sides of a comparison are equal, or differ, and 0 elsewhere.
@@ -59,7 +63,13 @@ impl<'g> Decomposer<'g, '_> {
             (false, false) => NanRows::ZeroIfHidden,
             (false, true) => NanRows::Keep,
         };
-        Some(Weights { scores: softmax.input.view(view), nan_rows, is_found: !softmax.is_in_attention })
+        Some(Weights {
+            scores: softmax.input.view(view),
+            nan_rows,
+            is_found: !softmax.is_in_attention,
+            weighting: Weighting::Softmax,
+            gate: None,
+        })
     }
 
     /// Whether `x` has the greatest score of each row at each place of `view`. Equal nodes are built once,

@@ -1,6 +1,7 @@
 """The gradient of attention, as products that recompute the weights, and each row's log-sum-exp.
 
-Invariant: scores exist only for one band of queries at a time, and are never saved.
+Invariant: scores are never saved. A GPU fuses them into each product, and otherwise they exist for one band of
+queries at a time.
 """
 
 from __future__ import annotations
@@ -78,8 +79,9 @@ def log_totals(site: Site, of: Attention) -> Expr:
     for band in _bands(site, of, 0):
         scores = band.scores(of)
         top = scores.reduce("max", -1)
-        total = (scores - top).call("exp").reduce("sum", -1).call("log") + top
-        totals.append(top.eq(-math.inf).select(0, total).squeeze(-1))
+        shift = top.call("abs").eq(math.inf).select(0, top)
+        total = (scores - shift).call("exp").reduce("sum", -1).call("log") + shift
+        totals.append(total.eq(-math.inf).select(0, total).squeeze(-1))
     return _joined(totals)
 
 

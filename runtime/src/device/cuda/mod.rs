@@ -43,7 +43,11 @@ impl CudaDevice {
         let name = if ordinal == 0 { "cuda".into() } else { format!("cuda:{ordinal}") };
         let gpu = Gpu::open(ordinal, &name)
             .map_err(|reason| DeviceError::Unavailable { device: name.clone(), reason })?;
-        let backend = CudaBackend { capability: gpu.generation, multiprocessors: gpu.multiprocessors };
+        let backend = CudaBackend {
+            capability: gpu.generation,
+            multiprocessors: gpu.multiprocessors,
+            is_imitated: false,
+        };
         let device =
             CudaDevice { target: Target { name, ..backends::cuda(backend) }, gpu: Box::leak(Box::new(gpu)) };
         Ok(open.entry(ordinal).or_insert(Arc::new(device)).clone())
