@@ -149,7 +149,7 @@ template <class Bits, class IndexAt> INLINE void merge_runs(i64 rows, i64 length
   }
   i64 place = at - i64(own) * run;
   UNROLL for (int other = 0; other < WAYS - 1; other++) place += before[other];
-  if (place >= wanted) return;
+  if (place - start >= wanted) return;
   if (i64(run) * WAYS >= length) {
     index_at(row, place) = item.position;
   } else {
