@@ -3,7 +3,7 @@
 //! Invariant: "yes" and "no" hold for every value in range. "Unknown" is always allowed.
 
 use super::memo::{Question, recall};
-use super::poly::{Atom, Term};
+use super::poly::{Atom, Term, gcd};
 use super::{Dim, Repr, Symbol, plain};
 
 /// What is known about a statement over all values of the symbols.
@@ -143,10 +143,33 @@ impl Dim {
         let terms = self.terms();
         let compound =
             terms.iter().flat_map(|term| term.atoms.iter()).find(|atom| !matches!(atom, Atom::Symbol(_)));
+        // A factor of all the terms would scale the rounding of each quotient.
+        let unknown_terms = terms.iter().filter(|term| !term.atoms.is_empty());
+        let common = unknown_terms.fold(0, |common, term| gcd(common, term.factor.unsigned_abs()));
         match compound {
+            Some(_) if let Ok(common @ 2..) = i64::try_from(common) => {
+                self.split_multiple(common.into()).0.is_nonnegative(depth)
+            }
+            Some(_) if depth > 0 && self.is_nonnegative_by_rows(depth - 1) => true,
             Some(&atom) => depth > 0 && self.is_nonnegative_by_cases(atom, depth - 1),
             None => plain::is_nonnegative(&terms),
         }
+    }
+
+    /// Proves `rows · stride + rest >= 0` from the signs of its parts, where the stride is an atom of a product.
+    /// If there is always a row to spare, that one makes up for a negative rest.
+    fn is_nonnegative_by_rows(self, depth: u32) -> bool {
+        let terms = self.terms();
+        let product = terms.iter().max_by_key(|term| term.atoms.len()).filter(|term| term.atoms.len() > 1);
+        let strides = product.into_iter().flat_map(|term| term.atoms.iter());
+        strides.filter(|&&atom| atom_range(atom).0 >= 0).any(|&atom| {
+            let stride = Dim::from_atom(atom);
+            let (rows, rest) = self.split_multiple(stride);
+            let holds = |spare: i64| {
+                (stride * spare + rest).is_nonnegative(depth) && (rows - spare).is_nonnegative(depth)
+            };
+            holds(0) || holds(1)
+        })
     }
 
     fn is_nonnegative_by_cases(self, atom: Atom, depth: u32) -> bool {

@@ -115,3 +115,15 @@ fn a_program_with_other_constants_interns_nothing_more() {
     assert!(first <= 8, "{first} bases");
     assert_eq!([parse(12), parse(20)], [first; 2]);
 }
+
+#[test]
+fn a_pooled_row_fits_in_the_one_before_at_any_stride() {
+    let [h, w] = ["h", "w"].map(Dim::named);
+    let margin = h.floor_div(2) - h.floor_div(4) * 2;
+    for stride in [8.into(), w.floor_div(2), w.floor_div(2) * 16] {
+        assert!((margin * stride).at_least(0).is_yes(), "{stride}");
+        assert!(!(margin * stride).at_least(1).is_yes(), "{stride}");
+    }
+    let last_row = (margin + 1) * w.floor_div(2) - w.floor_div(4) * 2;
+    assert!(last_row.at_least(0).is_yes() && !last_row.at_least(1).is_yes());
+}
