@@ -77,6 +77,8 @@ def main() -> None:
     series("ATANH", 2, s * s, s + s**3 / 3, s**5, np.arctanh(s))
     r = nodes(1e-3, 1.575)
     series("SIN", 3, r * r, r, r**3, np.sin(r))
+    t = nodes(1e-3, 1.0)
+    series("ATAN", 7, t * t, t, t**3, np.arctan(t))
     x = nodes(1e-3, 9.0)
     odd_ratio("TANH", 4, 4, x, np.tanh(x), 1.0)
     x = nodes(1e-3, 3.9)

@@ -17,6 +17,14 @@ pub(crate) fn memory_order(layer: &Layer) -> Vec<usize> {
 
 /// The dense layout of `shape` whose axes are in the same order in memory as those of `model`.
 pub(crate) fn layout_like(shape: &[Dim], model: &View) -> View {
-    let ordered = model.as_strided().map(|layer| View::permutation(shape, &memory_order(layer)));
+    let ordered = model.split_until_affine().map(|(parts, part_of)| {
+        // An axis that is in several parts ranks by its innermost.
+        let mut strides = vec![Dim::ZERO; shape.len()];
+        for (&axis, &stride) in part_of.iter().zip(&parts.strides).filter(|(_, stride)| **stride != Dim::ZERO)
+        {
+            strides[axis] = stride;
+        }
+        View::permutation(shape, &memory_order(&Layer { shape: shape.to_vec(), strides, ..parts }))
+    });
     ordered.and_then(|ordered| ordered.inverse(shape)).unwrap_or_else(|| View::contiguous(shape))
 }

@@ -36,7 +36,7 @@ pub struct Product {
     pub left: Load,
     /// The operand that its columns come from; in attention, the keys.
     pub right: Load,
-    /// The dtype of the sums: `f32`, or `i32` for integers, which wrap.
+    /// The dtype of the sums: `f32`, `f64`, or `i32` for integers, which wrap.
     pub accumulator: DType,
     /// Whether `f32` operands may be rounded to TF32, whatever the numerics.
     pub allows_tf32: bool,

@@ -44,6 +44,7 @@ pub fn unary_lane_ops(op: UnaryOp) -> u64 {
         Rsqrt | Exp => 12,
         Erf | Tanh | Sigmoid | Silu | Gelu | GeluTanh => 18,
         Expm1 | Log | Log1p | Sin | Cos => 24,
+        Atan | Asin | Acos | Sinh | Cosh | Asinh | Acosh | Atanh => 36,
         _ => LIBRARY_CALL,
     }
 }

@@ -10,6 +10,7 @@ mod cuda;
 mod devices;
 mod edges;
 mod errors;
+mod fast_paths;
 mod half_rounding;
 mod harness;
 mod integers;

@@ -22,8 +22,20 @@ const FEW_QUERIES: i64 = 6;
 const MOST_ATTENTION_FEATURES: i64 = 1024;
 /// The depthwise method puts channels in lanes, and needs enough to fill the narrowest vector.
 const FEWEST_DEPTHWISE_CHANNELS: i64 = 4;
-/// Winograd's transforms do so too, with the widest.
-const FEWEST_WINOGRAD_CHANNELS: i64 = 16;
+/// Winograd's transforms do so too, and do not pay with fewer.
+const FEWEST_WINOGRAD_CHANNELS: i64 = 8;
+/// Products with this few terms and columns leave most of the microkernel idle.
+const NARROW: i64 = 4;
+/// It takes this many rows for that to matter.
+const MANY_ROWS: i64 = 1024;
+/// A sum of this many terms fills the vectors of a generated kernel.
+const FEWEST_SUMMED_TERMS: i64 = 64;
+/// With this many rows, a filter that varies is laid out once for a run, and not by each task.
+const FEWEST_ROWS_TO_PACK: u64 = 2048;
+/// The columns of the widest panel.
+const WIDEST_PANEL: i64 = 32;
+/// In `f64`, a generated kernel is as fast if an operand has this few rows.
+const MOST_THIN_DOUBLE_ROWS: i64 = 2;
 const MOST_SPATIAL_AXES: usize = 3;
 /// Shorter sums do not pay for rounding their left operand.
 const FEWEST_BF16_TERMS: i64 = 32;
@@ -48,7 +60,7 @@ pub enum CpuMethod {
     IntegerCodes,
     /// A convolution with one filter for each channel, and channels in lanes.
     Depthwise,
-    /// Winograd's method for filters of 3 by 3.
+    /// Winograd's method for filters of 3 by 3 on the last two axes.
     Winograd {
         /// The side of the square of outputs that it makes at once.
         tile: usize,
@@ -107,15 +119,23 @@ impl Backend for CpuBackend {
             Kind::Convolution(windows) if is_depthwise(product, windows) => {
                 return vec![Candidate::new(CpuMethod::Depthwise, direct)];
             }
+            Kind::Convolution(windows) if leaves_lanes_idle(product, windows) => return Vec::new(),
             Kind::Convolution(windows) => {
-                let best = winograd(query, windows);
                 // Where it pays at all, it also beats `bf16` on a machine that has both.
-                if best.is_some() {
-                    candidates.extend(best);
-                    candidates.push(Candidate::new(CpuMethod::Panels, direct));
-                    return candidates;
+                if let Some(best) = winograd(query, windows) {
+                    return vec![best, Candidate::new(CpuMethod::Panels, direct)];
+                }
+                if is_packed_each_run(&product.right) && rows(query) >= FEWEST_ROWS_TO_PACK {
+                    let scratch_bytes = packed_bytes(product, windows, product.depth());
+                    return vec![Candidate { scratch_bytes, ..Candidate::new(CpuMethod::Panels, direct) }];
                 }
             }
+            Kind::Matmul if product.accumulator == DType::F64 => {
+                let is_thin = |load: &Load| load.size_from_end(2).at_most(MOST_THIN_DOUBLE_ROWS).is_yes();
+                let is_worth_it = !product.loads().any(is_thin);
+                return Vec::from_iter(is_worth_it.then(|| Candidate::new(CpuMethod::Panels, 2 * direct)));
+            }
+            Kind::Matmul if is_long_and_narrow(product) => return Vec::new(),
             Kind::Matmul => {}
         }
         candidates.push(Candidate::new(CpuMethod::Panels, direct + rereading(query)));
@@ -128,10 +148,14 @@ impl Backend for CpuBackend {
 
 impl CpuBackend {
     /// Whether the library has a main loop for this product.
-    pub(super) fn takes(product: &Product) -> bool {
+    pub fn takes(product: &Product) -> bool {
         let is_byte = |load: &Load| matches!(load.encoding, Encoding::Plain(DType::I8 | DType::U8));
         if product.accumulator == DType::I32 {
             return matches!(product.kind, Kind::Matmul) && product.loads().all(is_byte);
+        }
+        if product.accumulator == DType::F64 {
+            let is_double = |load: &Load| load.encoding == Encoding::Plain(DType::F64);
+            return matches!(product.kind, Kind::Matmul) && product.loads().all(is_double);
         }
         let are_floats = product.loads().all(|load| load.encoding.widens_to_f32());
         if product.accumulator != DType::F32 || !are_floats || is_in_blocks(&product.left) {
@@ -208,6 +232,48 @@ fn is_depthwise(product: &Product, windows: &Windows) -> bool {
         && groups.at_least(FEWEST_DEPTHWISE_CHANNELS).is_yes()
 }
 
+/// Whether a convolution has so few filters for each group that another form is faster: a generated kernel, with
+/// pixels or terms in its lanes, or a depthwise convolution of repeated channels.
+fn leaves_lanes_idle(product: &Product, windows: &Windows) -> bool {
+    let filters = product.right.layout.shape[0];
+    let has_one_channel = product.right.size_from_end(1) == Dim::ONE;
+    let has_few_filters = filters.at_most(FEWEST_DEPTHWISE_CHANNELS - 1).is_yes();
+    let has_long_sums = product.depth().at_least(FEWEST_SUMMED_TERMS).is_yes();
+    let is_narrow = |size: Dim| size.as_const().is_some_and(|size| (1..=NARROW).contains(&size));
+    let has_narrow_groups = windows.groups as i64 >= FEWEST_DEPTHWISE_CHANNELS
+        && windows.slides.len() < MOST_SPATIAL_AXES
+        && [product.right.size_from_end(1), filters.floor_div(windows.groups)].into_iter().all(is_narrow);
+    has_narrow_groups
+        || (has_one_channel && (windows.groups > 1 || has_few_filters))
+        || (filters == Dim::ONE && has_long_sums)
+}
+
+/// Whether a matmul is like a transform of points, which a generated kernel does with a point in each lane.
+fn is_long_and_narrow(product: &Product) -> bool {
+    let is_narrow = |back: usize| product.right.size_from_end(back).at_most(NARROW).is_yes();
+    product.accumulator == DType::F32
+        && is_narrow(1)
+        && is_narrow(2)
+        && product.left.size_from_end(2).at_least(MANY_ROWS).is_yes()
+}
+
+/// Whether a filter varies, and yet has a size for which scratch memory can be planned.
+fn is_packed_each_run(load: &Load) -> bool {
+    !load.is_constant && load.layout.shape.iter().all(|size| size.as_const().is_some())
+}
+
+/// Room for `steps` steps of all of a filter's panels, on any processor.
+fn packed_bytes(product: &Product, windows: &Windows, steps: Dim) -> Dim {
+    let columns =
+        product.right.layout.shape[0].floor_div(windows.groups).ceil_div(WIDEST_PANEL) * WIDEST_PANEL;
+    steps * columns * windows.groups * DType::F32.size_bytes()
+}
+
+fn rows(query: &Query<'_>) -> u64 {
+    let shape = query.product.result_shape();
+    query.count(Dim::product(&shape[..shape.len() - 1]))
+}
+
 /// The time to read a shared right operand again, for each matrix on the left but the first.
 fn rereading(query: &Query<'_>) -> u64 {
     let Product { kind: Kind::Matmul, left, right, .. } = query.product else { return 0 };
@@ -229,32 +295,43 @@ fn winograd(query: &Query<'_>, windows: &Windows) -> Option<Candidate> {
     const TRANSFORM: u64 = 24;
     /// The products of transformed tiles are shorter than a direct one, and this much slower for it.
     const SHORT_PRODUCTS: f64 = 1.1;
+    /// Transforming one point of a weight takes as long as this many multiply-adds.
+    const PACK: f64 = 48.0;
     const TAPS: i64 = 3;
 
+    // The planes under a filter of three axes count as so many more channels.
     let product = query.product;
-    let [images, height, width, out_channels] = product.result_shape()[..] else { return None };
-    let channels = product.left.size_from_end(1);
+    let [ref outer @ .., height, width, out_channels] = product.result_shape()[..] else { return None };
+    let [_, ref planes @ .., lines, columns, channels] = product.right.layout.shape[..] else { return None };
     let is_plain = windows.groups == 1
-        && windows.slides.iter().all(|slide| slide.stride == 1 && slide.dilation == 1)
-        && product.right.layout.shape[1..3] == [Dim::from(TAPS); 2];
-    let is_allowed = query.numerics >= Numerics::Reassociate && is_packed_once(&product.right);
-    if !is_plain || !is_allowed || !channels.at_least(FEWEST_WINOGRAD_CHANNELS).is_yes() {
+        && windows.slides[planes.len()..].iter().all(|slide| slide.stride == 1 && slide.dilation == 1)
+        && [lines, columns] == [Dim::from(TAPS); 2];
+    let depth = channels * Dim::product(planes);
+    let varies = is_packed_each_run(&product.right);
+    let is_allowed = query.numerics >= Numerics::Reassociate && (varies || is_packed_once(&product.right));
+    let has_channels = channels.at_least(FEWEST_WINOGRAD_CHANNELS).is_yes() && depth.at_least(1).is_yes();
+    if !is_plain || !is_allowed || !has_channels {
         return None;
     }
 
     let [images, height, width, channels, out_channels] =
-        [images, height, width, channels, out_channels].map(|size| query.count(size) as f64);
+        [Dim::product(outer), height, width, depth, out_channels].map(|size| query.count(size) as f64);
     let one_point = |rows: f64| rows.max(READ as f64) * channels * out_channels;
+    let packing = if varies { PACK * channels * out_channels } else { 0.0 };
+    let points = |tile: usize| (tile + TAPS as usize - 1).pow(2);
     let multiply_adds = |tile: usize| {
         let tiles = images * (height / tile as f64).ceil() * (width / tile as f64).ceil();
-        let points = (tile + TAPS as usize - 1).pow(2) as f64;
-        points * (SHORT_PRODUCTS * one_point(tiles) + TRANSFORM as f64 * tiles * (channels + out_channels))
+        let transforms = TRANSFORM as f64 * tiles * (channels + out_channels);
+        points(tile) as f64 * (SHORT_PRODUCTS * one_point(tiles) + transforms + packing)
     };
     let tile = if multiply_adds(4) < multiply_adds(2) { 4 } else { 2 };
     let share = multiply_adds(tile) / ((TAPS * TAPS) as f64 * one_point(images * height * width));
     let direct = query.count(product.multiply_adds()).min(HUGE);
     let time = picoseconds((direct as f64 * share) as u64, MULTIPLY_ADDS_PER_NS);
-    (share < 1.0).then(|| Candidate::new(CpuMethod::Winograd { tile }, time))
+    // The filter is kept as it is given too.
+    let steps = if varies { depth * points(tile) + product.depth() } else { Dim::ZERO };
+    let scratch_bytes = packed_bytes(product, windows, steps);
+    (share < 1.0).then(|| Candidate { scratch_bytes, ..Candidate::new(CpuMethod::Winograd { tile }, time) })
 }
 
 impl fmt::Display for CpuMethod {

@@ -4,6 +4,7 @@
 //! being emitted.
 
 mod ops;
+mod spaced;
 mod sweep;
 mod transpose;
 

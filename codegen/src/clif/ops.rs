@@ -40,6 +40,8 @@ impl Emitter<'_> {
             (Op::Store(storage) | Op::StoreAt(storage), &[address, value]) => {
                 self.store(storage, address, value)
             }
+            (Op::LoadEvery(step), &[address]) => self.load_every(step.into(), node.ty, address, width),
+            (Op::Interleave, &[address, ref values @ ..]) => self.interleave(address, values, width),
             (Op::CheckIndex(instr), &[index, size]) => self.check_index(instr, index, size),
             (Op::CheckDivisor(instr), &[divisor]) => {
                 let zero = self.builder.ins().iconst(I64, 0);

@@ -11,12 +11,22 @@ use cranelift_frontend::Variable;
 
 use super::ops::{LANES, machine_type};
 use super::{Emitter, PLAIN, wide_name};
-use crate::lane::{Op, Ty};
+use crate::lane::{Node, Op, Ty};
 use crate::plan::{LaneStage, Sweep, Width};
 use crate::wide::{self, WideLoop};
 
 /// The stack space for the records of the rows that one call of a wide loop runs.
 const RECORDS_BYTES: usize = 2048;
+
+/// How far an access moves from one lane to the next, if it counts from a base.
+fn bytes_per_lane(node: &Node) -> Option<i64> {
+    match node.op {
+        Op::Load(storage) | Op::Store(storage) => Some(storage.bytes() as i64),
+        Op::LoadEvery(step) => Some(4 * i64::from(step)),
+        Op::Interleave => Some(4 * (node.args.len() as i64 - 1)),
+        _ => None,
+    }
+}
 
 impl Emitter<'_> {
     pub(super) fn sweep(&mut self, sweep: &Sweep) {
@@ -94,8 +104,7 @@ impl Emitter<'_> {
         for node in &stage.nodes {
             for (copy, values) in copies.iter_mut().enumerate() {
                 let mut operands: Vec<Value> = node.args.iter().map(|&arg| values[arg]).collect();
-                if let Op::Load(storage) | Op::Store(storage) = node.op {
-                    let size = storage.bytes() as i64;
+                if let Some(size) = bytes_per_lane(node) {
                     let offset = self.builder.ins().imul_imm_s(lane, size);
                     let first = self.builder.ins().iadd(operands[0], offset);
                     operands[0] = self.builder.ins().iadd_imm_s(first, copy as i64 * LANES * size);

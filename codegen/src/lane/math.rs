@@ -7,7 +7,7 @@ use std::f64::consts::{FRAC_1_PI, FRAC_1_SQRT_2, FRAC_2_SQRT_PI, FRAC_PI_2, LN_2
 
 use tensmith_ir::UnaryOp;
 
-use super::{Cmp, MultiplyAdd, Shift, Ty, Un, Val, library};
+use super::{Cmp, MultiplyAdd, Shift, Ty, Un, Val, derived, library};
 
 /// `exp(r) = 1 + r · P(r)`, for `|r| ≤ ln(2) / 2`.
 const EXP: [f64; 5] = [0.9999997, 0.49999148, 0.16667649, 0.041898157, 0.008289632];
@@ -66,8 +66,8 @@ const GELU_TANH: [f64; 9] = [
 /// Adding this rounds a small number to an integer, which then sits in the low bits of the sum.
 const ROUNDER: f64 = 12_582_912.0;
 /// `ln 2` to 16 bits, so that its product with an exponent is exact.
-const LN_2_HIGH: f64 = 45_426.0 / 65_536.0;
-const LN_2_LOW: f64 = LN_2 - LN_2_HIGH;
+pub(super) const LN_2_HIGH: f64 = 45_426.0 / 65_536.0;
+pub(super) const LN_2_LOW: f64 = LN_2 - LN_2_HIGH;
 /// `1 + exp(-x)` is taken times 2 to this power, which keeps it finite while a quotient by it is not 0.
 const DENOMINATOR_EXPONENT: f64 = -32.0;
 const DENOMINATOR_SCALE: f64 = 1.0 / 4_294_967_296.0;
@@ -86,11 +86,11 @@ pub(super) fn unary(op: UnaryOp, x: Val) -> Option<Val> {
         UnaryOp::Silu => silu(x),
         UnaryOp::Gelu => gelu(x, &GELU),
         UnaryOp::GeluTanh => gelu(x, &GELU_TANH),
-        _ => return None,
+        _ => return derived::unary(op, x),
     })
 }
 
-fn polynomial<'p>(x: Val<'p>, coefficients: &[f64]) -> Val<'p> {
+pub(super) fn polynomial<'p>(x: Val<'p>, coefficients: &[f64]) -> Val<'p> {
     let highest = coefficients.len() - 1;
     coefficients[..highest].iter().rev().fold(x.of(coefficients[highest]), |sum, &next| sum.mul_add(x, next))
 }
@@ -116,7 +116,7 @@ fn doubled_exp(r: Val, sign: f64) -> Val {
 }
 
 /// `exp(x + correction)`. No multiply has a subnormal result, at which some processors are very slow.
-fn exp<'p>(x: Val<'p>, correction: Option<Val<'p>>) -> Val<'p> {
+pub(super) fn exp<'p>(x: Val<'p>, correction: Option<Val<'p>>) -> Val<'p> {
     let [r, rounded] = reduce_by_ln_2(x.at_least(-105.0).at_most(89.0), 1.0, 0.0);
     // The bits of a result under 2⁻¹²⁵, read as an integer, are 2¹⁴⁹ times its value.
     let is_small = x.lt(-86.9);
@@ -166,7 +166,7 @@ fn log<'p>(x: Val<'p>, correction: Option<Val<'p>>) -> Val<'p> {
     ordinary.select(e.mul_add(LN_2_HIGH, (f * f).mul_add(polynomial(f, &LOG), small) + f), edge)
 }
 
-fn log1p(x: Val) -> Val {
+pub(super) fn log1p(x: Val) -> Val {
     let sum = x + 1.0;
     sum.eq(1.0).select(x, log(sum, Some((x - (sum - 1.0)) / sum)))
 }

@@ -8,10 +8,12 @@
 //! - A kernel has one *lane loop*, its innermost. Only nodes that are [`Node::per_lane`] run inside it.
 
 mod cast;
+mod derived;
 pub(crate) mod half;
 pub(crate) mod library;
 mod math;
 mod pointwise;
+pub(crate) mod spaced;
 mod value;
 
 use std::cell::{Ref, RefCell};
@@ -187,6 +189,10 @@ pub(crate) enum Op {
     Load(Storage),
     /// `[base, value]`.
     Store(Storage),
+    /// `[base]`: the 32-bit element at this multiple of the lane's position from `base`.
+    LoadEvery(i8),
+    /// `[base, values..]`: each lane writes its 32-bit values side by side, after those of the lane before.
+    Interleave,
     /// `[address]`.
     LoadAt(Storage),
     /// `[address]`: a load that sees the stores of earlier lanes.
@@ -217,7 +223,11 @@ pub(crate) enum Op {
 impl Op {
     /// Whether the node matters by what it does, so that it can be neither merged nor moved.
     pub fn is_ordered(self) -> bool {
-        matches!(self, Op::Store(_) | Op::StoreAt(_) | Op::Reload(_) | Op::Fold(..) | Op::Scan(..))
+        self.is_store() || matches!(self, Op::Reload(_) | Op::Fold(..) | Op::Scan(..))
+    }
+
+    pub fn is_store(self) -> bool {
+        matches!(self, Op::Store(_) | Op::Interleave | Op::StoreAt(_))
     }
 }
 
@@ -258,7 +268,7 @@ impl Program {
         let mut nodes = self.nodes.borrow_mut();
         let args: Vec<Id> = args.iter().map(|arg| arg.id).collect();
         let per_lane = op.is_ordered()
-            || matches!(op, Op::Lane | Op::Load(_))
+            || matches!(op, Op::Lane | Op::Load(_) | Op::LoadEvery(_))
             || args.iter().any(|&arg| nodes[arg].per_lane);
         let node = Node { op, ty, args, per_lane };
         let fresh = nodes.len();

@@ -5,7 +5,7 @@
 use tensmith_ir::{DType, Dim};
 use tensmith_schedule::Kernel;
 use tensmith_schedule::cost::{binary_lane_ops, unary_lane_ops};
-use tensmith_schedule::kernel::{Address, Analysis, Instr, InstrKind};
+use tensmith_schedule::kernel::{Address, Analysis, Instr, InstrKind, Store, WIDEST_LANE_STEP};
 
 /// The cost of doing one thing to one element outside a vector.
 const SCALAR: u64 = 8;
@@ -14,13 +14,40 @@ const SCALAR: u64 = 8;
 pub(super) fn of_instr(instr: &Instr, facts: &Analysis, lane_loop: usize) -> u64 {
     let in_vectors = match &instr.kind {
         InstrKind::Const(_) => return 0,
-        InstrKind::Load(address) => return of_access(address, facts, lane_loop),
+        InstrKind::Load(address) => {
+            let step = short_step(address, instr.dtype, facts, lane_loop);
+            return step
+                .map_or(of_access(address, facts, lane_loop), |step| 1 + u64::from(step.unsigned_abs()));
+        }
         InstrKind::Unary(op, _) => unary_lane_ops(*op),
         InstrKind::Binary(op, ..) => binary_lane_ops(*op),
         InstrKind::Scan(..) => 2 * SCALAR,
         _ => 1,
     };
     if matches!(instr.dtype, DType::F64 | DType::I64 | DType::U64) { in_vectors * SCALAR } else { in_vectors }
+}
+
+/// How far apart the elements of an access are along the lanes, if they are not adjacent but vectors can reach them.
+pub(super) fn short_step(address: &Address, dtype: DType, facts: &Analysis, lane_loop: usize) -> Option<i8> {
+    let gathered = address.indirect.is_some_and(|index| facts.varies(index).contains(lane_loop));
+    let step = address.affine.strides[lane_loop].as_const()?;
+    let is_short = step.unsigned_abs() <= WIDEST_LANE_STEP as u64 && !(0..=1).contains(&step);
+    (is_short && !gathered && dtype.size_bytes() == 4).then_some(step as i8)
+}
+
+/// Whether a store along the one serial loop writes adjacent words along the last parallel one, so that a few rows
+/// can be transposed together.
+pub(super) fn is_turned(kernel: &Kernel, store: &Store, lane_loop: usize) -> bool {
+    /// Longer rows are too few to a group.
+    const LONGEST: i64 = 512;
+    let Address { buffer, affine, indirect: None } = &store.address else { return false };
+    let ([steps], &[.., across, along]) = (&kernel.serial[..], &affine.strides[..]) else { return false };
+    lane_loop == kernel.parallel.len()
+        && across == Dim::ONE
+        && ![Dim::ZERO, Dim::ONE].contains(&along)
+        && !steps.at_least(LONGEST + 1).is_yes()
+        && kernel.buffers[*buffer].size_bytes() == 4
+        && kernel.stores.iter().all(|store| store.combine.is_none() && store.address.indirect.is_none())
 }
 
 fn of_access(address: &Address, facts: &Analysis, lane_loop: usize) -> u64 {

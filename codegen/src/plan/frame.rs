@@ -199,7 +199,7 @@ impl<'p> Frame<'p> {
     }
 
     /// The number of points of the serial loops, rounded up to whole cache lines.
-    fn padded_steps(&self) -> Val<'p> {
+    pub fn padded_steps(&self) -> Val<'p> {
         let multiple = SCRATCH_STEP_MULTIPLE as i64;
         (self.serial_steps() + (multiple - 1)) & -multiple
     }

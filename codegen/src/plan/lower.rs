@@ -7,8 +7,8 @@ use std::mem::offset_of;
 use tensmith_ir::{BinaryOp, DType, Dim, ReduceOp};
 use tensmith_schedule::kernel::{Address, Affine, InstrKind, Reg, Store};
 
-use super::Transpose;
 use super::frame::{Frame, Span, TILE};
+use super::{Transpose, cost};
 use crate::call::KernelArgs;
 use crate::lane::{self, Bin, Op, Storage, Ty, Val};
 
@@ -68,6 +68,13 @@ impl<'p> Pass<'p> {
             InstrKind::Const(constant) => lane::literal(program, constant),
             InstrKind::Index(ref affine) => frame.linear(program.index(0), 1, affine, &frame.counters),
             InstrKind::Load(ref address) => {
+                if let Some(step) = cost::short_step(address, dtype, frame.facts, frame.lane_loop) {
+                    return program.node(
+                        Op::LoadEvery(step),
+                        Ty::of(dtype),
+                        &[self.first_lane(frame, address)],
+                    );
+                }
                 let place =
                     self.tiled(frame, address, Direction::In).unwrap_or_else(|| self.place(frame, address));
                 load(place, dtype, Op::LoadAt)
@@ -119,7 +126,20 @@ impl<'p> Pass<'p> {
     ) -> Vec<Val<'p>> {
         let roots: Vec<Reg> = stores.iter().flat_map(|store| store.operands()).collect();
         self.compute(frame, &roots, scan);
-        stores.iter().map(|store| self.store(frame, store)).collect()
+        let mut effects = Vec::new();
+        let mut rest = stores;
+        while let [first, ..] = rest {
+            let (together, later) = rest.split_at(interleaved(frame, rest).unwrap_or(1));
+            effects.push(if together.len() == 1 {
+                self.store(frame, first)
+            } else {
+                let mut operands = vec![self.first_lane(frame, &first.address)];
+                operands.extend(together.iter().map(|store| self.value(store.value)));
+                frame.program.node(Op::Interleave, operands[1].ty(), &operands)
+            });
+            rest = later;
+        }
+        effects
     }
 
     fn store(&mut self, frame: &mut Frame<'p>, store: &Store) -> Val<'p> {
@@ -155,9 +175,13 @@ impl<'p> Pass<'p> {
         if gathered || address.affine.strides[frame.lane_loop] != Dim::ONE {
             return self.exactly(frame, address);
         }
+        Place::Adjacent(self.first_lane(frame, address))
+    }
+
+    fn first_lane(&self, frame: &Frame<'p>, address: &Address) -> Val<'p> {
         let mut counters = frame.counters.clone();
         counters[frame.lane_loop] = frame.program.index(0);
-        Place::Adjacent(self.address(frame, address, &counters))
+        self.address(frame, address, &counters)
     }
 
     fn exactly(&self, frame: &Frame<'p>, address: &Address) -> Place<'p> {
@@ -209,6 +233,21 @@ impl<'p> Pass<'p> {
         frame.grain = TILE;
         Some(Place::Adjacent(base + (frame.counters[frame.lane_loop - 1] - rows.start) * pitch))
     }
+}
+
+/// How many of `stores`, from the first on, fill the gap from each lane to the next.
+fn interleaved(frame: &Frame, stores: &[&Store]) -> Option<usize> {
+    let Address { buffer, affine, .. } = &stores[0].address;
+    let step =
+        cost::short_step(&stores[0].address, frame.kernel.buffers[*buffer], frame.facts, frame.lane_loop)?;
+    let together = stores.get(..usize::try_from(step).ok()?)?;
+    let is_in_place = |(place, store): (usize, &&Store)| {
+        let affine = Affine { offset: affine.offset + place, ..affine.clone() };
+        store.address == Address { buffer: *buffer, affine, indirect: None }
+    };
+    let is_plain = |store: &Store| store.combine.is_none() && store.address.indirect.is_none();
+    (frame.kernel.stores.iter().all(is_plain) && together.iter().enumerate().all(is_in_place))
+        .then_some(together.len())
 }
 
 #[derive(Clone, Copy)]

@@ -1,15 +1,16 @@
 //! Plans kernels that have serial loops: one pass over them for each phase of reductions, and a last
 //! one for the stores.
 //!
-//! Invariant: an `f32` sum adds a bounded number of elements before it continues in `f64`.
+//! Invariant: an `f32` sum adds a bounded number of elements before it continues in `f64`, or keeps what
+//! each addition rounds off.
 
 use tensmith_ir::{DType, ReduceOp};
-use tensmith_schedule::kernel::{InstrKind, Reg, Store};
+use tensmith_schedule::kernel::{Address, InstrKind, Reg, Store};
 
 use super::frame::{Frame, Span};
 use super::lower::{Pass, Values, load_lanes, store_lanes};
 use super::nest::{inside, sweep};
-use super::{Range, Stmt, Total, cost};
+use super::{Range, Stmt, Total, Transpose, cost};
 use crate::lane::{self, Op, Storage, Ty, Val};
 
 /// A value that a later pass needs is kept, and not computed again, if it costs more than this.
@@ -111,6 +112,7 @@ pub(super) fn along_rows<'p>(frame: &mut Frame<'p>) -> Vec<Stmt> {
     let (groups, group) = frame.column_groups();
     let column = frame.counters[frame.kernel.parallel.len() - 1];
     let mut passes = Vec::new();
+    let mut transposes = Vec::new();
     for (number, own_roots) in roots.iter().enumerate() {
         let mut totals = Vec::new();
         let mut new_total = |frame: &Frame<'p>, form: Form| {
@@ -155,7 +157,16 @@ pub(super) fn along_rows<'p>(frame: &mut Frame<'p>) -> Vec<Stmt> {
                 at_hand[value.0] = Some(frame.program.node(Op::LoadAt(storage), result.ty(), &[place]));
             }
         } else {
-            effects = pass.stores(frame, &repeated, &mut scan);
+            let (turned, plain): (Vec<&Store>, Vec<&Store>) =
+                repeated.iter().partition(|store| cost::is_turned(frame.kernel, store, frame.lane_loop));
+            let roots: Vec<Reg> = turned.iter().map(|store| store.value).collect();
+            pass.compute(frame, &roots, &mut scan);
+            effects = pass.stores(frame, &plain, &mut scan);
+            for store in turned {
+                let (effect, transpose) = through_tile(frame, store, pass.value(store.value), group);
+                effects.push(effect);
+                transposes.push(Stmt::Transpose(transpose));
+            }
         }
         passes.push((totals, effects, results));
     }
@@ -172,7 +183,37 @@ pub(super) fn along_rows<'p>(frame: &mut Frame<'p>) -> Vec<Stmt> {
             vec![Stmt::Accumulate(totals, swept), Stmt::Effects(results)],
         ));
     }
+    if !transposes.is_empty() {
+        body.extend(unless_empty(frame, transposes));
+    }
     inside([groups], body)
+}
+
+/// A store of `value` to scratch memory, and the copy from there that does `store` for a whole group of columns.
+fn through_tile<'p>(
+    frame: &mut Frame<'p>,
+    store: &Store,
+    value: Val<'p>,
+    group: Span<'p>,
+) -> (Val<'p>, Transpose) {
+    let Address { buffer, affine, .. } = &store.address;
+    let storage = Storage::Whole(value.ty());
+    let size = storage.bytes() as i64;
+    let last_parallel = frame.kernel.parallel.len() - 1;
+    let tile = frame.kept_row(storage, frame.program.index(0));
+    let pitch = frame.padded_steps() * size;
+    let mut corner = frame.counters.clone();
+    corner.splice(last_parallel.., [group.start, frame.program.index(0)]);
+    let transpose = Transpose {
+        storage,
+        from: tile.id,
+        from_stride: pitch.id,
+        to: frame.linear(frame.buffer(*buffer), storage.bytes(), affine, &corner).id,
+        to_stride: (frame.dim(affine.strides[frame.lane_loop]) * size).id,
+        rows: (group.end - group.start).id,
+        columns: frame.serial_steps().id,
+    };
+    (store_lanes(storage, tile + (frame.counters[last_parallel] - group.start) * pitch, value), transpose)
 }
 
 /// The values that a pass with `roots` should leave in scratch memory for the passes with `later` roots.
@@ -262,7 +303,16 @@ impl<'p> Strips<'p> {
 
     fn scan(&mut self, frame: &mut Frame<'p>, op: ReduceOp, element: Val<'p>, dtype: DType) -> Val<'p> {
         let form = Form::new(op, dtype);
-        form.finish(self.fold(frame, form, element).2)
+        if (op, dtype) != (ReduceOp::Sum, DType::F32) {
+            return form.finish(self.fold(frame, form, element).2);
+        }
+        // Two `f32` are nearly as precise as one `f64`, and fit vectors. This is Knuth's exact sum.
+        let (storage, base, total) = self.fold(frame, form.short(), element);
+        let before = load_lanes(storage, base);
+        let taken = total - before;
+        let lost = (before - (total - taken)) + (element - taken);
+        let is_finite = lost.abs().lt(f64::INFINITY);
+        total + self.fold(frame, form.short(), is_finite.select(lost, element.of(0.0))).2
     }
 
     /// The result of a reduction, for later passes.

@@ -16,7 +16,7 @@ const WORK_PER_EXCHANGE: usize = 3;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Width {
     Scalar,
-    /// Only 32-bit values, adjacent in memory, and operations that every vector unit has.
+    /// Only 32-bit values, adjacent or close in memory, and operations that every vector unit has.
     Vector,
 }
 
@@ -63,8 +63,7 @@ pub(super) fn divide(nodes: &[Node], effects: &[Id]) -> Vec<Group> {
     // Even stages are scalar and odd ones are vector.
     let vectors = worth_vectors(nodes, &all);
     let first_fit = |id: Id, earliest: usize| earliest + (earliest + usize::from(vectors.contains(&id))) % 2;
-    let (stores, others): (Vec<Id>, Vec<Id>) =
-        all.iter().partition(|&&id| matches!(nodes[id].op, Op::Store(_) | Op::StoreAt(_)));
+    let (stores, others): (Vec<Id>, Vec<Id>) = all.iter().partition(|&&id| nodes[id].op.is_store());
     let mut stages: FxHashMap<Id, usize> = FxHashMap::default();
     for id in others {
         let earliest =
@@ -88,7 +87,7 @@ pub(super) fn divide(nodes: &[Node], effects: &[Id]) -> Vec<Group> {
 fn fits_vectors(nodes: &[Node], id: Id) -> bool {
     let node = &nodes[id];
     let values = match node.op {
-        Op::Load(_) | Op::Store(_) => &node.args[1..],
+        Op::Load(_) | Op::LoadEvery(_) | Op::Store(_) | Op::Interleave => &node.args[1..],
         Op::Un(Un::FromUnsigned | Un::ToSignedSaturating | Un::ToUnsignedSaturating)
         | Op::Bin(Bin::Shift(_)) => return false,
         Op::Bin(Bin::Div | Bin::Rem | Bin::DivUnsigned | Bin::RemUnsigned) if node.ty != Ty::F32 => {

@@ -31,6 +31,14 @@ const BOUNDS: &[(UnaryOp, f64, Except)] = {
         (Sin, 3.0, Nowhere),
         (Cos, 3.0, Nowhere),
         (Tanh, 7.0, Nowhere),
+        (Atan, 2.0, Nowhere),
+        (Asin, 4.0, Nowhere),
+        (Acos, 4.0, Nowhere),
+        (Sinh, 5.0, Nowhere),
+        (Cosh, 5.0, Nowhere),
+        (Asinh, 4.0, Nowhere),
+        (Acosh, 4.0, Nowhere),
+        (Atanh, 4.0, Nowhere),
         (Erf, 8.0, Nowhere),
         (Sigmoid, 4.5, Nowhere),
         (Silu, 4.5, Nowhere),
@@ -38,10 +46,7 @@ const BOUNDS: &[(UnaryOp, f64, Except)] = {
         (GeluTanh, 8.0, RelativeToArgument),
     ]
 };
-const CALLED: [UnaryOp; 9] = {
-    use UnaryOp::*;
-    [Tan, Asin, Acos, Atan, Sinh, Cosh, Asinh, Acosh, Atanh]
-};
+const CALLED: [UnaryOp; 1] = [UnaryOp::Tan];
 const POW: (f64, Except) = (3.5, Except::Nowhere);
 
 fn stride() -> usize {

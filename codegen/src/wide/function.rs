@@ -32,6 +32,8 @@ pub(super) const NARROW_LANE: Register = Register::EAX;
 const LIMIT: Register = R10;
 /// A pointer that has no register of its own.
 const BORROWED: Register = R11;
+/// The lane's position in bytes, where no address can scale it so. A tail's copy uses it too.
+const SCALED_LANE: Register = R9;
 /// The registers of the first pointers. All but the first must be saved.
 const POINTERS: [Register; 6] = [R8, RBX, R12, R13, R14, R15];
 
@@ -148,6 +150,8 @@ impl Function<'_> {
             Value::JoinHalves(size) => {
                 (0..lanes).map(|word| ((word / size * 4 + word % size) % lanes) as u32).collect()
             }
+            Value::Places(places) => (0..lanes).map(|lane| (places >> (4 * lane)) as u32 & 15).collect(),
+            Value::Lanes(set) => (0..lanes).map(|lane| u32::from(set >> lane & 1).wrapping_neg()).collect(),
             Value::TailMask => return self.slot(TAIL_MASK_SLOT).into(),
             Value::Input(input) => {
                 return self
@@ -170,15 +174,17 @@ impl Function<'_> {
         })
     }
 
-    pub fn address(&mut self, Elements { input, size, lane }: Elements) -> MemoryOperand {
-        let offset = (lane * size) as i64;
-        MemoryOperand::with_base_index_scale_displ_size(
-            self.pointer(input),
-            LANE,
-            size as u32,
-            offset,
-            u32::from(offset != 0),
-        )
+    pub fn address(&mut self, Elements { input, size, step, ahead }: Elements) -> MemoryOperand {
+        let offset = ahead * size as i64;
+        let (index, scale) = match step * size as i64 {
+            scale @ (1 | 2 | 4 | 8) => (LANE, scale as u32),
+            bytes => {
+                self.asm.emit(Imul_r64_rm64_imm8, &[SCALED_LANE.into(), LANE.into(), (bytes as i32).into()]);
+                (SCALED_LANE, 1)
+            }
+        };
+        let base = self.pointer(input);
+        MemoryOperand::with_base_index_scale_displ_size(base, index, scale, offset, u32::from(offset != 0))
     }
 
     /// Copies the elements of a tail to or from the staging slot, one by one.

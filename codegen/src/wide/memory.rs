@@ -24,9 +24,9 @@ const TO_HALF: Encodings = [VEX_Vcvtps2ph_xmmm128_ymm_imm8, EVEX_Vcvtps2ph_ymmm2
 const NEAREST_EVEN: Operand = Immediate(0);
 
 impl Selector<'_> {
-    fn elements(&self, base: Value, size: usize, copy: usize) -> Elements {
+    pub fn elements(&self, base: Value, size: usize, copy: usize) -> Elements {
         let Value::Input(input) = base else { unreachable!("a base is the same for every lane") };
-        Elements { input, size, lane: copy * self.extension.lanes() }
+        Elements { input, size, step: 1, ahead: (copy * self.extension.lanes()) as i64 }
     }
 
     pub fn load(&mut self, storage: Storage, base: Value, copy: usize) -> Value {

@@ -12,6 +12,7 @@ mod assemble;
 mod function;
 mod memory;
 mod select;
+mod spaced;
 mod step;
 
 use iced_x86::{Code, Register};

@@ -13,7 +13,7 @@ use super::{Encodings, Extension};
 use crate::lane::{Bin, Cmp, Id, Node, Op, Shift, Storage, Ty, Un};
 use crate::plan::LaneStage;
 
-const CONDITION: Register = Register::K2;
+pub(super) const CONDITION: Register = Register::K2;
 
 /// How many lanes a body runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,7 +129,7 @@ impl Selector<'_> {
             (0..nodes.len()).rev().filter(|&id| nodes[id].op.is_ordered()).map(|id| (id, false)).collect();
         while let Some((id, is_ready)) = pending.pop() {
             if is_ready {
-                if matches!(nodes[id].op, Op::Store(_)) { &mut stores } else { &mut order }.push(id);
+                if nodes[id].op.is_store() { &mut stores } else { &mut order }.push(id);
             } else if !std::mem::replace(&mut seen[id], true) {
                 let mut operands = self.operands(id);
                 operands.sort_by_key(|&operand| depths[operand]);
@@ -166,6 +166,8 @@ impl Selector<'_> {
                 self.store_half(base, value, copy)
             }
             (Op::Store(storage), &[base, value]) => self.store(storage, base, value, copy),
+            (Op::LoadEvery(step), &[base]) => self.load_every(step.into(), base, copy),
+            (Op::Interleave, &[base, ref values @ ..]) => self.interleave(base, values, copy),
             (Op::Fold(_, op), &[value]) => {
                 let fold = nodes[..id].iter().filter(|earlier| matches!(earlier.op, Op::Fold(..))).count();
                 let value = match self.extent {
@@ -350,7 +352,7 @@ impl Selector<'_> {
         )
     }
 
-    fn select(&mut self, mask: Value, then: Value, otherwise: Value) -> Value {
+    pub fn select(&mut self, mask: Value, then: Value, otherwise: Value) -> Value {
         if self.extension == Extension::Avx2 {
             return self
                 .define(VEX_Vblendvps_ymm_ymm_ymmm256_ymm, &[Use(otherwise, 4), Any(then), Use(mask, 4)]);

@@ -16,6 +16,10 @@ pub(super) enum Value {
     LowBytes(usize),
     /// The `vpermd` control that then joins the halves.
     JoinHalves(usize),
+    /// The position of a lane in each lane, with 4 bits for each.
+    Places(u64),
+    /// All ones in the lanes whose bits are set.
+    Lanes(u16),
     /// The stage's input at this position, in every lane.
     Input(usize),
     /// All ones in the lanes of the last, partial vector.
@@ -32,8 +36,10 @@ pub(super) enum Value {
 pub(super) struct Elements {
     pub input: usize,
     pub size: usize,
-    /// How many lanes after the loop's counter the first one is.
-    pub lane: usize,
+    /// How many elements each step of the loop's counter moves.
+    pub step: i64,
+    /// How many elements after the counter's own the first one is.
+    pub ahead: i64,
 }
 
 #[derive(Clone, Copy, Debug)]

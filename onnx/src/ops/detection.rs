@@ -1,7 +1,6 @@
 //! The ops of object detectors, which work on boxes.
 
 use tensmith_ir::ReducedDim::Drop;
-use tensmith_ir::builder::expand::{Edge, Filter};
 use tensmith_ir::{DType, Dim, Expr, Op, Symbol};
 
 use super::{Row, one};
@@ -39,34 +38,47 @@ fn roi_align<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     let regions = regions * n.float_or("spatial_scale", 1.0) - if is_centred { 0.5 } else { 0.0 };
     let ratio = n.count("sampling_ratio").unwrap_or(0);
 
-    // The samples along one axis, as `[regions, bins, samples]`: where they are, and their weights.
-    let samples = |column: usize, bins: Dim, size: Dim| -> Result<(Expr<'g>, Expr<'g>)> {
+    let taps = |column: usize, bins: Dim, size: Dim| -> Result<Taps<'g>> {
         let [start, end] = [column, column + 2].map(|column| regions.slice(1, column, 1).unsqueeze(2));
         let bin = if is_centred { end - start } else { (end - start).maximum(1) } / bins;
         let used = if ratio > 0 { regions.scalar_like(ratio as f64) } else { bin.ceil() };
         let most = n.late_size(used.flatten().max(&[0], Drop).maximum(1).cast(DType::I64))?;
-        let (index, sample) =
-            (n.g.iota(bins).unsqueeze(1).cast(bin.dtype()), n.g.iota(most).cast(bin.dtype()));
+        let index = n.g.iota(bins).unsqueeze(1).cast(bin.dtype());
+        // Each sample has two taps: the pixel before it, and the one after.
+        let tap = n.g.iota(most * 2);
+        let sample = (tap >> 1).cast(bin.dtype());
+        let is_after = (tap & 1).eq(1);
         let place = start + index * bin + (sample + 0.5) * bin / used.maximum(1);
         let counts = sample.lt(used) & place.ge(-1) & place.le(size);
-        Ok((place.clamp(0, size - 1), counts.select(1.0 / used, 0)))
+        let place = place.clamp(0, size - 1);
+        let past = place - place.floor();
+        let pixels = (place.floor().cast(DType::I64) + (tap & 1)).clamp(0, size - 1);
+        Ok(Taps { pixels, weights: is_after.select(past, 1.0 - past) / used, counts })
     };
     let bins = |name: &str| Dim::from(n.count(name).unwrap_or(1));
-    let (rows, row_weights) = samples(1, bins("output_height"), height)?;
-    let (columns, column_weights) = samples(0, bins("output_width"), width)?;
+    let rows = taps(1, bins("output_height"), height)?;
+    let columns = taps(0, bins("output_width"), width)?;
 
-    // The images lie one below the other, so that no region needs a copy of its own. Each has its last
-    // row twice, or a sample on that row would read the next image.
-    let pitch = height + 1;
-    let images = x.transpose(0, 1).take(2, n.g.iota(pitch).minimum(height - 1));
-    let images = images.reshape([Dim::ONE, channels, batch * pitch, width]);
-    let tops = (n.g.iota(batch) * pitch).take(0, n.input(2)).cast(rows.dtype()).aligned_with(rows, 0);
-    let grid = [count, rows.dim(1), columns.dim(1), rows.dim(2), columns.dim(2)];
-    let down = |rows: Expr<'g>| rows.unsqueeze(2).unsqueeze(4).broadcast(grid);
-    let across = |columns: Expr<'g>| columns.unsqueeze(1).unsqueeze(3).broadcast(grid);
-    let points = [down(rows + tops), across(columns)].map(|places| places.flatten().unsqueeze(0));
-    let values = images.sample(&points, Filter::Linear, Edge::Repeat).squeeze(0).unflatten(1, &grid).widen();
-    let weights = down(row_weights) * across(column_weights);
+    // The axes are the regions, the bins down and across, the taps down and across, and the channels.
+    let down = |rows: Expr<'g>| rows.unsqueeze(2).unsqueeze(4);
+    let across = |columns: Expr<'g>| columns.unsqueeze(1).unsqueeze(3);
+    let tops = (n.g.iota(batch) * height).take(0, n.input(2).coerce(&[count])).aligned_with(rows.pixels, 0);
+    let pixels = down((tops + rows.pixels) * width) + across(columns.pixels);
+    let images = in_memory(x.move_axis(1, -1)).reshape([batch * height * width, channels]);
+    let terms = images.take(0, pixels).widen() * (down(rows.weights) * across(columns.weights)).unsqueeze(-1);
     // Samples that do not count may lie outside the region, where a NaN is none of its business.
-    Ok(weights.ne(0).select(values * weights, 0).sum(&[4, 5], Drop).transpose(0, 1).cast(x.dtype()))
+    let counts = (down(rows.counts) & across(columns.counts)).unsqueeze(-1);
+    Ok(in_memory(counts.select(terms, 0).sum(&[3, 4], Drop).cast(x.dtype())).move_axis(-1, 1))
+}
+
+/// What the bins of each region read along one axis, as `[regions, bins, taps]`.
+struct Taps<'g> {
+    pixels: Expr<'g>,
+    weights: Expr<'g>,
+    counts: Expr<'g>,
+}
+
+/// `x` stored in row-major order, as a flat concat is, so that its last axis fills the lanes of a kernel.
+fn in_memory(x: Expr<'_>) -> Expr<'_> {
+    x.flatten().apply(Op::Concat { axis: 0 }).reshape(x.shape())
 }

@@ -23,6 +23,11 @@ impl<'g> Decomposer<'g, '_> {
                 let (peak, sum) = self.sum_of_powers(wide(0), axis);
                 wide(0) - peak - sum.log()
             }
+            Op::LayerNorm { axis, epsilon }
+                if let Some(groups) = self.interleaved_groups(operands[0], axis) =>
+            {
+                self.group_norm(wide(0), &groups, epsilon.get())
+            }
             Op::LayerNorm { axis, epsilon } => {
                 let (mean, variance) = self.moments(wide(0), axis);
                 (wide(0) - mean) * (variance + epsilon.get()).rsqrt()

@@ -7,6 +7,7 @@ mod attention;
 mod codes;
 mod composites;
 mod encodings;
+mod group_norm;
 mod integers;
 mod layouts;
 mod parts;

@@ -1,12 +1,17 @@
 //! Offers each product to the back end, and writes those that it refuses in terms of the next simpler one:
 //! convolution and biased products become matmul, and matmul becomes a sum of products.
 
+use std::sync::Arc;
+
 use tensmith_ir::{Bindings, ConvSpec, DType, Dim, Expr, Op, ReduceOp, Slide};
 use tensmith_schedule::{Encoding, Kind, Need, Query, Scaling};
 
 use super::layouts::likely_layout;
 use super::{Decomposer, under_view};
 use crate::contraction::{Attention, Sources};
+
+/// A copy of the input for each channel of a group is worth making for this many.
+const DEEPEST_REPEATED: i64 = 4;
 
 impl<'g> Decomposer<'g, '_> {
     /// `op` whole, if it is a product that the back end takes so.
@@ -170,7 +175,31 @@ impl<'g> Decomposer<'g, '_> {
         self.apply(Op::MatMul { out: spec.out }, &[as_matrices(x), mixing]).reshape(shape)
     }
 
+    /// On the CPU, a convolution with a few channels in each group as one that has a channel for each filter.
+    /// A group's channels then lie along a new first spatial axis, all of which each window covers.
+    fn as_depthwise(&self, x: Expr<'g>, weights: Expr<'g>, spec: &ConvSpec) -> Option<Expr<'g>> {
+        let filters = usize::try_from(weights.dim(0).as_const()?).ok()?;
+        let depth = weights.dim(-1).as_const()?;
+        let is_narrow = spec.groups > 1 && (2..=DEEPEST_REPEATED).contains(&depth) && spec.slides.len() <= 2;
+        if self.target.is_gpu() || !(is_narrow || (depth == 1 && filters > spec.groups)) {
+            return None;
+        }
+        let repeated = x.unflatten(-1, &[spec.groups.into(), depth.into()]).move_axis(-1, 1);
+        let repeated = repeated.repeat_each(-1, filters / spec.groups);
+        let mut depthwise = ConvSpec { groups: filters, ..spec.clone() };
+        if depth == 1 {
+            return Some(self.apply(Op::Conv(Arc::new(depthwise)), &[repeated.squeeze(1), weights]));
+        }
+        depthwise.slides.insert(0, Slide::DENSE);
+        let weights = weights.move_axis(-1, 1).unsqueeze(-1);
+        Some(self.apply(Op::Conv(Arc::new(depthwise)), &[repeated, weights]).squeeze(1))
+    }
+
     fn convolution(&self, x: Expr<'g>, weights: Expr<'g>, spec: &ConvSpec) -> Expr<'g> {
+        let (groups, filters, depth) = (Dim::from(spec.groups), weights.dim(0), weights.dim(-1));
+        if let Some(sums) = self.as_depthwise(x, weights, spec) {
+            return sums;
+        }
         let none = [(Dim::ZERO, Dim::ZERO)];
         let widths: Vec<(Dim, Dim)> =
             none.into_iter().chain(spec.slides.iter().map(|slide| slide.pad)).chain(none).collect();
@@ -180,10 +209,17 @@ impl<'g> Decomposer<'g, '_> {
             patches =
                 patches.windows(axis, weights.dim(axis), slide.stride, slide.dilation).transpose(-1, -2);
         }
-        let (groups, filters, depth) = (Dim::from(spec.groups), weights.dim(0), weights.dim(-1));
         let positions = patches.shape()[..=spec.slides.len()].to_vec();
-        // A GPU would need a copy of every patch, to feed products of one column each.
-        if self.target.is_gpu() && depth == Dim::ONE && filters == groups {
+        // Products of one column each would need a copy of every patch.
+        if filters == Dim::ONE && groups == Dim::ONE && !self.target.is_gpu() {
+            let wide = spec.out.widened();
+            let terms = patches.cast(wide) * weights.squeeze(0).cast(wide);
+            let summed: Vec<usize> = (positions.len()..terms.rank()).collect();
+            return self
+                .reduce(ReduceOp::Sum, terms, &summed)
+                .reshape(positions.into_iter().chain([filters]));
+        }
+        if depth == Dim::ONE && filters == groups {
             let (wide, rank) = (spec.out.widened(), positions.len());
             let taps: Vec<usize> = (rank..rank + spec.slides.len()).collect();
             let terms = patches.cast(wide) * weights.squeeze(-1).move_axis(0, -1).cast(wide);

@@ -44,7 +44,7 @@ impl<'g> Decomposer<'g, '_> {
     }
 
     /// The reductions of about `wanted` parts of each row, which lie along `axes`.
-    fn reduce_parts(&self, op: ReduceOp, x: Expr<'g>, axes: &[usize], wanted: i64) -> Expr<'g> {
+    pub(super) fn reduce_parts(&self, op: ReduceOp, x: Expr<'g>, axes: &[usize], wanted: i64) -> Expr<'g> {
         let Some((&axis, later)) = axes.split_first() else { return x };
         let along = axis as isize;
         let size = x.dim(along);

@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tensmith_ir::{Dim, Node, Op, Symbol, Value, View};
 use tensmith_schedule::Need;
 
-use super::{Class, Fusion, Usage};
+use super::{Class, Fusion, Usage, scatters_columns};
 use crate::cost::lane_ops;
 use crate::decompose::Placed;
 
@@ -214,19 +214,19 @@ fn find_homes(placed: &Placed<'_>, usage: &mut [Usage]) {
             let symbols = sizes.flat_map(|size| size.symbols()).copied().chain(node.op.symbols());
             symbols.filter_map(|symbol| binders.get(&symbol).copied()).max()
         });
-        let is_overwritten = matches!(node.op, Op::Update { .. } | Op::Scatter { .. });
         for (position, &operand) in node.operands[..count].iter().enumerate() {
             let (base, view) = placed.under_view(operand);
             let own = usage[base.0];
             let in_a_kernel = match graph[base].op {
                 _ if placed.takes_epilogue(base) => true,
-                Op::Concat { .. } => nesting[base.0] < MAX_NESTED_HOMES,
-                Op::Pad { .. } if is_overwritten => nesting[base.0] < MAX_NESTED_HOMES,
+                Op::Concat { .. } | Op::Pad { .. } => nesting[base.0] < MAX_NESTED_HOMES,
                 ref op => matches!(Class::of(op), Class::Element | Class::Row),
             };
             let alongside =
                 own.constant == usage[value.0].constant && placed.devices[base.0] == placed.devices[value.0];
-            let whole = view.is_none_or(|view| view.inverse(&graph[base].ty.shape).is_some());
+            let back = |view: &View| view.inverse(&graph[base].ty.shape);
+            let whole =
+                view.is_none_or(|view| back(view).is_some_and(|back| !scatters_columns(placed, base, &back)));
             let is_free = own.home.is_none() && !apart.contains(&base);
             let is_in_time = last_binder.flatten().is_none_or(|binder| binder < first_writer[base.0]);
             if in_a_kernel && alongside && whole && is_free && is_in_time {

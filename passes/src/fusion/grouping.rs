@@ -12,7 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tensmith_ir::{Dim, Op, Value, View};
 
 use super::reads::{Reads, space};
-use super::{Class, Fusion, Group, Grouping, Member, Usage};
+use super::{Class, Fusion, Group, Grouping, Member, Usage, scatters_columns};
 use crate::decompose::Placed;
 
 /// Only this many of the newest groups take members, which keeps the search for cycles short.
@@ -259,7 +259,8 @@ impl Grouper<'_> {
         } else {
             !placement.repeats() || repeated == group.serial
         };
-        reads_fit && once_each
+        let is_scattered = self.usage[value.0].stored && scatters_columns(self.placed, group.leader(), frame);
+        reads_fit && once_each && !is_scattered
     }
 
     fn would_close_cycle(&self, index: NodeIndex, reads: &Reads) -> bool {

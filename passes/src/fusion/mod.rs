@@ -122,6 +122,17 @@ pub(crate) struct Grouping {
     pub groups: Vec<Group>,
 }
 
+/// Whether the epilogue of `leader`, a convolution on the CPU, would divide each column's index to store through
+/// `placement`, as for the phases of a transposed one. A kernel of its own is several times faster there.
+fn scatters_columns(placed: &Placed<'_>, leader: Value, placement: &View) -> bool {
+    let node = &placed.graph[leader];
+    let splits_columns = || {
+        let (_, part_of) = placement.split_until_affine()?;
+        Some(part_of.iter().filter(|&&axis| axis + 1 == node.ty.rank()).count() > 1)
+    };
+    matches!(node.op, Op::Conv(_)) && !placed.target(leader).is_gpu() && splits_columns() == Some(true)
+}
+
 pub(crate) fn plan(placed: &Placed<'_>, fusion: Fusion) -> Grouping {
     grouping::group(placed, anchors::choose(placed, fusion), fusion)
 }

@@ -6,22 +6,15 @@ use tensmith_schedule::kernel::{Address, Affine, Instr, InstrKind, Reg, Store};
 use tensmith_schedule::{BufferId, Kernel, Target};
 
 use super::draft::{Access, Checks, Draft, Drafted, Loops};
-
-/// A last loop this short, such as one over an image's colours, leaves most lanes of a vector idle.
-const SHORT_LOOP: i64 = 4;
-const LONG_LOOP: i64 = 32;
+use super::{narrow_indices, vectors};
 
 impl Draft {
     /// The kernel, the buffers to launch it with, and the node behind each of its checks.
     pub fn into_kernel(mut self, target: &Target) -> (Kernel, Vec<BufferId>, Checks) {
         self.follow_stores();
-        let mut loops = self.merged_loops();
+        let loops = self.merged_loops();
         let is_in_any_order = self.loops == Loops::Free
-            && loops.last().is_some_and(|last| !last.serial)
             && self.writes.iter().all(|write| write.access.indirect.is_none() && write.combine.is_none());
-        if is_in_any_order && !target.is_gpu() {
-            self.order_for_vectors(&mut loops);
-        }
         let extents = |serial: bool| {
             loops.iter().filter(|merged| merged.serial == serial).map(|merged| merged.extent).collect()
         };
@@ -59,26 +52,14 @@ impl Draft {
         let kernel =
             Kernel { parallel: extents(false), serial: extents(true), buffers: dtypes, body, stores };
         let checks = self.checks.into_iter().filter(|(reg, _)| live[reg.0]);
-        (kernel, buffers, checks.map(|(reg, node)| (renamed[reg.0], node)).collect())
-    }
-
-    fn order_for_vectors(&self, loops: &mut [MergedLoop]) {
-        let [.., outer, last] = loops else { return };
-        if last.extent.at_most(SHORT_LOOP).is_yes() && Dim::from(LONG_LOOP).at_most(outer.extent).is_yes() {
-            return std::mem::swap(outer, last);
+        let checks = checks.map(|(reg, node)| (renamed[reg.0], node)).collect();
+        if target.is_gpu() || self.loops == Loops::Scores {
+            return (kernel, buffers, checks);
         }
-        // The host transposes in tiles of the last two loops, so one of them must be the one that reads in order.
-        let Some(load) = self.main_load().and_then(View::as_strided) else { return };
-        let reads_in_order =
-            |merged: &MergedLoop| merged.axis.is_some_and(|axis| load.strides[axis] == Dim::ONE);
-        let second_last = loops.len() - 2;
-        let is_gathered = loops[second_last + 1].axis.is_some_and(|axis| load.strides[axis] != Dim::ZERO);
-        let position = loops.iter().rposition(reads_in_order).filter(|&position| position < second_last);
-        if let Some(position) =
-            position.filter(|&at| is_gathered && !loops[at].extent.at_most(SHORT_LOOP).is_yes())
-        {
-            loops[position..=second_last].rotate_left(1);
-        }
+        let (kernel, checks) =
+            if is_in_any_order { vectors::arranged(kernel, checks) } else { (kernel, checks) };
+        let (kernel, checks) = narrow_indices::narrowed(kernel, checks);
+        (kernel, buffers, checks)
     }
 
     fn live(&self) -> Vec<bool> {

@@ -10,10 +10,12 @@ mod draft;
 mod emit;
 mod finish;
 mod in_place;
+mod narrow_indices;
 mod rounding;
 mod sort;
 mod storage;
 mod tf32;
+mod vectors;
 
 use indexmap::IndexSet;
 use rustc_hash::{FxHashMap, FxHashSet};

@@ -1,7 +1,7 @@
 //! Lowers the steps that put elements in order: a sort, and non-maximum suppression.
 
 use rustc_hash::FxHashMap;
-use tensmith_ir::{Dim, Op, SortOrder, Value, View};
+use tensmith_ir::{Dim, Op, SortOrder, Span, Value, View};
 use tensmith_schedule::{Action, Need, Operand, Suppression};
 
 use super::Lowering;
@@ -51,12 +51,22 @@ pub(super) fn read_prefixes(placed: &Placed<'_>, usage: &[Usage]) -> FxHashMap<V
             let is_fixed_enough = !usage[sort.0].constant || count.as_const().is_some();
             count.is_valid() && is_fixed_enough && count.symbols().iter().all(is_bound)
         };
-        let reached =
-            view.and_then(|view| view.axis_maps(shape)).map(|maps| maps.indices[axis].reach().1 + 1);
+        let reached = view.and_then(|view| reach_along(axis, view, shape));
         let count = reached.filter(is_known_in_time).unwrap_or(shape[axis]);
         prefixes.entry(sort).and_modify(|most: &mut Dim| *most = count.maximum(*most)).or_insert(count);
     }
     prefixes
+}
+
+/// One past the last index along `axis` of `source` that `view` reads.
+fn reach_along(axis: usize, view: &View, source: &[Dim]) -> Option<Dim> {
+    // That a slice stays within its axis may be left to a check, which `axis_maps` cannot use.
+    match view.as_slice(source) {
+        Some((sliced, Span { start, len, step: 1 })) if sliced == axis && start.at_least(0).is_yes() => {
+            Some(start + len)
+        }
+        _ => Some(view.axis_maps(source)?.indices[axis].reach().1 + 1),
+    }
 }
 
 fn with_axis_last(mut operand: Operand, axis: usize) -> Operand {

@@ -1,5 +1,8 @@
 //! Batched matrix multiplication, on operands of any layout.
 
+use tensmith_ir::DType;
+
+use super::double::DoubleGemm;
 use super::gemm::{Gemm, Lhs, Place, Weights};
 use super::integer::{Shifts, is_byte};
 use super::operands::{BatchAxis, Destination, Matrix};
@@ -9,7 +12,7 @@ use super::weights::PackedWeights;
 use super::{BlockFormat, CodedWeights, Library};
 
 /// `out[batch.., m, n] = a[batch.., m, k] * b[batch.., k, n]`, for operands that are each f32, f16
-/// or bf16 (summed in f32), or each i8 or u8 (summed in i32, exactly unless that wraps).
+/// or bf16 (summed in f32), both f64 and not packed, or each i8 or u8 (summed in i32, exactly unless that wraps).
 #[derive(Clone, Copy)]
 pub struct Matmul<'a> {
     /// The batch axes, outermost first, with the strides of `[a, b, out]`. For packed weights, the
@@ -79,6 +82,10 @@ impl Library {
             Place { a, b, out, first_row: index * m, first_col: 0 }
         };
         let (batches, shifts) = (BatchAxis::count(batch), Shifts::default());
+        if let (DType::F64, Rhs::Strided(b)) = (a.dtype, b) {
+            // SAFETY: these are the same elements that the caller vouches for.
+            return unsafe { self.double_gemm(&DoubleGemm { batches, m, k, n, a, b, out, place: &place }) };
+        }
         let multiply_adds = [m, k, n].into_iter().fold(batches, usize::saturating_mul);
         let has_tiny = |operand: Matrix, position: usize, [rows, cols]: [usize; 2]| {
             let matrix = |index: usize| operand.offset(BatchAxis::offsets(batch, index)[position]);

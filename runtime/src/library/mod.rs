@@ -13,6 +13,7 @@ mod ceilings;
 mod codes;
 mod convert;
 mod convolution;
+mod double;
 mod gemm;
 mod integer;
 mod isa;
@@ -91,6 +92,15 @@ impl Library {
     /// The pool that calls run on.
     pub fn pool(&self) -> &Arc<Pool> {
         &self.pool
+    }
+
+    /// The same library, which packs weights into these bytes and fails if they are too few.
+    ///
+    /// # Safety
+    /// They are initialised and aligned to a cache line, and nothing else uses them while what is packed lives.
+    pub(crate) unsafe fn packing_into(&self, start: *mut u8, len: usize) -> Library {
+        // SAFETY: this is the caller's promise.
+        Library { arena: Arc::new(unsafe { Arena::within(start, len) }), ..self.clone() }
     }
 
     fn pages_for_weights(&self, bytes: usize) -> Result<Pages, LibraryError> {

@@ -75,7 +75,7 @@ impl<const N: usize> BatchAxis<N> {
     }
 }
 
-/// Where the sums of a matmul or a convolution go. They are f32, or i32 for integer operands.
+/// Where the sums of a matmul or a convolution go. They are f32, or f64 or i32 for such operands.
 #[derive(Clone, Copy)]
 pub enum Destination<'a> {
     /// Straight to memory.

@@ -3,8 +3,9 @@
 //! Huge pages fill several times faster than small ones, and are streamed without misses in the
 //! address cache. Most weights are smaller than a few of them, so weights share large mappings.
 //!
-//! Invariant: no two [`Pages`] have a small page in common, and none is ever handed out twice.
+//! Invariant: no two [`Pages`] of a mapping have a small page in common, and none is ever handed out twice.
 
+use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use memmap2::{MmapOptions, MmapRaw};
@@ -31,19 +32,41 @@ struct Newest {
     used_bytes: usize,
     /// How many huge pages, from the first on, need no more filling.
     filled: usize,
+    /// The addresses that are left, if the arena was lent its memory and maps none.
+    lent: Option<Range<usize>>,
 }
 
-/// Bytes that start as zeros, are aligned to a page, and go back to the system when dropped.
+/// Bytes that start as zeros, are aligned to a page, and go back to the system when dropped. Lent bytes
+/// start as they were, and stay.
 pub(crate) struct Pages {
-    mapping: Arc<MmapRaw>,
+    /// Without one, `start` is an address.
+    mapping: Option<Arc<MmapRaw>>,
     start: usize,
     len: usize,
 }
 
 impl Arena {
+    /// An arena that hands out these bytes.
+    ///
+    /// # Safety
+    /// They are initialised, and nothing else uses them while its pages live.
+    pub(crate) unsafe fn within(start: *mut u8, len: usize) -> Arena {
+        let arena = Arena::default();
+        arena.0.lock().lent = Some(start.expose_provenance()..start.addr() + len);
+        arena
+    }
+
     /// New pages, which the caller is about to write in full.
     pub(crate) fn zeroed(&self, len: usize, pool: &Pool) -> std::io::Result<Pages> {
         let mut newest = self.0.lock();
+        if let Some(left) = &mut newest.lent {
+            let start = left.start;
+            left.start = start
+                .checked_add(len)
+                .filter(|&end| end <= left.end)
+                .ok_or(std::io::ErrorKind::OutOfMemory)?;
+            return Ok(Pages { mapping: None, start, len });
+        }
         let mapping = match newest.mapping.upgrade() {
             Some(mapping) if len <= mapping.len() - newest.used_bytes => mapping,
             full => {
@@ -51,7 +74,7 @@ impl Arena {
                 let reserved = wanted.clamp(LEAST_MAPPING_BYTES, MOST_MAPPING_BYTES).max(len);
                 // Near a limit on address space, what is needed may fit where room to grow does not.
                 let mapping = map(reserved).or_else(|_| map(len))?;
-                *newest = Newest { mapping: Arc::downgrade(&mapping), used_bytes: 0, filled: 0 };
+                *newest = Newest { mapping: Arc::downgrade(&mapping), used_bytes: 0, filled: 0, lent: None };
                 mapping
             }
         };
@@ -66,7 +89,7 @@ impl Arena {
         newest.filled = end;
         drop(newest);
         pool.for_each(end - first, 0, |page, _| fill(&mapping, first + page));
-        Ok(Pages { mapping, start, len })
+        Ok(Pages { mapping: Some(mapping), start, len })
     }
 }
 
@@ -95,7 +118,7 @@ fn map(len: usize) -> std::io::Result<Arc<MmapRaw>> {
 impl Pages {
     /// A mapping of its own, on huge pages as far as it fills them.
     pub(crate) fn zeroed(len: usize) -> std::io::Result<Pages> {
-        Ok(Pages { mapping: map(len)?, start: 0, len })
+        Ok(Pages { mapping: Some(map(len)?), start: 0, len })
     }
 
     pub(crate) fn as_mut_ptr(&mut self) -> *mut u8 {
@@ -107,12 +130,17 @@ impl Pages {
     }
 
     pub(crate) fn as_ptr(&self) -> *const u8 {
-        self.mapping.as_ptr().wrapping_add(self.start)
+        self.first()
+    }
+
+    fn first(&self) -> *mut u8 {
+        let lent = std::ptr::with_exposed_provenance_mut(self.start);
+        self.mapping.as_ref().map_or(lent, |mapping| mapping.as_mut_ptr().wrapping_add(self.start))
     }
 
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
-        // SAFETY: these bytes of the mapping belong to `self` alone.
-        unsafe { std::slice::from_raw_parts_mut(self.mapping.as_mut_ptr().add(self.start), self.len) }
+        // SAFETY: these bytes belong to `self` alone.
+        unsafe { std::slice::from_raw_parts_mut(self.first(), self.len) }
     }
 }
 
@@ -120,9 +148,10 @@ impl Pages {
 impl Drop for Pages {
     /// Gives the pages back now, since the mapping may live on.
     fn drop(&mut self) {
+        let Some(mapping) = &self.mapping else { return };
         // SAFETY: these pages belong to `self` alone, and nobody reads them again.
         let _ = unsafe {
-            self.mapping.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, self.start, self.len)
+            mapping.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, self.start, self.len)
         };
     }
 }
@@ -150,6 +179,9 @@ fn an_arena_reserves_in_proportion_to_what_it_holds() {
     let mut held = Vec::new();
     for count in 1..100 {
         held.push(arena.zeroed(PAGE_BYTES * 16, &pool).unwrap());
-        assert!(held[count - 1].mapping.len() <= GROWTH * count * PAGE_BYTES * 16, "{count} weights");
+        assert!(
+            held[count - 1].mapping.as_ref().unwrap().len() <= GROWTH * count * PAGE_BYTES * 16,
+            "{count} weights"
+        );
     }
 }

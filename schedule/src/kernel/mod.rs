@@ -16,6 +16,9 @@ pub use analysis::{Analysis, LoopSet};
 
 use tensmith_ir::{BinaryOp, CompareOp, DType, Dim, ReduceOp, Scalar, UnaryOp};
 
+/// The host's vectors load 32-bit elements that lie this far apart at most, and interleave this many stores.
+pub const WIDEST_LANE_STEP: i64 = 4;
+
 /// A loop nest and its body.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Kernel {

@@ -45,7 +45,7 @@ impl Kernel {
                 *dtype == DType::I64
             }
             InstrKind::Load(address) => return self.verify_access(address, *dtype),
-            InstrKind::Tile => matches!(dtype, DType::F32 | DType::I32),
+            InstrKind::Tile => matches!(dtype, DType::F32 | DType::F64 | DType::I32),
             InstrKind::Unary(..) | InstrKind::Binary(..) | InstrKind::Reduce(..) | InstrKind::Scan(..) => {
                 !dtype.is_half() && kind.operands().iter().all(is_own)
             }

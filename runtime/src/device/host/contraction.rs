@@ -55,7 +55,11 @@ impl ContractionStep {
                 }
                 Kind::Matmul => MainLoop::MatMul(MatMulStep::new(product, method, translator)),
                 Kind::Convolution(windows) => {
-                    MainLoop::Conv(ConvStep::new(product, windows, method, translator))
+                    // A GPU's scratch memory is for its own methods.
+                    let is_own =
+                        contraction.methods.iter().all(|x| x.method.downcast::<CpuMethod>().is_some());
+                    let scratch = contraction.scratch.filter(|_| is_own);
+                    MainLoop::Conv(ConvStep::new(product, windows, method, scratch, translator))
                 }
                 Kind::Attention(attention) => {
                     MainLoop::Attention(Box::new(AttentionStep::new(product, attention, method, translator)))
@@ -183,6 +187,9 @@ fn methods(
     let numerics = translator.schedule.numerics;
     let query = Query { product: &product, epilogue: None, numerics, typical: &Bindings::new() };
     let listed = query.shortlist(&CpuBackend::default());
+    if listed.is_empty() && CpuBackend::takes(&product) {
+        return Ok(vec![(CpuMethod::Panels, Vec::new())]);
+    }
     if listed.is_empty() {
         return Err(format!("the host has no main loop to stand in for this {}", product.name()));
     }

@@ -1,10 +1,11 @@
-//! Hands a convolution step to the library, with a packed filter if its weights are constant.
+//! Hands a convolution step to the library, with a packed filter if its weights are constant, or if the schedule
+//! has room to pack them in each run.
 
 use std::sync::Arc;
 
 use tensmith_codegen::backends::cpu::CpuMethod;
 use tensmith_ir::{Dim, View};
-use tensmith_schedule::{Load, Product, Windows};
+use tensmith_schedule::{BufferId, Load, Product, Windows};
 
 use super::packing::{Form, Packed, Packer};
 use super::{Translator, precision};
@@ -25,6 +26,7 @@ pub(super) struct ConvStep {
     axes: Vec<Axis>,
     method: ConvMethod,
     packed: Option<Arc<Packed>>,
+    scratch: Option<BufferId>,
 }
 
 struct Axis {
@@ -39,6 +41,7 @@ impl ConvStep {
         product: &Product,
         windows: &Windows,
         method: CpuMethod,
+        scratch: Option<BufferId>,
         translator: &mut Translator<'_>,
     ) -> ConvStep {
         let Translator { schedule, sizes, .. } = translator;
@@ -61,7 +64,7 @@ impl ConvStep {
             _ => ConvMethod::Direct(precision(method)),
         };
         let Windows { groups, skips_padding, .. } = *windows;
-        ConvStep { x, is_row_major, weights, groups, skips_padding, axes, method, packed: None }
+        ConvStep { x, is_row_major, weights, groups, skips_padding, axes, method, packed: None, scratch }
     }
 
     /// The spatial axes; the entries past the last repeat it.
@@ -152,11 +155,19 @@ impl ConvStep {
     /// As for [`crate::device::Code::launch`].
     pub unsafe fn run(&self, library: &Library, frame: Frame<'_>, out: Destination<'_>) {
         let axes = self.axes(frame);
-        let filter = match self.packed.as_ref().map(|packed| &packed.form) {
-            Some(Form::Filter(filter)) => Filter::Packed(filter),
+        let shape = self.shape(&axes, frame.count(self.x.shape[0]), frame);
+        // SAFETY: the caller vouches for the weights, and the scratch is this step's until it ends.
+        let fresh = self.scratch.and_then(|scratch| unsafe {
+            let room = frame.buffers[scratch.0];
+            let library = library.packing_into(room.host_pointer(), room.bytes as usize);
+            let source = self.source(frame);
+            let may_be_packed = !self.skips_padding || library.is_filter_finite(&shape, source);
+            may_be_packed.then(|| library.pack_filter(&shape, source, self.method).ok()).flatten()
+        });
+        let filter = match (self.packed.as_ref().map(|packed| &packed.form), &fresh) {
+            (Some(Form::Filter(filter)), _) | (_, Some(filter)) => Filter::Packed(filter),
             _ => Filter::Strided(self.source(frame), self.method),
         };
-        let shape = self.shape(&axes, frame.count(self.x.shape[0]), frame);
         // SAFETY: the caller vouches for the input.
         let gathered = (!self.is_row_major).then(|| unsafe { self.gathered_input(frame) });
         let x = gathered

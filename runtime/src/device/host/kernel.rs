@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use tensmith_codegen::{CompiledKernel, FailedCheck, KernelArgs};
 use tensmith_ir::DType;
-use tensmith_schedule::kernel::Address;
+use tensmith_schedule::kernel::{Address, InstrKind};
 use tensmith_schedule::{BufferId, Kernel};
 
 use crate::device::{Frame, SizeId, Sizes};
@@ -22,6 +22,8 @@ pub(super) struct KernelCall {
     /// A position in the module.
     pub kernel: usize,
     pub buffers: Vec<BufferId>,
+    /// The bytes to add to the address of each buffer, if any.
+    pub shifts: Vec<i64>,
     sizes: Vec<SizeId>,
     parallel: Vec<SizeId>,
     target: Option<FirstStore>,
@@ -58,6 +60,27 @@ impl FirstStore {
     }
 }
 
+/// The kernel with the offset of each buffer's first access taken out, and those offsets in bytes. The pieces of a
+/// wide concat or of an unrolled loop then share their code.
+pub(super) fn without_offsets(kernel: &Kernel) -> (Kernel, Vec<i64>) {
+    let mut kernel = kernel.clone();
+    let mut offsets: Vec<Option<i64>> = vec![None; kernel.buffers.len()];
+    let loads = kernel.body.iter_mut().filter_map(|instr| match &mut instr.kind {
+        InstrKind::Load(address) => Some(address),
+        _ => None,
+    });
+    for Address { buffer, affine, .. } in
+        loads.chain(kernel.stores.iter_mut().map(|store| &mut store.address))
+    {
+        affine.offset =
+            affine.offset - *offsets[*buffer].get_or_insert(affine.offset.as_const().unwrap_or(0));
+    }
+    let in_bytes =
+        |(offset, dtype): (Option<i64>, &DType)| offset.unwrap_or(0).wrapping_mul(dtype.size_bytes() as i64);
+    let shifts = offsets.into_iter().zip(&kernel.buffers).map(in_bytes).collect();
+    (kernel, shifts)
+}
+
 /// Room for the arguments of one call, kept from one launch to the next.
 #[derive(Default)]
 pub(super) struct Arguments {
@@ -72,6 +95,7 @@ impl KernelCall {
             kernel: position,
             target: FirstStore::of(kernel, &buffers, sizes),
             buffers,
+            shifts: Vec::new(),
             sizes: sizes.ids(&kernel.size_arguments()),
             parallel: sizes.ids(&kernel.parallel),
         }
@@ -86,6 +110,9 @@ impl KernelCall {
     ) -> Bound<'a> {
         arguments.buffers.clear();
         arguments.buffers.extend(self.buffers.iter().map(|buffer| frame.buffers[buffer.0].address as usize));
+        for (address, &shift) in arguments.buffers.iter_mut().zip(&self.shifts) {
+            *address = address.wrapping_add(shift as usize);
+        }
         arguments.sizes.clear();
         arguments.sizes.extend(self.sizes.iter().map(|size| frame.sizes[size.0]));
         Bound { code, arguments, fault: OnceLock::new() }

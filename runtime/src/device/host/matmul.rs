@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tensmith_codegen::backends::cpu::CpuMethod;
-use tensmith_ir::{BlockFormat, Dim};
+use tensmith_ir::{BlockFormat, DType, Dim};
 use tensmith_schedule::{Encoding, Load, Product};
 
 use super::packing::{Form, Packed, Packer};
@@ -49,6 +49,9 @@ impl MatMulStep {
     /// # Safety
     /// As for [`crate::device::Code::adopt`].
     pub unsafe fn pack(&mut self, right: &Load, packer: &Packer<'_>) -> Result<bool, LibraryError> {
+        if self.b.dtype == DType::F64 {
+            return Ok(false);
+        }
         let frame = packer.frame;
         let batch_rank = self.b.shape.len() - 2;
         // Axes along which `b` repeats are left out, so their sizes need not be constant.

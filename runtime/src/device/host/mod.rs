@@ -1,6 +1,7 @@
 //! The host's processor as a device: generated kernels and the CPU library, on a thread pool.
 //!
-//! Invariant: a launch has finished when it returns, and allocates nothing once its queue is warm.
+//! Invariant: a launch has finished when it returns, and allocates nothing once its queue is warm, but for a few
+//! short lists where it packs a filter.
 
 mod attention;
 mod coded;
@@ -162,7 +163,12 @@ impl Translator<'_> {
     fn call(&mut self, step: &Step) -> Result<Option<Call>, String> {
         let schedule = self.schedule;
         Ok(Some(match &step.action {
-            Action::Kernel(launch) => Call::Kernel(self.launch(launch)),
+            Action::Kernel(launch) => {
+                let (kernel, shifts) = kernel::without_offsets(&schedule.kernels[launch.kernel.0]);
+                let mut call = self.kernel(&kernel, launch.buffers.clone());
+                call.shifts = shifts;
+                Call::Kernel(call)
+            }
             Action::Contraction(contraction) => {
                 Call::Contraction(Box::new(ContractionStep::new(contraction, self)?))
             }

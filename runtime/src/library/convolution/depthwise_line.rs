@@ -52,8 +52,10 @@ impl Routine for Line<'_> {
                 (DType::BF16, ..) if self.lifts_x => {
                     S::enter(&Tiles::<Lifted<bf16>, 1, 1>(self, PhantomData))
                 }
+                (DType::F32, 1, 2, 1) => S::enter(&Tiles::<f32, 2, 1>(self, PhantomData)),
                 (DType::F32, 1, 3, 1) => S::enter(&Tiles::<f32, 3, 1>(self, PhantomData)),
                 (DType::F32, 1, 3, 2) => S::enter(&Tiles::<f32, 3, 2>(self, PhantomData)),
+                (DType::F32, 1, 4, 1) => S::enter(&Tiles::<f32, 4, 1>(self, PhantomData)),
                 (DType::F32, 1, 5, 1) => S::enter(&Tiles::<f32, 5, 1>(self, PhantomData)),
                 (DType::F32, 1, 5, 2) => S::enter(&Tiles::<f32, 5, 2>(self, PhantomData)),
                 (DType::F32, 1, 7, 1) => S::enter(&Tiles::<f32, 7, 1>(self, PhantomData)),

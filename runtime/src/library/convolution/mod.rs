@@ -90,7 +90,7 @@ pub enum ConvMethod {
     Direct(Precision),
     /// For one filter a channel, and at least four channels.
     Depthwise,
-    /// For packed filters of 3 by 3, in one group, with no stride or dilation. Its error is a few times larger.
+    /// For packed filters in one group, of 3 by 3 with no stride or dilation on the last two axes. Its error is a few times larger.
     Winograd {
         /// The side of the square of outputs that it makes at once: 2 or 4.
         tile: usize,

@@ -3,6 +3,7 @@
 //! A *tile* of 2 by 2 or 4 by 4 outputs depends on a square of inputs whose side is 2 more. In a
 //! transformed space, each of that square's 16 or 36 *points* is a product of its own, over the
 //! channels. So a tile of 16 outputs takes 36 multiply-adds a pair of channels, instead of 144.
+//! With a third axis, each plane of the output is an image, and the planes under the filter are more channels.
 //! A task transforms a block of tiles, multiplies at every point, and transforms back, all in cache.
 //!
 //! Invariant: a tile that is [spoiled](super::winograd_outliers) gets the direct method's sums instead.
@@ -25,6 +26,7 @@ use crate::library::subnormals::{Floats, Lifts, are_worth_lifting, count, is_tin
 use crate::library::weights::PackedWeights;
 use crate::library::{Library, LibraryError};
 
+const PLANE_TAPS: usize = 9;
 /// The most tiles in a task.
 const TASK_TILES: usize = 30;
 /// The weights that a task takes at one point, unless that makes under 64 or over 128 columns.
@@ -39,7 +41,7 @@ const _: () = assert!(TASK_TILES <= TileSet::BITS as usize);
 pub(super) struct Filter {
     /// The side of a tile: 2 or 4.
     pub tile: usize,
-    /// `[points, channels, out_channels]`.
+    /// `[points, planes * channels, out_channels]`.
     pub weights: PackedWeights,
     /// Whether `weights` are lifted.
     is_lifted: bool,
@@ -58,7 +60,7 @@ pub(super) unsafe fn pack(
     // SAFETY: the caller vouches for the source.
     let taps = unsafe { direct::pack_wide(library, window, source) }?;
     let (side, width) = (tile + 2, library.machine.panel_cols());
-    let shape = [side * side, window.channels, window.out_channels];
+    let shape = [side * side, depth_of(window), window.out_channels];
     let sizes = WeightSizes::of(window, &taps);
     if sizes.largest.is_nan() || sizes.largest >= WEIGHT_LIMIT {
         return Ok(Method::Direct(taps));
@@ -69,17 +71,32 @@ pub(super) unsafe fn pack(
     let is_lifted = are_worth_lifting(unsafe { count(library.machine, all, len, is_tiny) }, len);
     let lift = f64::from(Lifts { a: false, b: is_lifted }.exponent()).exp2();
     let weights = library.pack_with(Format::F32, DType::F32, shape, &|point, depth, cols, to| {
-        let (panel, len) = (cols.start / width, depth.len() * width);
+        let panel = cols.start / width;
         let (vertical, horizontal) = (filter_factors(tile, point / side), filter_factors(tile, point % side));
-        let term = |tap: usize| {
-            let from = taps.panels(0, panel..panel + 1, tap * window.channels + depth.start).data;
-            ((lift * vertical[tap / 3] * horizontal[tap % 3]) as f32, from.cast())
-        };
-        let terms: Vec<_> = (0..9).map(term).filter(|&(factor, _)| factor != 0.0).collect();
-        // SAFETY: all these panels have the steps.
-        unsafe { library.machine.run(&WeightedSum { terms: &terms, len, to: to.cast() }) };
+        let mut step = depth.start;
+        while step < depth.end {
+            let (plane, channel) = (step / window.channels, step % window.channels);
+            let steps = (window.channels - channel).min(depth.end - step);
+            let mut terms = [(0.0, std::ptr::null()); PLANE_TAPS];
+            let mut count = 0;
+            for tap in 0..PLANE_TAPS {
+                let first = (plane * PLANE_TAPS + tap) * window.channels + channel;
+                let factor = (lift * vertical[tap / 3] * horizontal[tap % 3]) as f32;
+                terms[count] = (factor, taps.panels(0, panel..panel + 1, first).data.cast());
+                count += usize::from(factor != 0.0);
+            }
+            let to = to.cast::<f32>().wrapping_add((step - depth.start) * width);
+            // SAFETY: all these panels have the steps.
+            unsafe { library.machine.run(&WeightedSum { terms: &terms[..count], len: steps * width, to }) };
+            step += steps;
+        }
     })?;
     Ok(Method::Winograd(Box::new(Filter { tile, weights, is_lifted, taps, sizes })))
+}
+
+/// The terms of the product at each point.
+fn depth_of(window: &Window) -> usize {
+    window.axes[0].taps * window.channels
 }
 
 pub(super) unsafe fn run(
@@ -99,7 +116,7 @@ pub(super) unsafe fn run(
         points * sum_step,
         tile * tile * block_tiles * cols,
         window.channels,
-        MAX_POINTS * window.channels,
+        MAX_POINTS * depth_of(window),
     ]);
     library.pool.run(
         plan.tile_blocks * plan.col_blocks,
@@ -146,7 +163,7 @@ struct Tiling<'a> {
     /// The most tiles and the most columns in a task.
     block_tiles: usize,
     cols: usize,
-    /// From one point to the next, in `[points, tiles, channels]` and `[points, tiles, cols]`.
+    /// From one point to the next, in `[points, tiles, planes * channels]` and `[points, tiles, cols]`.
     input_step: usize,
     sum_step: usize,
 }
@@ -156,12 +173,12 @@ impl<'a> Tiling<'a> {
         let machine = library.machine;
         let tile = filter.tile;
         let grid = [1, 2].map(|axis| window.axes[axis].output.div_ceil(tile));
-        let (tiles, points) = (window.images * grid[0] * grid[1], (tile + 2).pow(2));
+        let (tiles, points) = (window.images * window.axes[0].output * grid[0] * grid[1], (tile + 2).pow(2));
         let panels = window.out_channels.div_ceil(machine.panel_cols());
         let mut tile_blocks = tiles.div_ceil(TASK_TILES);
         let mut col_blocks =
-            panels.div_ceil((POINT_WEIGHTS / window.channels).clamp(64, 128) / machine.panel_cols());
-        let threads = library.threads_for(points * tiles * window.channels * window.out_channels);
+            panels.div_ceil((POINT_WEIGHTS / depth_of(window)).clamp(64, 128) / machine.panel_cols());
+        let threads = library.threads_for(points * tiles * depth_of(window) * window.out_channels);
         while !(tile_blocks * col_blocks).is_multiple_of(threads) && tile_blocks * col_blocks < 8 * threads {
             if tiles / (tile_blocks + 1) >= TASK_TILES / 2 {
                 tile_blocks += 1;
@@ -174,14 +191,15 @@ impl<'a> Tiling<'a> {
         let (block_tiles, cols) =
             (tiles.div_ceil(tile_blocks), panels.div_ceil(col_blocks) * machine.panel_cols());
         let (input_step, sum_step) =
-            (padded_stride(block_tiles * window.channels), padded_stride(block_tiles * cols));
+            (padded_stride(block_tiles * depth_of(window)), padded_stride(block_tiles * cols));
         Tiling {
             machine,
             window,
             x,
             filter,
             lifts,
-            input_limit: filter.sizes.input_limit(Lifts { a: false, ..lifts }.exponent()),
+            input_limit: filter.sizes.input_limit(Lifts { a: false, ..lifts }.exponent())
+                / window.axes[0].taps as f32,
             tile,
             points,
             grid,
@@ -219,22 +237,13 @@ impl<'a> Tiling<'a> {
         copies: *mut f32,
         inputs: *mut f32,
     ) -> TileSet {
-        let (&Window { axes: [_, height, width], channels, .. }, side) = (self.window, self.tile + 2);
-        let pixel_bytes = channels * self.x.dtype.size_bytes();
+        let Window { axes: [planes, ..], channels, .. } = *self.window;
+        let machine = self.machine.filled_by(channels);
         let mut spoiled = 0;
-        for (slot, index) in tiles.enumerate() {
-            let [image, top, left] = self.corner(index);
-            let mut pixels = [zeros.cast::<u8>(); MAX_POINTS];
-            // Positions before the input wrap round, and so fail the same test as those after it.
-            for (i, line) in (top..top + side).map(|line| line.wrapping_sub(height.pad_before)).enumerate() {
-                for (j, col) in (left..left + side).map(|col| col.wrapping_sub(width.pad_before)).enumerate()
-                {
-                    if line < height.input && col < width.input {
-                        let pixel = (image * height.input + line) * width.input + col;
-                        pixels[i * side + j] = self.x.data.wrapping_add(pixel * pixel_bytes);
-                    }
-                }
-            }
+        for square in 0..tiles.len() * planes.taps {
+            let (slot, tap) = (square / planes.taps, square % planes.taps);
+            let [image, top, left] = self.corner(tiles.start + slot);
+            let mut pixels = self.pixels([image, top, left], tap, zeros);
             let mut dtype = self.x.dtype;
             let mut is_spoiled = false;
             // SAFETY: each pixel is in the input or is `zeros`, and the slot is in the buffer.
@@ -243,15 +252,15 @@ impl<'a> Tiling<'a> {
                     self.lift_pixels(&mut pixels[..self.points], copies);
                     dtype = DType::F32;
                 }
-                self.machine.run(&ToPoints {
+                machine.run(&ToPoints {
                     tile: self.tile,
                     pixels: &pixels,
                     dtype,
                     channels,
-                    to: inputs.add(slot * channels),
+                    to: inputs.add(square * channels),
                     point_step: self.input_step,
                 });
-                self.machine.run(&IsSpoiled {
+                machine.run(&IsSpoiled {
                     tile: self.tile,
                     pixels: &pixels,
                     dtype,
@@ -264,6 +273,34 @@ impl<'a> Tiling<'a> {
             spoiled |= TileSet::from(is_spoiled) << slot;
         }
         spoiled
+    }
+
+    /// The square of input pixels that the tile at this corner has under one plane of the filter.
+    fn pixels(
+        &self,
+        [image, top, left]: [usize; 3],
+        tap: usize,
+        zeros: *const f32,
+    ) -> [*const u8; MAX_POINTS] {
+        let Window { axes: [planes, height, width], channels, .. } = *self.window;
+        let side = self.tile + 2;
+        let pixel_bytes = channels * self.x.dtype.size_bytes();
+        let mut pixels = [zeros.cast::<u8>(); MAX_POINTS];
+        // Positions before the input wrap round, and so fail the same test as those after it.
+        let plane = (planes.start(image % planes.output) + (tap * planes.dilation) as isize) as usize;
+        if plane >= planes.input {
+            return pixels;
+        }
+        let first_line = (image / planes.output * planes.input + plane) * height.input;
+        for (i, line) in (top..top + side).map(|line| line.wrapping_sub(height.pad_before)).enumerate() {
+            for (j, col) in (left..left + side).map(|col| col.wrapping_sub(width.pad_before)).enumerate() {
+                if line < height.input && col < width.input {
+                    let pixel = (first_line + line) * width.input + col;
+                    pixels[i * side + j] = self.x.data.wrapping_add(pixel * pixel_bytes);
+                }
+            }
+        }
+        pixels
     }
 
     /// Points each of `pixels` at a lifted copy of itself, in f32.
@@ -306,7 +343,7 @@ impl<'a> Tiling<'a> {
     }
 
     unsafe fn multiply(&self, tiles: usize, col_block: usize, inputs: *const f32, sums: *mut f32) {
-        let channels = self.window.channels;
+        let depth = depth_of(self.window);
         let panels =
             |point: usize, col_block: usize| self.filter.weights.panels(point, self.panels(col_block), 0);
         for point in 0..self.points {
@@ -318,9 +355,9 @@ impl<'a> Tiling<'a> {
             };
             let product = Product {
                 rows: tiles,
-                depth: channels,
+                depth,
                 a: inputs.wrapping_add(point * self.input_step),
-                a_stride: channels as isize,
+                a_stride: depth as isize,
                 b: panels(point, col_block),
                 c: sums.wrapping_add(point * self.sum_step),
                 c_stride: self.cols as isize,

@@ -38,6 +38,9 @@ impl Simd for Avx2 {
         fn low_bits_as_exponent(a: __m256) -> __m256 =
             _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a)));
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
+        fn splat_f64(value: f64) -> __m256 = _mm256_castpd_ps(_mm256_set1_pd(value));
+        fn mul_add_f64(a: __m256, b: __m256, c: __m256) -> __m256 =
+            _mm256_castpd_ps(_mm256_fmadd_pd(_mm256_castps_pd(a), _mm256_castps_pd(b), _mm256_castps_pd(c)));
         fn and(a: __m256, b: __m256) -> __m256 = _mm256_and_ps(a, b);
         fn max_int(a: __m256, b: __m256) -> __m256 =
             _mm256_castsi256_ps(_mm256_max_epi32(_mm256_castps_si256(a), _mm256_castps_si256(b)));

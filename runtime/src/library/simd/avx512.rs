@@ -44,6 +44,9 @@ impl Simd for Avx512 {
             _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(a)));
         fn sum(a: __m512) -> f32 = _mm512_reduce_add_ps(a);
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
+        fn splat_f64(value: f64) -> __m512 = _mm512_castpd_ps(_mm512_set1_pd(value));
+        fn mul_add_f64(a: __m512, b: __m512, c: __m512) -> __m512 =
+            _mm512_castpd_ps(_mm512_fmadd_pd(_mm512_castps_pd(a), _mm512_castps_pd(b), _mm512_castps_pd(c)));
         fn dot_bf16(a: __m512, b: __m512, c: __m512) -> __m512 = vdpbf16ps(a, b, c);
         fn and(a: __m512, b: __m512) -> __m512 = _mm512_and_ps(a, b);
         fn max_int(a: __m512, b: __m512) -> __m512 =

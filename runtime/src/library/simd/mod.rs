@@ -65,6 +65,10 @@ pub(super) trait Simd: Sized {
         unreachable!("weights are packed as pairs of bf16 only for AVX-512")
     }
 
+    // These take each two lanes as an f64.
+    unsafe fn splat_f64(value: f64) -> Self::Vector;
+    unsafe fn mul_add_f64(a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+
     // These take lanes as integers.
     unsafe fn and(a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// For lanes that are not negative.

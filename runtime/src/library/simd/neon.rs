@@ -36,6 +36,12 @@ impl Simd for Neon {
         fn low_bits_as_exponent(a: V) -> V = vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(a)));
         fn sum(a: V) -> f32 = vaddvq_f32(a);
         fn mul_add(a: V, b: V, c: V) -> V = vfmaq_f32(c, a, b);
+        fn splat_f64(value: f64) -> V = vreinterpretq_f32_f64(vdupq_n_f64(value));
+        fn mul_add_f64(a: V, b: V, c: V) -> V = vreinterpretq_f32_f64(vfmaq_f64(
+            vreinterpretq_f64_f32(c),
+            vreinterpretq_f64_f32(a),
+            vreinterpretq_f64_f32(b),
+        ));
         fn and(a: V, b: V) -> V = vreinterpretq_f32_u32(vandq_u32(vreinterpretq_u32_f32(a), vreinterpretq_u32_f32(b)));
         fn max_int(a: V, b: V) -> V = vreinterpretq_f32_u32(vmaxq_u32(vreinterpretq_u32_f32(a), vreinterpretq_u32_f32(b)));
         fn shift_right(a: V, bits: u32) -> V =

@@ -33,6 +33,11 @@ impl<const N: usize, const REGISTERS: usize> Simd for Portable<N, REGISTERS> {
         fn low_bits_as_exponent(a: [f32; N]) -> [f32; N] = a.map(|lane| f32::from_bits(lane.to_bits() << 23));
         fn sum(a: [f32; N]) -> f32 = a.iter().sum();
         fn mul_add(a: [f32; N], b: [f32; N], c: [f32; N]) -> [f32; N] = from_fn(|i| a[i] * b[i] + c[i]);
+        fn splat_f64(value: f64) -> [f32; N] = from_fn(|i| cast::<_, [f32; 2]>(value)[i % 2]);
+        fn mul_add_f64(a: [f32; N], b: [f32; N], c: [f32; N]) -> [f32; N] = from_fn(|i| {
+            let [a, b, c] = [a, b, c].map(|lanes| cast::<_, f64>([lanes[i & !1], lanes[i | 1]]));
+            cast::<_, [f32; 2]>(a * b + c)[i % 2]
+        });
         fn dot_bf16(a: [f32; N], b: [f32; N], c: [f32; N]) -> [f32; N] = from_fn(|i| {
             let [a, b] = [a[i], b[i]].map(|lane| cast::<_, [u16; 2]>(lane).map(|bits| bf16::from_bits(bits).to_f32()));
             c[i] + a[1] * b[1] + a[0] * b[0]
