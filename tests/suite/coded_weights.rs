@@ -136,3 +136,9 @@ fn rounding_to_bytes_hides_no_nan_or_infinity_and_makes_none_of_zeros() {
     assert!([0, 3].iter().all(|&row| rows[row].iter().all(|&y| y == 0.0)));
     assert!([1, 2].iter().all(|&row| rows[row].iter().all(|y| y.is_nan())));
 }
+
+#[test]
+fn a_product_of_constants_is_done_once() {
+    let constant: Spelling = |x| weight(x, DType::F32, &[1, DEPTH], -3.0, 7);
+    assert!(check(&tensmith::compile(linear(constant, SPELLINGS[0].0), &Options::new()).unwrap()).is_empty());
+}

@@ -1,7 +1,7 @@
 //! The quantized ops that ONNX Runtime's quantizers write.
 
 use tensmith_ir::ReducedDim::Keep;
-use tensmith_ir::{BlockFormat, DType, Dim, Expr, Tensor};
+use tensmith_ir::{BlockFormat, DType, Dim, Expr, Op, Tensor};
 
 use super::convolution::{average_pool, spatial_axes};
 use super::linear::oriented;
@@ -152,11 +152,20 @@ fn matmul_n_bits<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     };
     let weights = ((codes - zero) * rows(n.input(2)).unsqueeze(2)).flatten_from(1).slice(1, 0, depth);
     let has_whole_runs = [depth, block].iter().all(|size| size.exact_div(BlockFormat::VALUES).is_some());
-    let a = match allows_bytes && has_whole_runs && n.rounds_activations() {
+    // Only weights are packed for an integer product, and without one the rounding would be a mere loss.
+    let are_weights = [1, 2].iter().all(|&at| is_stored(n.input(at)));
+    let a = match allows_bytes && has_whole_runs && are_weights && n.rounds_activations() {
         true => with_depth(a, depth).widen().round_to_scaled_bytes().cast(a.dtype()),
         false => a,
     };
     Ok(plus(a.matmul(weights.transpose(0, 1)), n.optional(5)))
+}
+
+fn is_stored(x: Expr<'_>) -> bool {
+    match x.definition() {
+        Some((Op::View(_), source)) => is_stored(source[0]),
+        definition => matches!(definition, Some((Op::Constant(_), _))),
+    }
 }
 
 /// `a`, whose last size a run may have to check.

@@ -91,7 +91,8 @@ impl<'g> Decomposer<'g, '_> {
 
     /// The operands of a matmul by weights that are codes, if the back end has a method for that.
     fn accepted_as_codes(&self, op: &Op, out: DType, [a, b]: [Expr<'g>; 2]) -> Option<Sources> {
-        let weights = self.coded_weights(b)?;
+        // A product of two constants runs once, before any weights are packed.
+        let weights = (!self.is_constant(a)).then(|| self.coded_weights(b))??;
         let with_left = |left: Expr<'g>, encoding: Encoding, scaling: Option<&Scaling<Expr<'g>>>| {
             let loads = vec![(left.value()?, encoding), (weights.codes.value()?, weights.encoding)];
             let mut sources = Sources::new(loads, None);
