@@ -42,7 +42,7 @@ def test_a_random_program_does_what_eager_mode_does(seed: int) -> None:
     while len(valid) < CASES_IN_A_PROGRAM[calls]:
         case = generator.case(calls)
         *earlier, last = [_eager_error(case, arguments) for arguments in case.calls]
-        if any(earlier):
+        if any(earlier) or _is_disputed(case, last):
             continue
         if any(words in last for words in REFUSALS):
             refused.append(case)
@@ -74,6 +74,30 @@ def _eager_error(case: Case, arguments: list[Any]) -> str:
     except (RuntimeError, IndexError, TypeError, ValueError) as error:
         return str(error)
     return ""
+
+
+def _is_disputed(case: Case, error: str) -> bool:
+    """Whether eager mode is no measure of the case, for a cause that is known."""
+    expression = case.expression
+    x, y, _, _, number, _ = case.calls[-1]
+    if error:
+        # Tracing makes a tensor of a bound that has changed, so no back end can tell that it was a number.
+        return len(case.calls) > 1 and isinstance(number, float) and "clamp" in expression
+    if x.dtype == torch.float16 and expression.endswith(".double()"):
+        # A widened half float need not have been rounded, and so may not have overflowed.
+        results = (_program([case])([arguments])[0] for arguments in case.calls)
+        if any(z.isinf().sum() > call[0].isinf().sum() for z, call in zip(results, case.calls, strict=True)):
+            return True
+    return (
+        # Eager mode sums these in `bf16`.
+        (x.dtype == torch.bfloat16 and "conv_transpose" in expression)
+        # It rounds the weights of pixels too, which shows beside an integer's limit.
+        or (x.dtype == torch.bfloat16 and "interpolate" in expression and not y.is_floating_point())
+        # Its fused multiply-add has no product to overflow.
+        or ("alpha=s" in expression and any(1e38 < abs(call[4]) < math.inf for call in case.calls))
+        # PyTorch cannot trace these.
+        or (x.dtype == torch.bool and ("<<" in expression or ">>" in expression))
+    )
 
 
 def _has_gradient(case: Case) -> bool:
