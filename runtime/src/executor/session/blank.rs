@@ -20,6 +20,7 @@ impl Blank {
         let len = Tensor::bytes_for(dtype, shape)?;
         let room = recycler.room_for(len + ALIGNMENT);
         let mut padding = room.ok_or_else(|| TensorError::TooLarge { dtype, shape: shape.to_vec() })?;
+        prefer_huge_pages(&mut padding);
         padding.resize(padding.as_ptr().addr().wrapping_neg() % ALIGNMENT, 0);
         Ok(Blank { dtype, shape: shape.to_vec(), padding, len })
     }
@@ -40,3 +41,19 @@ impl Blank {
         recycler.tensor(dtype, shape, bytes, start).expect("the length is that of the shape")
     }
 }
+
+/// The allocator maps a large block anew each time, and filling that by small pages takes many times as long as
+/// writing it.
+#[cfg(target_os = "linux")]
+fn prefer_huge_pages(room: &mut Vec<u8>) {
+    const HUGE_PAGE_BYTES: usize = 2 << 20;
+    let skipped = room.as_ptr().addr().wrapping_neg() % HUGE_PAGE_BYTES;
+    let bytes = room.capacity().saturating_sub(skipped) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
+    if bytes > HUGE_PAGE_BYTES {
+        // SAFETY: these are whole pages of the allocation. It is only a hint, and changes no byte.
+        unsafe { libc::madvise(room.as_mut_ptr().add(skipped).cast(), bytes, libc::MADV_HUGEPAGE) };
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn prefer_huge_pages(_: &mut Vec<u8>) {}
