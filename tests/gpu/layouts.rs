@@ -56,6 +56,9 @@ pub const KERNELS: &[(&str, [usize; 2], &str)] = &[
     // Scatters that are sorted.
     ("f32", [600, 131], "x: T[37, 80], at: T[n, 1], u: T[n, 80]) { return scatter(x, broadcast(cast(tanh(at) * 36, i64), [n, 80]), u, 0, sum)"),
     ("f32", [5000, 200], "x: T[3, 50], at: T[3, n], u: T[3, n]) { return scatter(x, cast(tanh(at) * 49, i32), u, 1)"),
+    // Indices that need no check.
+    ("f32", [600, 131], "x: T[37, 80], at: T[n, 1], u: T[n, 80]) { return scatter(x, broadcast(minimum(maximum(cast(at * 30, i64), -37), 36), [n, 80]), u, 0, sum)"),
+    ("bf16", [20_000, 70_001], "x: T[3, n]) { return gather(x, slice(argsort(x, descending = true), 1, 0, 50), 1)"),
     // Products that are many and tiny, that slide, and that read planes.
     ("bf16", [2000, 3], "a: T[n, 2, 3], b: T[n, 3, 40]) { return a @ b"),
     ("bf16", [28, 13], "x: T[6, 20, n, 96], w: T[96, 7, 7, 1]) { return conv(x, w, before = [3, 3], after = [3, 3], groups = 96) + x"),

@@ -10,6 +10,7 @@ use tensmith_schedule::kernel::{InstrKind, Reg};
 
 use super::Lowering;
 use super::draft::Draft;
+use super::ranges::Bounds;
 use super::storage::Storage;
 use crate::contraction::Score;
 use crate::fusion::{Class, Member};
@@ -95,8 +96,14 @@ impl<'l, 'a> Emitter<'l, 'a> {
             index = self.draft.push(DType::U64, InstrKind::Binary(BinaryOp::Min, index, largest));
         }
         let index = self.draft.cast(index, DType::I64);
-        let check = InstrKind::CheckedIndex { index, size: layer.shape[axis] };
-        let mut offset = self.draft.check(DType::I64, check, node.origins.first());
+        let (size, bounds) = (layer.shape[axis], Bounds::of(&self.lowering.placed.graph, indices));
+        let mut offset = if !self.lowering.placed.target(value).is_gpu() || !bounds.fit(size) {
+            self.draft.check(DType::I64, InstrKind::CheckedIndex { index, size }, node.origins.first())
+        } else if bounds.may_be_negative() {
+            self.counted_from_start(index, size)
+        } else {
+            index
+        };
         let mut strides = layer.strides.clone();
         let stride = std::mem::replace(&mut strides[axis], Dim::ZERO);
         if stride != Dim::ONE {
@@ -107,6 +114,13 @@ impl<'l, 'a> Emitter<'l, 'a> {
             Storage { buffer: data.buffer, layout: View::strided(ty.shape.clone(), strides, layer.offset) },
             offset,
         )
+    }
+
+    fn counted_from_start(&mut self, index: Reg, size: Dim) -> Reg {
+        let [zero, size] = [Dim::ZERO, size].map(|dim| self.draft.size(dim));
+        let is_negative = self.draft.push(DType::Bool, InstrKind::Compare(CompareOp::Lt, index, zero));
+        let from_end = self.draft.push(DType::I64, InstrKind::Binary(BinaryOp::Add, index, size));
+        self.draft.push(DType::I64, InstrKind::Select(is_negative, from_end, index))
     }
 
     fn compute(&mut self, value: Value, view: &View) -> Reg {

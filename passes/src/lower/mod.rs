@@ -11,6 +11,7 @@ mod emit;
 mod finish;
 mod in_place;
 mod narrow_indices;
+mod ranges;
 mod rounding;
 mod sort;
 mod storage;
