@@ -94,6 +94,7 @@ class Entry:
         self.program.module.to(dtype)
         inputs = self.inputs()
         for side in sides:
+            torch.cuda.empty_cache()
             compiled = SIDES[side](self.program.module)
             try:
                 with record() as report:
