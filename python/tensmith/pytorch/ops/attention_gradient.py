@@ -1,7 +1,7 @@
 """The gradient of attention, as products that recompute the weights, and each row's log-sum-exp.
 
-Invariant: scores are never saved. A GPU fuses them into each product, and otherwise they exist for one band of
-queries at a time.
+Invariant: scores are never saved. A GPU fuses them into each product, and otherwise they exist for one band
+of queries at a time.
 """
 
 from __future__ import annotations

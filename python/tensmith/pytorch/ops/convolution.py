@@ -29,7 +29,8 @@ def convolution(
     )
     if not transposed:
         return slides.forward(*operands)
-    # On the CPU PyTorch adds the bias to unrounded sums. On a GPU it rounds them first, which halves what is stored.
+    # On the CPU PyTorch adds the bias to unrounded sums. On a GPU it rounds them first,
+    # which halves what is stored.
     if bias is not None and not site.argument(0).is_cuda:
         operands[2] = bias.widen()
     return slides.transposed(site.shape, *operands)

@@ -60,7 +60,7 @@ class Slides:
 
     def windows_over(self, result: Expr, shape: Shape, fill: int) -> Expr:
         """For each pixel of `shape`, the `result` of each window that may hold it, along new last axes."""
-        # Each run of `stride` pixels lies in the same few windows, counted here from that of the run's number.
+        # Each run of `stride` pixels lies in the same few windows, counted from that of the run's number.
         runs, counts, before, after = [], [], [], []
         for at, (stride, padding) in enumerate(zip(self.strides, self.padding, strict=True)):
             latest = (stride - 1 + padding) // stride
