@@ -62,8 +62,8 @@ def relative_error(actual: Any, expected: Any) -> float:
         if ours.shape != theirs.shape:
             return math.inf
         for piece, wanted in zip(ours.flatten().split(PIECE), theirs.flatten().split(PIECE), strict=True):
-            distance = math.hypot(distance, float((piece - wanted).norm(dtype=torch.float64)))
-            size = math.hypot(size, float(wanted.norm(dtype=torch.float64)))
+            distance = math.hypot(distance, float((piece.double() - wanted).norm()))
+            size = math.hypot(size, float(wanted.double().norm()))
     return distance / max(size, sys.float_info.min)
 
 
