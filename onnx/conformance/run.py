@@ -6,6 +6,7 @@ random generator. It is passed, refused with an error, or wrong: a bad value, a 
 """
 
 import argparse
+import copy
 import enum
 import functools
 import os
@@ -29,8 +30,8 @@ TIME_LIMIT_SECONDS = 120
 DRAWS_NUMBERS = re.compile("bernoulli|random|training_dropout")
 DTYPES = {np.dtype(code) for code in "?bhilqBHILQefd"}  # bool, the integers, and floats of 16 to 64 bits
 
-# A name, a model, its inputs and its expected outputs.
-Example = tuple[str, onnx.ModelProto, Sequence[Any], Sequence[Any]]
+# A name, a model, its inputs and each set of outputs that is right.
+Example = tuple[str, onnx.ModelProto, Sequence[Any], Sequence[Sequence[Any]]]
 # A change to a model that must not change its answers.
 Edit = Callable[[onnx.ModelProto], None]
 
@@ -52,26 +53,37 @@ def standard_cases() -> Iterator[Example]:
         inputs, outputs = case.data_sets[0]
         fits = all(getattr(value, "dtype", None) in DTYPES for value in [*inputs, *outputs])
         if fits and not DRAWS_NUMBERS.search(case.name):
-            yield case.name.removeprefix("test_"), case.model, inputs, outputs
+            yield case.name.removeprefix("test_"), case.model, inputs, [outputs]
+
+
+def readings(model: onnx.ModelProto) -> list[onnx.ModelProto]:
+    """An `accuracy_level` allows activations to be rounded, and a device may also leave them as they are."""
+    unrounded = copy.deepcopy(model)
+    for node in unrounded.graph.node:
+        for attribute in node.attribute:
+            if attribute.name == "accuracy_level":
+                attribute.i = 0
+    return [model] if unrounded == model else [model, unrounded]
 
 
 def onnxruntime_cases() -> Iterator[Example]:
     from peer_cases import all_cases, open_session
 
     for case in all_cases():
-        expected = open_session(case.model).run(None, case.inputs)
-        yield case.name, case.model, list(case.inputs.values()), expected
+        answers = [open_session(model).run(None, case.inputs) for model in readings(case.model)]
+        yield case.name, case.model, list(case.inputs.values()), answers
 
 
 def write_cases(cases: Iterator[Example], folder: Path) -> None:
     """Gives each case a folder. `folder` appears only when it is complete, so that it can be kept."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     staging = Path(tempfile.mkdtemp(dir=folder.parent))
-    for name, model, inputs, outputs in cases:
+    for name, model, inputs, answers in cases:
         home, graph = staging / name, model.graph
         home.mkdir()
         onnx.save(model, home / "model.onnx")
-        for file, ports, values in ("inputs", graph.input, inputs), ("expected", graph.output, outputs):
+        expected = [(f"expected{at}", graph.output, outputs) for at, outputs in enumerate(answers)]
+        for file, ports, values in [("inputs", graph.input, inputs), *expected]:
             named: dict[str, Any] = {port.name: value for port, value in zip(ports, values, strict=False)}
             np.savez(home / file, **named)
     shutil.rmtree(folder, ignore_errors=True)
@@ -135,6 +147,15 @@ def difference(actual: NDArray[Any], expected: NDArray[Any], ops: int = 1) -> st
     return f"at {first} is {actual[first]}, not {expected[first]}; {np.sum(~agrees)} of {agrees.size} differ"
 
 
+def first_problem(result: Path, answer: Path) -> str:
+    """How the first output that is wrong differs, or nothing."""
+    with np.load(result) as actual, np.load(answer) as expected:
+        for name in expected:
+            if problem := difference(actual[name], expected[name]) if name in actual else "is missing":
+                return f"`{name}` {problem}"
+    return ""
+
+
 def judge(case: Path, command: list[str], edits: Sequence[Edit]) -> tuple[Outcome, str]:
     with tempfile.TemporaryDirectory() as scratch:
         model, result = case / "model.onnx", Path(scratch, "outputs.npz")
@@ -154,11 +175,8 @@ def judge(case: Path, command: list[str], edits: Sequence[Edit]) -> tuple[Outcom
             return Outcome.REFUSED, message
         if run.returncode != 0:
             return Outcome.WRONG, f"exit status {run.returncode}: {message}"
-        with np.load(result) as actual, np.load(case / "expected.npz") as expected:
-            for name in expected:
-                if problem := difference(actual[name], expected[name]) if name in actual else "is missing":
-                    return Outcome.WRONG, f"`{name}` {problem}"
-    return Outcome.PASSED, ""
+        problems = [first_problem(result, answer) for answer in sorted(case.glob("expected*.npz"))]
+    return (Outcome.PASSED, "") if "" in problems else (Outcome.WRONG, problems[0])
 
 
 def main() -> int:
