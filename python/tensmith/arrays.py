@@ -5,16 +5,14 @@ Invariant: an array is copied only if DLPack, or a run, cannot describe its memo
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _native
 from .errors import InputError
-
-_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
 def lend_input(name: str, value: Any) -> object:
@@ -42,7 +40,8 @@ def lend_output(name: str, value: Any) -> object:
 
 
 def _lend_array(label: str, array: NDArray[Any]) -> object:
-    if array.dtype == _BFLOAT16:
+    # Whoever has such an array has imported the package, which is slow to import.
+    if array.dtype.type is getattr(sys.modules.get("ml_dtypes"), "bfloat16", None):
         return _native.as_bfloat16(_lend_array(label, array.view(np.uint16)))
     try:
         # Only this version of the protocol carries an array that is read-only.
@@ -54,4 +53,8 @@ def _lend_array(label: str, array: NDArray[Any]) -> object:
 def to_numpy(tensor: _native.Tensor) -> NDArray[Any]:
     """An array that takes over the tensor's memory."""
     array = np.asarray(tensor)
-    return array.view(_BFLOAT16) if tensor.dtype == "bf16" else array
+    if tensor.dtype != "bf16":
+        return array
+    import ml_dtypes
+
+    return array.view(ml_dtypes.bfloat16)

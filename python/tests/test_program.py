@@ -205,6 +205,20 @@ def test_ctrl_c_stops_a_run_that_has_released_the_gil() -> None:
     np.testing.assert_array_equal(program.run({"x": x, "trips": 3})["y"], x)
 
 
+def test_no_other_package_is_imported_until_it_is_needed() -> None:
+    script = f"""
+import sys, numpy
+before = set(sys.modules)
+import tensmith
+tensmith.compile({SHIFT!r}).run({{"x": numpy.zeros({X.shape}, "float32")}})
+imported = {{name.partition(".")[0] for name in sys.modules.keys() - before}}
+print(*imported - sys.stdlib_module_names - {{"numpy"}})
+print(tensmith.compile(b"fn main() {{ return bf16(2) }}").run({{}})["output"].dtype)
+"""
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert printed.stdout.split() == ["tensmith", "bfloat16"]
+
+
 def test_the_command_is_installed(tmp_path: Path) -> None:
     (tmp_path / "shift.tir").write_bytes(SHIFT)
     np.savez(tmp_path / "in.npz", x=X)
