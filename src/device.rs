@@ -215,6 +215,18 @@ impl Device {
     }
 }
 
+/// A crate does not inherit the profile of its dependencies, so its debug builds have slow inner loops by default.
+fn announce_if_unoptimized() {
+    const NOTICE: &str = "tensmith: this build is not optimized, so models run up to 100 times slower
+help: use `--release`, or add to the Cargo.toml at the root of your workspace:
+  [profile.dev.package]
+  tensmith-runtime = { opt-level = 2, debug-assertions = false }";
+    static ANNOUNCEMENT: Once = Once::new();
+    if !tensmith_runtime::IS_OPTIMIZED {
+        ANNOUNCEMENT.call_once(|| eprintln!("{NOTICE}"));
+    }
+}
+
 #[cfg(feature = "cuda")]
 fn open_cuda(ordinal: usize) -> Result<Arc<dyn tensmith_runtime::Device>> {
     Ok(tensmith_runtime::device::cuda::CudaDevice::open(ordinal)?)
@@ -315,6 +327,7 @@ impl DeviceSet {
     }
 
     pub(crate) fn open(&self, host: &Arc<CpuDevice>) -> Result<Vec<Arc<dyn tensmith_runtime::Device>>> {
+        announce_if_unoptimized();
         let open = |(device, target): (&Device, &Target)| match device.kind {
             Kind::Soft(_) => {
                 let capacity = device.memory_bytes.unwrap_or(SoftDevice::DEFAULT_CAPACITY_BYTES);

@@ -94,10 +94,42 @@ impl fmt::Debug for Error {
     }
 }
 
+impl From<BuildError> for Error {
+    fn from(error: BuildError) -> Error {
+        Error::new(ErrorKind::Model, error)
+    }
+}
+
+impl From<TensorError> for Error {
+    fn from(error: TensorError) -> Error {
+        let kind = match error {
+            TensorError::TooLarge { .. } => ErrorKind::OutOfMemory,
+            TensorError::Unreadable { .. } => ErrorKind::Io,
+            _ => ErrorKind::Input,
+        };
+        Error::new(kind, error)
+    }
+}
+
+/// An error of one of the crates that are not stable, which no user meets as it is.
+trait Internal: fmt::Display {
+    fn kind(&self) -> ErrorKind;
+
+    fn blamed_node(&self) -> Option<&str> {
+        None
+    }
+}
+
 #[doc(hidden)]
-impl From<ImportError> for Error {
-    fn from(error: ImportError) -> Error {
-        let kind = match &error {
+impl<Cause: Internal> From<Cause> for Error {
+    fn from(cause: Cause) -> Error {
+        Error { node: cause.blamed_node().map(Box::from), ..Error::new(cause.kind(), cause) }
+    }
+}
+
+impl Internal for ImportError {
+    fn kind(&self) -> ErrorKind {
+        match self {
             ImportError::Unsupported(_) => ErrorKind::Unsupported,
             ImportError::NeedsInputs { .. } => ErrorKind::Input,
             ImportError::OutOfMemory { .. } | ImportError::Data(TensorError::TooLarge { .. }) => {
@@ -105,34 +137,29 @@ impl From<ImportError> for Error {
             }
             ImportError::Data(_) => ErrorKind::Io,
             _ => ErrorKind::Model,
-        };
-        Error { node: error.node().map(Box::from), ..Error::new(kind, error) }
+        }
+    }
+
+    fn blamed_node(&self) -> Option<&str> {
+        self.node()
     }
 }
 
-macro_rules! conversions {
-    ($($(#[$attribute:meta])* $source:ty { $($pattern:pat => $kind:ident),* $(,)? })*) => { $(
-        $(#[$attribute])*
-        impl From<$source> for Error {
-            fn from(error: $source) -> Error {
-                Error::new(match &error { $($pattern => ErrorKind::$kind),* }, error)
+macro_rules! kinds {
+    ($($source:ty { $($pattern:pat => $kind:ident),* $(,)? })*) => { $(
+        impl Internal for $source {
+            fn kind(&self) -> ErrorKind {
+                match self { $($pattern => ErrorKind::$kind),* }
             }
         }
     )* };
 }
 
-conversions! {
-    BuildError { _ => Model }
-    TensorError { TensorError::TooLarge { .. } => OutOfMemory, TensorError::Unreadable { .. } => Io, _ => Input }
-    #[doc(hidden)]
+kinds! {
     DimError { _ => Input }
-    #[doc(hidden)]
     PoolError { PoolError::Size(_) => Options, PoolError::Spawn(_) => OutOfMemory }
-    #[doc(hidden)]
     RuleError { _ => Rule }
-    #[doc(hidden)]
     DeviceError { DeviceError::OutOfMemory { .. } => OutOfMemory, _ => Device }
-    #[doc(hidden)]
     RunError {
         RunError::IndexOutOfRange { .. } => Index,
         RunError::DivisionByZero { .. } => DivisionByZero,

@@ -28,6 +28,7 @@ mod files;
 #[cfg(feature = "download")]
 pub mod hub;
 mod instance;
+pub mod layers;
 mod model;
 pub mod ops;
 mod options;

@@ -41,17 +41,20 @@ impl Rules {
         Rules(RuleSet::empty())
     }
 
-    /// Adds the rules in a file, which must have at least one.
+    /// Adds the rules in a file, which must have at least one, or define an op for the rules of later files.
     pub fn with_file(mut self, path: impl AsRef<Path>) -> Result<Rules> {
         let name = path.as_ref().display().to_string();
-        if self.0.add_text(&name, &read_text(path)?)?.is_empty() {
+        let ops = self.0.definitions().names().count();
+        if self.0.add_text(&name, &read_text(path)?)?.is_empty()
+            && self.0.definitions().names().count() == ops
+        {
             let help = "help: a rule starts with `rule NAME: CLASS {`";
             return Err(Error::new(ErrorKind::Rule, format!("{name} holds no rule\n{help}")));
         }
         Ok(self)
     }
 
-    /// Adds the rules in `text`.
+    /// Adds the rules in `text`. The [ops that it defines](crate::Builder::define) serve later texts too.
     pub fn with_text(self, text: &str) -> Result<Rules> {
         self.with_named_text("<text>", text)
     }

@@ -24,6 +24,13 @@ const ALIGNMENT: u64 = 64;
 /// A thread is started only for at least this many kernels.
 const KERNELS_PER_THREAD: usize = 2;
 
+/// What to do where the system will not make memory executable.
+const EXECUTE_HELP: &str = if cfg!(target_vendor = "apple") {
+    "help: under the hardened runtime, sign the program with `com.apple.security.cs.allow-unsigned-executable-memory`"
+} else {
+    "help: the process must be allowed to run code that it generates"
+};
+
 /// The machine code of some kernels. It can be called from any thread.
 ///
 /// Under `perf record`, or if the variable `TENSMITH_PERF_MAP` is set, the code is named in
@@ -59,7 +66,8 @@ impl Module {
             .enumerate()
             .map(|(number, object)| link(jit, &symbol(number, &kernels[number]), object, &mut placed))
             .collect::<Result<_, _>>()?;
-        jit.finalize_definitions().map_err(CodegenError::backend)?;
+        jit.finalize_definitions()
+            .map_err(|cause| CodegenError::backend(format!("{cause}\n{EXECUTE_HELP}")))?;
         if std::env::var_os("TENSMITH_PERF_MAP").is_some() {
             write_perf_map(jit, &placed)?;
         }

@@ -4,13 +4,9 @@
 //! library serves versions that number them differently.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::ptr::NonNull;
 
 use crate::abi;
-
-/// Where to look if the program loaded ggml privately, as Python's `ctypes` does.
-const LIBRARIES: &[&CStr] =
-    &[c"libggml-base.so.0", c"libggml-base.so.1", c"libggml-base.so", c"libggml-base.dylib"];
+use crate::system::symbol;
 
 pub struct Host {
     pub version: &'static str,
@@ -89,15 +85,4 @@ pub unsafe fn function<F: Copy>(name: &CStr) -> Result<F, String> {
     let address = symbol(name).ok_or_else(|| format!("the program has no function {name:?}\n{help}"))?;
     // SAFETY: a function pointer is an address, and the caller vouches for its type.
     Ok(unsafe { std::mem::transmute_copy(&address) })
-}
-
-fn symbol(name: &CStr) -> Option<NonNull<c_void>> {
-    // SAFETY: the names are C strings. `RTLD_NOLOAD` runs no code: it finds only what is loaded, and the
-    // handle is left open so that it stays so.
-    unsafe {
-        let loaded = |library: &&CStr| libc::dlopen(library.as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
-        let private = LIBRARIES.iter().map(loaded).filter(|handle| !handle.is_null());
-        let mut handles = [libc::RTLD_DEFAULT].into_iter().chain(private);
-        handles.find_map(|handle| NonNull::new(libc::dlsym(handle, name.as_ptr())))
-    }
 }

@@ -11,7 +11,6 @@
 //! Invariant: the plugin owns no tensor. Everything lives in ggml's host buffers, so any node can
 //! go to ggml's own CPU back end with no copy.
 
-#[doc(hidden)]
 pub mod abi;
 mod backend;
 mod batch;
@@ -26,6 +25,7 @@ mod report;
 mod segment;
 mod settings;
 mod sizes;
+mod system;
 mod tensor;
 #[cfg(test)]
 mod tests;

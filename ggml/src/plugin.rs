@@ -19,6 +19,7 @@ use crate::graph::Graph;
 use crate::host::{Buffers, Host};
 use crate::report::Report;
 use crate::settings::Settings;
+use crate::system::{stay_loaded, total_bytes};
 use crate::tensor::Tensor;
 use crate::{Error, abi, ops};
 
@@ -75,17 +76,6 @@ impl Plugin {
             buffers,
             settings,
         })
-    }
-}
-
-/// Worker threads end in their own time, so their code must outlive a `dlclose`.
-fn stay_loaded() {
-    // SAFETY: `dladdr` fills in the name of this library, which `RTLD_NOLOAD` then only looks up.
-    unsafe {
-        let mut library: libc::Dl_info = std::mem::zeroed();
-        if libc::dladdr(stay_loaded as *const c_void, &mut library) != 0 {
-            libc::dlopen(library.dli_fname, libc::RTLD_NOW | libc::RTLD_NOLOAD | libc::RTLD_NODELETE);
-        }
     }
 }
 
@@ -162,11 +152,9 @@ extern "C" fn get_description(_: *const abi::Device) -> *const c_char {
 
 /// All of the host's memory counts as free, as it does for ggml's CPU device. llama.cpp divides by it.
 unsafe extern "C" fn get_memory(_: *const abi::Device, free: *mut usize, total: *mut usize) {
-    // SAFETY: `sysconf` takes any name, and ggml passes places for both results.
+    // SAFETY: ggml passes places for both results.
     unsafe {
-        let [pages, page_bytes] =
-            [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|name| libc::sysconf(name).max(1) as usize);
-        *total = pages.saturating_mul(page_bytes);
+        *total = total_bytes().max(1);
         *free = *total;
     }
 }

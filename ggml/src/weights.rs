@@ -5,7 +5,6 @@
 
 use std::cell::OnceCell;
 use std::ops::Range;
-use std::os::unix::fs::MetadataExt;
 
 use twox_hash::XxHash3_128;
 
@@ -50,8 +49,16 @@ impl Stamper {
     }
 }
 
-/// There are none on a system that does not list them.
+#[cfg(not(unix))]
 fn read_only_mappings() -> Vec<Mapping> {
+    Vec::new()
+}
+
+/// There are none on a system that does not list them.
+#[cfg(unix)]
+fn read_only_mappings() -> Vec<Mapping> {
+    use std::os::unix::fs::MetadataExt;
+
     let parse = |line: &str| {
         let [addresses, "r--s", offset, _, inode, path] = line.splitn(6, ' ').collect::<Vec<_>>()[..] else {
             return None;

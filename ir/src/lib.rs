@@ -15,7 +15,6 @@ mod infer;
 pub mod interpret;
 mod op;
 mod pointwise;
-#[doc(hidden)]
 pub mod random_program;
 pub mod registry;
 mod run;

@@ -5,7 +5,6 @@
 
 use std::sync::Arc;
 
-use crate::builder::expand::NanRows;
 use crate::{
     BinaryOp, BlockFormat, CompareOp, Constant, DType, Dim, Real, ReduceOp, Region, Scalar, Symbol, Type,
     UnaryOp, View,
@@ -195,6 +194,12 @@ impl Slide {
     /// Stride 1, no dilation, no padding.
     pub const DENSE: Slide = Slide { stride: 1, dilation: 1, pad: (Dim::ZERO, Dim::ZERO) };
 
+    /// This stride, with no dilation, and `pad` zeros at each end.
+    pub fn new(stride: usize, pad: impl Into<Dim>) -> Slide {
+        let pad = pad.into();
+        Slide { stride, dilation: 1, pad: (pad, pad) }
+    }
+
     /// The size of a transposed convolution of `size` pixels, before its padding is cut off.
     pub fn spread(self, size: Dim, taps: Dim) -> Dim {
         (size - 1) * self.stride + (taps - 1) * self.dilation + 1
@@ -206,7 +211,7 @@ impl Slide {
     }
 }
 
-/// The attributes of [`Op::Conv`].
+/// The attributes of a convolution, or of a transposed one.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ConvSpec {
     /// One for each spatial axis.
@@ -218,13 +223,23 @@ pub struct ConvSpec {
 }
 
 impl ConvSpec {
+    /// One slide for each spatial axis, one group, and a result of the dtype `out`.
+    pub fn new(slides: impl Into<Vec<Slide>>, out: DType) -> ConvSpec {
+        ConvSpec { slides: slides.into(), groups: 1, out }
+    }
+
+    /// Sets [`groups`](field@Self::groups).
+    pub fn groups(self, groups: usize) -> ConvSpec {
+        ConvSpec { groups, ..self }
+    }
+
     /// Whether any slide may have padding.
     pub fn is_padded(&self) -> bool {
         self.slides.iter().any(|slide| slide.pad != Slide::DENSE.pad)
     }
 }
 
-/// The attributes of [`Op::Attention`].
+/// The attributes of attention.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
 pub struct AttentionSpec {
@@ -243,12 +258,6 @@ impl AttentionSpec {
     /// Attention with this factor on the scores, and every other attribute off.
     pub fn new(scale: f64) -> AttentionSpec {
         AttentionSpec { scale: scale.into(), causal: false, zero_nan_rows: false, mask_fills: false }
-    }
-
-    /// What becomes of a row whose softmax is NaN.
-    #[doc(hidden)]
-    pub fn nan_rows(self) -> NanRows {
-        if self.zero_nan_rows { NanRows::Zero } else { NanRows::Keep }
     }
 
     /// Sets [`causal`](field@Self::causal).

@@ -2,6 +2,8 @@
 //!
 //! Invariant: a tensor's bytes cover every element that its shape and strides reach.
 
+#[cfg(any(test, feature = "ndarray"))]
+mod arrays;
 mod identity;
 mod recycler;
 mod stored;
@@ -37,6 +39,8 @@ pub enum TensorError {
     WrongDType { holds: DType, asked: DType },
     #[error("the tensor's bytes are not aligned or not valid as {0}\nhelp: copy the elements with `to_vec`")]
     NotASlice(DType),
+    #[error("the array's elements have gaps, or run backwards\nhelp: copy them with `Tensor::from_ndarray`")]
+    NotContiguous,
     #[error("cannot read {file}: {cause}")]
     Unreadable { file: String, cause: String },
 }
@@ -120,7 +124,6 @@ impl Tensor {
     }
 
     /// The bytes that a tensor of this type takes, if one can exist.
-    #[doc(hidden)]
     pub fn bytes_for(dtype: DType, shape: &[usize]) -> Result<usize, TensorError> {
         size_bytes(dtype, shape)
     }

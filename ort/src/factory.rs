@@ -1,6 +1,6 @@
 //! The library's entry points, and the factory that makes a provider for each session.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_char};
 use std::ptr::null_mut;
 
 use crate::abi::{
@@ -12,6 +12,7 @@ use crate::claim::Captures;
 use crate::hidden::Offsets;
 use crate::provider::{self, Provider};
 use crate::settings::{self, Settings};
+use crate::system::stay_loaded;
 
 const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "\0");
 /// The first version that is known to pass a partition what its subgraphs read from around them.
@@ -81,17 +82,6 @@ pub unsafe extern "C" fn ReleaseEpFactory(factory: *mut OrtEpFactory) -> OrtStat
     // SAFETY: this is the caller's promise.
     drop(unsafe { Box::from_raw(factory.cast::<Factory>()) });
     null_mut()
-}
-
-/// Worker threads end in their own time, so their code must outlive a `dlclose`.
-fn stay_loaded() {
-    // SAFETY: `dladdr` fills in the name of this library, which `RTLD_NOLOAD` then only looks up.
-    unsafe {
-        let mut library: libc::Dl_info = std::mem::zeroed();
-        if libc::dladdr(stay_loaded as *const c_void, &mut library) != 0 {
-            libc::dlopen(library.dli_fname, libc::RTLD_NOW | libc::RTLD_NOLOAD | libc::RTLD_NODELETE);
-        }
-    }
 }
 
 const TABLE: OrtEpFactory = OrtEpFactory {

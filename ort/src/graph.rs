@@ -4,6 +4,7 @@
 //! call in which the plugin was shown the graph.
 
 use std::marker::PhantomData;
+use std::path::PathBuf;
 use std::ptr::null;
 
 use crate::Result;
@@ -79,8 +80,9 @@ impl<'g> Graph<'g> {
     }
 
     /// Empty for a model that was given as bytes.
-    pub fn model_path(self) -> Result<&'g str> {
-        get_text!(self, Graph_GetModelPath)
+    pub fn model_path(self) -> Result<PathBuf> {
+        // SAFETY: the path is part of the graph.
+        get!(self, Graph_GetModelPath).map(|path| unsafe { crate::system::path(path) })
     }
 
     /// The version of each domain.

@@ -6,15 +6,14 @@
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_int};
-use std::io::Read;
-use std::os::fd::AsRawFd;
 use std::ptr::null;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use crate::abi::{self, OrtRunOptions, OrtSessionOptions};
 use crate::api::Api;
+use crate::system::read_if_mapped;
 
-/// More than either struct takes, and no more than a pipe holds.
+/// More than either struct takes.
 const SEARCHED_BYTES: usize = 4096;
 /// No page is smaller, so an aligned piece of this size can be read wholly or not at all.
 const PIECE_BYTES: usize = 512;
@@ -168,21 +167,16 @@ fn offset_that_follows<const COUNT: usize>(trials: [Option<(Vec<u8>, Vec<u8>)>; 
     (0..SEARCHED_BYTES).find(follows)
 }
 
-/// The bytes from `start` on, as far as they are mapped. The size of the struct is unknown, so they are read
-/// by the kernel, which reports a bad address where a load would fault.
+/// The bytes from `start` on, as far as they are mapped, since the size of the struct is unknown.
 fn snapshot(start: *const u8) -> Option<Vec<u8>> {
-    let (mut reader, writer) = std::io::pipe().ok()?;
-    let mut size_bytes = 0;
-    while size_bytes + PIECE_BYTES <= SEARCHED_BYTES {
-        let piece = start.wrapping_add(size_bytes);
-        let piece_bytes = PIECE_BYTES - piece.addr() % PIECE_BYTES;
-        // SAFETY: the kernel checks the address, and only reads.
-        if unsafe { libc::write(writer.as_raw_fd(), piece.cast(), piece_bytes) } != piece_bytes as isize {
+    let mut bytes = Vec::new();
+    while bytes.len() + PIECE_BYTES <= SEARCHED_BYTES {
+        let next = start.wrapping_add(bytes.len());
+        let piece = &mut [0; PIECE_BYTES][next.addr() % PIECE_BYTES..];
+        if !read_if_mapped(next, piece) {
             break;
         }
-        size_bytes += piece_bytes;
+        bytes.extend_from_slice(piece);
     }
-    let mut bytes = vec![0; size_bytes];
-    reader.read_exact(&mut bytes).ok()?;
-    Some(bytes)
+    (!bytes.is_empty()).then_some(bytes)
 }

@@ -11,7 +11,6 @@
 //! Invariant: a node is claimed only if its partition imports with no knowledge of any input's value. So a
 //! run does not find an unsupported op, and a new input does not cause a new compilation.
 
-#[doc(hidden)]
 pub mod abi;
 mod api;
 mod attributes;
@@ -28,6 +27,7 @@ mod provider;
 mod report;
 mod settings;
 mod signature;
+mod system;
 mod value;
 mod weights;
 

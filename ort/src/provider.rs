@@ -108,7 +108,8 @@ impl Provider {
         for output in fused.outputs()?.into_iter().flatten() {
             draft.add_output(output.name()?);
         }
-        let folder = partition.model_path().ok().and_then(|path| Path::new(path).parent());
+        let path = partition.model_path().ok();
+        let folder = path.as_deref().and_then(Path::parent);
         let folder = folder.filter(|_| !self.session.settings.moves_external_data);
         let weights = lock(&self.weights).keep(&draft.weights, folder, self.session.logger)?;
         let mut inputs = draft.inputs.clone();

@@ -1,5 +1,6 @@
 //! The values of ONNX Runtime's graphs, and the tensors that it holds.
 
+use std::path::PathBuf;
 use std::ptr::null;
 
 use tensmith::DType;
@@ -66,17 +67,17 @@ impl<'g> Value<'g> {
 
     /// Where an initializer's elements are, if in a file of external data: its path from the model's folder,
     /// and an offset.
-    pub fn external_data(self) -> Result<Option<(String, i64)>> {
+    pub fn external_data(self) -> Result<Option<(PathBuf, i64)>> {
         let (api, info) = (self.api, get!(self, ValueInfo_GetExternalInitializerInfo)?);
         if info.is_null() {
             return Ok(None);
         }
         // SAFETY: `info` is new, and is released only after its path has been copied.
         unsafe {
-            let path = text(api.ExternalInitializerInfo_GetFilePath(info)).map(str::to_owned);
+            let path = crate::system::path(api.ExternalInitializerInfo_GetFilePath(info));
             let offset = api.ExternalInitializerInfo_GetFileOffset(info);
             api.ReleaseExternalInitializerInfo(info);
-            Ok(Some((path?, offset)))
+            Ok(Some((path, offset)))
         }
     }
 

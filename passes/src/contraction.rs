@@ -156,7 +156,7 @@ pub(crate) fn product_of_types(op: &Op, operands: &[&Type], result: &Type) -> Op
                 score: None,
                 first_key: KeyBound::Open,
                 end_key: if spec.causal { diagonal } else { KeyBound::Open },
-                nan_rows: spec.nan_rows(),
+                nan_rows: NanRows::from(*spec),
                 weighting: Weighting::Softmax,
                 gate: None,
             };

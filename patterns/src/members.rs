@@ -5,12 +5,9 @@
 use rustc_hash::FxHashMap;
 use tensmith_ir::Builder;
 use tensmith_ir::registry::{Datum, Item};
-use tensmith_ir::text::{Argument, Diagnostic, Form, Name, Scope, Syntax};
+use tensmith_ir::text::{Argument, Diagnostic, Form, Name, OVER_MEMBERS, Scope, Syntax};
 
 use crate::Rule;
-
-/// The calls that range over the members.
-pub(crate) const OVER_MEMBERS: [&str; 3] = ["each", "sum_each", "sum_before"];
 
 /// One scope for each member. A rule without `each` has one member.
 pub(crate) struct Members<'g> {

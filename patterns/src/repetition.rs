@@ -150,8 +150,11 @@ impl Copy {
             }
             Part::Any | Part::Literal(_) => pattern.part.clone(),
         };
-        let SourceSpan { start, end } = pattern.span;
-        Pattern { part, span: SourceSpan { start: start + self.shift, end: end + self.shift } }
+        let SourceSpan { start, end, .. } = pattern.span;
+        Pattern {
+            part,
+            span: SourceSpan { start: start + self.shift, end: end + self.shift, ..pattern.span },
+        }
     }
 
     fn attribute(&self, attribute: &AttributePattern) -> AttributePattern {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use tensmith_ir::Refusal;
 use tensmith_ir::fork::Lazy;
+use tensmith_ir::text::Definitions;
 
 use crate::guards::{self, Arguments, Guard, Parameter};
 use crate::{Rule, parse};
@@ -56,12 +57,13 @@ pub struct RuleError(pub(crate) String);
 pub struct RuleSet {
     rules: Vec<Arc<Rule>>,
     guards: Vec<Guard>,
+    definitions: Definitions,
 }
 
 impl RuleSet {
     /// The built-in guards, and no rules.
     pub fn empty() -> RuleSet {
-        RuleSet { rules: Vec::new(), guards: guards::builtin() }
+        RuleSet { rules: Vec::new(), guards: guards::builtin(), definitions: Definitions::default() }
     }
 
     /// The built-in guards and rules.
@@ -81,7 +83,8 @@ impl RuleSet {
     /// is the family of the rules. One that has the name of a built-in rule takes its place, so that a file goes on
     /// loading as the library grows.
     pub fn add_text(&mut self, file: &str, text: &str) -> Result<&[Arc<Rule>], RuleError> {
-        let added = parse::rules(file, text, self)?;
+        let (added, definitions) = parse::rules(file, text, self)?;
+        self.definitions = definitions;
         self.rules.retain(|rule| !rule.is_built_in || added.iter().all(|own| own.name != rule.name));
         let first = self.rules.len();
         self.rules.extend(added.into_iter().map(Arc::new));
@@ -112,6 +115,11 @@ impl RuleSet {
         &self.rules
     }
 
+    /// The ops that the texts so far have defined, which rules added later can call.
+    pub fn definitions(&self) -> &Definitions {
+        &self.definitions
+    }
+
     /// The guards, in the order in which they were added.
     pub fn guards(&self) -> &[Guard] {
         &self.guards
@@ -120,7 +128,11 @@ impl RuleSet {
     /// These rules and those of `other`, which take the place of any with the same names.
     pub fn overridden_by(&self, other: &RuleSet) -> RuleSet {
         let kept = self.rules.iter().filter(|rule| other.rules.iter().all(|other| other.name != rule.name));
-        RuleSet { rules: kept.chain(&other.rules).cloned().collect(), guards: self.guards.clone() }
+        RuleSet {
+            rules: kept.chain(&other.rules).cloned().collect(),
+            guards: self.guards.clone(),
+            definitions: self.definitions.clone(),
+        }
     }
 
     /// The same guards, and the rules or families with these names, in that order.
@@ -133,7 +145,7 @@ impl RuleSet {
                 }
             }
         }
-        Ok(RuleSet { rules, guards: self.guards.clone() })
+        Ok(RuleSet { rules, guards: self.guards.clone(), definitions: self.definitions.clone() })
     }
 
     /// The same guards, and the rules that `keep` picks.
@@ -141,6 +153,7 @@ impl RuleSet {
         RuleSet {
             rules: self.rules.iter().filter(|rule| keep(rule)).cloned().collect(),
             guards: self.guards.clone(),
+            definitions: self.definitions.clone(),
         }
     }
 

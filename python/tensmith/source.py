@@ -119,5 +119,5 @@ def _is_text_name(name: str) -> bool:
 
 
 def _is_text(contents: bytes) -> bool:
-    """Whether this is the text form, which starts with a function or a comment. No ONNX field does."""
-    return decode(contents[:4096], "replace").lstrip().startswith(("fn ", "#"))
+    """Whether this is the text form, which starts with a function, an op or a comment. No ONNX field does."""
+    return decode(contents[:4096], "replace").lstrip().startswith(("fn ", "op ", "#"))

@@ -13,3 +13,6 @@ pub mod pool;
 
 pub use device::{CpuDevice, Device, DeviceError, SoftDevice};
 pub use executor::{CancelToken, Executable, Instance, Limits, Resident, RunError, RunOptions, StepProfile};
+
+/// Whether this crate was built with optimization. Without it, products take about a hundred times as long.
+pub const IS_OPTIMIZED: bool = !matches!(env!("OPT_LEVEL").as_bytes(), b"0");

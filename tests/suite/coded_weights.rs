@@ -1,6 +1,7 @@
 //! Weights that a program computes from small integers reach the CPU's matmul as those integers.
 
 use tensmith::{DType, Device, Expr, Model, Numerics, Options, Program, Scalar, Tensor, dims};
+use tensmith_ir::builder::round_to_scaled_bytes;
 
 const COLS: usize = 37;
 const DEPTH: usize = 128;
@@ -112,21 +113,18 @@ fn the_product_is_of_integers_if_the_program_rounds_its_activations_or_the_user_
         check(&tensmith::compile(model, &Options::new().numerics(numerics)).unwrap())
     };
     for (spelling, &(_, encoding)) in SPELLINGS.iter().enumerate().take(6) {
-        assert_eq!(
-            encodings(|x| x.round_to_scaled_bytes(), spelling, Numerics::Exact),
-            ["scaled i8", encoding]
-        );
+        assert_eq!(encodings(round_to_scaled_bytes, spelling, Numerics::Exact), ["scaled i8", encoding]);
     }
     assert_eq!(encodings(|x| x, 0, Numerics::Approximate), ["scaled i8", "scaled u4"]);
     assert_eq!(encodings(|x| x, 0, Numerics::Finite), ["f32", "scaled u4"]);
     // A group is shorter than that of the bytes, and the levels of a table are not integers.
-    assert_eq!(encodings(|x| x.round_to_scaled_bytes(), 8, Numerics::Exact), ["f32", "scaled u8"]);
-    assert_eq!(encodings(|x| x.round_to_scaled_bytes(), 6, Numerics::Exact), ["f32", "scaled u4"]);
+    assert_eq!(encodings(round_to_scaled_bytes, 8, Numerics::Exact), ["f32", "scaled u8"]);
+    assert_eq!(encodings(round_to_scaled_bytes, 6, Numerics::Exact), ["f32", "scaled u4"]);
 }
 
 #[test]
 fn rounding_to_bytes_hides_no_nan_or_infinity_and_makes_none_of_zeros() {
-    let model = linear(|x| x.round_to_scaled_bytes(), SPELLINGS[0].0);
+    let model = linear(round_to_scaled_bytes, SPELLINGS[0].0);
     let program = tensmith::compile(model, &Options::new()).unwrap();
     let mut x = vec![0f32; 4 * DEPTH];
     x[DEPTH + 100] = f32::NAN;

@@ -3,10 +3,12 @@
 mod allocation;
 mod attention;
 mod baddbmm;
+mod builder;
 mod carry;
 mod coded_weights;
 mod contractions;
 mod cuda;
+mod defined_ops;
 mod devices;
 mod edges;
 mod errors;

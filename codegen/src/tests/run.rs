@@ -19,31 +19,23 @@ pub(super) enum Split {
 }
 
 struct Guarded {
-    mapping: *mut u8,
-    mapped_bytes: usize,
+    _mapping: region::Allocation,
     first: *mut u8,
 }
 
 impl Guarded {
     fn new(bytes: &[u8], split: Split) -> Guarded {
         let usable = bytes.len().next_multiple_of(GUARD_BYTES);
-        let mapped_bytes = usable + 2 * GUARD_BYTES;
+        let mut mapping = region::alloc(usable + 2 * GUARD_BYTES, region::Protection::NONE).unwrap();
         // SAFETY: the mapping is new, and the part that is opened and written lies inside it.
         unsafe {
-            let mapping = libc::mmap(
-                std::ptr::null_mut(),
-                mapped_bytes,
-                libc::PROT_NONE,
-                libc::MAP_PRIVATE | libc::MAP_ANON,
-                -1,
-                0,
-            );
-            assert_ne!(mapping, libc::MAP_FAILED);
-            let open = mapping.add(GUARD_BYTES);
-            assert!(usable == 0 || libc::mprotect(open, usable, libc::PROT_READ | libc::PROT_WRITE) == 0);
-            let first = open.cast::<u8>().add(if split == Split::Whole { usable - bytes.len() } else { 0 });
+            let open = mapping.as_mut_ptr::<u8>().add(GUARD_BYTES);
+            if usable > 0 {
+                region::protect(open, usable, region::Protection::READ_WRITE).unwrap();
+            }
+            let first = open.add(if split == Split::Whole { usable - bytes.len() } else { 0 });
             first.copy_from(bytes.as_ptr(), bytes.len());
-            Guarded { mapping: mapping.cast(), mapped_bytes, first }
+            Guarded { _mapping: mapping, first }
         }
     }
 
@@ -66,13 +58,6 @@ impl Guarded {
             Scalar::from_bits(dtype, bytes.iter().rfold(0, |bits, &byte| bits << 8 | u64::from(byte)))
         };
         bytes.chunks(dtype.size_bytes()).map(element).collect()
-    }
-}
-
-impl Drop for Guarded {
-    fn drop(&mut self) {
-        // SAFETY: `new` made this mapping, and nothing borrows from it.
-        unsafe { libc::munmap(self.mapping.cast(), self.mapped_bytes) };
     }
 }
 

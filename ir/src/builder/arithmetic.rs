@@ -2,27 +2,8 @@
 
 use std::ops;
 
-use super::{Builder, Expr, IntoExpr};
-use crate::dim::Dims;
-use crate::{BinaryOp, CompareOp, DType, Dim, Op, UnaryOp};
-
-impl Builder {
-    /// Broadcasts the operands to one shape and applies a pointwise op.
-    #[doc(hidden)]
-    #[track_caller]
-    pub fn pointwise<'g>(&'g self, op: Op, operands: &[Expr<'g>]) -> Expr<'g> {
-        let shapes: Vec<Vec<Dim>> = operands.iter().map(|operand| operand.shape()).collect();
-        let Some(shape) = self.broadcast_shapes(&shapes) else {
-            let shapes: Vec<String> = shapes.iter().map(|shape| Dims(shape).to_string()).collect();
-            return self.fail(format!("{}: the shapes {} do not broadcast", op.name(), shapes.join(" and ")));
-        };
-        let mut widened = Vec::with_capacity(operands.len());
-        for operand in operands {
-            widened.push(operand.broadcast(&shape));
-        }
-        self.apply(op, &widened)
-    }
-}
+use super::{Expr, IntoExpr};
+use crate::{BinaryOp, CompareOp, DType, Op, UnaryOp};
 
 macro_rules! unary_methods {
     ($($method:ident $op:ident $doc:literal,)*) => { $(

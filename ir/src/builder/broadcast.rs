@@ -26,19 +26,12 @@ impl Dim {
     }
 
     /// How far apart two sizes are.
-    #[doc(hidden)]
     pub fn distance(self, other: Dim) -> Dim {
         (self - other).maximum(other - self)
     }
 }
 
-#[doc(hidden)]
 impl Builder {
-    /// Sets how the next ops broadcast.
-    pub fn set_broadcasting(&self, broadcasting: Broadcasting) {
-        self.state.borrow_mut().broadcasting = broadcasting;
-    }
-
     /// The shape that all of `shapes` broadcast to.
     #[track_caller]
     pub fn broadcast_shapes(&self, shapes: &[Vec<Dim>]) -> Option<Vec<Dim>> {

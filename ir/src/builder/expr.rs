@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::Builder;
-use crate::{DType, Dim, Node, Op, Scalar, Type, Value};
+use crate::{DType, Dim, Node, Scalar, Type, Value};
 
 /// A tensor in a [`Builder`]. Axes count from the front, or from the back if negative.
 #[derive(Clone, Copy)]
@@ -18,7 +18,7 @@ impl<'g> Expr<'g> {
         Expr { builder, value: None }
     }
 
-    fn read<T>(self, read: impl FnOnce(&Node) -> T) -> Option<T> {
+    pub(super) fn read<T>(self, read: impl FnOnce(&Node) -> T) -> Option<T> {
         self.value.map(|value| self.builder.inspect(|graph| read(&graph[value])))
     }
 
@@ -56,47 +56,6 @@ impl<'g> Expr<'g> {
     /// A handle that does not borrow the builder, unless this is a placeholder.
     pub fn value(self) -> Option<Value> {
         self.value
-    }
-}
-
-#[doc(hidden)]
-impl<'g> Expr<'g> {
-    /// The op and operands that give this value.
-    pub fn definition(self) -> Option<(Op, Vec<Expr<'g>>)> {
-        self.read(|node| (node.op.clone(), node.operands.iter().map(|&x| self.builder.expr(x)).collect()))
-    }
-
-    /// The axis counted from the front. One out of range is recorded as a mistake.
-    #[track_caller]
-    pub fn axis(self, axis: isize) -> Option<usize> {
-        self.axis_among(axis, self.rank())
-    }
-
-    #[track_caller]
-    pub(super) fn axis_among(self, axis: isize, count: usize) -> Option<usize> {
-        let resolved = if axis < 0 { count.checked_add_signed(axis) } else { Some(axis as usize) };
-        let resolved = resolved.filter(|&axis| axis < count);
-        if resolved.is_none() {
-            self.fail(format!("{} has no axis {axis}", self.ty()));
-        }
-        resolved
-    }
-
-    /// Records a mistake and returns a placeholder. A mistake about a placeholder is only an echo.
-    #[track_caller]
-    pub fn fail(self, cause: impl fmt::Display) -> Expr<'g> {
-        if self.value.is_some() { self.builder.fail(cause) } else { self }
-    }
-
-    /// A placeholder, for when the mistake has already been recorded.
-    pub fn placeholder(self) -> Expr<'g> {
-        Expr::failed(self.builder)
-    }
-
-    /// Applies an op that takes this value alone.
-    #[track_caller]
-    pub fn apply(self, op: Op) -> Expr<'g> {
-        self.builder.apply(op, &[self])
     }
 }
 

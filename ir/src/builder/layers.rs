@@ -34,7 +34,6 @@ impl<'g> Expr<'g> {
     }
 
     /// Any reduction along `axes`.
-    #[doc(hidden)]
     #[track_caller]
     pub fn reduce(self, op: ReduceOp, axes: &[isize], dim: ReducedDim) -> Expr<'g> {
         self.reduce_by(axes, dim, &|axes| Op::Reduce { op, axes })
@@ -68,7 +67,6 @@ impl<'g> Expr<'g> {
     }
 
     /// The running combination along `axis`.
-    #[doc(hidden)]
     #[track_caller]
     pub fn scan(self, op: ReduceOp, axis: isize) -> Expr<'g> {
         self.along(axis, &|axis| Op::Scan { op, axis })
@@ -163,8 +161,7 @@ impl<'g> Expr<'g> {
         self.builder.apply(op, &[bias, a, b])
     }
 
-    /// [`Op::Conv`]: channels are last in this value, in the weights and in the result.
-    #[doc(hidden)]
+    /// As [`Expr::conv`], with the channels last in this value, in the weights and in the result, and no bias.
     #[track_caller]
     pub fn conv_channels_last(self, weights: Expr<'g>, spec: ConvSpec) -> Expr<'g> {
         let mut shape = self.shape();

@@ -19,29 +19,29 @@
 
 mod arithmetic;
 mod broadcast;
-#[doc(hidden)]
+mod caller;
+mod defined;
 pub mod expand;
 mod expr;
+mod internal;
 mod layers;
 mod movement;
 mod quantize;
 
 use std::cell::RefCell;
-use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
-#[doc(hidden)]
 pub use broadcast::Broadcasting;
 pub use expr::{Expr, IntoExpr};
 pub use layers::ReducedDim;
+pub use quantize::{expand_blocks, round_to_scaled_bytes};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::registry::{Datum, Function, Item, Language};
-use crate::text::nearest_name;
+use crate::text::{Definitions, nearest_name};
 use crate::{
-    Answer, Constant, DType, Dim, DimCheck, Graph, Input, Node, Op, Origins, Output, Region, Relation,
-    Scalar, Symbol, Tensor, Type, Value,
+    Constant, DType, Dim, Graph, Input, Op, Origins, Output, Region, Relation, Scalar, Tensor, Type, Value,
 };
 
 /// The first mistake made while building a graph.
@@ -77,6 +77,9 @@ struct State {
     checked: FxHashSet<(Dim, Relation, Dim)>,
     names: FxHashMap<String, usize>,
     origin: Option<Origins>,
+    /// The line that called the expansion that is being built.
+    caller: Option<&'static Location<'static>>,
+    definitions: Definitions,
     broadcasting: Broadcasting,
     error: Option<BuildError>,
     declined: Option<String>,
@@ -223,15 +226,21 @@ impl Builder {
         }
     }
 
-    /// Calls a function of the text form by its name. Attributes are in the order of its signature, and
+    /// Calls a function of the text form, or an op that was [defined](Builder::define), by its name. Attributes are in the order of its signature, and
     /// those that are left out or [`Datum::Absent`] have their defaults.
     #[track_caller]
     pub fn call<'g>(&'g self, name: &str, operands: &[Expr<'g>], attributes: &[Datum]) -> Expr<'g> {
         if self.status().is_err() {
             return Expr::failed(self);
         }
+        let _call = self.enter();
+        let definitions = self.definitions();
+        if let Some(definition) = definitions.get(name) {
+            return self.call_defined(definition, operands, attributes);
+        }
         let Some(function) = Function::named(name, Language::Programs) else {
-            let nearest = nearest_name(name, Function::all(Language::Programs).map(|function| function.name));
+            let built_in = Function::all(Language::Programs).map(|function| function.name);
+            let nearest = nearest_name(name, definitions.names().chain(built_in.map(|name| name as &str)));
             let help = nearest.map(|nearest| format!("\nhelp: did you mean `{nearest}`?"));
             return self.fail(format!("there is no function `{name}`{}", help.unwrap_or_default()));
         };
@@ -271,167 +280,6 @@ impl Builder {
     /// The expression for what [`Expr::value`] gave, which must be of this builder.
     pub fn expr(&self, value: Value) -> Expr<'_> {
         Expr { builder: self, value: Some(value) }
-    }
-}
-
-/// What importers and passes build with. These speak of the IR itself, which may change.
-#[doc(hidden)]
-impl Builder {
-    /// Adds `op` as it is, with no broadcast and no simplification.
-    #[track_caller]
-    pub fn apply(&self, op: Op, operands: &[Expr<'_>]) -> Expr<'_> {
-        self.add(op, operands, None)
-    }
-
-    /// Adds `op` with the type `ty`, whether or not its typing rule would accept the operands.
-    #[track_caller]
-    pub fn apply_typed(&self, op: Op, operands: &[Expr<'_>], ty: Type) -> Expr<'_> {
-        self.add(op, operands, Some(ty))
-    }
-
-    #[track_caller]
-    fn add(&self, op: Op, operands: &[Expr<'_>], ty: Option<Type>) -> Expr<'_> {
-        let mut values = Vec::with_capacity(operands.len());
-        for &operand in operands {
-            let Some(value) = self.own(operand) else { return Expr::failed(self) };
-            values.push(value);
-        }
-        let key = (op, values);
-        if let Some(&value) = self.state.borrow().built.get(&key) {
-            return self.expr(value);
-        }
-        let origins = self.origins();
-        match ty.map_or_else(|| self.inspect(|graph| key.0.infer(&graph.types(&key.1))), Ok) {
-            Ok(ty) => {
-                let mut state = self.state.borrow_mut();
-                let value =
-                    state.graph.push_typed(Node { op: key.0.clone(), operands: key.1.clone(), ty, origins });
-                state.built.insert(key, value);
-                self.expr(value)
-            }
-            Err(error) => self.fail(error),
-        }
-    }
-
-    /// Records a mistake, unless there is an earlier one, and returns a placeholder.
-    #[track_caller]
-    pub fn fail(&self, cause: impl fmt::Display) -> Expr<'_> {
-        let (caller, cause) = (Location::caller(), cause.to_string());
-        let mut state = self.state.borrow_mut();
-        let place = state
-            .origin
-            .as_ref()
-            .map_or_else(|| caller.to_string(), |origin| format!("node `{}`", origin.first()));
-        state.error.get_or_insert(BuildError { place, cause });
-        Expr::failed(self)
-    }
-
-    /// Records that a rule's replacement does not apply here, which is no mistake, and returns a placeholder.
-    #[track_caller]
-    pub fn decline(&self, reason: &str) -> Expr<'_> {
-        let is_first = self.status().is_ok();
-        self.state.borrow_mut().declined = is_first.then(|| reason.to_owned());
-        self.fail(reason)
-    }
-
-    /// The reason that was given to [`Builder::decline`].
-    pub fn declined(&self) -> Option<String> {
-        self.state.borrow().declined.clone()
-    }
-
-    /// Whether the condition can hold. If it depends on the sizes, each run tests it.
-    #[track_caller]
-    #[must_use]
-    pub fn require(&self, left: Dim, relation: Relation, right: Dim) -> bool {
-        let answer = if relation == Relation::Equal { left.equals(right) } else { left.at_most(right) };
-        if answer == Answer::Unknown {
-            let check = DimCheck::new(left, relation, right, self.origins().first().into());
-            let mut state = self.state.borrow_mut();
-            if state.checked.insert((check.left, check.relation, check.right)) {
-                state.graph.checks.push(check);
-            }
-        }
-        answer != Answer::No
-    }
-
-    /// Has each run test that `margin >= 0`, as a [guess](DimCheck::is_guess) by this name.
-    pub fn guess_nonnegative(&self, name: &str, margin: Dim) {
-        let check = DimCheck::new(Dim::ZERO, Relation::AtMost, margin, name.into());
-        self.state.borrow_mut().graph.checks.push(DimCheck { is_guess: true, ..check });
-    }
-
-    /// Requires two sizes to be equal, and returns the simpler one.
-    #[track_caller]
-    pub fn unify(&self, a: Dim, b: Dim) -> Option<Dim> {
-        let simpler = if (a.complexity(), a) <= (b.complexity(), b) { a } else { b };
-        (a == b || self.require(a, Relation::Equal, b)).then_some(simpler)
-    }
-
-    /// `hint`, or `hint` with a number if that has been given out before.
-    pub fn unique_name(&self, hint: &str) -> String {
-        let names = &mut self.state.borrow_mut().names;
-        let mut name = hint.to_owned();
-        while names.contains_key(&name) {
-            let uses = names.entry(hint.to_owned()).or_default();
-            *uses += 1;
-            name = format!("{hint}_{uses}");
-        }
-        names.insert(name.clone(), 1);
-        name
-    }
-
-    /// A size known only at run time: the value of the integer `value`, which must lie in `range`.
-    #[track_caller]
-    pub fn bind_dim(&self, hint: &str, value: Expr<'_>, range: std::ops::RangeInclusive<i64>) -> Dim {
-        let symbol = Symbol::ranged(&self.unique_name(hint), *range.start(), *range.end());
-        self.apply(Op::BindDim(symbol), &[value.cast(DType::I64).reshape([] as [Dim; 0])]);
-        symbol.into()
-    }
-
-    /// Adds an `if` or a `loop`, and returns its results.
-    #[track_caller]
-    pub fn apply_region(&self, op: Op, operands: &[Expr<'_>]) -> Vec<Expr<'_>> {
-        let types = op.results().to_vec();
-        let node = self.apply(op, operands);
-        types
-            .into_iter()
-            .enumerate()
-            .map(|(index, ty)| self.apply(Op::Result { index, ty }, &[node]))
-            .collect()
-    }
-
-    /// Sets the origins of the next ops.
-    pub fn set_origins(&self, origins: Origins) {
-        self.state.borrow_mut().origin = Some(origins);
-    }
-
-    #[track_caller]
-    fn origins(&self) -> Origins {
-        let caller = Location::caller();
-        self.state
-            .borrow()
-            .origin
-            .clone()
-            .unwrap_or_else(|| Origins::named(format!("{}:{}", caller.file(), caller.line())))
-    }
-
-    /// Reads the graph as it stands. `read` must not build.
-    pub fn inspect<T>(&self, read: impl FnOnce(&Graph) -> T) -> T {
-        read(&self.state.borrow().graph)
-    }
-
-    /// The graph as it stands: dead nodes included, and not verified.
-    pub fn into_graph(self) -> Result<Graph, BuildError> {
-        self.status().map(|()| self.state.into_inner().graph)
-    }
-
-    #[track_caller]
-    fn own(&self, expr: Expr<'_>) -> Option<Value> {
-        if !std::ptr::eq(self, expr.builder) {
-            self.fail("this value belongs to another builder");
-            return None;
-        }
-        expr.value
     }
 }
 

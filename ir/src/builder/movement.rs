@@ -9,19 +9,7 @@ fn collect(shape: impl IntoIterator<Item = impl Into<Dim>>) -> Vec<Dim> {
 }
 
 impl<'g> Expr<'g> {
-    /// Applies any view, composing it with the one that made this value.
-    #[doc(hidden)]
-    #[track_caller]
-    pub fn view(self, view: View) -> Expr<'g> {
-        let (source, view) = match self.definition() {
-            Some((Op::View(inner), operands)) => (operands[0], inner.then(&view)),
-            _ => (self, view),
-        };
-        if view.is_identity(&source.shape()) { source } else { source.apply(Op::View(view)) }
-    }
-
     /// This value with each size required to equal that of `shape`, and spelled as it is there.
-    #[doc(hidden)]
     #[track_caller]
     pub fn coerce(self, shape: &[Dim]) -> Expr<'g> {
         let own = self.shape();
@@ -119,14 +107,6 @@ impl<'g> Expr<'g> {
         self.slice_span(axis, span)
     }
 
-    /// The elements of `span` along `axis`. The caller has kept the span inside the axis.
-    #[doc(hidden)]
-    #[track_caller]
-    pub fn slice_span(self, axis: isize, span: Span) -> Expr<'g> {
-        let Some(axis) = self.axis(axis) else { return self.placeholder() };
-        self.view(View::slice(&self.shape(), axis, span))
-    }
-
     /// Reverses `axis`.
     #[track_caller]
     pub fn flip(self, axis: isize) -> Expr<'g> {
@@ -193,7 +173,6 @@ impl<'g> Expr<'g> {
     }
 
     /// As [`Expr::scatter`], combining each update with the element instead.
-    #[doc(hidden)]
     #[track_caller]
     pub fn scatter_with(
         self,

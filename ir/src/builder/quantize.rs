@@ -45,42 +45,40 @@ impl<'g> Expr<'g> {
         let block = g.concat(-1, &[bits.cast(DType::U8), (bits >> 8.0).cast(DType::U8), integers]);
         block.reshape(shape.into_iter().chain([row_bytes]))
     }
+}
 
-    /// These floats, with each run of 32 along the last axis rounded to signed bytes times one scale.
-    #[doc(hidden)]
-    #[track_caller]
-    pub fn round_to_scaled_bytes(self) -> Expr<'g> {
-        let runs =
-            self.unflatten(-1, &[self.dim(-1).floor_div(BlockFormat::VALUES), BlockFormat::VALUES.into()]);
-        let scale = runs.abs().max(&[-1], ReducedDim::Keep) / 127.0;
-        // A run of zeros gives NaN here, which the cast makes 0.
-        let bytes = (runs / scale).round().cast(DType::I8);
-        (bytes.cast(self.dtype()) * scale).reshape(self.shape())
-    }
+/// The floats `x`, with each run of 32 along the last axis rounded to signed bytes times one scale.
+#[track_caller]
+pub fn round_to_scaled_bytes(x: Expr<'_>) -> Expr<'_> {
+    let runs = x.unflatten(-1, &[x.dim(-1).floor_div(BlockFormat::VALUES), BlockFormat::VALUES.into()]);
+    let scale = runs.abs().max(&[-1], ReducedDim::Keep) / 127.0;
+    // A run of zeros gives NaN here, which the cast makes 0.
+    let bytes = (runs / scale).round().cast(DType::I8);
+    (bytes.cast(x.dtype()) * scale).reshape(x.shape())
+}
 
-    /// [`Op::Dequantize`] in terms of primitives.
-    #[doc(hidden)]
-    #[track_caller]
-    pub fn expand_blocks(self, format: BlockFormat) -> Expr<'g> {
-        let (mut shape, block_bytes) = (self.shape(), format.block_bytes());
-        let count = shape.pop().unwrap_or(Dim::ZERO).floor_div(block_bytes);
-        let blocks = self.reshape(shape.iter().chain(&[count, block_bytes.into()]));
-        let byte = |position: usize| blocks.slice(-1, position, 1).cast(DType::U16);
-        let scale = (byte(0) | (byte(1) << 8.0)).bitcast(DType::F16).cast(DType::F32);
-        let integers = blocks.slice(-1, 2, block_bytes - 2);
-        let values = match format {
-            BlockFormat::Q8_0 => integers.bitcast(DType::I8).cast(DType::F32) * scale,
-            BlockFormat::Q4_0 => {
-                let shifts = (self.builder.iota(2) * 4.0).cast(DType::U8).unsqueeze(1);
-                (((integers.unsqueeze(-2) >> shifts) & 15.0).cast(DType::F32) - 8.0) * scale.unsqueeze(-1)
-            }
-        };
-        values.reshape(shape.into_iter().chain([count * BlockFormat::VALUES]))
-    }
+/// [`Op::Dequantize`] in terms of primitives.
+#[track_caller]
+pub fn expand_blocks(bytes: Expr<'_>, format: BlockFormat) -> Expr<'_> {
+    let (mut shape, block_bytes) = (bytes.shape(), format.block_bytes());
+    let count = shape.pop().unwrap_or(Dim::ZERO).floor_div(block_bytes);
+    let blocks = bytes.reshape(shape.iter().chain(&[count, block_bytes.into()]));
+    let byte = |position: usize| blocks.slice(-1, position, 1).cast(DType::U16);
+    let scale = (byte(0) | (byte(1) << 8.0)).bitcast(DType::F16).cast(DType::F32);
+    let integers = blocks.slice(-1, 2, block_bytes - 2);
+    let values = match format {
+        BlockFormat::Q8_0 => integers.bitcast(DType::I8).cast(DType::F32) * scale,
+        BlockFormat::Q4_0 => {
+            let shifts = (bytes.builder.iota(2) * 4.0).cast(DType::U8).unsqueeze(1);
+            (((integers.unsqueeze(-2) >> shifts) & 15.0).cast(DType::F32) - 8.0) * scale.unsqueeze(-1)
+        }
+    };
+    values.reshape(shape.into_iter().chain([count * BlockFormat::VALUES]))
 }
 
 #[cfg(test)]
 mod tests {
+    use super::expand_blocks;
     use crate::interpret::run;
     use crate::{BlockFormat, Builder, DType, Scalar, Tensor};
 
@@ -92,7 +90,7 @@ mod tests {
             let g = Builder::new();
             let blocks = g.input("x", DType::F32, [3, 64]).quantize(format);
             g.output("whole", blocks.dequantize(format));
-            g.output("in_parts", blocks.expand_blocks(format));
+            g.output("in_parts", expand_blocks(blocks, format));
             let outputs = run(&g.finish().unwrap(), std::slice::from_ref(&x)).unwrap().outputs;
             assert_eq!(outputs[0], outputs[1]);
             let worst = x

@@ -1,5 +1,5 @@
 use super::*;
-use crate::dims;
+use crate::{DimCheck, dims};
 
 #[test]
 fn a_shape_error_points_at_the_callers_line() {

@@ -16,7 +16,6 @@ const LONGEST_PERIOD: i64 = 1 << 10;
 
 impl Graph {
     /// The graph in which sizes that its checks make equal are spelled alike, if that changes anything.
-    #[doc(hidden)]
     pub fn with_aligned_sizes(&self) -> Option<Graph> {
         // The strides of an input are in its declared sizes, and a state keeps its declared type.
         if !self.updates.is_empty() || self.signature().any(|input| input.strides.is_some()) {

@@ -3,17 +3,19 @@
 use std::fmt;
 
 /// A range of bytes of the source.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[allow(missing_docs)]
 pub struct SourceSpan {
     pub start: usize,
     pub end: usize,
+    /// Tells apart the parts of an inlined op, which all have the bytes of its call. It is 0 for any other.
+    pub part: usize,
 }
 
 impl SourceSpan {
     /// From the start of this span to the end of `last`.
     pub fn to(self, last: SourceSpan) -> SourceSpan {
-        SourceSpan { start: self.start, end: last.end }
+        SourceSpan { end: last.end, ..self }
     }
 
     /// A mistake at this place.

@@ -59,7 +59,7 @@ impl<'s> Lexer<'s> {
                 })
             }
         };
-        let span = SourceSpan { start, end: self.position };
+        let span = SourceSpan { start, end: self.position, part: 0 };
         Ok((token.map_err(|message| span.error(message))?, span))
     }
 

@@ -10,8 +10,10 @@
 //! Its functions are those of the [registry](crate::registry).
 
 mod arguments;
+mod definition;
 mod diagnostic;
 mod lexer;
+mod names;
 mod parser;
 mod print;
 mod program;
@@ -19,8 +21,10 @@ mod scope;
 mod syntax;
 
 pub use arguments::Arguments;
+pub use definition::{Definition, Definitions};
 pub use diagnostic::{Diagnostic, SourceSpan, TextError, nearest_name};
 pub use lexer::{Lexer, Token};
+pub use names::{OVER_MEMBERS, check_names};
 pub use parser::{MAX_DEPTH, MAX_SOURCE_BYTES, Parser};
 pub use print::{Detail, print};
 pub use scope::Scope;

@@ -6,19 +6,23 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::{Argument, Diagnostic, Form, Name, Parser, Scope, SourceSpan, Syntax, Token};
+use super::{Argument, Definitions, Diagnostic, Form, Name, Parser, Scope, SourceSpan, Syntax, Token};
 use crate::registry::{AttributeKind, Datum};
 use crate::{
     Branches, Builder, DType, Dim, Expr, Graph, LoopSpec, MAX_NESTING, Op, Region, Relation, Symbol, Type,
 };
 
-/// Reads `fn name(inputs) { .. }`, and nothing after it.
+/// Reads any definitions of ops, then `fn name(inputs) { .. }`, and nothing after it.
 pub(super) fn read(source: &str) -> Result<Graph, Diagnostic> {
     let mut parser = Parser::new(source)?;
+    let mut outer = Outer::default();
+    while parser.at("op") {
+        outer.definitions.read(&mut parser)?;
+    }
     parser.expect("fn").map_err(|error| error.with_help("a program starts like `fn main(x: f32[8]) {`"))?;
     parser.name()?;
     let mut places = Places::default();
-    let graph = read_function(&mut parser, &Outer::default(), &mut places)?;
+    let graph = read_function(&mut parser, &outer, &mut places)?;
     if *parser.token() != Token::End {
         return Err(parser.expected("the end of the text"));
     }
@@ -36,6 +40,7 @@ type Places = FxHashMap<String, SourceSpan>;
 struct Outer {
     sizes: FxHashMap<String, Datum>,
     bound: Vec<Symbol>,
+    definitions: Definitions,
     nesting: usize,
 }
 
@@ -60,6 +65,7 @@ struct Reader<'a, 's, 'g> {
 
 fn read_function(parser: &mut Parser<'_>, outer: &Outer, places: &mut Places) -> Result<Graph, Diagnostic> {
     let g = Builder::new();
+    g.set_definitions(outer.definitions.clone());
     let mut scope = Scope::new(&g);
     scope.data.clone_from(&outer.sizes);
     let mut reader = Reader {
@@ -342,8 +348,12 @@ impl<'g> Reader<'_, '_, 'g> {
             self.bound.extend(graph.nodes().skip(self.searched).flat_map(|(_, node)| node.op.binds()));
             self.searched = graph.len();
         });
-        let outer =
-            Outer { sizes: self.scope.data.clone(), bound: self.bound.clone(), nesting: self.nesting + 1 };
+        let outer = Outer {
+            sizes: self.scope.data.clone(),
+            bound: self.bound.clone(),
+            definitions: self.g.definitions(),
+            nesting: self.nesting + 1,
+        };
         let graph = read_function(self.parser, &outer, self.places)?;
         Ok(Region::new(&self.g.unique_name(&format!("{}.region", owner.text)), graph))
     }

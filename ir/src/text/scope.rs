@@ -167,6 +167,12 @@ impl<'g> Scope<'g> {
         if let Some(item) = self.built_in(name, arguments, wanted)? {
             return Ok(item);
         }
+        if let Some(definition) = self.g.definitions().get(&name.text) {
+            let arguments = definition.sort(name, arguments)?;
+            let items =
+                arguments.into_iter().map(|argument| self.item(argument)).collect::<Result<_, _>>()?;
+            return definition.build(self.g, items).map_err(|cause| name.span.error(cause));
+        }
         let function = Function::find(name, self.language)?;
         let sorted = function.sort(name, arguments)?;
         let operands = sorted

@@ -62,6 +62,15 @@ impl Syntax {
             _ => Vec::new(),
         }
     }
+
+    pub(super) fn children_mut(&mut self) -> Vec<&mut Syntax> {
+        match &mut self.form {
+            Form::List(items) => items.iter_mut().collect(),
+            Form::Call(_, arguments) => arguments.iter_mut().map(|argument| &mut argument.value).collect(),
+            Form::Index(base, items) => [&mut **base].into_iter().chain(items).collect(),
+            _ => Vec::new(),
+        }
+    }
 }
 
 /// An infix operator's spelling, function and binding power. All group to the left.

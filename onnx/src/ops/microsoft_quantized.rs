@@ -1,6 +1,7 @@
 //! The quantized ops that ONNX Runtime's quantizers write.
 
 use tensmith_ir::ReducedDim::Keep;
+use tensmith_ir::builder::round_to_scaled_bytes;
 use tensmith_ir::{BlockFormat, DType, Dim, Expr, Op, Tensor};
 
 use super::convolution::{average_pool, spatial_axes};
@@ -155,7 +156,7 @@ fn matmul_n_bits<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     // Only weights are packed for an integer product, and without one the rounding would be a mere loss.
     let are_weights = [1, 2].iter().all(|&at| is_stored(n.input(at)));
     let a = match allows_bytes && has_whole_runs && are_weights && n.rounds_activations() {
-        true => with_depth(a, depth).widen().round_to_scaled_bytes().cast(a.dtype()),
+        true => round_to_scaled_bytes(with_depth(a, depth).widen()).cast(a.dtype()),
         false => a,
     };
     Ok(plus(a.matmul(weights.transpose(0, 1)), n.optional(5)))

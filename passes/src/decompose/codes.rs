@@ -5,6 +5,7 @@
 //! are any expression that is seen to take at most 256 values. The scale and the zero point must be seen to
 //! repeat within groups along the sum.
 
+use tensmith_ir::builder::round_to_scaled_bytes;
 use tensmith_ir::{BinaryOp, DType, Dim, Expr, Numerics, Op, View};
 use tensmith_schedule::{Encoding, Levels, Scaling};
 
@@ -60,7 +61,7 @@ impl<'g> Decomposer<'g, '_> {
         };
         let may_round =
             self.numerics >= Numerics::Approximate && x.dim(-1).exact_div(Scaling::BYTES_GROUP).is_some();
-        let rounded = || may_round.then(|| x.widen().round_to_scaled_bytes());
+        let rounded = || may_round.then(|| round_to_scaled_bytes(x.widen()));
         let (codes, scale) = as_bytes(x).or_else(|| as_bytes(rounded()?))?;
         let scales = for_each_group(scale, Scaling::BYTES_GROUP).cast(DType::F32);
         let scaling = Scaling { group: Scaling::BYTES_GROUP, scales, levels: Levels::Zero(0) };

@@ -115,7 +115,7 @@ impl<'g> Decomposer<'g, '_> {
             let visible = self.g.iota(keys).le(self.g.iota(queries).unsqueeze(1) + (keys - queries));
             scores = visible.select(scores, f64::NEG_INFINITY);
         }
-        let weights = stages.weights(scores, spec.nan_rows());
+        let weights = stages.weights(scores, spec.into());
         let result = stages.result(weights, v);
         if self.is_attention_step(result) {
             return result;

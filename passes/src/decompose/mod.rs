@@ -21,6 +21,8 @@ use std::cell::RefCell;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tensmith_ir::builder::expand::Reduction;
+use tensmith_ir::builder::expand::suppress_in_steps;
+use tensmith_ir::builder::expand_blocks;
 use tensmith_ir::{
     BinaryOp, Bindings, BlockFormat, BuildError, Builder, Dim, Expr, Graph, Node, Numerics, Op, Origins,
     Value, View,
@@ -188,7 +190,7 @@ impl<'g> Decomposer<'g, '_> {
             Op::Dequantize(format) => self.expand(operands[0], *format),
             Op::ConvTransposed(spec) => self.conv_transposed(operands, spec).coerce(&node.ty.shape),
             Op::Suppress { most } if self.target.is_gpu() => {
-                self.g.suppress_in_steps(std::array::from_fn(|position| operands[position]), *most)
+                suppress_in_steps(std::array::from_fn(|position| operands[position]), *most)
             }
             Op::Conv(spec) if self.reads_planes(operands, spec) => self.by_planes(operands, spec),
             Op::Reduce { op, axes } => self.reduce_in_stages(*op, operands[0], axes),
@@ -217,7 +219,7 @@ impl<'g> Decomposer<'g, '_> {
     }
 
     fn expand(&self, blocks: Expr<'g>, format: BlockFormat) -> Expr<'g> {
-        let expanded = blocks.expand_blocks(format);
+        let expanded = expand_blocks(blocks, format);
         let (base, view) = under_view(expanded);
         let mut notes = self.notes.borrow_mut();
         notes.blocks.extend(expanded.value().map(|value| (value, (blocks, format))));

@@ -1,13 +1,14 @@
 //! Writes a transposed convolution as ordinary ones, whose steps leave out their padding.
 
+use tensmith_ir::builder::expand::{conv_by_phases, conv_by_scattering};
 use tensmith_ir::{Builder, ConvSpec, Expr, Op};
 
 use super::{Decomposer, under_view};
 
 impl<'g> Decomposer<'g, '_> {
     pub(super) fn conv_transposed(&self, operands: &[Expr<'g>], spec: &ConvSpec) -> Expr<'g> {
-        self.expanded(operands, |x, weights| x.conv_by_phases(weights, spec))
-            .or_else(|| self.expanded(operands, |x, weights| x.conv_by_scattering(weights, spec)))
+        self.expanded(operands, |x, weights| conv_by_phases(x, weights, spec))
+            .or_else(|| self.expanded(operands, |x, weights| conv_by_scattering(x, weights, spec)))
             .expect("scattering needs no convolution")
     }
 

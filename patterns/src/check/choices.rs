@@ -17,28 +17,28 @@ const GREATEST_WHOLE: f64 = (1 << 25) as f64;
 
 /// What a decision is about: a part of the pattern, a topic, and an axis or the like.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Topic(usize, usize, &'static str, usize);
+pub(super) struct Topic(SourceSpan, &'static str, usize);
 
 impl Topic {
     pub fn new(place: SourceSpan, topic: &'static str) -> Topic {
-        Topic(place.start, place.end, topic, 0)
+        Topic(place, topic, 0)
     }
 
     /// A decision about the whole program.
     pub fn general(topic: &'static str) -> Topic {
-        Topic(0, 0, topic, 0)
+        Topic(SourceSpan::default(), topic, 0)
     }
 
     pub fn nth(self, index: usize) -> Topic {
-        Topic(self.0, self.1, self.2, self.3 * 64 + index + 1)
+        Topic(self.0, self.1, self.2 * 64 + index + 1)
     }
 
     pub fn is_about(self, place: SourceSpan) -> bool {
-        (self.0, self.1) == (place.start, place.end)
+        self.0 == place
     }
 
     pub fn is_general(self) -> bool {
-        (self.0, self.1) == (0, 0)
+        self.0 == SourceSpan::default()
     }
 }
 

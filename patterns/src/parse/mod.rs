@@ -1,6 +1,8 @@
 //! Reads rule files.
 //!
 //! ```text
+//! op NAME(parameter, ..) { .. }
+//!
 //! rule NAME: CLASS [within BOUND] {
 //!   each    name, ..
 //!   match   [name =] pattern, ..
@@ -18,36 +20,43 @@ mod structure;
 use std::path::Path;
 use std::sync::Arc;
 
-use pattern::Resolver;
-use tensmith_ir::registry::{AttributeKind, Function, Language};
-use tensmith_ir::text::{Diagnostic, Form, Parser, Syntax, Token};
-use tensmith_ir::{DType, Numerics};
+use pattern::{Resolver, check_repeatable};
+use tensmith_ir::Numerics;
+use tensmith_ir::registry::Language;
+use tensmith_ir::text::{Definitions, Diagnostic, Parser, Syntax, Token};
 
-use crate::members::OVER_MEMBERS;
 use crate::{Clause, FOLD_CONSTANTS, Rule, RuleError, RuleSet};
 
-/// The rules in `text`, resolved against the guards of `set`.
-pub(crate) fn rules(file: &str, text: &str, set: &RuleSet) -> Result<Vec<Rule>, RuleError> {
+/// The rules in `text`, resolved against the guards of `set`, and the ops of both.
+pub(crate) fn rules(file: &str, text: &str, set: &RuleSet) -> Result<(Vec<Rule>, Definitions), RuleError> {
     let family = Path::new(file).file_stem().and_then(|stem| stem.to_str()).unwrap_or(file);
-    let reader = Reader { set, file: file.into(), family: family.into(), source: text.into() };
-    reader.rules(text).map_err(|mistake| RuleError(mistake.locate(file, text).to_string()))
+    let definitions = set.definitions().clone();
+    let mut reader =
+        Reader { set, definitions, file: file.into(), family: family.into(), source: text.into() };
+    let rules = reader.rules(text).map_err(|mistake| RuleError(mistake.locate(file, text).to_string()))?;
+    Ok((rules, reader.definitions))
 }
 
 struct Reader<'a> {
     set: &'a RuleSet,
+    definitions: Definitions,
     file: Arc<str>,
     family: Arc<str>,
     source: Arc<str>,
 }
 
 impl Reader<'_> {
-    fn rules(&self, text: &str) -> Result<Vec<Rule>, Diagnostic> {
+    fn rules(&mut self, text: &str) -> Result<Vec<Rule>, Diagnostic> {
         let mut parser = Parser::new(text)?;
         let mut taken: rustc_hash::FxHashSet<Arc<str>> =
             self.set.rules().iter().filter(|rule| !rule.is_built_in).map(|rule| rule.name.clone()).collect();
         taken.insert(FOLD_CONSTANTS.into());
         let mut rules = Vec::new();
         while *parser.token() != Token::End {
+            if parser.at("op") {
+                self.definitions.read(&mut parser)?;
+                continue;
+            }
             let reason = comment_above(&text[parser.previous_span().end..parser.span().start]);
             parser.expect("rule")?;
             let name = parser.name()?;
@@ -66,7 +75,11 @@ impl Reader<'_> {
         let own = if parser.eat("each")? { list(parser, Parser::name)? } else { Vec::new() };
         parser.expect("match")?;
         let mut resolver = Resolver::default();
-        let roots = resolver.roots(&list(parser, Parser::argument)?)?;
+        let mut items = list(parser, Parser::argument)?;
+        for item in &mut items {
+            self.definitions.inline(&mut item.value, &check_repeatable)?;
+        }
+        let roots = resolver.roots(&items)?;
         let joins = structure::joins(&roots)?;
         let repetition = structure::repetition(&own, &resolver, &roots)?;
         let variables = resolver.variables;
@@ -88,7 +101,8 @@ impl Reader<'_> {
                     .with_help("choose another name"));
             }
             parser.expect("=")?;
-            let value = parser.expression()?;
+            let mut value = parser.expression()?;
+            self.definitions.inline(&mut value, &|_| Ok(()))?;
             check_names(&value, &names)?;
             names.push(name.text.clone());
             lets.push((name, value));
@@ -101,8 +115,11 @@ impl Reader<'_> {
             }));
         }
         let keyword = parser.previous_span();
-        let replacements = list(parser, Parser::expression)?;
-        replacements.iter().try_for_each(|replacement| check_names(replacement, &names))?;
+        let mut replacements = list(parser, Parser::expression)?;
+        for replacement in &mut replacements {
+            self.definitions.inline(replacement, &|_| Ok(()))?;
+            check_names(replacement, &names)?;
+        }
         if replacements.len() != roots.len() {
             let counts = format!(
                 "the number of replacements is {}, and that of roots is {}",
@@ -176,35 +193,5 @@ fn comment_above(gap: &str) -> String {
 
 /// Checks that an expression names only what is bound, and calls functions as they ask.
 pub(crate) fn check_names(syntax: &Syntax, bound: &[String]) -> Result<(), Diagnostic> {
-    let is_built_in = |function: &str, arguments: usize| match function {
-        "shape" | "rank" | "dtype" => arguments == 1,
-        _ if OVER_MEMBERS.contains(&function) => arguments == 1,
-        "dim" | "min" | "max" => arguments == 2,
-        _ => DType::from_name(function).is_some() && arguments == 1,
-    };
-    match &syntax.form {
-        Form::Name(name) if !bound.contains(name) && name != "pi" && DType::from_name(name).is_none() => {
-            let nearest = syntax.span.unknown("name", name, bound.iter().map(String::as_str)).help;
-            let error = syntax.span.error(format!("`{name}` is not bound"));
-            Err(error
-                .with_help(nearest.unwrap_or_else(|| format!("the names here are: {}", bound.join(", ")))))
-        }
-        Form::Call(name, arguments) if !is_built_in(&name.text, arguments.len()) => {
-            let function = Function::find(name, Language::Rules)?;
-            let sorted = function.sort(name, arguments)?;
-            for (given, attribute) in sorted.attributes.iter().zip(&function.attributes) {
-                match given {
-                    Some(word) if attribute.kind == AttributeKind::Name && word.as_name().is_some() => {}
-                    Some(given) => check_names(given, bound)?,
-                    None if attribute.default.is_some() => {}
-                    None => {
-                        let error = name.span.error(format!("`{}` needs `{}`", name.text, attribute.name));
-                        return Err(error.with_help(format!("call it as `{}`", function.signature())));
-                    }
-                }
-            }
-            sorted.operands.into_iter().try_for_each(|operand| check_names(operand, bound))
-        }
-        _ => syntax.children().into_iter().try_for_each(|child| check_names(child, bound)),
-    }
+    tensmith_ir::text::check_names(syntax, bound, Language::Rules)
 }

@@ -239,6 +239,29 @@ impl Resolver {
     }
 }
 
+/// Checks that `operand` matches one value once its names are bound. The body of an op reads it several times,
+/// and each copy must match the same.
+pub(super) fn check_repeatable(operand: &Syntax) -> Result<(), Diagnostic> {
+    let is_open = match &operand.form {
+        Form::Name(name) => name == "_",
+        Form::Call(name, _) if name.text == "either" => true,
+        Form::Call(name, arguments) if let Some(function) = Function::named(&name.text, Language::Rules) => {
+            let given = function.sort(name, arguments)?.attributes;
+            given
+                .iter()
+                .zip(&function.attributes)
+                .any(|(given, known)| given.is_none() && known.default.is_none())
+        }
+        _ => false,
+    };
+    if is_open {
+        let error =
+            operand.span.error("the op reads this operand more than once, so it must match one value");
+        return Err(error.with_help("use a name, or name this part in an earlier item"));
+    }
+    operand.children().into_iter().try_for_each(check_repeatable)
+}
+
 fn unmatchable(name: &Name) -> Diagnostic {
     let error = name.span.error(format!("`{}` cannot stand in a pattern", name.text));
     error.with_help("`tensmith explain --emit ir` shows the ops that a program is made of")

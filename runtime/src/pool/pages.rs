@@ -67,6 +67,11 @@ impl Arena {
                 .ok_or(std::io::ErrorKind::OutOfMemory)?;
             return Ok(Pages { mapping: None, start, len });
         }
+        // Only Linux has the huge pages that sharing is for. Windows would charge for all the room to grow, and
+        // neither it nor macOS takes back part of a mapping at once.
+        if !cfg!(target_os = "linux") {
+            return Pages::zeroed(len);
+        }
         let mapping = match newest.mapping.upgrade() {
             Some(mapping) if len <= mapping.len() - newest.used_bytes => mapping,
             full => {
@@ -144,7 +149,7 @@ impl Pages {
     }
 }
 
-#[cfg(unix)]
+#[cfg(target_os = "linux")]
 impl Drop for Pages {
     /// Gives the pages back now, since the mapping may live on.
     fn drop(&mut self) {

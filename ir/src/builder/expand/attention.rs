@@ -18,6 +18,12 @@ pub enum NanRows {
     Zero,
 }
 
+impl From<crate::AttentionSpec> for NanRows {
+    fn from(spec: crate::AttentionSpec) -> NanRows {
+        if spec.zero_nan_rows { NanRows::Zero } else { NanRows::Keep }
+    }
+}
+
 /// The stages of attention, given the two ops that are not pointwise.
 #[derive(Clone, Copy)]
 pub struct AttentionStages<'s, 'g> {
@@ -58,15 +64,18 @@ fn zero_if_hidden<'g>(weights: Expr<'g>, scores: Expr<'g>, axis: isize) -> Expr<
     scores.max(&[axis], Keep).ne(f64::NEG_INFINITY).select(weights, 0)
 }
 
-#[doc(hidden)]
 impl<'g> Expr<'g> {
     /// Softmax along `axis`, in which a row of nothing but `-inf` gives zeros. Any other NaN is kept.
+    #[track_caller]
     pub fn safe_softmax(self, axis: isize) -> Expr<'g> {
+        let _call = self.builder.enter();
         self.widely(|x| zero_if_hidden(x.softmax(axis), x, axis))
     }
 
     /// Keys or values, repeated for each of the `heads` of the queries that they serve.
+    #[track_caller]
     pub fn repeat_heads(self, heads: Dim) -> Expr<'g> {
+        let _call = self.builder.enter();
         let Some(axis) = self.axis(-3) else { return self.placeholder() };
         let mut shape = self.shape();
         let groups = std::mem::replace(&mut shape[axis], heads);

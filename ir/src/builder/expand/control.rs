@@ -2,15 +2,17 @@
 //!
 //! Invariant: a region's builder draws on the names of the outer one, so no symbol is given out twice.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use crate::{Branches, Builder, DType, Dim, Expr, Graph, LoopSpec, Op, Region, Symbol, Type};
 
 /// Which region of an `if` is being built.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub enum Arm {
+    /// It runs if the condition holds.
     Then,
+    /// It runs if it does not.
     Otherwise,
 }
 
@@ -20,8 +22,12 @@ pub enum Trips<'g> {
     /// This many times.
     Exactly(Dim),
     /// While `condition`, and then each step's own, holds: `limit` times at most.
-    #[allow(missing_docs)]
-    While { condition: Expr<'g>, limit: Expr<'g> },
+    While {
+        /// A `bool` of rank 0: whether the first step runs.
+        condition: Expr<'g>,
+        /// An `i64` of rank 0.
+        limit: Expr<'g>,
+    },
 }
 
 /// What one iteration gives.
@@ -45,16 +51,65 @@ type BuildArm<'f, E> = dyn for<'r> Fn(Arm, &'r Builder, &[Expr<'r>]) -> Result<V
 /// Takes the number of the iteration, the carried values and the captured ones.
 type BuildStep<'f, E> = dyn for<'r> Fn(Expr<'r>, &[Expr<'r>], &[Expr<'r>]) -> Result<Iteration<'r>, E> + 'f;
 
-#[doc(hidden)]
 impl Builder {
-    /// The results of one of two regions. They must agree in dtype and rank; sizes may differ.
+    /// The results of `then` if `condition`, a `bool` of rank 0, holds, and else those of `otherwise`. Only that
+    /// one runs. Their results must agree in dtype and rank; sizes may differ.
+    ///
+    /// Each is built in a graph of its own, and sees only its copies of the `captured` values.
+    #[track_caller]
+    pub fn if_else<'g, const CAPTURED: usize, const RESULTS: usize>(
+        &'g self,
+        condition: Expr<'g>,
+        captured: [Expr<'g>; CAPTURED],
+        then: impl for<'r> Fn(&'r Builder, [Expr<'r>; CAPTURED]) -> [Expr<'r>; RESULTS],
+        otherwise: impl for<'r> Fn(&'r Builder, [Expr<'r>; CAPTURED]) -> [Expr<'r>; RESULTS],
+    ) -> [Expr<'g>; RESULTS] {
+        let _call = self.enter();
+        let Ok(results) = self.branch::<Infallible>(condition, &captured, &|arm, inner, captured| {
+            let captured = inner.as_array(captured);
+            Ok(if arm == Arm::Then { then(inner, captured) } else { otherwise(inner, captured) }.to_vec())
+        });
+        self.as_array(&results)
+    }
+
+    /// Applies `step` to the carried values `count` times, starting from `initial`, and gives their last values.
+    ///
+    /// `step` is built in a graph of its own. It takes the number of the iteration as an `i64`, the carried
+    /// values, and its copies of the `captured` ones. [`Builder::repeat`] can also stop early and stack values.
+    #[track_caller]
+    pub fn iterate<'g, const CARRIED: usize, const CAPTURED: usize>(
+        &'g self,
+        count: impl Into<Dim>,
+        initial: [Expr<'g>; CARRIED],
+        captured: [Expr<'g>; CAPTURED],
+        step: impl for<'r> Fn(Expr<'r>, [Expr<'r>; CARRIED], [Expr<'r>; CAPTURED]) -> [Expr<'r>; CARRIED],
+    ) -> [Expr<'g>; CARRIED] {
+        let _call = self.enter();
+        let trips = Trips::Exactly(count.into());
+        let Ok(results) =
+            self.repeat::<Infallible>(trips, &initial, &captured, &|number, carried, captured| {
+                let inner = number.builder;
+                let next = step(number, inner.as_array(carried), inner.as_array(captured));
+                Ok(Iteration::carrying(next.to_vec()))
+            });
+        self.as_array(&results)
+    }
+
+    /// `values`, with placeholders for those that a mistake has left out.
+    fn as_array<'g, const COUNT: usize>(&'g self, values: &[Expr<'g>]) -> [Expr<'g>; COUNT] {
+        std::array::from_fn(|at| values.get(at).copied().unwrap_or(Expr::failed(self)))
+    }
+
+    /// As [`Builder::if_else`], for any number of values, and a `build` that may fail with an error of its own.
     /// After a mistake there are no results.
+    #[track_caller]
     pub fn branch<'g, E>(
         &'g self,
         condition: Expr<'g>,
         captured: &[Expr<'g>],
         build: &BuildArm<'_, E>,
     ) -> Result<Vec<Expr<'g>>, E> {
+        let _call = self.enter();
         let arm = |arm: Arm| {
             self.region("branch", &[], captured, &|inner, _, captured| build(arm, inner, captured))
         };
@@ -80,6 +135,7 @@ impl Builder {
     /// A loop's last carried values, then its stacked ones. After a mistake there are no results.
     ///
     /// `build` is called again, with a symbol for each size, if a carried value turns out to change size.
+    #[track_caller]
     pub fn repeat<'g, E>(
         &'g self,
         trips: Trips<'g>,
@@ -87,6 +143,7 @@ impl Builder {
         captured: &[Expr<'g>],
         build: &BuildStep<'_, E>,
     ) -> Result<Vec<Expr<'g>>, E> {
+        let _call = self.enter();
         let mut ports: Vec<Type> =
             [Type::scalar(DType::I64)].into_iter().chain(initial.iter().map(|x| x.ty())).collect();
         let mut own: Vec<Symbol> = Vec::new();
@@ -163,6 +220,7 @@ impl Builder {
         }
         let inner = Builder::new();
         inner.set_origins(self.origins());
+        inner.set_definitions(self.definitions());
         inner.set_broadcasting(self.state.borrow().broadcasting);
         let swap_names =
             || std::mem::swap(&mut inner.state.borrow_mut().names, &mut self.state.borrow_mut().names);

@@ -2,16 +2,19 @@
 
 use crate::{ConvSpec, DType, Dim, Expr, Slide};
 
-#[doc(hidden)]
 impl<'g> Expr<'g> {
     /// Convolves `[n, c, spatial..]` with `weights[o, c / groups, taps..]`, and adds `bias[o]`.
+    #[track_caller]
     pub fn conv(self, weights: Expr<'g>, bias: Option<Expr<'g>>, spec: ConvSpec) -> Expr<'g> {
+        let _call = self.builder.enter();
         let sums = self.move_axis(1, -1).conv_channels_last(weights.move_axis(1, -1), spec);
         bias.map_or(sums, |bias| sums + bias).move_axis(-1, 1)
     }
 
     /// Sums the blocks `[n, c · taps, positions]` back into images of the size `image`.
+    #[track_caller]
     pub fn col2im(self, image: &[Dim], taps: &[Dim], slides: &[Slide]) -> Expr<'g> {
+        let _call = self.builder.enter();
         let padded: Vec<Dim> =
             image.iter().zip(slides).map(|(&size, slide)| slide.pad.0 + size + slide.pad.1).collect();
         let mut targets = self.builder.iota(Dim::product(&padded)).reshape(&padded);

@@ -26,8 +26,9 @@ struct Term<'g> {
 
 impl Builder {
     /// NumPy's `einsum`, such as `"bij,bjk->bik"`.
-    #[doc(hidden)]
+    #[track_caller]
     pub fn einsum<'g>(&'g self, equation: &str, operands: &[Expr<'g>]) -> Expr<'g> {
+        let _call = self.enter();
         contract(equation, operands).unwrap_or_else(|| {
             let types: Vec<String> = operands.iter().map(|operand| operand.ty().to_string()).collect();
             self.fail(format!("the equation `{equation}` does not fit {}", types.join(" and ")))

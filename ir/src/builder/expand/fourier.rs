@@ -10,11 +10,12 @@ const LONGEST_DIRECT: i64 = 512;
 /// A long period is cut into as few factors as keep each about this short.
 const USUAL_RADIX: i64 = 64;
 
-#[doc(hidden)]
 impl<'g> Expr<'g> {
     /// `Σₙ x[n] · exp(direction · 2πi · k·n / period)` along the second last axis, for `k` in `0..bins`.
     /// The parts are last. Neither that axis nor `bins` is longer than the period.
+    #[track_caller]
     pub fn fourier_sum(self, period: Dim, bins: Dim, direction: f64) -> Expr<'g> {
+        let _call = self.builder.enter();
         let shape = self.shape();
         let [batch @ .., len, parts] = &shape[..] else {
             return self.fail(format!("{} needs an axis to transform, and one for its parts", self.ty()));

@@ -5,29 +5,49 @@
 use crate::ReducedDim::{self, Keep};
 use crate::{DType, Dim, Expr, ReduceOp, SortOrder, Symbol};
 
-#[doc(hidden)]
 impl<'g> Expr<'g> {
+    /// The `i64` index of the first greatest element along `axis`, or of the first NaN.
+    #[track_caller]
+    pub fn argmax(self, axis: isize, dim: ReducedDim) -> Expr<'g> {
+        self.arg_extreme(ReduceOp::Max, axis, dim)
+    }
+
+    /// The `i64` index of the first least element along `axis`, or of the first NaN.
+    #[track_caller]
+    pub fn argmin(self, axis: isize, dim: ReducedDim) -> Expr<'g> {
+        self.arg_extreme(ReduceOp::Min, axis, dim)
+    }
+
     /// The index of the first greatest (`Max`) or least (`Min`) element along `axis`. NaN wins.
+    #[track_caller]
     pub fn arg_extreme(self, op: ReduceOp, axis: isize, dim: ReducedDim) -> Expr<'g> {
+        let _call = self.builder.enter();
+        if !matches!(op, ReduceOp::Max | ReduceOp::Min) {
+            return self.fail(format!("`{}` picks no element; use `max` or `min`", op.name()));
+        }
         let hit = self.eq(self.reduce(op, &[axis], Keep));
         let hit = if self.dtype().is_float() { hit | self.is_nan() } else { hit };
         hit.select(self.positions(axis), self.dim(axis)).min(&[axis], dim)
     }
 
     /// The first `count` elements in `order` along `axis`, and their indices. Ties go to the lower index.
-    pub fn top_k(self, axis: isize, count: Dim, order: SortOrder) -> (Expr<'g>, Expr<'g>) {
+    #[track_caller]
+    pub fn top_k(self, axis: isize, count: impl Into<Dim>, order: SortOrder) -> (Expr<'g>, Expr<'g>) {
         let indices = self.argsort(axis, order).slice(axis, 0, count);
         (self.gather(axis, indices), indices)
     }
 
     /// As [`Expr::gather`], where `indices` may be shorter than this value on the other axes.
+    #[track_caller]
     pub fn gather_elements(self, axis: isize, indices: Expr<'g>) -> Expr<'g> {
+        let _call = self.builder.enter();
         let Some(at) = self.axis(axis) else { return self.placeholder() };
         let others = (0..self.rank() as isize).filter(|&other| other != at as isize);
         others.fold(self, |x, other| x.slice(other, 0, indices.dim(other))).gather(axis, indices)
     }
 
     /// As [`Expr::scatter_with`], where `indices` may be shorter than this value on the other axes.
+    #[track_caller]
     pub fn scatter_elements(
         self,
         axis: isize,
@@ -35,6 +55,7 @@ impl<'g> Expr<'g> {
         updates: Expr<'g>,
         combine: Option<ReduceOp>,
     ) -> Expr<'g> {
+        let _call = self.builder.enter();
         let Some(at) = self.axis(axis) else { return self.placeholder() };
         let is_shorter = |&other: &isize| other != at as isize && self.dim(other) != indices.dim(other);
         match (0..self.rank() as isize).find(is_shorter) {
@@ -47,7 +68,9 @@ impl<'g> Expr<'g> {
     }
 
     /// Picks the slices that the tuples along the last axis of `indices` name, after `batch_axes` shared axes.
+    #[track_caller]
     pub fn gather_nd(self, indices: Expr<'g>, batch_axes: usize) -> Expr<'g> {
+        let _call = self.builder.enter();
         let Some((rows, picks, inner)) = self.rows_and_picks(indices, batch_axes) else {
             return self.placeholder();
         };
@@ -55,7 +78,9 @@ impl<'g> Expr<'g> {
     }
 
     /// A copy in which `updates` replace, or are combined with, the slices that [`Expr::gather_nd`] would read.
+    #[track_caller]
     pub fn scatter_nd(self, indices: Expr<'g>, updates: Expr<'g>, combine: Option<ReduceOp>) -> Expr<'g> {
+        let _call = self.builder.enter();
         let Some((rows, picks, _)) = self.rows_and_picks(indices, 0) else { return self.placeholder() };
         rows.scatter_with(1, picks, updates.reshape(picks.shape()), combine).reshape(self.shape())
     }
@@ -90,6 +115,7 @@ impl<'g> Expr<'g> {
     }
 
     /// The positions of the true elements of a flat `bool` tensor. Their count is a new size.
+    #[track_caller]
     pub fn true_positions(self) -> Expr<'g> {
         let (len, flags) = (self.dim(0), self.cast(DType::I64));
         let most = len.range().1.clamp(0, Symbol::LARGEST.into()) as i64;
@@ -100,7 +126,9 @@ impl<'g> Expr<'g> {
     }
 
     /// The coordinates of the elements that are not zero, as `[rank, count]`.
+    #[track_caller]
     pub fn nonzero(self) -> Expr<'g> {
+        let _call = self.builder.enter();
         let (found, shape) = (self.flatten().cast(DType::Bool).true_positions().unsqueeze(0), self.shape());
         let rows = crate::contiguous_strides(&shape)
             .into_iter()
@@ -114,6 +142,7 @@ impl<'g> Expr<'g> {
     }
 
     /// Column minus row over the last two axes: 0 on the diagonal, and positive above it.
+    #[track_caller]
     pub fn diagonal_offsets(self) -> Expr<'g> {
         self.positions(-1) - self.positions(-2)
     }

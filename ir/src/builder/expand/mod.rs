@@ -27,10 +27,12 @@ mod transposed;
 mod windows;
 
 pub use attention::{AttentionStages, NanRows};
+pub use boxes::suppress_in_steps;
 pub use control::{Arm, Iteration, Trips};
 pub use pooled_conv::Direction;
 pub use pooling::{PadCount, PoolAxis, Rounding};
 pub use resize::{Coordinates, Nearest, ResizeAxis, ResizeSpec};
 pub use rope::RopePairs;
 pub use sample::{Edge, Filter};
+pub use transposed::{conv_by_phases, conv_by_scattering};
 pub use windows::Reduction;

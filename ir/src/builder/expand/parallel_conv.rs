@@ -2,11 +2,14 @@
 
 use crate::{ConvSpec, Dim, Expr, Slide};
 
-#[doc(hidden)]
 impl<'g> Expr<'g> {
     /// `conv(self, first) + conv(self, second)`, which have one shape, stride and number of groups. There is none
     /// unless the taps of one filter are among those of the other, since a new tap of weight 0 would spread NaN.
-    pub fn conv_sum(self, first: (Expr<'g>, &ConvSpec), second: (Expr<'g>, &ConvSpec)) -> Option<Expr<'g>> {
+    pub(crate) fn conv_sum(
+        self,
+        first: (Expr<'g>, &ConvSpec),
+        second: (Expr<'g>, &ConvSpec),
+    ) -> Option<Expr<'g>> {
         [(first, second), (second, first)].into_iter().find_map(|((outer, spec), (inner, inner_spec))| {
             let mut widths = vec![(Dim::ZERO, Dim::ZERO); outer.rank()];
             for (at, (slide, inner_slide)) in (1..).zip(spec.slides.iter().zip(&inner_spec.slides)) {
@@ -17,7 +20,7 @@ impl<'g> Expr<'g> {
     }
 
     /// The filter of one tap that changes no channel, with as many filters and channels as this one.
-    pub fn identity_filter(self) -> Expr<'g> {
+    pub(crate) fn identity_filter(self) -> Expr<'g> {
         let g = self.builder;
         let depth = self.dim(-1);
         let is_own = (g.iota(self.dim(0)) % depth).unsqueeze(1).eq(g.iota(depth));

@@ -53,10 +53,9 @@ struct Reach {
     terms: Dim,
 }
 
-#[doc(hidden)]
 impl<'g> Expr<'g> {
     /// The sum or the mean of each window over a convolution of this value.
-    pub fn pooled_conv(
+    pub(crate) fn pooled_conv(
         self,
         weights: Expr<'g>,
         spec: &ConvSpec,
@@ -131,7 +130,7 @@ impl<'g> Expr<'g> {
     }
 
     /// The convolution, with stride and dilation 1, of this image with each pixel repeated `factors` times.
-    pub fn upsampled_conv(self, weights: Expr<'g>, factors: &[usize], spec: &ConvSpec) -> Expr<'g> {
+    pub(crate) fn upsampled_conv(self, weights: Expr<'g>, factors: &[usize], spec: &ConvSpec) -> Expr<'g> {
         let mut kernel = weights.widen();
         let mut slides = Vec::new();
         for (at, (slide, &factor)) in (1..).zip(spec.slides.iter().zip(factors)) {

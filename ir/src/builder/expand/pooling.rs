@@ -16,23 +16,30 @@ pub enum Rounding {
 
 /// Whether the padding counts among the elements of an average.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub enum PadCount {
+    /// It counts, as zeros.
     Include,
+    /// Only elements of the input count.
     Exclude,
 }
 
 /// How a pooling moves over one spatial axis.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub struct PoolAxis {
+    /// The elements in a window.
     pub taps: usize,
     /// Its padding before the input may be negative, and then skips elements.
     pub slide: Slide,
+    /// What becomes of a last window that does not fit.
     pub rounding: Rounding,
 }
 
 impl PoolAxis {
+    /// Windows of `taps` elements. A last one that does not fit is dropped.
+    pub fn new(taps: usize, slide: Slide) -> PoolAxis {
+        PoolAxis { taps, slide, rounding: Rounding::Floor }
+    }
+
     /// Whether a window could lie wholly in the padding of an input that is not empty.
     fn may_miss_the_input(self) -> bool {
         let reach = if self.slide.dilation == 1 { self.taps } else { 1 };
@@ -53,11 +60,12 @@ impl PoolAxis {
     }
 }
 
-#[doc(hidden)]
 impl<'g> Expr<'g> {
     /// The greatest element of each window. Padding never wins, but a window that has nothing else gives
     /// the lowest finite value.
+    #[track_caller]
     pub fn max_pool(self, axes: &[PoolAxis]) -> Expr<'g> {
+        let _call = self.builder.enter();
         let least = self.builder.literal(Scalar::least(self.dtype()));
         let pool = |x: Expr<'g>, axes: &[PoolAxis]| x.pool_windows(axes, least).max(&tap_axes(axes), Drop);
         let mut greatest = if are_worth_separating(axes) {
@@ -80,7 +88,9 @@ impl<'g> Expr<'g> {
     }
 
     /// The element of `labels`, of this value's shape, that lies where each window's first greatest one does.
+    #[track_caller]
     pub fn max_pool_labels(self, axes: &[PoolAxis], labels: Expr<'g>) -> Expr<'g> {
+        let _call = self.builder.enter();
         let least = self.builder.literal(Scalar::least(self.dtype()));
         let values = self.pool_windows(axes, least).flatten_from(self.rank());
         let labels = labels.pool_windows(axes, labels.scalar_like(-1.0)).flatten_from(self.rank());
@@ -89,7 +99,9 @@ impl<'g> Expr<'g> {
     }
 
     /// The mean of each window. What sticks out past the padding never counts, and a mean of nothing is 0.
+    #[track_caller]
     pub fn average_pool(self, axes: &[PoolAxis], padding: PadCount) -> Expr<'g> {
+        let _call = self.builder.enter();
         let is_padded = |axis: &PoolAxis| padding == PadCount::Exclude && axis.slide.pad != Slide::DENSE.pad;
         if !axes.iter().any(|axis| is_padded(axis) || axis.rounding == Rounding::Ceil) {
             return self
@@ -108,7 +120,9 @@ impl<'g> Expr<'g> {
     }
 
     /// The Lp norm of each window.
+    #[track_caller]
     pub fn lp_pool(self, axes: &[PoolAxis], p: f64) -> Expr<'g> {
+        let _call = self.builder.enter();
         self.pool_windows(axes, self.scalar_like(0.0)).lp_norm(p, &tap_axes(axes), Drop).move_axis(-1, 1)
     }
 

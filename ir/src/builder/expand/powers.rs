@@ -4,10 +4,11 @@
 
 use crate::{DType, Expr, Op, Scalar};
 
-#[doc(hidden)]
 impl<'g> Expr<'g> {
     /// `self` to the power of `exponent`, in the dtype of `self`.
+    #[track_caller]
     pub fn power(self, exponent: Expr<'g>) -> Expr<'g> {
+        let _call = self.builder.enter();
         let dtype = self.dtype();
         let literal = exponent.repeated_literal();
         let keeps_its_value = |to: DType| literal.is_some_and(|x| x.cast(to).cast(x.dtype()) == x);

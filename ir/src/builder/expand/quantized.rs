@@ -4,10 +4,10 @@ use crate::DType::I32;
 use crate::ReducedDim::{Drop, Keep};
 use crate::{ConvSpec, Dim, Expr, Slide};
 
-#[doc(hidden)]
 impl<'g> Expr<'g> {
     /// `(self - zero) @ (other - other_zero)` as `i32`. The zero points broadcast against their
     /// matrices: one for each row of this one, and one for each column of the other.
+    #[track_caller]
     pub fn matmul_integer(
         self,
         zero: Option<Expr<'g>>,
@@ -31,6 +31,7 @@ impl<'g> Expr<'g> {
 
     /// [`Expr::conv`] of `self - zero` and `weights - weights_zero` as `i32`, so that padding stands for
     /// a real 0. There is one `zero`, and one `weights_zero` in all or for each filter.
+    #[track_caller]
     pub fn conv_integer(
         self,
         zero: Option<Expr<'g>>,
@@ -38,6 +39,7 @@ impl<'g> Expr<'g> {
         weights_zero: Option<Expr<'g>>,
         mut spec: ConvSpec,
     ) -> Expr<'g> {
+        let _call = self.builder.enter();
         let (zero, filters) = (zero.map(Expr::item), weights.dim(0).floor_div(spec.groups));
         if filters == Dim::ONE {
             // With one column a matrix product gains nothing, and the corrections would double the work.
@@ -65,7 +67,9 @@ impl<'g> Expr<'g> {
     }
 
     /// `self - zero` as `i32`.
+    #[track_caller]
     pub fn centred(self, zero: Option<Expr<'g>>) -> Expr<'g> {
+        let _call = self.builder.enter();
         zero.map_or(self.cast(I32), |zero| self.cast(I32) - zero.cast(I32))
     }
 }

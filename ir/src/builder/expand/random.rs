@@ -8,15 +8,18 @@ use crate::{DType, Dim, Expr, Scalar};
 /// The bits of a draw: as many as an `f32` holds.
 const DRAW_BITS: i64 = 24;
 
-#[doc(hidden)]
 impl<'g> Expr<'g> {
     /// Keys that bear no relation to these, nor to those for any other value of the integer `salt`.
+    #[track_caller]
     pub fn derived_key(self, salt: Expr<'g>) -> Expr<'g> {
+        let _call = self.builder.enter();
         scrambled_key(self) + salt.cast(DType::U64)
     }
 
     /// `f32` numbers that are uniform in `[0, 1)`, from a key of rank 0.
+    #[track_caller]
     pub fn uniform(self, shape: &[Dim]) -> Expr<'g> {
+        let _call = self.builder.enter();
         let key = scrambled_key(self);
         let low = key.cast(DType::U32);
         let high = (key >> 32).cast(DType::U32);
@@ -26,6 +29,7 @@ impl<'g> Expr<'g> {
     }
 
     /// `f32` numbers of mean 0 and variance 1, by the Box-Muller transform, from a key of rank 0.
+    #[track_caller]
     pub fn normal(self, shape: &[Dim]) -> Expr<'g> {
         let radius = ((1.0 - self.uniform(shape)).log() * -2).sqrt();
         radius * ((!self).uniform(shape) * std::f64::consts::TAU).cos()

@@ -12,13 +12,18 @@ const TIE_WIDTH: f64 = 1e-6;
 
 /// Where in the input an output pixel lies. The names are ONNX's.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[allow(missing_docs)]
 pub enum Coordinates {
+    /// The rims of both images align. This is PyTorch's `align_corners=False`.
     HalfPixel,
+    /// As `HalfPixel`, but the centres align where a scale gives no whole size.
     HalfPixelSymmetric,
+    /// As `HalfPixel`, but an output of one pixel lies on the first.
     PytorchHalfPixel,
+    /// Pixel `i` lies at `(i + 0.5) / scale`.
     TfHalfPixelForNn,
+    /// The centres of the outer pixels align.
     AlignCorners,
+    /// Pixel `i` lies at `i / scale`.
     Asymmetric,
     /// Corners align with those of the axis's `region`, and pixels outside the input get this value.
     CropAndResize(f64),
@@ -26,11 +31,14 @@ pub enum Coordinates {
 
 /// Which pixel `Filter::Nearest` takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub enum Nearest {
+    /// The nearest, or the earlier of two.
     TiesDown,
+    /// The nearest, or the later of two.
     TiesUp,
+    /// The one at or before the coordinate.
     Floor,
+    /// The one at or after the coordinate.
     Ceil,
     /// `Ceil` on an axis whose `scale` is less than 1, and `Floor` on any other.
     CeilIfShrinking,
@@ -38,10 +46,12 @@ pub enum Nearest {
 
 /// How to resize.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub struct ResizeSpec {
+    /// How neighbouring pixels are weighted.
     pub filter: Filter,
+    /// Where each output pixel lies.
     pub coordinates: Coordinates,
+    /// Which pixel `Filter::Nearest` takes.
     pub nearest: Nearest,
     /// Whether shrinking widens the filter. It needs each axis's `scale` or `ratio`. An axis that keeps its
     /// size is then left as it is, as in ONNX Runtime and PyTorch.
@@ -50,11 +60,25 @@ pub struct ResizeSpec {
     pub edge: Edge,
 }
 
+impl ResizeSpec {
+    /// With this filter, `HalfPixel` coordinates, edges that repeat and no antialiasing, as ONNX's `Resize` has.
+    pub fn new(filter: Filter) -> ResizeSpec {
+        ResizeSpec {
+            filter,
+            coordinates: Coordinates::HalfPixel,
+            nearest: Nearest::TiesDown,
+            antialias: false,
+            edge: Edge::Repeat,
+        }
+    }
+}
+
 /// One axis to resize.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub struct ResizeAxis {
+    /// Which axis.
     pub axis: isize,
+    /// Its new size.
     pub size: Dim,
     /// Output pixels for each input pixel, if that is given rather than the ratio of the sizes.
     pub scale: Option<f64>,
@@ -64,10 +88,18 @@ pub struct ResizeAxis {
     pub region: (f64, f64),
 }
 
-#[doc(hidden)]
+impl ResizeAxis {
+    /// The whole of `axis`, resized to `size`.
+    pub fn new(axis: isize, size: impl Into<Dim>) -> ResizeAxis {
+        ResizeAxis { axis, size: size.into(), scale: None, ratio: None, region: (0.0, 1.0) }
+    }
+}
+
 impl<'g> Expr<'g> {
     /// Resizes each of `axes`. Integers are rounded to nearest.
+    #[track_caller]
     pub fn resize(self, axes: &[ResizeAxis], spec: ResizeSpec) -> Expr<'g> {
+        let _call = self.builder.enter();
         let work = match spec.filter {
             Filter::Nearest => self,
             _ if self.dtype().is_float() => self.widen(),

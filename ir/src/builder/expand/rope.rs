@@ -21,10 +21,11 @@ impl RopePairs {
     }
 }
 
-#[doc(hidden)]
 impl<'g> Expr<'g> {
     /// Turns pairs of the leading features by angles whose cosines and sines, one a pair, are given.
+    #[track_caller]
     pub fn rope(self, cos: Expr<'g>, sin: Expr<'g>, pairs: RopePairs) -> Expr<'g> {
+        let _call = self.builder.enter();
         let count = cos.dim(-1);
         let (sizes, member_axis) = pairs.axes(count);
         let for_each_feature = |table: Expr<'g>| {
@@ -41,7 +42,9 @@ impl<'g> Expr<'g> {
 
     /// `self · cos + partner · sin`, where a feature's partner is the other of its pair. The tables have
     /// an element for each feature, so the first of a pair has its sine negated.
+    #[track_caller]
     pub fn turn_pairs(self, cos: Expr<'g>, sin: Expr<'g>, pairs: RopePairs) -> Expr<'g> {
+        let _call = self.builder.enter();
         let (sizes, member_axis) = pairs.axes(self.dim(-1).floor_div(2));
         let paired = [self, cos, sin].map(|x| x.unflatten(-1, &sizes));
         let width =

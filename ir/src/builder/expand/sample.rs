@@ -61,11 +61,12 @@ impl Filter {
     }
 }
 
-#[doc(hidden)]
 impl<'g> Expr<'g> {
     /// Reads `[n, c, spatial..]` at points given in pixels, as one `[n, points]` for each spatial axis.
     /// The result is `[n, c, points]`. `Nearest` rounds ties to even.
+    #[track_caller]
     pub fn sample(self, coordinates: &[Expr<'g>], filter: Filter, edge: Edge) -> Expr<'g> {
+        let _call = self.builder.enter();
         if self.rank() != coordinates.len() + 2 || !(1..=3).contains(&coordinates.len()) {
             return self
                 .fail(format!("{} must have 1 to 3 spatial axes, and a coordinate for each", self.ty()));
@@ -104,6 +105,7 @@ impl<'g> Expr<'g> {
 
     /// PyTorch's `grid_sample`: `grid[n, out.., rank]` holds points from -1 to 1, last axis first.
     /// The ends are the centres of the outer pixels for `Coordinates::AlignCorners`, and else their rims.
+    #[track_caller]
     pub fn grid_sample(
         self,
         grid: Expr<'g>,
@@ -111,6 +113,7 @@ impl<'g> Expr<'g> {
         edge: Edge,
         ends: super::Coordinates,
     ) -> Expr<'g> {
+        let _call = self.builder.enter();
         let rank = self.rank().saturating_sub(2);
         if grid.rank() != rank + 2 || grid.dim(-1) != rank.into() {
             return self.fail(format!("{} is not a grid for {}", grid.ty(), self.ty()));

@@ -3,19 +3,21 @@
 use super::Edge;
 use crate::{Answer, DType, Dim, Expr, Relation, Span, Symbol};
 
-#[doc(hidden)]
 impl<'g> Expr<'g> {
     /// The elements along one axis.
+    #[track_caller]
     pub fn flatten(self) -> Expr<'g> {
         self.reshape([self.ty().element_count()])
     }
 
     /// The only element, with rank 0.
+    #[track_caller]
     pub fn item(self) -> Expr<'g> {
         self.reshape([] as [Dim; 0])
     }
 
     /// Merges `axis` and every later axis into one.
+    #[track_caller]
     pub fn flatten_from(self, axis: usize) -> Expr<'g> {
         let shape = self.shape();
         let (outer, inner) = shape.split_at(axis.min(shape.len()));
@@ -23,18 +25,23 @@ impl<'g> Expr<'g> {
     }
 
     /// Splits `axis` into axes of these sizes.
+    #[track_caller]
     pub fn unflatten(self, axis: isize, sizes: &[Dim]) -> Expr<'g> {
+        let _call = self.builder.enter();
         let (Some(axis), shape) = (self.axis(axis), self.shape()) else { return self.placeholder() };
         self.reshape([&shape[..axis], sizes, &shape[axis + 1..]].concat())
     }
 
     /// The slice at `index` of `axis`, without that axis.
+    #[track_caller]
     pub fn at(self, axis: isize, index: impl Into<Dim>) -> Expr<'g> {
         self.slice(axis, index, 1).squeeze(axis)
     }
 
     /// Splits `axis` into `COUNT` equal parts.
+    #[track_caller]
     pub fn chunks<const COUNT: usize>(self, axis: isize) -> [Expr<'g>; COUNT] {
+        let _call = self.builder.enter();
         let len = self.dim(axis).floor_div(COUNT);
         if !self.builder.require(len * COUNT, Relation::Equal, self.dim(axis)) {
             return [self.fail(format!("axis {axis} of {} does not split into {COUNT} parts", self.ty()));
@@ -44,19 +51,24 @@ impl<'g> Expr<'g> {
     }
 
     /// This list, shaped so that it broadcasts along `axis` of `other`.
+    #[track_caller]
     pub fn aligned_with(self, other: Expr<'g>, axis: isize) -> Expr<'g> {
+        let _call = self.builder.enter();
         let Some(axis) = other.axis(axis) else { return self.placeholder() };
         let later = std::iter::repeat_n(Dim::ONE, other.rank() - axis - 1);
         self.reshape([self.ty().element_count()].into_iter().chain(later))
     }
 
     /// The index of each element along `axis`, shaped to broadcast against this value.
+    #[track_caller]
     pub fn positions(self, axis: isize) -> Expr<'g> {
         self.builder.iota(self.dim(axis)).aligned_with(self, axis)
     }
 
     /// `self[start:end:step]` along `axis`: negative bounds count from the end, and both are clamped.
+    #[track_caller]
     pub fn slice_clamped(self, axis: isize, start: Dim, end: Dim, step: i64) -> Expr<'g> {
+        let _call = self.builder.enter();
         if step == 0 {
             return self.fail("the step of a slice cannot be 0");
         }
@@ -94,7 +106,9 @@ impl<'g> Expr<'g> {
     }
 
     /// Repeats the whole tensor, `repeats[i]` times along axis `i`.
+    #[track_caller]
     pub fn tile(self, repeats: &[Dim]) -> Expr<'g> {
+        let _call = self.builder.enter();
         if repeats.len() != self.rank() {
             return self.fail(format!("{} needs one count of repeats for each axis", self.ty()));
         }
@@ -102,7 +116,9 @@ impl<'g> Expr<'g> {
     }
 
     /// Repeats each element `count` times in a row along `axis`.
+    #[track_caller]
     pub fn repeat_each(self, axis: isize, count: impl Into<Dim>) -> Expr<'g> {
+        let _call = self.builder.enter();
         let Some(axis) = self.axis(axis) else { return self.placeholder() };
         self.repeat_at(axis as isize, axis as isize + 1, count.into())
     }
@@ -117,7 +133,9 @@ impl<'g> Expr<'g> {
     }
 
     /// As [`Expr::pad`], but a negative width removes elements.
+    #[track_caller]
     pub fn pad_or_crop(self, widths: &[(Dim, Dim)], fill: Expr<'g>) -> Expr<'g> {
+        let _call = self.builder.enter();
         let added: Vec<(Dim, Dim)> =
             widths.iter().map(|(before, after)| (before.maximum(0), after.maximum(0))).collect();
         (0..)
@@ -128,6 +146,7 @@ impl<'g> Expr<'g> {
     }
 
     /// Adds or removes elements at both ends of one axis.
+    #[track_caller]
     pub fn pad_axis(
         self,
         axis: isize,
@@ -135,6 +154,7 @@ impl<'g> Expr<'g> {
         after: impl Into<Dim>,
         fill: Expr<'g>,
     ) -> Expr<'g> {
+        let _call = self.builder.enter();
         let Some(axis) = self.axis(axis) else { return self.placeholder() };
         let mut widths = vec![(Dim::ZERO, Dim::ZERO); self.rank()];
         widths[axis] = (before.into(), after.into());
@@ -142,7 +162,9 @@ impl<'g> Expr<'g> {
     }
 
     /// Pads each axis with what `edge` says lies beyond it. A negative width removes elements first.
+    #[track_caller]
     pub fn pad_edges(self, widths: &[(Dim, Dim)], edge: Edge) -> Expr<'g> {
+        let _call = self.builder.enter();
         if edge == Edge::Zero || widths.len() != self.rank() {
             return self.pad_or_crop(widths, self.scalar_like(0.0));
         }
@@ -160,7 +182,9 @@ impl<'g> Expr<'g> {
     }
 
     /// Splits each byte into codes of `bits` bits, low bits first, along the last axis.
+    #[track_caller]
     pub fn unpack_bits(self, bits: usize) -> Expr<'g> {
+        let _call = self.builder.enter();
         if ![1, 2, 4, 8].contains(&bits) || self.dtype() != DType::U8 {
             return self.fail(format!("{} does not hold whole codes of {bits} bits", self.ty()));
         }

@@ -11,18 +11,21 @@ use std::sync::Arc;
 use crate::infer::LONGEST_STEP;
 use crate::{ConvSpec, Dim, Expr, Op, Relation, Slide};
 
-#[doc(hidden)]
 impl<'g> Expr<'g> {
     /// The transposed convolution of `[n, c, spatial..]` with `weights[c, o / groups, taps..]`.
     ///
     /// Each slide's `pad` is cut off the full result, and a negative one extends it with zeros.
+    #[track_caller]
     pub fn conv_transpose(self, weights: Expr<'g>, bias: Option<Expr<'g>>, spec: ConvSpec) -> Expr<'g> {
+        let _call = self.builder.enter();
         let sums = self.move_axis(1, -1).conv_transposed(weights, spec);
         bias.map_or(sums, |bias| sums + bias).move_axis(-1, 1)
     }
 
-    /// [`Op::ConvTransposed`]: channels are last in this value and in the result.
+    /// As [`Expr::conv_transpose`], with the channels last in this value and in the result, and no bias.
+    #[track_caller]
     pub fn conv_transposed(self, weights: Expr<'g>, spec: ConvSpec) -> Expr<'g> {
+        let _call = self.builder.enter();
         let rank = spec.slides.len();
         if self.rank() != rank + 2 || weights.rank() != rank + 2 {
             return self.fail(format!("{} and {} must have {rank} spatial axes", self.ty(), weights.ty()));
@@ -44,7 +47,7 @@ impl<'g> Expr<'g> {
         }
         let are_weights_finite = is_finite(weights);
         if !has_known_taps || are_weights_finite == Some(false) {
-            return x.conv_by_scattering(weights, &spec);
+            return conv_by_scattering(x, weights, &spec);
         }
         if let Some((kernel, ordinary)) = as_ordinary_conv(weights, &spec)
             && (are_weights_finite == Some(true) || !ordinary.is_padded())
@@ -57,32 +60,6 @@ impl<'g> Expr<'g> {
             let _ = self.builder.require(Dim::ZERO, Relation::AtMost, size);
         }
         result
-    }
-
-    /// [`Op::ConvTransposed`] as ordinary convolutions.
-    pub fn conv_by_phases(self, weights: Expr<'g>, spec: &ConvSpec) -> Expr<'g> {
-        if let Some((kernel, ordinary)) = as_ordinary_conv(weights, spec) {
-            return self.conv_channels_last(kernel, ordinary);
-        }
-        let axis = |(at, &slide): (isize, &Slide)| Axis::new(self.dim(at), weights.dim(at + 1), slide);
-        let axes: Option<Vec<Axis>> = (1..).zip(&spec.slides).map(axis).collect();
-        let Some(axes) = axes else { return self.conv_by_scattering(weights, spec) };
-        let phases = Phases { x: self, kernel: by_group(weights, spec.groups), axes: &axes, spec };
-        let sizes = axes.iter().map(|axis| axis.positions * axis.slide.stride);
-        let shape: Vec<Dim> =
-            [self.dim(0)].into_iter().chain(sizes).chain([weights.dim(1) * spec.groups]).collect();
-        let sums = phases.joined(&[]);
-        // Phases that are cut must be interleaved in memory, or each read of them would divide its index.
-        let is_cut = |axis: &Axis| axis.slide.stride > 1 && axis.slide.pad != Slide::DENSE.pad;
-        let is_view = matches!(sums.definition(), Some((Op::View(_), _)));
-        let sums = if is_view && axes.iter().any(is_cut) { sums.apply(Op::Concat { axis: 0 }) } else { sums };
-        self.cut(sums.reshape(shape), weights, spec)
-    }
-
-    /// [`Op::ConvTransposed`] as it is defined, with no convolution.
-    pub fn conv_by_scattering(self, weights: Expr<'g>, spec: &ConvSpec) -> Expr<'g> {
-        let full = self.move_axis(-1, 1).scattered_products(by_group(weights, spec.groups), spec);
-        self.cut(full.move_axis(1, -1), weights, spec)
     }
 
     /// What the slides leave of the `full` result.
@@ -102,13 +79,38 @@ impl<'g> Expr<'g> {
         let rows = kernel.flatten_from(2).transpose(1, 2);
         let products = rows.matmul_to(columns, spec.out.widened());
         let blocks = products.reshape([self.dim(0), rows.dim(0) * rows.dim(1), columns.dim(3)]);
-        let taps = kernel.shape().split_off(3);
+        let taps: Vec<Dim> = kernel.shape().into_iter().skip(3).collect();
         let size = |(at, (&taps, slide)): (isize, (&Dim, &Slide))| slide.spread(self.dim(at), taps);
         let image: Vec<Dim> = (2..).zip(taps.iter().zip(&spec.slides)).map(size).collect();
         let slides: Vec<Slide> =
             spec.slides.iter().map(|&slide| Slide { pad: Slide::DENSE.pad, ..slide }).collect();
         blocks.col2im(&image, &taps, &slides).cast(spec.out)
     }
+}
+
+/// [`Op::ConvTransposed`] as ordinary convolutions.
+pub fn conv_by_phases<'g>(x: Expr<'g>, weights: Expr<'g>, spec: &ConvSpec) -> Expr<'g> {
+    if let Some((kernel, ordinary)) = as_ordinary_conv(weights, spec) {
+        return x.conv_channels_last(kernel, ordinary);
+    }
+    let axis = |(at, &slide): (isize, &Slide)| Axis::new(x.dim(at), weights.dim(at + 1), slide);
+    let axes: Option<Vec<Axis>> = (1..).zip(&spec.slides).map(axis).collect();
+    let Some(axes) = axes else { return conv_by_scattering(x, weights, spec) };
+    let phases = Phases { x, kernel: by_group(weights, spec.groups), axes: &axes, spec };
+    let sizes = axes.iter().map(|axis| axis.positions * axis.slide.stride);
+    let shape: Vec<Dim> = [x.dim(0)].into_iter().chain(sizes).chain([weights.dim(1) * spec.groups]).collect();
+    let sums = phases.joined(&[]);
+    // Phases that are cut must be interleaved in memory, or each read of them would divide its index.
+    let is_cut = |axis: &Axis| axis.slide.stride > 1 && axis.slide.pad != Slide::DENSE.pad;
+    let is_view = matches!(sums.definition(), Some((Op::View(_), _)));
+    let sums = if is_view && axes.iter().any(is_cut) { sums.apply(Op::Concat { axis: 0 }) } else { sums };
+    x.cut(sums.reshape(shape), weights, spec)
+}
+
+/// [`Op::ConvTransposed`] as it is defined, with no convolution.
+pub fn conv_by_scattering<'g>(x: Expr<'g>, weights: Expr<'g>, spec: &ConvSpec) -> Expr<'g> {
+    let full = x.move_axis(-1, 1).scattered_products(by_group(weights, spec.groups), spec);
+    x.cut(full.move_axis(1, -1), weights, spec)
 }
 
 /// With a stride of 1 there is one phase, and what is cut off it need not be computed.

@@ -34,10 +34,9 @@ impl Reduction {
 /// A product with an operand of so many elements is worth keeping on a GPU's tensor cores.
 const LARGE_OPERAND: i64 = 1 << 22;
 
-#[doc(hidden)]
 impl<'g> Expr<'g> {
     /// Combines along `axes`, which stay with size 1.
-    pub fn reduce_as(self, reduction: Reduction, axes: &[isize]) -> Expr<'g> {
+    pub(crate) fn reduce_as(self, reduction: Reduction, axes: &[isize]) -> Expr<'g> {
         match reduction {
             Reduction::Mean => self.mean(axes, Keep),
             Reduction::By(op) => self.reduce(op, axes, Keep),
@@ -45,7 +44,7 @@ impl<'g> Expr<'g> {
     }
 
     /// Combines the elements of each window. The result has an axis of windows for each of this value's axes.
-    pub fn pool(self, reduction: Reduction, axes: &[WindowAxis]) -> Expr<'g> {
+    pub(crate) fn pool(self, reduction: Reduction, axes: &[WindowAxis]) -> Expr<'g> {
         let mut shape = Vec::new();
         let mut strides = Vec::new();
         let mut offset = Dim::ZERO;
@@ -68,7 +67,7 @@ impl<'g> Expr<'g> {
 
     /// `product` of this `f32` value and `other`, into `f32`. If one is large, and one was only widened from `bf16`, that
     /// one is read as it is stored. The other then becomes a sum of two `bf16` parts, which hold 16 of its bits.
-    pub fn product_in_parts(
+    pub(crate) fn product_in_parts(
         self,
         other: Expr<'g>,
         product: impl Fn(Expr<'g>, Expr<'g>) -> Expr<'g>,
@@ -99,7 +98,7 @@ impl<'g> Expr<'g> {
     }
 
     /// [`Expr::pool`] with each window in `windows` on the axis that it is paired with, and none on the others.
-    pub fn pool_along(self, reduction: Reduction, windows: &[(usize, WindowAxis)]) -> Expr<'g> {
+    pub(crate) fn pool_along(self, reduction: Reduction, windows: &[(usize, WindowAxis)]) -> Expr<'g> {
         let mut axes: Vec<WindowAxis> = self.shape().into_iter().map(WindowAxis::elements).collect();
         for &(axis, window) in windows {
             axes[axis] = window;

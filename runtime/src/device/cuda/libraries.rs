@@ -32,8 +32,9 @@ impl Source {
             }
         }
         Err(format!(
-            "{cause} (the right library comes with CUDA {MAJOR_VERSION} and with PyPI's {}; put its folder in LD_LIBRARY_PATH)",
-            self.pypi_package
+            "{cause} (the right library comes with CUDA {MAJOR_VERSION} and with PyPI's {}; put its folder in {})",
+            self.pypi_package,
+            if cfg!(windows) { "PATH" } else { "LD_LIBRARY_PATH" }
         ))
     }
 }

@@ -1,7 +1,5 @@
 //! Allocates host memory, and finds out how much there is.
 
-use std::path::Path;
-
 use tensmith_schedule::ALIGNMENT_BYTES;
 
 use crate::device::{DeviceSlice, Memory};
@@ -26,99 +24,57 @@ pub(in crate::device) fn allocate(bytes: u64) -> Option<Memory> {
     Some(Memory::new(whole.part(whole.address.wrapping_neg() % ALIGNMENT_BYTES, bytes), block))
 }
 
-/// The machine's memory, or where that is not known, more than any has.
+/// The machine's memory.
+#[cfg(unix)]
 pub(super) fn total_bytes() -> u64 {
-    #[cfg(unix)]
-    {
-        // SAFETY: `sysconf` only reads, and gives -1 for what it does not know.
-        let [page, pages] =
-            [libc::_SC_PAGESIZE, libc::_SC_PHYS_PAGES].map(|name| unsafe { libc::sysconf(name) } as u64);
-        pages.saturating_mul(page)
-    }
-    #[cfg(not(unix))]
-    (isize::MAX as u64)
+    // SAFETY: `sysconf` only reads, and gives -1 for what it does not know.
+    let [page, pages] =
+        [libc::_SC_PAGESIZE, libc::_SC_PHYS_PAGES].map(|name| unsafe { libc::sysconf(name) } as u64);
+    pages.saturating_mul(page)
 }
 
-/// What the process could still take without swapping. Only Linux tells; elsewhere it is the total.
+#[cfg(windows)]
+pub(super) fn total_bytes() -> u64 {
+    windows_status().map_or(isize::MAX as u64, |status| status.ullTotalPhys)
+}
+
+/// What the process could still take without swapping, or where that is not known, the total.
 pub(super) fn available_bytes() -> u64 {
-    available_in(|path| std::fs::read_to_string(path).ok()).unwrap_or_else(total_bytes)
-}
-
-/// The files and fields in which one version of control groups tells of memory.
-struct Controller {
-    root: &'static str,
-    /// Above the lowest of these, the group is killed or all but stopped.
-    limits: &'static [&'static str],
-    /// The fields of `memory.stat` that do not make way, as cached files do. Shared memory includes tmpfs.
-    held: &'static [&'static str],
-}
-
-const VERSION_1: Controller = Controller {
-    root: "/sys/fs/cgroup/memory",
-    limits: &["memory.limit_in_bytes"],
-    held: &["total_rss ", "total_shmem "],
-};
-const VERSION_2: Controller =
-    Controller { root: "/sys/fs/cgroup", limits: &["memory.max", "memory.high"], held: &["anon ", "shmem "] };
-
-/// The least of what the machine has available, and of what the process's limits and each control
-/// group above it have left.
-fn available_in(read: impl Fn(&Path) -> Option<String>) -> Option<u64> {
-    let field = |path: &Path, name: &str| -> Option<u64> {
-        let text = read(path)?;
-        text.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace().next()?.parse().ok()
+    let told = cfg_select! {
+        // An allocation is charged in full against the commit limit, whether or not it is touched.
+        windows => { windows_status().map(|status| status.ullAvailPhys.min(status.ullAvailPageFile)) }
+        target_os = "macos" => { available_on_macos() }
+        _ => { super::limits::available_in(|path| std::fs::read_to_string(path).ok()) }
     };
-    let mut least = field(Path::new("/proc/meminfo"), "MemAvailable:")?.saturating_mul(1024);
-    for (limit, used) in [("Max data size", "VmData:"), ("Max address space", "VmSize:")] {
-        if let Some(limit) = field(Path::new("/proc/self/limits"), limit) {
-            let used = field(Path::new("/proc/self/status"), used).unwrap_or(0).saturating_mul(1024);
-            least = least.min(limit.saturating_sub(used));
-        }
-    }
-    for line in read(Path::new("/proc/self/cgroup")).unwrap_or_default().lines() {
-        let (controller, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", group] => (VERSION_2, group),
-            [_, names, group] if names.split(',').any(|name| name == "memory") => (VERSION_1, group),
-            _ => continue,
-        };
-        for group in Path::new(group.trim_start_matches('/')).ancestors() {
-            let folder = Path::new(controller.root).join(group);
-            let limits = controller.limits.iter().filter_map(|file| field(&folder.join(file), ""));
-            let Some(limit) = limits.min() else { continue };
-            let held = controller.held.iter().filter_map(|name| field(&folder.join("memory.stat"), name));
-            least = least.min(limit.saturating_sub(held.sum()));
-        }
-    }
-    Some(least)
+    told.unwrap_or_else(total_bytes)
 }
 
-#[test]
-fn limits_and_control_groups_lower_what_is_available() {
-    let files = [
-        ("/proc/meminfo", "MemTotal: 9 kB\nMemAvailable:    8 kB\n"),
-        ("/proc/self/status", "VmSize:\t 3 kB\nVmData:\t 2 kB\n"),
-        ("/sys/fs/cgroup/a/b/memory.max", "max\n"),
-        ("/sys/fs/cgroup/a/memory.max", "5000\n"),
-        ("/sys/fs/cgroup/a/memory.high", "max\n"),
-        ("/sys/fs/cgroup/a/memory.stat", "anon 1000\nfile 3000\nshmem 500\nshmem_thp 100\n"),
-        ("/sys/fs/cgroup/d/memory.max", "5000\n"),
-        ("/sys/fs/cgroup/d/memory.high", "2000\n"),
-        ("/sys/fs/cgroup/memory/c/memory.limit_in_bytes", "700\n"),
-        ("/sys/fs/cgroup/memory/c/memory.stat", "total_cache 300\ntotal_rss 100\ntotal_shmem 200\n"),
-    ];
-    let cases = [
-        (("/proc/self/cgroup", "0::/\n"), 8192),
-        (("/proc/self/cgroup", "0::/a/b\n"), 3500),
-        (("/proc/self/cgroup", "0::/d\n"), 2000),
-        (("/proc/self/cgroup", "4:memory:/c\n1:cpu:/a\n"), 400),
-        (("/proc/self/limits", "Max data size   3000   unlimited   bytes\n"), 952),
-        (("/proc/self/limits", "Max address space   unlimited   unlimited   bytes\n"), 8192),
-    ];
-    for (case, expected) in cases {
-        let read = |path: &Path| {
-            let found = files.iter().chain([&case]).find(|(name, _)| Path::new(name) == path);
-            found.map(|(_, text)| text.to_string())
-        };
-        assert_eq!(available_in(read), Some(expected), "{case:?}");
+#[cfg(windows)]
+fn windows_status() -> Option<windows_sys::Win32::System::SystemInformation::MEMORYSTATUSEX> {
+    use windows_sys::Win32::System::SystemInformation::{GlobalMemoryStatusEx, MEMORYSTATUSEX};
+
+    let mut status = MEMORYSTATUSEX { dwLength: size_of::<MEMORYSTATUSEX>() as u32, ..Default::default() };
+    // SAFETY: the struct has the length that it states.
+    (unsafe { GlobalMemoryStatusEx(&mut status) } != 0).then_some(status)
+}
+
+/// The free pages, and the inactive ones that make way first.
+#[cfg(target_os = "macos")]
+fn available_on_macos() -> Option<u64> {
+    unsafe extern "C" {
+        fn mach_host_self() -> libc::mach_port_t;
+    }
+    let mut words = libc::HOST_VM_INFO64_COUNT;
+    // SAFETY: the struct is all integers, and the kernel fills in no more than its `words`. `sysconf` only reads.
+    unsafe {
+        let mut pages: libc::vm_statistics64 = std::mem::zeroed();
+        let status = libc::host_statistics64(
+            mach_host_self(),
+            libc::HOST_VM_INFO64,
+            (&raw mut pages).cast(),
+            &mut words,
+        );
+        let available = u64::from(pages.free_count) + u64::from(pages.inactive_count);
+        (status == libc::KERN_SUCCESS).then(|| available * libc::sysconf(libc::_SC_PAGESIZE) as u64)
     }
 }

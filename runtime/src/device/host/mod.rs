@@ -8,6 +8,8 @@ mod coded;
 mod contraction;
 mod convolution;
 mod kernel;
+#[cfg(not(any(windows, target_os = "macos")))]
+mod limits;
 mod matmul;
 pub(super) mod memory;
 mod packing;
