@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use memmap2::{Mmap, UncheckedAdvice};
+use memmap2::Mmap;
 use tensmith::{DType, SharedBytes, Tensor};
 
 use crate::Result;
@@ -117,13 +117,15 @@ impl SharedBytes for Spilled {
         &self.file[self.range.clone()]
     }
 
+    #[cfg(unix)]
     fn release(&self, range: Range<usize>) {
         if !range.is_empty() && range.end <= self.range.len() {
             let start = self.range.start + range.start;
             // SAFETY: the range is inside a read-only mapping of a file that does not change, so a dropped
             // page reads back the same. This is only a hint, and its failure costs nothing.
-            let _ =
-                unsafe { self.file.unchecked_advise_range(UncheckedAdvice::DontNeed, start, range.len()) };
+            let _ = unsafe {
+                self.file.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, range.len())
+            };
         }
     }
 }

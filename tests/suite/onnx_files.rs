@@ -47,6 +47,7 @@ pub fn node_with(op: &str, inputs: &[&str], output: &str, attributes: &[Vec<u8>]
 }
 
 /// An attribute that holds a graph with these parts.
+#[cfg(unix)]
 pub fn region(name: &str, parts: &[Vec<u8>]) -> Vec<u8> {
     bytes(5, [bytes(1, name), bytes(6, parts.concat()), number(20, 5)].concat())
 }

@@ -2,7 +2,9 @@
 
 use crate::host::api_of;
 use crate::settings::Settings;
-use crate::weights::{Stamp, Stamper};
+#[cfg(target_os = "linux")]
+use crate::weights::Stamp;
+use crate::weights::Stamper;
 
 #[test]
 fn unknown_versions_are_declined() {

@@ -45,7 +45,7 @@ impl<'a> TensorRef<'a> {
 
 #[cfg(test)]
 mod tests {
-    use ndarray::{array, s};
+    use ndarray::{Axis, Slice, array};
 
     use super::*;
 
@@ -55,9 +55,9 @@ mod tests {
         let cases = [
             (array.view(), true),
             (array.t(), true),
-            (array.slice(s![..0, ..]), true),
-            (array.slice(s![.., ..;2]), false),
-            (array.slice(s![..;-1, ..]), false),
+            (array.slice_axis(Axis(0), Slice::from(..0)), true),
+            (array.slice_axis(Axis(1), Slice::from(..).step_by(2)), false),
+            (array.slice_axis(Axis(0), Slice::from(..).step_by(-1)), false),
         ];
         for (view, can_be_borrowed) in cases {
             let tensor = Tensor::from_ndarray(&view).unwrap();
