@@ -95,7 +95,7 @@ impl Rewriter<'_> {
         let mut best = emit(&extractor.selection);
         // Each move helped in its window. Only the whole can show that they help together.
         let is_checked = extractor.moves > 0 && requests.forced.is_empty();
-        if is_checked && extractor.cost_of(&best) > extractor.cost_of(graph) {
+        if is_checked && extractor.is_costlier(&best, graph) {
             extractor.start_over(Selection::new(&forms));
             best = emit(&extractor.selection);
         }

@@ -21,6 +21,7 @@ pub(super) mod selection;
 mod window;
 
 use std::collections::BTreeSet;
+use std::panic::resume_unwind;
 
 use groups::Groups;
 pub(super) use loss::Loss;
@@ -111,7 +112,23 @@ impl<'a> Extractor<'a> {
         self.planned.clear();
     }
 
+    /// Whether one whole graph costs more than another. Large ones are planned side by side.
+    pub fn is_costlier(&self, graph: &Graph, other: &Graph) -> bool {
+        /// Fewer nodes are planned in a few milliseconds.
+        const NODES_FOR_A_THREAD: usize = 500;
+        let scorer = &self.scorer;
+        let of_other = || scorer.of_graph(other);
+        std::thread::scope(|scope| {
+            let spawn = || std::thread::Builder::new().spawn_scoped(scope, of_other).ok();
+            let helper = (other.len() >= NODES_FOR_A_THREAD).then(spawn).flatten();
+            let cost = scorer.of_graph(graph);
+            let joined = helper.map(|helper| helper.join().unwrap_or_else(|panic| resume_unwind(panic)));
+            cost > joined.unwrap_or_else(of_other)
+        })
+    }
+
     /// The cost of a whole graph, as moves are scored.
+    #[cfg(test)]
     pub fn cost_of(&self, graph: &Graph) -> u64 {
         self.scorer.of_graph(graph)
     }
