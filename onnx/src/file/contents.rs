@@ -15,7 +15,7 @@ use tensmith_ir::{DType, SharedBytes, Tensor, TensorError};
 use super::watched::WatchedFile;
 
 /// Files are simply read until they add up to this, which is too little to matter to the peak.
-const READ_WHOLE_BYTES: u64 = 16 << 20;
+const READ_WHOLE_BYTES: u64 = 4 << 20;
 /// A model may have a file for each weight, and a process can often hold only 1,024 open.
 const MOST_OPEN_FILES: usize = 128;
 
