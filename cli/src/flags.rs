@@ -30,11 +30,29 @@ pub(crate) struct Subject {
     /// The same seed makes the model's random ops draw the same numbers
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
+
+    /// Keep an output as an input of the next run, such as 'present.*=past_key_values.*'
+    #[arg(long, value_name = "OUTPUT=INPUT", value_parser = carried_pair)]
+    carry: Vec<(String, String)>,
+
+    /// The most positions that what is carried may grow to
+    #[arg(long, value_name = "N", requires = "carry")]
+    capacity: Option<usize>,
 }
 
 impl Subject {
     pub(crate) fn seeded(&self, options: Options) -> Options {
         self.seed.into_iter().fold(options, Options::seed)
+    }
+
+    pub(crate) fn carrying(&self, options: Options) -> Options {
+        let options =
+            self.carry.iter().fold(options, |options, (output, input)| options.carry(output, input));
+        self.capacity.into_iter().fold(options, Options::capacity)
+    }
+
+    pub(crate) fn carries(&self) -> bool {
+        !self.carry.is_empty()
     }
 
     pub(crate) fn open(&self) -> tensmith::Result<Model> {
@@ -217,4 +235,9 @@ pub(crate) fn named_size(text: &str) -> Result<(String, usize), &'static str> {
     let parsed =
         text.rsplit_once('=').and_then(|(name, size)| Some((name.trim().into(), size.trim().parse().ok()?)));
     parsed.ok_or("write a name and a whole number, such as batch=8")
+}
+
+fn carried_pair(text: &str) -> Result<(String, String), &'static str> {
+    let pair = text.split_once('=').map(|(output, input)| (output.into(), input.into()));
+    pair.ok_or("write an output and an input, such as present=past")
 }

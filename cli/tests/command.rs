@@ -16,6 +16,10 @@ fn folder() -> TempDir {
     );
     write("lookup.tir", "fn main(table: f32[3], ids: i64[n]) { return y = take(table, ids), z = -table }");
     write("double.tir", "fn main(x: u8[n]) { return y = x + x }");
+    write(
+        "cache.tir",
+        "fn main(x: f32[n], past: f32[p]) { now = concat(past, x, axis = 0); return y = sum(now), now }",
+    );
     write("wrong.rules", "rule skip_gelu: exact { match gelu(x) rewrite x }");
     write("empty.rules", "# Nothing yet.\n");
     let (table, ids) =
@@ -48,6 +52,14 @@ fn each_line_says_what_it_should() {
         --numerics finite --unfuse-half --disable views --force unfuse_baddbmm_bias --no-fuse --verify";
     let cases = [
         ("run gelu.tir --device soft --verify", 0, "unfuse_baddbmm_bias"),
+        (
+            "run cache.tir --carry now=past --capacity 9 --typical-dim n=5 --verify",
+            0,
+            "matches the interpreter",
+        ),
+        ("bench cache.tir --carry now=past --capacity 9 --typical-dim n=5 --runs 3", 0, "of 3 runs"),
+        ("explain cache.tir --carry now=past", 1, "give a capacity"),
+        ("run cache.tir --carry now", 2, "write an output and an input"),
         ("check --rule casts,unfuse_addmm_bias --programs 20", 0, "2 rules passed"),
         ("check wrong.rules", 1, "FAILED  skip_gelu: it is not `exact`"),
         (

@@ -8,7 +8,6 @@ use std::fmt;
 use tensmith_ir::interpret::{self, Comparison, Tolerance, Values, compare_tensors};
 use tensmith_ir::{DType, Graph, Numerics, Tensor};
 use tensmith_patterns::check::Leeway;
-use tensmith_runtime::Executable;
 
 use self::blame::{Blame, Inquiry};
 use crate::plan::Compilation;
@@ -26,19 +25,15 @@ impl Program {
     /// Runs the model as it was given in the interpreter, which is slow, and compares the program with it.
     ///
     /// On a mismatch it finds the first value that diverges, and the rule or the kernel at fault.
-    /// State starts at zero, and only outputs are compared.
+    /// State starts at zero, what is carried starts empty, and only outputs are compared.
     pub fn verify(&self, inputs: Inputs<'_>) -> Result<Verification> {
-        if self.0.planner.options.capacity.is_some() {
-            let cause = "the interpreter carries nothing that grows\nhelp: verify the model without `carry`";
-            return Err(Error::new(ErrorKind::Options, cause));
-        }
         let keys = self.0.keys.for_run();
         let (version, actual) = self.run_version(inputs, &keys, |version, inputs| {
             version.instance()?.run(inputs, &mut [], &Default::default())
         })?;
         version.with_inputs(inputs, &keys, |inputs| {
             let (planner, plan) = (&self.0.planner, &version.plan);
-            let tensors = interpreter_inputs(&plan.source, inputs)?;
+            let tensors = interpreter_inputs(plan, inputs)?;
             let expected = interpret::run(&plan.source, &tensors).map_err(interpreter_failed)?.outputs;
             let tolerance = tolerance(&plan.source, planner.options.numerics);
             let compare = |((output, actual), expected): ((&tensmith_ir::Output, &Tensor), &Tensor)| {
@@ -57,7 +52,9 @@ impl Program {
             if !verification.matches() {
                 let compile_and_run = |graph: &Graph| {
                     let (schedule, memory, _) = planner.schedule(graph, graph)?;
-                    execute(&self.load(schedule, memory)?, inputs)
+                    let mut instance = self.load(schedule, memory)?.instance()?;
+                    version.empty_carried(&mut instance)?;
+                    Ok(instance.run(inputs, &mut [], &Default::default())?)
                 };
                 let inquiry =
                     Inquiry { planner, plan, inputs: &tensors, expected: &expected, leeway, tolerance };
@@ -178,13 +175,13 @@ fn is_state(graph: &Graph, input: tensmith_ir::Value) -> bool {
     graph.updates.iter().any(|&(state, _)| state == input)
 }
 
-fn execute(executable: &Executable, inputs: Inputs<'_>) -> Result<Vec<Tensor>> {
-    Ok(executable.instance()?.run(inputs, &mut [], &Default::default())?)
-}
-
 /// A run has accepted `inputs`, so whatever they lack is state.
-fn interpreter_inputs(graph: &Graph, inputs: Inputs<'_>) -> Result<Vec<Tensor>> {
+fn interpreter_inputs(plan: &Compilation, inputs: Inputs<'_>) -> Result<Vec<Tensor>> {
+    let graph = &plan.source;
     let mut sizes = tensmith_ir::Bindings::new();
+    for &(length, _) in &plan.lengths {
+        sizes.bind(length, 0)?;
+    }
     for input in graph.signature() {
         for (dim, &size) in
             input.ty.shape.iter().zip(find(inputs, &input.name).map_or(&[][..], |x| x.shape()))

@@ -21,7 +21,7 @@ impl Program {
         version.with_inputs(inputs, &keys, |inputs| {
             trace
                 .sites
-                .check(tested.rules(), &interpreter_inputs(source, inputs)?)
+                .check(tested.rules(), &interpreter_inputs(&version.plan, inputs)?)
                 .map_err(interpreter_failed)
         })
     }

@@ -76,6 +76,18 @@ fn carrying_gives_what_feeding_back_does_and_copies_no_cache() {
 }
 
 #[test]
+fn a_first_run_can_be_verified_and_a_wrong_rule_is_found() {
+    let x = tokens(3, 0.3);
+    let verified = |growth: &str, options: &Options| {
+        compile(&decoder(growth), options).verify(&[("x", x.as_ref())]).unwrap()
+    };
+    assert!(GROWTHS.iter().all(|(growth, _)| verified(growth, &carrying(10)).matches()));
+    let wrong = tensmith::Rules::builtin().with_text("rule skip: exact { match softmax(x, _) rewrite x }");
+    let options = carrying(10).rules(wrong.unwrap()).force_rule("skip");
+    assert_eq!(verified(GROWTHS[0].0, &options).rule_at_fault(), Some("skip"));
+}
+
+#[test]
 fn a_run_past_the_capacity_fails_and_leaves_the_cache_as_it_was() {
     let program = compile(&decoder(GROWTHS[0].0), &carrying(4));
     let run = |counts: &[usize]| -> Vec<tensmith::Result<Tensors>> {

@@ -50,13 +50,13 @@ impl Bench {
         let start = Instant::now();
         let output = self.html.as_deref().map(|path| Output { flag: "--html", path });
         let model = self.subject.open_sparing(output, &self.flags)?;
-        let options = self.subject.seeded(self.flags.options()?);
+        let options = self.subject.seeded(self.subject.carrying(self.flags.options()?));
         let program = tensmith::compile(&model, &options)?;
         let compiling = start.elapsed();
         let tensors = or_random(files.fitted_to(&model)?, &program)?;
         let inputs = tensors.as_inputs();
         let start = Instant::now();
-        let mut runner = Runner::start(&program, &inputs)?;
+        let mut runner = self.start(&program, &inputs)?;
         let first_result = compiling + start.elapsed();
         program.notes().iter().for_each(note);
 
@@ -89,7 +89,7 @@ impl Bench {
                 note(format_args!("`{rule}` changes nothing in this model, so any difference is noise"));
             }
             let ([with, without], [low, gain, high]) =
-                self.compare(&mut runner, &mut Runner::start(&ablated, &inputs)?, &inputs)?;
+                self.compare(&mut runner, &mut self.start(&ablated, &inputs)?, &inputs)?;
             json["ablation"] = json!({
                 "rule": rule,
                 "median_with_ms": with * 1e3,
@@ -115,6 +115,11 @@ impl Bench {
         if self.json { say(json) } else { say(lines.join("\n")) }
     }
 
+    fn start(&self, program: &Program, inputs: Inputs<'_>) -> Result<Runner, Failure> {
+        let mut instance = program.instance()?;
+        Ok(Runner { outputs: instance.run(inputs)?, instance, carries: self.subject.carries() })
+    }
+
     /// The median time of each, and the quartiles of `other`'s time over `base`'s. The two take turns, so
     /// that a noisy spell hits both, and each timed run follows one of its own, so that its caches are warm.
     fn compare(
@@ -137,18 +142,18 @@ impl Bench {
 struct Runner {
     instance: Instance,
     outputs: Tensors,
+    /// If so, each run starts with nothing carried, since the same inputs suit no other length.
+    carries: bool,
 }
 
 impl Runner {
-    fn start(program: &Program, inputs: Inputs<'_>) -> Result<Runner, Failure> {
-        let mut instance = program.instance()?;
-        Ok(Runner { outputs: instance.run(inputs)?, instance })
-    }
-
     /// The seconds that each of `runs` runs takes.
     fn time(&mut self, inputs: Inputs<'_>, runs: usize) -> Result<Vec<f64>, Failure> {
         let mut outputs = self.outputs.as_outputs();
         let mut run = || {
+            if self.carries {
+                self.instance.reset_state();
+            }
             let start = Instant::now();
             self.instance.run_into(inputs, &mut outputs)?;
             Ok(start.elapsed().as_secs_f64())

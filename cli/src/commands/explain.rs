@@ -57,7 +57,7 @@ impl Explain {
     pub(crate) fn execute(self) -> Result<(), Failure> {
         let output = self.html.as_deref().map(|path| Output { flag: "--html", path });
         let model = self.subject.open_sparing(output, &self.flags)?;
-        let mut options = self.flags.options()?;
+        let mut options = self.subject.carrying(self.flags.options()?);
         let mut processor =
             self.target.as_deref().or(matches!(self.emit, Some(Emitted::Cuda)).then_some("cuda"));
         if let Some(device) = processor.and_then(|name| name.parse::<Device>().ok()) {

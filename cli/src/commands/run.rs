@@ -38,7 +38,8 @@ impl Run {
         let start = Instant::now();
         let output = self.outputs.as_deref().map(|path| Output { flag: "--outputs", path });
         let model = self.subject.open_sparing(output, &self.flags)?;
-        let program = tensmith::compile(&model, &self.subject.seeded(self.flags.options()?))?;
+        let program =
+            tensmith::compile(&model, &self.subject.seeded(self.subject.carrying(self.flags.options()?)))?;
         let mut compiling = start.elapsed();
 
         let tensors = or_random(files.fitted_to(&model)?, &program)?;
