@@ -4,6 +4,7 @@ mod allocation;
 mod attention;
 mod baddbmm;
 mod builder;
+mod byte_products;
 mod carry;
 mod coded_weights;
 mod contractions;

@@ -2,6 +2,8 @@
 //!
 //! Invariant: the answers do not depend on the width of the host's vectors.
 
+mod bytes;
+
 use std::fmt;
 
 use tensmith_ir::{DType, Dim, Numerics};
@@ -13,6 +15,8 @@ use tensmith_schedule::{
 
 const COSTS: Costs = Costs { launch_ns: 500, bytes_per_ns: 40, lane_ops_per_ns: 80, rows_to_fill: 32 };
 const MULTIPLY_ADDS_PER_NS: u64 = 80;
+/// What products of bytes gain on AVX2 without VNNI, which is the least.
+const INTEGER_SPEEDUP: u64 = 2;
 /// The instructions that the running softmax takes for each score.
 pub(super) const SOFTMAX_LANE_OPS: u64 = 14;
 
@@ -60,7 +64,7 @@ pub enum CpuMethod {
     IntegerCodes,
     /// A convolution with one filter for each channel, and channels in lanes.
     Depthwise,
-    /// Winograd's method for filters of 3 by 3 on the last two axes.
+    /// Winograd's method for filters of 3 by 3 on the last two axes. On bytes it is exact.
     Winograd {
         /// The side of the square of outputs that it makes at once.
         tile: usize,
@@ -103,6 +107,9 @@ impl Backend for CpuBackend {
         if !CpuBackend::takes(product) {
             return Vec::new();
         }
+        if let (Kind::Convolution(windows), DType::I32) = (&product.kind, product.accumulator) {
+            return bytes::convolution(query, windows);
+        }
         let multiply_adds = query.count(product.multiply_adds());
         let direct = picoseconds(multiply_adds, MULTIPLY_ADDS_PER_NS);
         let mut candidates = Vec::new();
@@ -135,6 +142,9 @@ impl Backend for CpuBackend {
                 let is_worth_it = !product.loads().any(is_thin);
                 return Vec::from_iter(is_worth_it.then(|| Candidate::new(CpuMethod::Panels, 2 * direct)));
             }
+            Kind::Matmul if product.accumulator == DType::I32 => {
+                return vec![Candidate::new(CpuMethod::Panels, direct / INTEGER_SPEEDUP + rereading(query))];
+            }
             Kind::Matmul if is_long_and_narrow(product) => return Vec::new(),
             Kind::Matmul => {}
         }
@@ -151,7 +161,12 @@ impl CpuBackend {
     pub fn takes(product: &Product) -> bool {
         let is_byte = |load: &Load| matches!(load.encoding, Encoding::Plain(DType::I8 | DType::U8));
         if product.accumulator == DType::I32 {
-            return matches!(product.kind, Kind::Matmul) && product.loads().all(is_byte);
+            let has_main_loop = match &product.kind {
+                Kind::Matmul => true,
+                Kind::Convolution(windows) => windows.slides.len() <= MOST_SPATIAL_AXES,
+                Kind::Attention(_) => false,
+            };
+            return has_main_loop && product.loads().all(is_byte);
         }
         if product.accumulator == DType::F64 {
             let is_double = |load: &Load| load.encoding == Encoding::Plain(DType::F64);
@@ -187,9 +202,6 @@ impl CpuBackend {
 
 /// The method for a product whose right operand has a scaling.
 fn by_codes(query: &Query<'_>) -> Option<Candidate> {
-    /// What products of bytes gain on AVX2 without VNNI, which is the least.
-    const INTEGER_SPEEDUP: u64 = 2;
-
     let Product { kind: Kind::Matmul, left, right, accumulator: DType::F32, .. } = query.product else {
         return None;
     };

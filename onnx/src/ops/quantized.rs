@@ -148,8 +148,9 @@ fn conv_integer<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
 
 fn qlinear_conv<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     let (x, weights) = (operand(n, 0), operand(n, 3));
-    let window = weights.codes.centred(weights.zero.map(|zero| zero.aligned_with(weights.codes, 0)));
-    // The sums round in `f32`, by far less than the step of the 8-bit result.
+    let weights_zero = weights.zero.filter(|&zero| !n.is_zero(zero));
+    let window = weights.codes.centred(weights_zero.map(|zero| zero.aligned_with(weights.codes, 0)));
+    // The CPU finds the bytes again. Elsewhere the sums round in `f32`, by far less than the step of the 8-bit result.
     let spec = conv_spec(n, x.codes, window, DType::F32)?;
     let sums = x.codes.centred(x.zero).cast(DType::F32).conv(window.cast(DType::F32), None, spec);
     let sums = plus(sums, n.optional(8).map(|bias| bias.cast(DType::F32).aligned_with(sums, 1)));

@@ -91,7 +91,7 @@ impl<'g> Decomposer<'g, '_> {
         x.dtype() == DType::F32 || (x.dtype().is_half() && self.numerics > Numerics::Exact)
     }
 
-    fn level(&self, x: Expr<'g>) -> Option<Level<'g>> {
+    pub(super) fn level(&self, x: Expr<'g>) -> Option<Level<'g>> {
         if x.dtype().is_float() && !self.is_as_good_as_f32(x) {
             return None;
         }
@@ -139,11 +139,11 @@ impl<'g> Factors<'g> {
 }
 
 /// `codes - zero`, or `table[codes]`.
-struct Level<'g> {
-    codes: Expr<'g>,
-    range: Range,
-    zero: Option<Expr<'g>>,
-    table: Option<[u32; 16]>,
+pub(super) struct Level<'g> {
+    pub codes: Expr<'g>,
+    pub range: Range,
+    pub zero: Option<Expr<'g>>,
+    pub table: Option<[u32; 16]>,
 }
 
 /// The bits of the entries of a list of 16 literal floats.

@@ -4,6 +4,7 @@
 //! and each output and each new state has a node of its own to fill its buffer.
 
 mod attention;
+mod bytes;
 mod codes;
 mod composites;
 mod encodings;
@@ -211,6 +212,9 @@ impl<'g> Decomposer<'g, '_> {
         let Ok(result) = op.infer(&types.iter().collect::<Vec<_>>()) else {
             return self.g.apply(op, operands);
         };
+        if let Some(scaled_sums) = self.in_bytes(&op, operands) {
+            return scaled_sums;
+        }
         if let Some(whole) = self.contraction(&op, operands, result.dtype) {
             return whole;
         }

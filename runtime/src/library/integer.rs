@@ -9,11 +9,13 @@ use std::ops::Range;
 
 use tensmith_ir::DType;
 
-use super::Library;
 use super::gemm::{Gemm, Lhs, Weights};
 use super::operands::Matrix;
 use super::simd::{Machine, Routine, Simd};
 use super::strip::Format;
+use super::weights::PackedWeights;
+use super::words::Words;
+use super::{Library, LibraryError};
 
 /// The dtype that [`Simd::dot_quads`] takes for A.
 const QUAD_DTYPE: DType = if cfg!(target_arch = "aarch64") { DType::I8 } else { DType::U8 };
@@ -25,6 +27,9 @@ pub(super) fn is_byte(dtype: DType) -> bool {
     matches!(dtype, DType::I8 | DType::U8)
 }
 
+/// `read(offset, rows, to)` hands `to` every element of those rows of the batch that starts at `offset`.
+pub(super) type ReadRows<'a> = dyn Fn(isize, Range<usize>, Words) + Sync + 'a;
+
 impl Library {
     /// Runs `gemm`, whose operands are bytes and whose `k` still counts them.
     ///
@@ -32,40 +37,69 @@ impl Library {
     /// As for [`Library::matmul`].
     pub(super) unsafe fn integer_gemm(&self, gemm: Gemm<'_>, a: Matrix, b_dtype: DType) {
         let (machine, k) = (self.machine, gemm.k);
-        let format =
-            if let Weights::Packed(weights) = gemm.b { weights.format } else { machine.byte_format() };
-        let shifts = Shifts { a: format != Format::Pairs && a.dtype != QUAD_DTYPE, b: b_dtype == DType::U8 };
-        let gather = |offset: isize, rows: Range<usize>, to: *mut f32, to_stride: usize| {
-            let from = a.offset(offset).at(rows.start, 0);
+        let read = |offset: isize, rows: Range<usize>, to: Words| {
             // SAFETY: `gemm` asks for rows that exist, and has room for them.
-            unsafe {
-                machine.run(&Words { from, rows: rows.len(), k, format, shifts, to: to.cast(), to_stride })
-            }
+            unsafe { to.copy(a.offset(offset).at(rows.start, 0), 0..rows.len(), 0..k) }
         };
+        let format = machine.byte_format();
         let fill;
         let b = match gemm.b {
             Weights::Strided(b) => {
                 fill = move |offset: usize, steps, cols: Range<usize>, to| {
+                    let from = b.offset(offset as isize).at(0, cols.start);
                     // SAFETY: likewise.
-                    unsafe {
-                        pack_panel(
-                            machine,
-                            format,
-                            b.offset(offset as isize).at(0, cols.start),
-                            k,
-                            steps,
-                            cols.len(),
-                            to,
-                        )
-                    }
+                    unsafe { pack_panel(machine, format, from, k, steps, cols.len(), to) }
                 };
                 Weights::Gathered { format, granule: 1, fill: &fill }
             }
             packed => packed,
         };
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.gathered_integer_gemm(Gemm { b, ..gemm }, &read, [a.dtype, b_dtype]) }
+    }
+
+    /// The same, with `read` in place of `gemm.a`, and with weights that are packed or gathered.
+    ///
+    /// # Safety
+    /// As for [`Library::matmul`].
+    pub(super) unsafe fn gathered_integer_gemm(
+        &self,
+        gemm: Gemm<'_>,
+        read: &ReadRows<'_>,
+        [a_dtype, b_dtype]: [DType; 2],
+    ) {
+        let (machine, k) = (self.machine, gemm.k);
+        let format =
+            if let Weights::Packed(weights) = gemm.b { weights.format } else { machine.byte_format() };
+        let shifts = Shifts { a: format != Format::Pairs && a_dtype != QUAD_DTYPE, b: b_dtype == DType::U8 };
+        let gather = |offset: isize, rows: Range<usize>, first: *mut f32, stride: usize| {
+            let words = Words { machine, first: first.cast(), stride, k, dtype: a_dtype, format, shifts };
+            read(offset, rows.clone(), words);
+            // SAFETY: `gemm` has room for these rows, and `read` has written them.
+            unsafe { words.finish(rows.len()) }
+        };
         let k = k.div_ceil(format.depth_per_step());
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.gemm(&Gemm { k, a: Lhs::Gathered(&gather), b, shifts, ..gemm }) }
+        unsafe { self.gemm(&Gemm { k, a: Lhs::Gathered(&gather), shifts, ..gemm }) }
+    }
+
+    /// Packs bytes of shape `[matrices, k, n]` in the fastest format that their values allow.
+    pub(super) fn pack_bytes<F: Fn(usize, Range<usize>, Range<usize>, *mut u8) + Sync>(
+        &self,
+        dtype: DType,
+        shape @ [matrices, k, n]: [usize; 3],
+        filler: impl Fn(Format) -> F,
+    ) -> Result<PackedWeights, LibraryError> {
+        let pack_as = |format: Format| self.pack_with(format, dtype, shape, &filler(format));
+        if self.machine.fastest_byte_format() == Format::NarrowQuads {
+            let mut weights = pack_as(Format::NarrowQuads)?;
+            let panels = matrices * n.div_ceil(self.machine.panel_cols());
+            weights.remainders = self.narrow(weights.signed_bytes_mut(), panels, k.div_ceil(4));
+            if weights.remainders.is_some() {
+                return Ok(weights);
+            }
+        }
+        pack_as(self.machine.byte_format())
     }
 }
 
@@ -76,55 +110,6 @@ pub(super) struct Shifts {
     pub a: bool,
     /// Each row's sums are too small by the word that [`Words`] puts after that row.
     pub b: bool,
-}
-
-/// Writes `rows` rows of `k` bytes as the words that `format` multiplies, each followed by one more
-/// word: what the shift of B takes from that row's sums.
-struct Words {
-    pub from: Matrix,
-    pub rows: usize,
-    pub k: usize,
-    pub format: Format,
-    pub shifts: Shifts,
-    pub to: *mut u32,
-    pub to_stride: usize,
-}
-
-impl Routine for Words {
-    #[inline(always)]
-    unsafe fn run<S: Simd>(&self) {
-        for row in 0..self.rows {
-            let (from, to) = (self.from.at(row, 0).data, self.to.wrapping_add(row * self.to_stride));
-            // SAFETY: the row exists on both sides. A literal stride lets the loops be vectorised.
-            unsafe {
-                match self.from.col_stride {
-                    1 => self.row(from, 1, to),
-                    stride => self.row(from, stride, to),
-                }
-            }
-        }
-    }
-}
-
-impl Words {
-    #[inline(always)]
-    unsafe fn row(&self, from: *const u8, stride: isize, to: *mut u32) {
-        let (k, words) = (self.k, self.k.div_ceil(self.format.depth_per_step()));
-        let sign = if self.from.dtype == DType::I8 { 0x80 } else { 0 };
-        let flip = if self.shifts.a { 0x80 } else { 0 };
-        // SAFETY: the source has `k` bytes, and the target `words + 1` words. What is left over in
-        // the last word meets zeros in B.
-        unsafe {
-            let value = |i: usize| i16::from(*from.offset(i as isize * stride) ^ sign) - i16::from(sign);
-            if self.format != Format::Pairs {
-                (0..k).for_each(|i| *to.cast::<u8>().add(i) = value(i) as u8 ^ flip);
-            } else {
-                (0..k).for_each(|i| *to.cast::<i16>().add(i) = value(i));
-            }
-            let summed = if self.shifts.b { 0..k } else { 0..0 };
-            *to.add(words) = summed.fold(0u32, |sum, i| sum.wrapping_add(value(i) as u32)).wrapping_mul(128);
-        }
-    }
 }
 
 /// Writes the `steps` of one panel from the first `cols` columns of `from`, which has `k` rows.

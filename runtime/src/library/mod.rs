@@ -28,6 +28,7 @@ mod subnormals;
 #[cfg(test)]
 mod tests;
 mod weights;
+mod words;
 
 use std::sync::Arc;
 
@@ -65,9 +66,7 @@ pub enum LibraryError {
     #[error("this processor does not have {0:?}\nhelp: compile for the host's own target")]
     MissingIsa(Isa),
     /// Weights of this dtype cannot be packed.
-    #[error(
-        "cannot pack weights of dtype {0}\nhelp: cast them to f32, f16 or bf16 (or, for a matmul, i8 or u8)"
-    )]
+    #[error("cannot pack weights of dtype {0}\nhelp: cast them to f32, f16, bf16, i8 or u8")]
     WeightDType(DType),
     /// There was not enough memory.
     #[error("cannot map {bytes} bytes: {source}\nhelp: free memory, or use smaller weights")]
@@ -92,6 +91,11 @@ impl Library {
     /// The pool that calls run on.
     pub fn pool(&self) -> &Arc<Pool> {
         &self.pool
+    }
+
+    /// Whether one instruction adds up four products of any bytes, as VNNI and `sdot` do.
+    pub fn has_byte_dot(&self) -> bool {
+        self.machine.has_dot_quads()
     }
 
     /// The same library, which packs weights into these bytes and fails if they are too few.

@@ -28,6 +28,8 @@ pub(super) enum Format {
     BF16Pairs,
     /// Two i8 a column, for a word of A that is two i16. Sums are i32.
     Pairs,
+    /// The same with two i16 a column.
+    WidePairs,
     /// Four i8 a column, for a word of A that is four bytes. Sums are i32.
     Quads,
     /// The same, for a processor that can multiply them only if they are [narrow](super::narrow).
@@ -40,7 +42,7 @@ impl Format {
     /// The bytes of one column in one step.
     pub(super) fn lane_bytes(self) -> usize {
         match self {
-            Format::F32 | Format::BF16Pairs | Format::Quads | Format::NarrowQuads => 4,
+            Format::F32 | Format::BF16Pairs | Format::WidePairs | Format::Quads | Format::NarrowQuads => 4,
             Format::F16 | Format::BF16 | Format::Pairs => 2,
             Format::Blocks(format) => format.block_bytes(),
         }
@@ -50,7 +52,7 @@ impl Format {
     pub(super) fn depth_per_step(self) -> usize {
         match self {
             Format::F32 | Format::F16 | Format::BF16 => 1,
-            Format::BF16Pairs | Format::Pairs => 2,
+            Format::BF16Pairs | Format::Pairs | Format::WidePairs => 2,
             Format::Quads | Format::NarrowQuads => 4,
             Format::Blocks(_) => quantized::BLOCK,
         }
@@ -111,6 +113,7 @@ weights! {
     bf16: BF16, load_bf16, mul_add;
     [bf16; 2]: BF16Pairs, load, dot_bf16;
     [i8; 2]: Pairs, load_pairs, dot_pairs;
+    [i16; 2]: WidePairs, load, dot_pairs;
     [i8; 4]: Quads, load, dot_quads;
     [[i8; 2]; 2]: NarrowQuads, load, dot_narrow_quads;
 }
@@ -223,6 +226,7 @@ impl Routine for Strips {
                 Format::BF16 => self.with_format::<S, bf16>(),
                 Format::BF16Pairs => self.with_format::<S, [bf16; 2]>(),
                 Format::Pairs => self.with_format::<S, [i8; 2]>(),
+                Format::WidePairs => self.with_format::<S, [i16; 2]>(),
                 Format::Quads => self.with_format::<S, [i8; 4]>(),
                 Format::NarrowQuads => self.with_format::<S, [[i8; 2]; 2]>(),
                 Format::Blocks(format) => {

@@ -74,20 +74,10 @@ impl Library {
                 }
             }
         };
-        if !is_byte(b.dtype) {
-            return self.pack_floats(b.dtype, shape, precision, filler);
+        if is_byte(b.dtype) {
+            return self.pack_bytes(b.dtype, shape, filler);
         }
-        let pack_as = |format: Format| self.pack_with(format, b.dtype, shape, &filler(format));
-        if machine.fastest_byte_format() == Format::NarrowQuads {
-            let mut weights = pack_as(Format::NarrowQuads)?;
-            let panels = weights.matrices * n.div_ceil(machine.panel_cols());
-            weights.remainders =
-                self.narrow(bytemuck::cast_slice_mut(weights.pages.bytes_mut()), panels, k.div_ceil(4));
-            if weights.remainders.is_some() {
-                return Ok(weights);
-            }
-        }
-        pack_as(machine.byte_format())
+        self.pack_floats(b.dtype, shape, precision, filler)
     }
 
     /// Packs floats of shape `[matrices, k, n]`. `filler` gives a [`FillPanel`] for f32 or their own format.
@@ -202,6 +192,10 @@ impl PackedWeights {
         assert_eq!(self.format, Format::F32);
         // SAFETY: pages are aligned and initialised, and nothing writes to them after packing.
         unsafe { std::slice::from_raw_parts(self.pages.as_ptr().cast(), self.pages.len() / size_of::<f32>()) }
+    }
+
+    pub(super) fn signed_bytes_mut(&mut self) -> &mut [i8] {
+        bytemuck::cast_slice_mut(self.pages.bytes_mut())
     }
 
     /// Some panels of one matrix, from the depth `step` on.

@@ -13,7 +13,7 @@ use crate::device::frame::Strided;
 use crate::device::{Frame, SizeId};
 use crate::library::{
     ConvAxis, ConvMethod, ConvShape, Convolution, Destination, Filter, FilterSource, Library, LibraryError,
-    Matrix,
+    Matrix, Precision,
 };
 
 pub(super) struct ConvStep {
@@ -110,6 +110,10 @@ impl ConvStep {
     /// As for [`crate::device::Code::adopt`].
     pub unsafe fn pack(&mut self, weights: &Load, packer: &Packer<'_>) -> Result<bool, LibraryError> {
         let frame = packer.frame;
+        // Such a processor gets the same integers faster without Winograd's method, which needs 16 bits.
+        if self.weights.dtype.is_integer() && packer.library.has_byte_dot() {
+            self.method = ConvMethod::Direct(Precision::Full);
+        }
         // The packed form serves an image of any size, and no size of one is known yet.
         let axes = self.axes(frame).map(|axis| ConvAxis { input: 1, output: 1, pad_before: 0, ..axis });
         let shape = self.shape(&axes, 1, frame);

@@ -39,7 +39,7 @@ pub(super) unsafe fn pack_wide(
     library.pack_with(Format::F32, source.first_tap.dtype, packed_shape(window), &fill)
 }
 
-fn packed_shape(window: &Window) -> [usize; 3] {
+pub(super) fn packed_shape(window: &Window) -> [usize; 3] {
     let Window { groups, channels, out_channels, .. } = *window;
     [groups, window.taps() * channels / groups, out_channels / groups]
 }
@@ -110,14 +110,7 @@ unsafe fn run(
         // SAFETY: `gemm` asks for rows that exist, and has room for them.
         unsafe { gather(library.machine, window, x.offset(channel), rows, to, stride) }
     };
-    let col_stride = if let Destination::Memory { col_stride, .. } = out { col_stride } else { 0 };
-    let place = |group: usize| Place {
-        a: (group * channels) as isize,
-        b: group as isize,
-        out: (group * n) as isize * col_stride,
-        first_row: 0,
-        first_col: group * n,
-    };
+    let place = |group: usize| place_of(window, group, out);
     let a = if pointwise { Lhs::Strided(x) } else { Lhs::Gathered(&gather) };
     let (batches, m, k) = (window.groups, window.rows(), window.taps() * channels);
     // SAFETY: these are the elements that the caller vouches for.
@@ -138,49 +131,87 @@ unsafe fn run(
     }
 }
 
+/// Where the product for one group has its operands.
+pub(super) fn place_of(window: &Window, group: usize, out: Destination<'_>) -> Place {
+    let col_stride = if let Destination::Memory { col_stride, .. } = out { col_stride } else { 0 };
+    let first_col = group * (window.out_channels / window.groups);
+    Place {
+        a: (group * (window.channels / window.groups)) as isize,
+        b: group as isize,
+        out: first_col as isize * col_stride,
+        first_row: 0,
+        first_col,
+    }
+}
+
 /// Writes the windows of the pixels `rows`, for the group whose first channel is column 0 of `x`.
 pub(super) unsafe fn gather(
     machine: Machine,
     window: &Window,
     x: Matrix,
     rows: Range<usize>,
-    mut to: *mut f32,
+    to: *mut f32,
     stride: usize,
 ) {
+    // SAFETY: only taps inside the input are read, and each goes to its own place in its row.
+    for_each_piece(window, x, rows, |piece| unsafe {
+        match piece {
+            Piece::Zeros { rows } => to.add(rows.start * stride).write_bytes(0, rows.len() * stride),
+            Piece::Taps { from, rows, cols } => machine.run(&Convert {
+                from,
+                rows: rows.len(),
+                cols: cols.len(),
+                to: to.add(rows.start * stride + cols.start),
+                to_stride: stride as isize,
+            }),
+        }
+    });
+}
+
+/// A part of the matrix that has a row for each window. Rows count from the first that is gathered.
+pub(super) enum Piece {
+    /// Whole rows that meet the padding. The pieces that follow overwrite the rest of them.
+    Zeros {
+        rows: Range<usize>,
+    },
+    Taps {
+        from: Matrix,
+        rows: Range<usize>,
+        cols: Range<usize>,
+    },
+}
+
+/// Cuts the windows of the pixels `rows` into pieces that each lie in `x` as a matrix.
+#[inline]
+pub(super) fn for_each_piece(window: &Window, x: Matrix, rows: Range<usize>, mut write: impl FnMut(Piece)) {
     let ([_, height, width], steps) = (window.axes, window.tap_steps());
     let channels = window.channels / window.groups;
+    let mut first_row = 0;
     for (pixels, patch) in window.runs(rows) {
+        let rows = first_row..first_row + pixels;
         let [planes, lines, cols] = patch.inside.clone();
         // Neighbouring taps are often neighbours in memory too, and are then copied as one.
         let merged = if window.groups == 1 && width.dilation == 1 { cols.len().max(1) } else { 1 };
-        // SAFETY: only taps inside the input are read, and each goes to its own place in its row.
-        unsafe {
-            if patch.taps_inside() < window.taps() {
-                to.write_bytes(0, pixels * stride);
-            }
-            for plane in planes {
-                for line in lines.clone() {
-                    for col in cols.clone().step_by(merged) {
-                        let pixel = patch.origin
-                            + plane as isize * steps[0]
-                            + line as isize * steps[1]
-                            + col as isize * steps[2];
-                        let from = Matrix {
-                            row_stride: x.row_stride * width.stride as isize,
-                            ..x.offset(pixel * x.row_stride)
-                        };
-                        let to = to.add(((plane * height.taps + line) * width.taps + col) * channels);
-                        machine.run(&Convert {
-                            from,
-                            rows: pixels,
-                            cols: merged * channels,
-                            to,
-                            to_stride: stride as isize,
-                        });
-                    }
+        if patch.taps_inside() < window.taps() {
+            write(Piece::Zeros { rows: rows.clone() });
+        }
+        for plane in planes {
+            for line in lines.clone() {
+                for col in cols.clone().step_by(merged) {
+                    let pixel = patch.origin
+                        + plane as isize * steps[0]
+                        + line as isize * steps[1]
+                        + col as isize * steps[2];
+                    let from = Matrix {
+                        row_stride: x.row_stride * width.stride as isize,
+                        ..x.offset(pixel * x.row_stride)
+                    };
+                    let first_col = ((plane * height.taps + line) * width.taps + col) * channels;
+                    let cols = first_col..first_col + merged * channels;
+                    write(Piece::Taps { from, rows: rows.clone(), cols });
                 }
             }
-            to = to.add(pixels * stride);
         }
+        first_row = rows.end;
     }
 }

@@ -3,6 +3,9 @@
 //! The result is a matrix: a row for each output pixel of each image, and a column for each output
 //! channel. The caller names one of three methods.
 
+mod byte_winograd;
+mod byte_winograd_transforms;
+mod bytes;
 mod depthwise;
 mod depthwise_line;
 mod direct;
@@ -14,13 +17,14 @@ mod winograd_transforms;
 
 use tensmith_ir::DType;
 
+use super::integer::is_byte;
 use super::operands::{Destination, Matrix};
 use super::strip::Format;
 use super::weights::{PackedWeights, Precision};
 use super::{Library, LibraryError};
 use window::Window;
 
-/// One convolution call, on f32, f16 or bf16 operands, summed in f32.
+/// One convolution call, on f32, f16 or bf16 operands, summed in f32, or on bytes, summed in (wrapping) i32.
 #[derive(Clone, Copy)]
 pub struct Convolution<'a> {
     /// The sizes.
@@ -88,9 +92,11 @@ pub enum Filter<'a> {
 pub enum ConvMethod {
     /// As a product of patches by weights. Only packed weights can be rounded.
     Direct(Precision),
-    /// For one filter a channel, and at least four channels.
+    /// For floats, with one filter a channel, and at least four channels.
     Depthwise,
     /// For packed filters in one group, of 3 by 3 with no stride or dilation on the last two axes. Its error is a few times larger.
+    /// On bytes it needs two axes and 32 channels, and is exact: weights that are too large for that get a smaller
+    /// tile, or the direct method.
     Winograd {
         /// The side of the square of outputs that it makes at once: 2 or 4.
         tile: usize,
@@ -119,6 +125,8 @@ enum Method {
     Direct(PackedWeights),
     Depthwise(depthwise::Filter),
     Winograd(Box<winograd::Filter>),
+    Bytes(PackedWeights),
+    ByteWinograd(byte_winograd::Filter),
 }
 
 impl Library {
@@ -132,12 +140,22 @@ impl Library {
         source: FilterSource,
         method: ConvMethod,
     ) -> Result<PackedFilter, LibraryError> {
-        // Every method takes the same dtypes.
-        Format::of(source.first_tap.dtype)?;
+        let are_bytes = is_byte(source.first_tap.dtype);
+        if !are_bytes {
+            // Every method takes the same floats.
+            Format::of(source.first_tap.dtype)?;
+        }
         let window = Window::new(shape);
         // SAFETY: the caller's promise is passed on.
         let method = unsafe {
             match method {
+                ConvMethod::Winograd { tile } if are_bytes => {
+                    match byte_winograd::exact_tile(&window, source, tile) {
+                        Some(tile) => Method::ByteWinograd(byte_winograd::pack(self, &window, source, tile)?),
+                        None => Method::Bytes(bytes::pack(self, &window, source)?),
+                    }
+                }
+                _ if are_bytes => Method::Bytes(bytes::pack(self, &window, source)?),
                 ConvMethod::Depthwise if depthwise::has_finite_weights(self.machine, &window, source) => {
                     Method::Depthwise(depthwise::pack(self, &window, source)?)
                 }
@@ -170,6 +188,9 @@ impl Library {
         // SAFETY: the caller's promise is passed on.
         unsafe {
             match call.filter {
+                Filter::Strided(source, _) if is_byte(x.dtype) => {
+                    bytes::run_strided(self, &window, x, source, call.out)
+                }
                 Filter::Strided(source, ConvMethod::Depthwise)
                     if depthwise::has_finite_weights(self.machine, &window, source) =>
                 {
@@ -184,6 +205,10 @@ impl Library {
                             depthwise::run(self, &window, x, depthwise::Taps::Packed(filter), call.out)
                         }
                         Method::Winograd(filter) => winograd::run(self, &window, x, filter, call.out),
+                        Method::Bytes(weights) => bytes::run_packed(self, &window, x, weights, call.out),
+                        Method::ByteWinograd(filter) => {
+                            byte_winograd::run(self, &window, x, filter, call.out)
+                        }
                     }
                 }
             }
@@ -195,7 +220,8 @@ impl PackedFilter {
     /// The memory that the packed form takes.
     pub fn size_bytes(&self) -> usize {
         match &self.method {
-            Method::Direct(weights) => weights.size_bytes(),
+            Method::Direct(weights) | Method::Bytes(weights) => weights.size_bytes(),
+            Method::ByteWinograd(filter) => filter.weights.size_bytes(),
             Method::Depthwise(filter) => filter.pages.len(),
             Method::Winograd(filter) => filter.weights.size_bytes() + filter.taps.size_bytes(),
         }
@@ -204,10 +230,11 @@ impl PackedFilter {
     /// The name of the method that was chosen.
     pub fn method(&self) -> &'static str {
         match &self.method {
-            Method::Direct(_) => "direct",
+            Method::Direct(_) | Method::Bytes(_) => "direct",
+            Method::ByteWinograd(filter) if filter.tile == 2 => "winograd 2x2",
             Method::Depthwise(_) => "depthwise",
             Method::Winograd(filter) if filter.tile == 2 => "winograd 2x2",
-            Method::Winograd(_) => "winograd 4x4",
+            Method::Winograd(_) | Method::ByteWinograd(_) => "winograd 4x4",
         }
     }
 }

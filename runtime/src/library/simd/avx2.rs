@@ -46,6 +46,20 @@ impl Simd for Avx2 {
             _mm256_castsi256_ps(_mm256_max_epi32(_mm256_castps_si256(a), _mm256_castps_si256(b)));
         fn shift_right(a: __m256, bits: u32) -> __m256 =
             _mm256_castsi256_ps(_mm256_srl_epi32(_mm256_castps_si256(a), _mm_cvtsi32_si128(bits as i32)));
+        fn shift_right_signed(a: __m256, bits: u32) -> __m256 =
+            _mm256_castsi256_ps(_mm256_sra_epi32(_mm256_castps_si256(a), _mm_cvtsi32_si128(bits as i32)));
+        fn add_i32(a: __m256, b: __m256) -> __m256 =
+            _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(a), _mm256_castps_si256(b)));
+        fn sub_i32(a: __m256, b: __m256) -> __m256 =
+            _mm256_castsi256_ps(_mm256_sub_epi32(_mm256_castps_si256(a), _mm256_castps_si256(b)));
+        fn mul_i32(a: __m256, b: __m256) -> __m256 =
+            _mm256_castsi256_ps(_mm256_mullo_epi32(_mm256_castps_si256(a), _mm256_castps_si256(b)));
+        fn shift_left(a: __m256, bits: u32) -> __m256 =
+            _mm256_castsi256_ps(_mm256_sll_epi32(_mm256_castps_si256(a), _mm_cvtsi32_si128(bits as i32)));
+        fn add_i16(a: __m256, b: __m256) -> __m256 =
+            _mm256_castsi256_ps(_mm256_add_epi16(_mm256_castps_si256(a), _mm256_castps_si256(b)));
+        fn sub_i16(a: __m256, b: __m256) -> __m256 =
+            _mm256_castsi256_ps(_mm256_sub_epi16(_mm256_castps_si256(a), _mm256_castps_si256(b)));
         fn int_to_float(a: __m256) -> __m256 = _mm256_cvtepi32_ps(_mm256_castps_si256(a));
         fn load_pairs(from: *const [i8; 2]) -> __m256 =
             _mm256_castsi256_ps(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));

@@ -53,6 +53,20 @@ impl Simd for Avx512 {
             _mm512_castsi512_ps(_mm512_max_epi32(_mm512_castps_si512(a), _mm512_castps_si512(b)));
         fn shift_right(a: __m512, bits: u32) -> __m512 =
             _mm512_castsi512_ps(_mm512_srl_epi32(_mm512_castps_si512(a), _mm_cvtsi32_si128(bits as i32)));
+        fn shift_right_signed(a: __m512, bits: u32) -> __m512 =
+            _mm512_castsi512_ps(_mm512_sra_epi32(_mm512_castps_si512(a), _mm_cvtsi32_si128(bits as i32)));
+        fn add_i32(a: __m512, b: __m512) -> __m512 =
+            _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(a), _mm512_castps_si512(b)));
+        fn sub_i32(a: __m512, b: __m512) -> __m512 =
+            _mm512_castsi512_ps(_mm512_sub_epi32(_mm512_castps_si512(a), _mm512_castps_si512(b)));
+        fn mul_i32(a: __m512, b: __m512) -> __m512 =
+            _mm512_castsi512_ps(_mm512_mullo_epi32(_mm512_castps_si512(a), _mm512_castps_si512(b)));
+        fn shift_left(a: __m512, bits: u32) -> __m512 =
+            _mm512_castsi512_ps(_mm512_sll_epi32(_mm512_castps_si512(a), _mm_cvtsi32_si128(bits as i32)));
+        fn add_i16(a: __m512, b: __m512) -> __m512 =
+            _mm512_castsi512_ps(_mm512_add_epi16(_mm512_castps_si512(a), _mm512_castps_si512(b)));
+        fn sub_i16(a: __m512, b: __m512) -> __m512 =
+            _mm512_castsi512_ps(_mm512_sub_epi16(_mm512_castps_si512(a), _mm512_castps_si512(b)));
         fn int_to_float(a: __m512) -> __m512 = _mm512_cvtepi32_ps(_mm512_castps_si512(a));
         fn load_pairs(from: *const [i8; 2]) -> __m512 =
             _mm512_castsi512_ps(_mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast())));

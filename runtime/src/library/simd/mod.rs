@@ -75,9 +75,24 @@ pub(super) trait Simd: Sized {
     unsafe fn max_int(a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Shifts zeros in.
     unsafe fn shift_right(a: Self::Vector, bits: u32) -> Self::Vector;
+    /// Shifts the sign in.
+    unsafe fn shift_right_signed(a: Self::Vector, bits: u32) -> Self::Vector;
     unsafe fn int_to_float(a: Self::Vector) -> Self::Vector;
+    unsafe fn add_i32(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    unsafe fn sub_i32(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    unsafe fn mul_i32(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    unsafe fn shift_left(a: Self::Vector, bits: u32) -> Self::Vector;
+    /// On each of a lane's two i16.
+    unsafe fn add_i16(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    unsafe fn sub_i16(a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Widens two i8 a lane to two i16.
     unsafe fn load_pairs(from: *const [i8; 2]) -> Self::Vector;
+    /// The same for bytes of either sign.
+    #[inline(always)]
+    unsafe fn load_byte_pairs(from: *const u8, are_signed: bool) -> Self::Vector {
+        let kept_bits = if are_signed { u32::MAX } else { 0x00ff_00ff };
+        Self::and(Self::load_pairs(from.cast()), Self::splat(f32::from_bits(kept_bits)))
+    }
     /// Adds to `c` the products of each lane's two i16.
     unsafe fn dot_pairs(a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     /// Adds to `c` the products of each lane's four bytes. Those of `b` are signed, and those of `a`

@@ -46,6 +46,15 @@ impl Simd for Neon {
         fn max_int(a: V, b: V) -> V = vreinterpretq_f32_u32(vmaxq_u32(vreinterpretq_u32_f32(a), vreinterpretq_u32_f32(b)));
         fn shift_right(a: V, bits: u32) -> V =
             vreinterpretq_f32_u32(vshlq_u32(vreinterpretq_u32_f32(a), vdupq_n_s32(-(bits as i32))));
+        fn shift_right_signed(a: V, bits: u32) -> V =
+            vreinterpretq_f32_s32(vshlq_s32(vreinterpretq_s32_f32(a), vdupq_n_s32(-(bits as i32))));
+        fn add_i32(a: V, b: V) -> V = vreinterpretq_f32_s32(vaddq_s32(vreinterpretq_s32_f32(a), vreinterpretq_s32_f32(b)));
+        fn sub_i32(a: V, b: V) -> V = vreinterpretq_f32_s32(vsubq_s32(vreinterpretq_s32_f32(a), vreinterpretq_s32_f32(b)));
+        fn mul_i32(a: V, b: V) -> V = vreinterpretq_f32_s32(vmulq_s32(vreinterpretq_s32_f32(a), vreinterpretq_s32_f32(b)));
+        fn shift_left(a: V, bits: u32) -> V =
+            vreinterpretq_f32_u32(vshlq_u32(vreinterpretq_u32_f32(a), vdupq_n_s32(bits as i32)));
+        fn add_i16(a: V, b: V) -> V = vreinterpretq_f32_s16(vaddq_s16(vreinterpretq_s16_f32(a), vreinterpretq_s16_f32(b)));
+        fn sub_i16(a: V, b: V) -> V = vreinterpretq_f32_s16(vsubq_s16(vreinterpretq_s16_f32(a), vreinterpretq_s16_f32(b)));
         fn int_to_float(a: V) -> V = vcvtq_f32_s32(vreinterpretq_s32_f32(a));
         fn load_pairs(from: *const [i8; 2]) -> V = vreinterpretq_f32_s16(vmovl_s8(vld1_s8(from.cast())));
         fn add_short_dot(a: V, b: V, c: V) -> V =

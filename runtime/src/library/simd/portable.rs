@@ -45,6 +45,13 @@ impl<const N: usize, const REGISTERS: usize> Simd for Portable<N, REGISTERS> {
         fn and(a: [f32; N], b: [f32; N]) -> [f32; N] = from_fn(|i| cast(a[i].to_bits() & b[i].to_bits()));
         fn max_int(a: [f32; N], b: [f32; N]) -> [f32; N] = from_fn(|i| cast(a[i].to_bits().max(b[i].to_bits())));
         fn shift_right(a: [f32; N], bits: u32) -> [f32; N] = a.map(|lane| cast(lane.to_bits() >> bits));
+        fn shift_right_signed(a: [f32; N], bits: u32) -> [f32; N] = a.map(|lane| cast(lane.to_bits() as i32 >> bits));
+        fn add_i32(a: [f32; N], b: [f32; N]) -> [f32; N] = from_fn(|i| cast(a[i].to_bits().wrapping_add(b[i].to_bits())));
+        fn sub_i32(a: [f32; N], b: [f32; N]) -> [f32; N] = from_fn(|i| cast(a[i].to_bits().wrapping_sub(b[i].to_bits())));
+        fn mul_i32(a: [f32; N], b: [f32; N]) -> [f32; N] = from_fn(|i| cast(a[i].to_bits().wrapping_mul(b[i].to_bits())));
+        fn shift_left(a: [f32; N], bits: u32) -> [f32; N] = a.map(|lane| cast(lane.to_bits() << bits));
+        fn add_i16(a: [f32; N], b: [f32; N]) -> [f32; N] = from_fn(|i| on_halves(a[i], b[i], i16::wrapping_add));
+        fn sub_i16(a: [f32; N], b: [f32; N]) -> [f32; N] = from_fn(|i| on_halves(a[i], b[i], i16::wrapping_sub));
         fn int_to_float(a: [f32; N]) -> [f32; N] = a.map(|lane| lane.to_bits() as i32 as f32);
         fn load_pairs(from: *const [i8; 2]) -> [f32; N] = from_fn(|i| cast((*from.add(i)).map(i16::from)));
         fn dot_pairs(a: [f32; N], b: [f32; N], c: [f32; N]) -> [f32; N] =
@@ -72,4 +79,10 @@ fn dot<A: Into<i32>, B: Into<i32>, const N: usize>(a: [A; N], b: [B; N], sum: f3
 fn add_short_dot(a: [i8; 4], b: [i8; 4], sums: [i16; 2]) -> [i16; 2] {
     let product = |byte: usize| i16::from(a[byte]) * i16::from(b[byte]);
     [sums[0].wrapping_add(product(0) + product(1)), sums[1].wrapping_add(product(2) + product(3))]
+}
+
+#[inline(always)]
+fn on_halves(a: f32, b: f32, op: impl Fn(i16, i16) -> i16) -> f32 {
+    let [a, b]: [[i16; 2]; 2] = cast([a, b]);
+    cast([op(a[0], b[0]), op(a[1], b[1])])
 }

@@ -2,6 +2,8 @@
 
 use super::*;
 
+const BYTES: [DType; 2] = [DType::U8, DType::I8];
+
 #[derive(Clone, Debug)]
 struct Case {
     images: usize,
@@ -34,12 +36,20 @@ fn input_pixel(axes: &[ConvAxis], mut row: usize, mut tap: usize) -> Option<usiz
 
 /// The filter is `[out_channels, channels, taps..]`, as models store it. Returns the methods used.
 fn check_case(case: &Case, random: &mut Random) -> Vec<&'static str> {
+    check_case_on(case, random, |random, precision, dtype, len| random.data_for(precision, dtype, len))
+}
+
+fn check_case_on(
+    case: &Case,
+    random: &mut Random,
+    draw: impl Fn(&mut Random, Precision, DType, usize) -> Data,
+) -> Vec<&'static str> {
     let &Case { images, ref axes, channels: [c, o], groups, .. } = case;
     let product = |size: fn(&ConvAxis) -> usize| axes.iter().map(size).product::<usize>();
     let (taps, rows, cols) = (product(|axis| axis.taps), images * product(|axis| axis.output), groups * o);
     let precision = if let ConvMethod::Direct(precision) = case.method { precision } else { Precision::Full };
-    let x = random.data_for(precision, case.dtypes[0], images * product(|axis| axis.input) * groups * c);
-    let w = random.data_for(precision, case.dtypes[1], cols * c * taps);
+    let x = draw(random, precision, case.dtypes[0], images * product(|axis| axis.input) * groups * c);
+    let w = draw(random, precision, case.dtypes[1], cols * c * taps);
     let mut expected = vec![0.0; rows * cols];
     for (row, tap) in (0..rows * taps).map(|index| (index / taps, index % taps)) {
         let Some(pixel) = input_pixel(axes, row, tap) else { continue };
@@ -69,10 +79,12 @@ fn check_case(case: &Case, random: &mut Random) -> Vec<&'static str> {
         let call = |out: Destination<'_>| unsafe {
             library.convolution(&Convolution { shape, x, x_dtype, filter, out })
         };
-        match strides {
+        let words = match strides {
             Some(strides) => through_memory(rows, cols, strides, call),
             None => through_epilogue(rows, cols, call),
-        }
+        };
+        let sum = |word: f32| if x_dtype.is_float() { word.into() } else { f64::from(word.to_bits() as i32) };
+        words.into_iter().map(sum).collect()
     });
     let mut methods = methods.into_inner().unwrap();
     methods.dedup();
@@ -82,7 +94,7 @@ fn check_case(case: &Case, random: &mut Random) -> Vec<&'static str> {
 #[test]
 fn random_windows_and_groups() {
     let mut random = Random(7);
-    for _ in 0..250 {
+    for _ in 0..360 {
         let rank = random.pick(&[1, 2, 2, 3]);
         let mut random_axis = |_| {
             let (input, taps) = (random.below([40, 14, 7][rank - 1]), random.pick(&[1, 1, 2, 3, 3, 5]));
@@ -102,8 +114,9 @@ fn random_windows_and_groups() {
             (40, [1, 1]),
             (5, [1, 2]),
         ]);
-        let (images, dtypes) = (random.pick(&[0, 1, 1, 1, 2]), [(); 2].map(|()| random.pick(&FLOATS)));
-        let is_depthwise = groups >= 4 && channels == [1, 1];
+        let kinds: &[DType] = if random.below(3) == 0 { &BYTES } else { &FLOATS };
+        let (images, dtypes) = (random.pick(&[0, 1, 1, 1, 2]), [(); 2].map(|()| random.pick(kinds)));
+        let is_depthwise = groups >= 4 && channels == [1, 1] && dtypes[0].is_float();
         let method = if is_depthwise { ConvMethod::Depthwise } else { ConvMethod::Direct(Precision::Full) };
         let is_packed = random.pick(&[false, true]);
         check_case(&Case { images, axes, channels, groups, dtypes, method, is_packed }, &mut random);
@@ -146,6 +159,59 @@ fn each_method_gives_the_definition() {
             is_packed: true,
         };
         assert_eq!(check_case(&case, &mut random), [name], "{case:?}");
+    }
+}
+
+#[test]
+fn bytes_are_exact_by_each_method() {
+    let mut random = Random(10);
+    let pairs = BYTES.into_iter().flat_map(|x| BYTES.map(|weights| [x, weights]));
+    let methods = [
+        ConvMethod::Direct(Precision::Full),
+        ConvMethod::Winograd { tile: 2 },
+        ConvMethod::Winograd { tile: 4 },
+    ];
+    // Mostly small weights, so that x86 without VNNI keeps the few wide pairs aside.
+    let mostly_small = |random: &mut Random, _, dtype: DType, len: usize| {
+        let middle = if dtype == DType::U8 { 128.0 } else { 0.0 };
+        let value = |at: usize| middle + if at % 997 < 10 { 127.0 } else { random.below(101) as f32 - 50.0 };
+        Data::new(dtype, &(0..len).map(value).collect::<Vec<_>>())
+    };
+    for (dtypes, method) in pairs.flat_map(|dtypes| methods.map(|method| (dtypes, method))) {
+        for (images, sizes, pads, channels) in [(2, [9, 14], [1, 1], [33, 70]), (1, [5, 4], [0, 2], [32, 9])]
+        {
+            let axes = sizes.map(|size| axis(size, 3, 1, 1, pads)).to_vec();
+            let case = Case { images, axes, channels, groups: 1, dtypes, method, is_packed: true };
+            check_case(&case, &mut random);
+            check_case_on(&case, &mut random, mostly_small);
+        }
+    }
+}
+
+#[test]
+fn winograd_on_the_largest_bytes_takes_a_tile_that_cannot_overflow() {
+    let largest = |_: &mut Random, _, dtype: DType, len: usize| {
+        Data::new(dtype, &vec![if dtype == DType::U8 { 255.0 } else { -128.0 }; len])
+    };
+    let cases = [
+        (DType::I8, 113, "winograd 4x4"),
+        (DType::I8, 114, "winograd 2x2"),
+        (DType::U8, 57, "winograd 4x4"),
+        (DType::U8, 58, "winograd 2x2"),
+        (DType::U8, 913, "winograd 2x2"),
+        (DType::U8, 914, "direct"),
+    ];
+    for (weights, channels, name) in cases {
+        let case = Case {
+            images: 1,
+            axes: vec![axis(4, 3, 1, 1, [1, 1]); 2],
+            channels: [channels, 2],
+            groups: 1,
+            dtypes: [DType::U8, weights],
+            method: ConvMethod::Winograd { tile: 4 },
+            is_packed: true,
+        };
+        assert_eq!(check_case_on(&case, &mut Random(11), largest), [name], "{case:?}");
     }
 }
 
