@@ -25,6 +25,7 @@ mod device_tensor;
 mod error;
 mod explain;
 mod files;
+mod ggml_format;
 #[cfg(feature = "download")]
 pub mod hub;
 mod instance;
@@ -47,6 +48,7 @@ pub use device_tensor::{DeviceTensor, Stream};
 pub use error::{Error, ErrorKind, Result};
 pub use explain::{Explanation, Launch, Listing, MemoryUse, Processor, Refused, explain};
 pub use files::{RawFile, read_text};
+pub use ggml_format::GgmlFormat;
 pub use half::{bf16, f16};
 pub use instance::Instance;
 pub use model::{Model, ValueInfo};

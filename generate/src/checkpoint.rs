@@ -32,7 +32,9 @@ impl Weight {
     /// That of its values.
     fn shape(&self) -> Vec<usize> {
         match (self.format, self.tensor.shape()) {
-            (Some(format), &[rows, bytes]) => vec![rows, bytes / format.bytes * format.values],
+            (Some(format), &[rows, bytes]) => {
+                vec![rows, bytes / format.block_bytes() * format.block_values()]
+            }
             (_, shape) => shape.to_vec(),
         }
     }

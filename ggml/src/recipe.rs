@@ -92,7 +92,7 @@ impl Recipe {
         strides: &Option<Shape>,
     ) -> Expr<'g> {
         if let Format::Blocks(blocks) = format {
-            shape[3] = blocks.row_bytes(shape[3]).expect("a fixed, whole number of blocks");
+            shape[3] = shape[3].floor_div(blocks.block_values()) * blocks.block_bytes();
         }
         match strides {
             Some(strides) => {

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use tensmith::{BlockFormat, DType};
+use tensmith::{DType, GgmlFormat};
 
 use crate::abi;
 use crate::host::{Host, text};
@@ -14,7 +14,7 @@ use crate::host::{Host, text};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Format {
     Plain(DType),
-    Blocks(BlockFormat),
+    Blocks(GgmlFormat),
 }
 
 impl Format {
@@ -26,7 +26,7 @@ impl Format {
             "i16" => Format::Plain(DType::I16),
             "i32" => Format::Plain(DType::I32),
             "i64" => Format::Plain(DType::I64),
-            _ => Format::Blocks(*BlockFormat::ALL.iter().find(|format| format.name() == name)?),
+            _ => Format::Blocks(GgmlFormat::from_name(name)?),
         })
     }
 
@@ -134,10 +134,10 @@ impl<'a> Tensor<'a> {
         let (format, mut shape) = (self.format()?, self.shape());
         let mut strides = [3, 2, 1, 0].map(|axis| self.raw.nb[axis]);
         if let Format::Blocks(blocks) = format {
-            if strides[3] != blocks.block_bytes() || !shape[3].is_multiple_of(BlockFormat::VALUES) {
+            if strides[3] != blocks.block_bytes() || !shape[3].is_multiple_of(blocks.block_values()) {
                 return None;
             }
-            (shape[3], strides[3]) = (shape[3] / BlockFormat::VALUES * blocks.block_bytes(), 1);
+            (shape[3], strides[3]) = (shape[3] / blocks.block_values() * blocks.block_bytes(), 1);
         }
         let unit = format.dtype().size_bytes();
         for (stride, size) in strides.iter_mut().zip(shape) {

@@ -14,6 +14,7 @@ mod devices;
 mod edges;
 mod errors;
 mod fast_paths;
+mod ggml_formats;
 mod half_rounding;
 mod harness;
 mod integers;

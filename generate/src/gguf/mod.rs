@@ -2,16 +2,15 @@
 //!
 //! Invariant: as in `config.json`, a tensor or an option of the architecture that is not known is refused.
 
-mod formats;
 mod header;
 mod vocabulary;
 
 use std::collections::HashMap;
 use std::path::Path;
 
-pub(crate) use formats::Format;
 use header::Entry;
 use serde_json::{Map, Value, json};
+pub(crate) use tensmith::GgmlFormat as Format;
 use tensmith::{DType, RawFile};
 use vocabulary::Vocabulary;
 
@@ -179,13 +178,15 @@ fn weight(file: &RawFile, Entry { name, shape, kind, offset }: &Entry) -> Parsed
             Ok(tensor) => Ok(Weight { tensor, format }),
             Err(cause) => Err(format!("`{name}`: {cause}")),
         };
-    match (kind, Format::of_kind(*kind), &shape[..]) {
+    match (kind, Format::from_number(*kind), &shape[..]) {
         (0, ..) => stored(DType::F32, shape, None),
         (1, ..) => stored(DType::F16, shape, None),
         (30, ..) => stored(DType::BF16, shape, None),
-        (_, Some(format), &[rows, cols]) if cols.is_multiple_of(format.values) => {
-            stored(DType::U8, &[rows, (cols / format.values).saturating_mul(format.bytes)], Some(format))
-        }
+        (_, Some(format), &[rows, cols]) if cols.is_multiple_of(format.block_values()) => stored(
+            DType::U8,
+            &[rows, (cols / format.block_values()).saturating_mul(format.block_bytes())],
+            Some(format),
+        ),
         (_, Some(_), _) => {
             Err(format!("`{name}` has the shape {shape:?}, which is no matrix of whole blocks"))
         }

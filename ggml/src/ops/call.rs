@@ -47,7 +47,7 @@ impl<'g> Operand<'g> {
     pub fn decoded(self) -> Expr<'g> {
         match self.format {
             Format::Plain(_) => self.stored,
-            Format::Blocks(format) => self.stored.dequantize(format),
+            Format::Blocks(format) => format.expand(self.stored),
         }
     }
 }

@@ -27,7 +27,7 @@ fn what_is_unknown_is_declined_with_its_reason() {
     let (x, report) = (zeros(&[4, 256]), Report::new(true));
     let cases = [
         (Node::op("SSM_SCAN", &[x]), Refusal::Op),
-        (x.times(zeros(&[4, 256]).typed("q4_K")), Refusal::Type("q4_K")),
+        (x.times(zeros(&[4, 256]).typed("iq2_xxs")), Refusal::Type("iq2_xxs")),
         (Node::op("RELU", &[x, x]), Refusal::Operands),
         (Node::op("ADD", &[x]), Refusal::Operands),
         (Node::op("RMS_NORM", &[x]).with(|raw| raw.op_params[1] = 1), Refusal::Params),
@@ -38,7 +38,7 @@ fn what_is_unknown_is_declined_with_its_reason() {
         report.declined(node.tensor(), refusal);
     }
     let text = report.counts().unwrap().to_string();
-    assert!(text.contains("declined MUL_MAT: the type q4_K is not supported there"), "{text}");
+    assert!(text.contains("declined MUL_MAT: the type iq2_xxs is not supported there"), "{text}");
     assert!(text.contains("declined ADD, RELU: an operand is missing"), "{text}");
 }
 

@@ -33,7 +33,7 @@ const NAMES: &[&CStr] = &[
     c"SOFTPLUS",
     c"f32",
     c"i32",
-    c"q4_K",
+    c"iq2_xxs",
 ];
 
 fn number(name: &str) -> c_int {

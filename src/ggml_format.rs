@@ -3,73 +3,121 @@
 //! Each comes out as `(codes - zero) * scale` or `table[codes] * scale`, in which the compiler finds the codes
 //! again, so that it can keep them narrow.
 
-use tensmith::{BlockFormat, DType, Dim, Expr, Tensor, dims};
+use std::fmt;
 
-/// A way to store a row in blocks.
-#[derive(Clone, Copy)]
-pub(crate) struct Format {
-    /// Its number among ggml's types.
-    kind: u32,
-    pub values: usize,
-    pub bytes: usize,
+use tensmith_ir::{BlockFormat, DType, Dim, Expr, Tensor, dims};
+
+/// One of the ways in which ggml and GGUF files store a row of weights in blocks.
+///
+/// ```
+/// use tensmith::{DType, GgmlFormat, Model};
+///
+/// let format = GgmlFormat::from_name("q4_K").unwrap();
+/// Model::build(|g| {
+///     let blocks = g.input("blocks", DType::U8, [3, 2 * format.block_bytes()]);
+///     g.output("rows_of_512", format.expand(blocks));
+/// })?;
+/// # Ok::<(), tensmith::Error>(())
+/// ```
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct GgmlFormat {
+    position: usize,
+}
+
+struct Layout {
+    /// Among ggml's types.
+    number: u32,
+    name: &'static str,
+    values: usize,
+    bytes: usize,
     expansion: Expansion,
 }
 
-#[derive(Clone, Copy)]
+/// From `[blocks, bytes]` to `[groups, values of a group]`.
+type Spelling = fn(Expr<'_>) -> Expr<'_>;
+
 enum Expansion {
     Native(BlockFormat),
-    /// From `[blocks, bytes]` to `[groups, values of a group]`.
-    Spelled(fn(Expr<'_>) -> Expr<'_>),
+    Spelled(Spelling),
 }
 
-const fn spelled(kind: u32, values: usize, bytes: usize, expand: fn(Expr<'_>) -> Expr<'_>) -> Format {
-    Format { kind, values, bytes, expansion: Expansion::Spelled(expand) }
+const fn spelled(number: u32, name: &'static str, values: usize, bytes: usize, expand: Spelling) -> Layout {
+    Layout { number, name, values, bytes, expansion: Expansion::Spelled(expand) }
 }
 
-const fn native(kind: u32, format: BlockFormat) -> Format {
-    Format {
-        kind,
-        values: BlockFormat::VALUES,
-        bytes: format.block_bytes(),
-        expansion: Expansion::Native(format),
-    }
+const fn native(number: u32, name: &'static str, format: BlockFormat) -> Layout {
+    let expansion = Expansion::Native(format);
+    Layout { number, name, values: BlockFormat::VALUES, bytes: format.block_bytes(), expansion }
 }
 
-const FORMATS: [Format; 12] = [
-    native(2, BlockFormat::Q4_0),
-    spelled(3, 32, 20, q4_1),
-    spelled(6, 32, 22, q5_0),
-    spelled(7, 32, 24, q5_1),
-    native(8, BlockFormat::Q8_0),
-    spelled(10, 256, 84, q2_k),
-    spelled(11, 256, 110, q3_k),
-    spelled(12, 256, 144, q4_k),
-    spelled(13, 256, 176, q5_k),
-    spelled(14, 256, 210, q6_k),
-    spelled(20, 32, 18, iq4_nl),
-    spelled(23, 256, 136, iq4_xs),
+static LAYOUTS: [Layout; 12] = [
+    native(2, "q4_0", BlockFormat::Q4_0),
+    spelled(3, "q4_1", 32, 20, q4_1),
+    spelled(6, "q5_0", 32, 22, q5_0),
+    spelled(7, "q5_1", 32, 24, q5_1),
+    native(8, "q8_0", BlockFormat::Q8_0),
+    spelled(10, "q2_K", 256, 84, q2_k),
+    spelled(11, "q3_K", 256, 110, q3_k),
+    spelled(12, "q4_K", 256, 144, q4_k),
+    spelled(13, "q5_K", 256, 176, q5_k),
+    spelled(14, "q6_K", 256, 210, q6_k),
+    spelled(20, "iq4_nl", 32, 18, iq4_nl),
+    spelled(23, "iq4_xs", 256, 136, iq4_xs),
 ];
 
-impl Format {
-    pub fn of_kind(kind: u32) -> Option<Format> {
-        FORMATS.into_iter().find(|format| format.kind == kind)
+impl GgmlFormat {
+    /// The format with this number among ggml's types, as a GGUF file gives it, if it is supported.
+    pub fn from_number(number: u32) -> Option<GgmlFormat> {
+        LAYOUTS.iter().position(|layout| layout.number == number).map(|position| GgmlFormat { position })
+    }
+
+    /// The format that ggml calls so, such as `q4_K`, if it is supported.
+    pub fn from_name(name: &str) -> Option<GgmlFormat> {
+        LAYOUTS.iter().position(|layout| layout.name == name).map(|position| GgmlFormat { position })
+    }
+
+    /// How many values a block holds.
+    pub fn block_values(self) -> usize {
+        self.layout().values
+    }
+
+    /// How many bytes a block takes.
+    pub fn block_bytes(self) -> usize {
+        self.layout().bytes
     }
 
     /// The compiler's name for it, if every device's products read it as it is.
     pub fn native(self) -> Option<BlockFormat> {
-        if let Expansion::Native(format) = self.expansion { Some(format) } else { None }
+        if let Expansion::Native(format) = self.layout().expansion { Some(format) } else { None }
     }
 
-    /// The `f32` values of rows of blocks.
+    /// The `f32` values of `u8` rows of whole blocks, which lie along the last axis.
+    #[track_caller]
     pub fn expand(self, rows: Expr<'_>) -> Expr<'_> {
-        match self.expansion {
+        match self.layout().expansion {
             Expansion::Native(format) => rows.dequantize(format),
             Expansion::Spelled(expand) => {
-                let per_row = rows.dim(1).floor_div(self.bytes);
-                let blocks = rows.reshape(dims![rows.dim(0) * per_row, self.bytes]);
-                expand(blocks).reshape(dims![rows.dim(0), per_row * self.values])
+                let mut shape = rows.shape();
+                let row_bytes = shape.pop().unwrap_or(Dim::ONE);
+                if rows.dtype() != DType::U8 || row_bytes.exact_div(self.block_bytes()).is_none() {
+                    return rows.fail(format!("{} is not rows of whole blocks of {self:?}", rows.ty()));
+                }
+                let per_row = row_bytes.floor_div(self.block_bytes());
+                let blocks = rows.reshape(dims![Dim::product(&shape) * per_row, self.block_bytes()]);
+                shape.push(per_row * self.block_values());
+                expand(blocks).reshape(shape)
             }
         }
+    }
+
+    fn layout(self) -> &'static Layout {
+        &LAYOUTS[self.position]
+    }
+}
+
+impl fmt::Debug for GgmlFormat {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.layout().name)
     }
 }
 
@@ -180,64 +228,4 @@ fn less_minimum<'g>(codes: Expr<'g>, scales: Expr<'g>, minima: Expr<'g>) -> Expr
     let zeros = scales.ne(0).select(minima / scales, SWAMPING);
     let scales = is_flat.select(minima / SWAMPING, scales);
     (in_groups(float(codes), scales) - in_groups(zeros, scales)) * in_groups(scales, scales)
-}
-
-#[cfg(test)]
-mod tests {
-    use tensmith::{DType, Model, Options, Tensor};
-
-    use super::Format;
-
-    /// For a block of arbitrary bytes, by llama.cpp's `gguf` package: the sum of each value times the sine of its
-    /// position, over the mean size of a value; and that mean.
-    const EXPECTED: [(u32, f64, f64); 12] = [
-        (2, 2.62966, 1.624878e+00),
-        (3, 1.79319, 4.171967e+00),
-        (6, -7.36316, 3.655975e+00),
-        (7, 5.15760, 7.659851e+00),
-        (8, 7.64246, 3.048047e+01),
-        (10, 3.61076, 2.076063e+04),
-        (11, 12.47071, 3.052899e+03),
-        (12, -14.59641, 1.190499e+02),
-        (13, 4.85768, 2.701411e+02),
-        (14, -1.37035, 1.618373e+01),
-        (20, 1.95375, 2.242612e+01),
-        (23, -55.05190, 3.400005e+02),
-    ];
-
-    /// The weights of a matrix whose blocks are all `block`, as a product gives them, and how that reads them.
-    fn through_a_product(format: Format, block: &[u8]) -> (Vec<f64>, &'static str) {
-        const ROWS: usize = 32;
-        let model = Model::build(|g| {
-            let blocks = g.weight("w", Tensor::new(&[ROWS, format.bytes], &block.repeat(ROWS)).unwrap());
-            let x = g.input("x", DType::F32, [format.values; 2]);
-            g.output("y", x.matmul(format.expand(blocks).transpose(0, 1)));
-        });
-        let program = tensmith::compile(model.unwrap(), &Options::new().threads(1)).unwrap();
-        let identity: Vec<f32> =
-            (0..format.values.pow(2)).map(|at| f32::from(at % (format.values + 1) == 0)).collect();
-        let y = program.run(&[("x", Tensor::new(&[format.values; 2], &identity).unwrap().as_ref())]).unwrap();
-        let values = y["y"].iter().step_by(ROWS).map(|value| value.to_f64()).collect();
-        (values, program.explain().unwrap().launches()[0].encodings[1])
-    }
-
-    #[test]
-    fn each_format_has_the_values_of_ggml_and_stays_narrow() {
-        for (kind, sum, mean) in EXPECTED {
-            let format = Format::of_kind(kind).unwrap();
-            let block: Vec<u8> =
-                (0..format.bytes).map(|at| ((at * at * 37 + at * 102 + 44) % 251) as u8).collect();
-            let (values, encoding) = through_a_product(format, &block);
-            let own: f64 =
-                values.iter().zip(1..).map(|(value, position)| value * f64::from(position).sin()).sum();
-            assert!((own / mean - sum).abs() < 1e-4, "type {kind}: {}", own / mean);
-            assert_ne!(encoding, "f32", "type {kind}");
-        }
-    }
-
-    #[test]
-    fn a_scale_of_zero_leaves_the_minimum() {
-        let block = [&[0, 0][..], &tensmith::f16::from_f32(-2.5).to_le_bytes(), &[0xf7; 16]].concat();
-        assert_eq!(through_a_product(Format::of_kind(3).unwrap(), &block).0, [-2.5; 32]);
-    }
 }
