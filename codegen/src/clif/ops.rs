@@ -5,7 +5,7 @@
 use cranelift_codegen::ir::condcodes::{FloatCC, IntCC};
 use cranelift_codegen::ir::types::{F32, F64, I8, I8X16, I16, I32, I32X4, I64, I64X2};
 use cranelift_codegen::ir::{
-    AbiParam, ConstantData, Endianness, InstBuilder, MemFlagsData, Signature, Type, Value,
+    AbiParam, Block, ConstantData, Endianness, InstBuilder, MemFlagsData, Signature, Type, Value,
 };
 
 use super::{Emitter, PLAIN};
@@ -43,11 +43,7 @@ impl Emitter<'_> {
             (Op::LoadEvery(step), &[address]) => self.load_every(step.into(), node.ty, address, width),
             (Op::Interleave, &[address, ref values @ ..]) => self.interleave(address, values, width),
             (Op::CheckIndex(instr), &[index, size]) => self.check_index(instr, index, size),
-            (Op::CheckDivisor(instr), &[divisor]) => {
-                let zero = self.builder.ins().iconst(I64, 0);
-                self.fail_unless(divisor, instr, zero, zero);
-                divisor
-            }
+            (Op::CheckDivisor(instr), &[divisor]) => self.check_divisor(instr, divisor),
             (Op::Fold(total, op) | Op::Scan(total, op), &[value]) => self.fold(total, op, value),
             (Op::Un(op), &[x]) => self.unary(op, x, ty, width),
             (Op::Bin(op), &[a, b]) => self.binary(op, a, b),
@@ -171,28 +167,40 @@ impl Emitter<'_> {
     }
 
     fn check_index(&mut self, instr: usize, index: Value, size: Value) -> Value {
-        let negative = self.builder.ins().sshr_imm_u(index, 63);
-        let shift = self.builder.ins().band(negative, size);
-        let position = self.builder.ins().iadd(index, shift);
-        let inside = self.builder.ins().icmp(IntCC::UnsignedLessThan, position, size);
-        self.fail_unless(inside, instr, index, size);
+        // Most indices count from the start, and take one comparison.
+        let [other, after] = [(); 2].map(|()| self.builder.create_block());
+        let position = self.builder.append_block_param(after, I64);
+        let is_plain = self.builder.ins().icmp(IntCC::UnsignedLessThan, index, size);
+        self.builder.ins().brif(is_plain, after, &[index.into()], other, &[]);
+        self.builder.set_cold_block(other);
+        self.builder.switch_to_block(other);
+        let from_end = self.builder.ins().iadd(index, size);
+        let inside = self.builder.ins().icmp(IntCC::UnsignedLessThan, from_end, size);
+        let fields = [self.builder.ins().iconst(I64, instr as i64), index, size].map(Into::into);
+        let fault = self.fault_block();
+        self.builder.ins().brif(inside, after, &[from_end.into()], fault, &fields);
+        self.builder.switch_to_block(after);
         position
     }
 
-    /// Ends the call with a [`crate::FailedCheck`] of these fields if `holds` is 0.
-    fn fail_unless(&mut self, holds: Value, instr: usize, index: Value, size: Value) {
-        let fault = *self.fault.get_or_insert_with(|| {
+    /// The block that ends the call with a [`crate::FailedCheck`] of the fields that it is passed.
+    fn fault_block(&mut self) -> Block {
+        *self.fault.get_or_insert_with(|| {
             let block = self.builder.create_block();
             for _field in 0..3 {
                 self.builder.append_block_param(block, I64);
             }
             self.builder.set_cold_block(block);
             block
-        });
-        let instr = self.builder.ins().iconst(I64, instr as i64);
-        let next = self.builder.create_block();
-        self.builder.ins().brif(holds, next, &[], fault, &[instr.into(), index.into(), size.into()]);
+        })
+    }
+
+    fn check_divisor(&mut self, instr: usize, divisor: Value) -> Value {
+        let fields = [instr as i64, 0, 0].map(|field| self.builder.ins().iconst(I64, field).into());
+        let (fault, next) = (self.fault_block(), self.builder.create_block());
+        self.builder.ins().brif(divisor, next, &[], fault, &fields);
         self.builder.switch_to_block(next);
+        divisor
     }
 
     /// Combines a scalar into a total, and gives the new total.

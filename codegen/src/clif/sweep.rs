@@ -32,8 +32,8 @@ impl Emitter<'_> {
     pub(super) fn sweep(&mut self, sweep: &Sweep) {
         let stage = &sweep.stage;
         let lanes = [sweep.start, sweep.end].map(|id| self.value(id));
-        if let Some(extension) = self.extension.filter(|_| wide::can_run(stage)) {
-            return self.wide_sweep(sweep, lanes, WideLoop { stage: stage.clone(), extension });
+        if let Some(wide) = self.extension.and_then(|extension| WideLoop::of(sweep, extension)) {
+            return self.wide_sweep(sweep, lanes, wide);
         }
         self.nest(&sweep.nest, &stage.inputs, &mut |this| {
             let inputs: Vec<Value> = stage.inputs.iter().map(|&id| this.value(id)).collect();
@@ -61,7 +61,7 @@ impl Emitter<'_> {
         let mut partials: Vec<Vec<Variable>> = vec![Vec::new(); copies];
         for copy in &mut partials {
             for &(_, op, ty) in &folds {
-                let identity = self.constant(machine_type(ty, Width::Vector), op.identity(ty).into());
+                let identity = self.constant(machine_type(ty, Width::Vector), op.identity(ty));
                 copy.push(self.variable(identity));
             }
         }

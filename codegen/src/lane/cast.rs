@@ -4,7 +4,7 @@
 
 use tensmith_ir::{DType, Scalar};
 
-use super::{Program, Shift, Ty, Un, Val, half};
+use super::{Bin, Program, Shift, Ty, Un, Val, half};
 
 pub(crate) fn literal(program: &Program, value: Scalar) -> Val<'_> {
     let bits = match value.as_int() {
@@ -63,6 +63,10 @@ pub(crate) fn cast(x: Val, from: DType, to: DType) -> Val {
 /// Toward zero, saturating, with NaN giving 0.
 fn float_to_integer(x: Val, to: DType) -> Val {
     let x = match to.integer_range() {
+        // In this order of operands, NaN gives the bound.
+        Some((0, high)) if to.size_bytes() < 4 && x.ty() == Ty::F32 => {
+            return x.bin(Bin::Max, 0.0).at_most(high as f64).convert(Un::ToInt, Ty::I32);
+        }
         Some((low, high)) if to.size_bytes() < 4 => x.at_least(low as f64).at_most(high as f64),
         _ => x,
     };

@@ -2,7 +2,7 @@
 //!
 //! Invariant: each takes and gives `f64`, and is named as the operation is in the text form.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+use std::f64::consts::FRAC_1_SQRT_2;
 
 use super::{Op, Ty, Un, Val};
 
@@ -34,10 +34,6 @@ macro_rules! functions {
 }
 
 functions! {
-    exp(x) = libm::exp(x);
-    expm1(x) = libm::expm1(x);
-    log(x) = libm::log(x);
-    log1p(x) = libm::log1p(x);
     sin(x) = libm::sin(x);
     cos(x) = libm::cos(x);
     tan(x) = libm::tan(x);
@@ -46,15 +42,11 @@ functions! {
     atan(x) = libm::atan(x);
     sinh(x) = libm::sinh(x);
     cosh(x) = libm::cosh(x);
-    tanh(x) = libm::tanh(x);
     asinh(x) = libm::asinh(x);
     acosh(x) = if x < 1.0 { f64::NAN } else { libm::acosh(x) };
     atanh(x) = libm::atanh(x);
     erf(x) = libm::erf(x);
-    sigmoid(x) = 1.0 / (1.0 + libm::exp(-x));
-    silu(x) = x * sigmoid(x);
     gelu(x) = x * (0.5 * libm::erfc(-x * FRAC_1_SQRT_2));
-    gelu_tanh(x) = x * sigmoid(2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * (x + 0.044715 * x * x * x));
     pow(x, y) = libm::pow(x, y);
     rem(x, y) = libm::fmod(x, y);
     atan2(y, x) = libm::atan2(y, x);

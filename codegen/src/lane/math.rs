@@ -79,7 +79,7 @@ pub(super) fn unary(op: UnaryOp, x: Val) -> Option<Val> {
         UnaryOp::Expm1 => expm1(x),
         UnaryOp::Log => log(x, None),
         UnaryOp::Log1p => log1p(x),
-        UnaryOp::Sin | UnaryOp::Cos => sin_or_cos(op, x),
+        UnaryOp::Sin | UnaryOp::Cos | UnaryOp::Tan => circular(op, x),
         UnaryOp::Tanh => saturating_ratio(x, 9.0, TANH),
         UnaryOp::Erf => saturating_ratio(x, 3.9, ERF),
         UnaryOp::Sigmoid => x.of(DENOMINATOR_SCALE) / scaled_denominator(x),
@@ -186,9 +186,18 @@ fn gelu<'p>(x: Val<'p>, root: &[f64]) -> Val<'p> {
     x.abs().mul_add(x.of(0.5).sub_product(fourth, fourth), x * 0.5)
 }
 
+fn circular(op: UnaryOp, x: Val) -> Val {
+    /// Up to here there are under 2¹³ quarter turns.
+    const LIMIT: f64 = 12_000.0;
+    let near = match op {
+        UnaryOp::Tan => sin_or_cos(UnaryOp::Sin, x) / sin_or_cos(UnaryOp::Cos, x),
+        _ => sin_or_cos(op, x),
+    };
+    library::call_if(x.abs().gt(LIMIT), op.name(), &[x], near)
+}
+
 fn sin_or_cos(op: UnaryOp, x: Val) -> Val {
     // The first four parts of π / 2 have 11 bits, so their products with a count below 2¹³ are exact.
-    const LIMIT: f64 = 12_000.0;
     const PARTS: [f64; 4] =
         [201.0 / 128.0, 2029.0 / 4_194_304.0, 1297.0 / 17_179_869_184.0, 1443.0 / 562_949_953_421_312.0];
     const BEYOND_F64: f64 = 6.123_233_995_736_766e-17;
@@ -206,7 +215,22 @@ fn sin_or_cos(op: UnaryOp, x: Val) -> Val {
         PARTS.into_iter().chain([last_part]).fold(magnitude, |r, part| r.sub_product(quarter_turns, part));
     let square = r * r;
     let near = (square * polynomial(square, &SIN)).mul_add(r, r).at_least(-1.0).at_most(1.0);
-    library::call_if(magnitude.gt(LIMIT), op.name(), &[x], near.flip_sign(sign ^ rounded.bits() << 31))
+    near.flip_sign(sign ^ rounded.bits() << 31)
+}
+
+/// C's `fmod`, exactly, on floats of either width.
+pub(super) fn remainder<'p>(x: Val<'p>, y: Val<'p>) -> Val<'p> {
+    const NAME: &str = "rem";
+    if x.program.multiply_add == MultiplyAdd::Separate {
+        return library::call(NAME, &[x, y]);
+    }
+    // While every integer is a float, the rounded quotient is the true one or the next. What either leaves
+    // is less than the divisor and a multiple of its last place, so the multiply-add does not round.
+    let limit = if x.ty() == Ty::F32 { f64::from(f32::EPSILON.recip()) } else { f64::EPSILON.recip() };
+    let quotient = (x.abs() / y.abs()).un(Un::Trunc);
+    let left = x.abs().sub_product(quotient, y.abs());
+    let near = left.lt(0.0).select(left + y.abs(), left).flip_sign(x.bits() & x.sign_bit());
+    library::call_if(!(quotient.lt(limit) & y.abs().lt(f64::INFINITY)), NAME, &[x, y], near)
 }
 
 /// A product, and nearly all of what rounding took from it.

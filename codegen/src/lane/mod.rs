@@ -9,6 +9,7 @@
 
 mod cast;
 mod derived;
+mod double;
 pub(crate) mod half;
 pub(crate) mod library;
 mod math;
@@ -151,16 +152,19 @@ pub(crate) enum Bin {
 }
 
 impl Bin {
-    /// The bits of the value that changes no other, for an operation that reductions use on 32 bits.
-    pub fn identity(self, ty: Ty) -> u32 {
-        match (self, ty) {
-            (Bin::Mul, Ty::F32) => 1f32.to_bits(),
-            (Bin::Mul, _) => 1,
-            (Bin::Greatest, _) => f32::NEG_INFINITY.to_bits(),
-            (Bin::Least, _) => f32::INFINITY.to_bits(),
-            (Bin::Max, _) => i32::MIN as u32,
-            (Bin::Min, _) => i32::MAX as u32,
-            (Bin::MinUnsigned, _) => u32::MAX,
+    /// The bits of the value that changes no other, for an operation that reductions use.
+    pub fn identity(self, ty: Ty) -> u64 {
+        let float =
+            |value: f64| if ty == Ty::F32 { (value as f32).to_bits().into() } else { value.to_bits() };
+        let all_ones = u64::MAX >> (64 - 8 * ty.bytes());
+        match self {
+            Bin::Mul if ty.is_float() => float(1.0),
+            Bin::Mul => 1,
+            Bin::Greatest => float(f64::NEG_INFINITY),
+            Bin::Least => float(f64::INFINITY),
+            Bin::Max => all_ones / 2 + 1,
+            Bin::Min => all_ones / 2,
+            Bin::MinUnsigned => all_ones,
             _ => 0,
         }
     }

@@ -5,7 +5,7 @@
 use tensmith_ir::{BinaryOp, CompareOp, DType, ReduceOp, UnaryOp};
 
 use super::cast::{cast, wrap};
-use super::{Bin, Cmp, Shift, Ty, Un, Val, library, math};
+use super::{Bin, Cmp, Id, Op, Shift, Ty, Un, Val, double, library, math};
 
 pub(crate) fn unary(op: UnaryOp, x: Val, dtype: DType) -> Val {
     if dtype.is_half() {
@@ -19,6 +19,7 @@ pub(crate) fn unary(op: UnaryOp, x: Val, dtype: DType) -> Val {
         UnaryOp::Not if dtype.is_unsigned() => wrap(!x, dtype),
         UnaryOp::Not => !x,
         UnaryOp::Relu => x.at_least(x.program.constant(x.ty(), 0)),
+        UnaryOp::Floor | UnaryOp::Ceil | UnaryOp::Trunc | UnaryOp::Round if is_whole(x) => x,
         UnaryOp::Floor => x.un(Un::Floor),
         UnaryOp::Ceil => x.un(Un::Ceil),
         UnaryOp::Trunc => x.un(Un::Trunc),
@@ -26,7 +27,7 @@ pub(crate) fn unary(op: UnaryOp, x: Val, dtype: DType) -> Val {
         UnaryOp::Sqrt => x.un(Un::Sqrt),
         UnaryOp::Rsqrt => x.of(1.0) / x.un(Un::Sqrt),
         _ if dtype == DType::F32 => math::unary(op, x).unwrap_or_else(|| library::call(op.name(), &[x])),
-        _ => library::call(op.name(), &[x]),
+        _ => double::unary(op, x).unwrap_or_else(|| library::call(op.name(), &[x])),
     }
 }
 
@@ -50,7 +51,8 @@ pub(crate) fn binary<'p>(op: BinaryOp, a: Val<'p>, b: Val<'p>, dtype: DType) -> 
         BinaryOp::Div => exact_reciprocal(b).map_or_else(|| a / b, |reciprocal| a * reciprocal),
         BinaryOp::Pow if b.as_float() == Some(2.0) => a * a,
         BinaryOp::Pow if dtype == DType::F32 => math::pow(a, b),
-        BinaryOp::Pow | BinaryOp::Rem | BinaryOp::Atan2 => library::call(op.name(), &[a, b]),
+        BinaryOp::Rem => math::remainder(a, b),
+        BinaryOp::Pow | BinaryOp::Atan2 => library::call(op.name(), &[a, b]),
     }
 }
 
@@ -84,6 +86,16 @@ pub(crate) fn combiner(op: ReduceOp, dtype: DType) -> Bin {
         ReduceOp::Max => Bin::MaxUnsigned,
         ReduceOp::Min => Bin::MinUnsigned,
     }
+}
+
+/// Whether a float has no fraction, as after a rounding to which a zero point is added.
+fn is_whole(x: Val) -> bool {
+    let nodes = x.program.nodes();
+    let is_rounded = |&id: &Id| {
+        matches!(nodes[id].op, Op::Un(Un::Floor | Un::Ceil | Un::Trunc | Un::Nearest | Un::FromSigned))
+            || Val { id, ..x }.as_float().is_some_and(|constant| constant.fract() == 0.0)
+    };
+    is_rounded(&x.id) || nodes[x.id].op == Op::Bin(Bin::Add) && nodes[x.id].args.iter().all(is_rounded)
 }
 
 /// The reciprocal of a constant power of two that is far from the ends of the range.

@@ -2,7 +2,8 @@
 //!
 //! One loop, the *lane loop*, is made innermost and is vectorised. A run of it is a *sweep*. What
 //! vectors cannot do (64-bit values, strides, gathers, calls) is done by scalar *stages* of the sweep,
-//! which pass values to the vector stages through *strips* of scratch memory.
+//! which pass values to the vector stages through *strips* of scratch memory. On x86 a scalar stage
+//! that has only 64-bit values against it still runs in vectors, of half as many lanes.
 //!
 //! Invariants:
 //! - Every loop runs at least once; an [`Stmt::If`] guards those that might not.
@@ -70,6 +71,8 @@ pub(crate) struct Sweep {
     pub nest: Vec<Range>,
     pub start: Id,
     pub end: Id,
+    /// A bound on the number of lanes.
+    pub longest: usize,
     pub stage: LaneStage,
 }
 

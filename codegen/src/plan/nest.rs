@@ -124,7 +124,13 @@ pub(super) fn sweep<'p>(
     let nodes = frame.program.nodes();
     let sweep = |group, nest: &[Range]| {
         let stage = stage::extract(&nodes, group, &strips);
-        Stmt::Sweep(Sweep { nest: nest.to_vec(), start: lanes.start.id, end: lanes.end.id, stage })
+        Stmt::Sweep(Sweep {
+            nest: nest.to_vec(),
+            start: lanes.start.id,
+            end: lanes.end.id,
+            longest: lanes.longest,
+            stage,
+        })
     };
     match (&groups[..], chunks) {
         ([only], None) => vec![sweep(only, nest)],

@@ -8,7 +8,7 @@ use tensmith_schedule::kernel::Reg;
 
 use super::operations::awkward;
 use super::run::{Split, run};
-use super::{Case, affine, same, unknown};
+use super::{Case, affine, check, check_with, same, unknown};
 use crate::{Module, host_isas};
 
 /// Where a function's bound is not in ULP of its result.
@@ -30,6 +30,7 @@ const BOUNDS: &[(UnaryOp, f64, Except)] = {
         (Log1p, 2.0, Nowhere),
         (Sin, 3.0, Nowhere),
         (Cos, 3.0, Nowhere),
+        (Tan, 6.0, Nowhere),
         (Tanh, 7.0, Nowhere),
         (Atan, 2.0, Nowhere),
         (Asin, 4.0, Nowhere),
@@ -46,7 +47,6 @@ const BOUNDS: &[(UnaryOp, f64, Except)] = {
         (GeluTanh, 8.0, RelativeToArgument),
     ]
 };
-const CALLED: [UnaryOp; 1] = [UnaryOp::Tan];
 const POW: (f64, Except) = (3.5, Except::Nowhere);
 
 fn stride() -> usize {
@@ -141,9 +141,50 @@ fn expanded_functions_keep_their_bounds() {
     BOUNDS.iter().for_each(|&(op, bound, except)| check_unary(op, (bound, except), stride()));
 }
 
+/// Each `f64` function that is expanded, with how many floats it may be from `libm`'s result.
+pub(super) const DOUBLE_BOUNDS: [(UnaryOp, u64); 8] = {
+    use UnaryOp::*;
+    [(Exp, 1), (Expm1, 2), (Log, 1), (Log1p, 1), (Tanh, 4), (Sigmoid, 4), (Silu, 4), (GeluTanh, 4)]
+};
+
 #[test]
-fn called_functions_round_correctly() {
-    CALLED.into_iter().for_each(|op| check_unary(op, (0.501, Except::Nowhere), 20 * stride() + 1));
+fn expanded_functions_of_f64_stay_close_to_the_interpreters() {
+    let count = (1 << 31) / stride() as u64;
+    // An odd multiplier spreads the counts over all patterns of bits.
+    let scattered = (0..count).map(|at| at.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    let everywhere = scattered.clone().map(f64::from_bits);
+    let bend = scattered
+        .flat_map(|bits| [1e-6, 2.0, 45.0, 750.0].map(|width| bits as i64 as f64 / i64::MAX as f64 * width));
+    let edges = [709.78, 709.79, -708.4, -745.1, -745.2, -1.0, 5e-324, -5e-324, f64::MIN_POSITIVE, f64::MAX];
+    let values = everywhere.chain(bend).chain(edges).map(|x| Scalar::from_f64(DType::F64, x));
+    let values: Vec<Scalar> = values.chain(awkward(DType::F64)).collect();
+    for (op, bound) in DOUBLE_BOUNDS {
+        let mut case = Case::new(&[values.len().into()], &[]);
+        let x = case.load(DType::F64, affine(&[1]), &mut |at| values[at]);
+        let result = case.unary(op, x);
+        case.store(result, affine(&[1]));
+        check_with(&case, &|_, actual, expected| {
+            let is_close = actual.bits().abs_diff(expected.bits()) <= bound;
+            same(actual, expected) || is_close && actual.to_f64().is_finite() && expected.to_f64().is_finite()
+        });
+    }
+}
+
+#[test]
+fn remainders_are_exact_for_quotients_of_every_size() {
+    for dtype in [DType::F32, DType::F64] {
+        let mut case = Case::new(&[6000.into()], &[]);
+        let divisor = |at: usize| Scalar::from_f64(dtype, (at as f64).sin() * 0.1f64.powi(at as i32 % 43));
+        // Just under, at, and just over a multiple of the divisor.
+        let x = case.load(dtype, affine(&[1]), &mut |at| {
+            let multiple = Scalar::from_f64(dtype, divisor(at).to_f64() * 1.007f64.powi(at as i32).round());
+            Scalar::from_bits(dtype, (multiple.bits() + at as u64 % 3).saturating_sub(1))
+        });
+        let y = case.load(dtype, affine(&[1]), &mut |at| divisor(at));
+        let result = case.binary(BinaryOp::Rem, x, y);
+        case.store(result, affine(&[1]));
+        check(&case);
+    }
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use tensmith_ir::{BinaryOp, CompareOp, DType, ReduceOp, Scalar, UnaryOp, dims};
 use tensmith_schedule::kernel::{InstrKind, Reg};
 
+use super::math::DOUBLE_BOUNDS;
 use super::{Case, affine, check};
 
 pub(super) fn awkward(dtype: DType) -> Vec<Scalar> {
@@ -79,8 +80,8 @@ pub(super) const EXACT_UNARY: [UnaryOp; 9] = {
 /// so that none holds the others back from vectors.
 fn check_pairs(dtype: DType, build: &dyn Fn(&mut Case, Reg, Reg) -> Vec<Reg>) {
     let values = awkward(dtype);
-    // An odd count leaves a tail.
-    let mut case = Case::new(&dims![(values.len() * values.len()).max(40) | 1], &[]);
+    // An odd count leaves a tail, and a long one lets bytes have lanes of their own size.
+    let mut case = Case::new(&dims![(values.len() * values.len()).max(300) | 1], &[]);
     let a = case.load(dtype, affine(&[1]), &mut |at| values[at % values.len()]);
     let b = case.load(dtype, affine(&[1]), &mut |at| values[at / values.len() % values.len()]);
     for result in build(&mut case, a, b) {
@@ -110,11 +111,12 @@ fn exact_operations_give_the_interpreters_bits() {
 }
 
 #[test]
-fn every_function_of_f64_is_the_interpreters() {
+fn every_called_function_of_f64_is_the_interpreters() {
     let values = awkward(DType::F64);
     let mut case = Case::new(&dims![values.len()], &[]);
     let x = case.load(DType::F64, affine(&[1]), &mut |at| values[at]);
-    for &op in UnaryOp::ALL.iter().filter(|op| op.domain().contains(DType::F64)) {
+    let is_expanded = |op: UnaryOp| DOUBLE_BOUNDS.iter().any(|bound| bound.0 == op);
+    for &op in UnaryOp::ALL.iter().filter(|&&op| op.domain().contains(DType::F64) && !is_expanded(op)) {
         let result = case.unary(op, x);
         case.store(result, affine(&[1]));
     }
@@ -165,6 +167,25 @@ fn casts_and_bitcasts_give_the_interpreters_bits() {
             let value = case.cast(bits, DType::F32);
             case.store(value, affine(&[1]));
         }
+        check(&case);
+        // A result that is only stored may stay in the lanes that it was made in.
+        case.kernel.stores.truncate(1);
+        check(&case);
+    }
+}
+
+#[test]
+fn masks_choose_between_values_of_every_dtype() {
+    for &dtype in DType::ALL {
+        let values = awkward(dtype);
+        let mut case = Case::new(&dims![3, 301], &[]);
+        let mask = case.load(DType::Bool, affine(&[301, 1]), &mut |at| {
+            Scalar::from_int(DType::Bool, at as i128 % 7 % 2)
+        });
+        let each = case.load(dtype, affine(&[301, 1]), &mut |at| values[at % values.len()]);
+        let of_row = case.load(dtype, affine(&[1, 0]), &mut |at| values[(at * 5 + 1) % values.len()]);
+        let chosen = case.push(dtype, InstrKind::Select(mask, each, of_row));
+        case.store(chosen, affine(&[301, 1]));
         check(&case);
     }
 }

@@ -4,7 +4,7 @@
 //! is a value, and then spills. The last vector registers are pinned for the whole call.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use iced_x86::Code::*;
 use iced_x86::Register::{
@@ -16,8 +16,8 @@ use super::assemble::{Arg, Assembler};
 use super::memory::{LOAD, STORE, TAIL};
 use super::select::{self, Extent};
 use super::step::{Elements, Value, WideStep, pressure};
-use super::{Extension, allocate, input_offset, record_bytes, result_offset};
-use crate::lane::{Op, Ty};
+use super::{Extension, LaneSize, WideLoop, allocate, input_offset, record_bytes, result_offset};
+use crate::lane::Op;
 use crate::plan::{Caching, LaneStage};
 
 // The arguments, in the order of the System V convention.
@@ -25,7 +25,7 @@ const RECORD: Register = RDI;
 const LAST_RECORD: Register = RSI;
 const START: Register = RDX;
 const END: Register = RCX;
-const LANE: Register = RAX;
+pub(super) const LANE: Register = RAX;
 /// Its low half.
 pub(super) const NARROW_LANE: Register = Register::EAX;
 /// The bound of a loop, or the counter of a tail's copy.
@@ -57,14 +57,15 @@ pub(super) struct Function<'s> {
     pub pinned: Vec<Value>,
     /// How many stack slots are needed.
     pub slots: usize,
-    stage: &'s LaneStage,
-    /// The positions of the inputs that are pointers, and of those that are values.
+    wide: &'s WideLoop,
+    /// The positions of the inputs that are pointers, and of those that are values. One may be both.
     pointers: Vec<usize>,
     uniforms: Vec<usize>,
 }
 
-pub(super) fn emit(stage: &LaneStage, extension: Extension) -> Assembler {
-    let single = select::body(stage, extension, Extent::Copies(1));
+pub(super) fn emit(wide: &WideLoop) -> Assembler {
+    let (stage, extension) = (&wide.stage, wide.extension);
+    let single = select::body(wide, Extent::Copies(1));
     let folds = stage.folds().len();
     let locals = pressure(&single);
     // Hiding latency is worth more than avoiding spills, up to about as many as there are registers.
@@ -82,22 +83,26 @@ pub(super) fn emit(stage: &LaneStage, extension: Extension) -> Assembler {
             .take(extension.registers().saturating_sub(unpinned + pinned.len())),
     );
 
-    let inputs = |is_pointer: bool| {
-        let of_kind = stage.nodes.iter().filter(|node| (node.ty == Ty::I64) == is_pointer);
-        of_kind.filter_map(|node| if let Op::Given(input) = node.op { Some(input) } else { None }).collect()
-    };
-    let mut function = Function {
-        asm: Assembler::default(),
-        extension,
-        pinned,
-        slots: 0,
-        stage,
-        pointers: inputs(true),
-        uniforms: inputs(false),
-    };
+    let (pointers, uniforms) = inputs_by_role(stage);
+    let mut function =
+        Function { asm: Assembler::default(), extension, pinned, slots: 0, wide, pointers, uniforms };
     function.before_records();
     function.records(copies);
     function.wrap_in_frame()
+}
+
+/// The inputs that accesses count from, and those that are operands, each in order.
+fn inputs_by_role(stage: &LaneStage) -> (Vec<usize>, Vec<usize>) {
+    let (mut pointers, mut uniforms) = (BTreeSet::new(), BTreeSet::new());
+    for node in &stage.nodes {
+        let is_access = matches!(node.op, Op::Load(_) | Op::LoadEvery(_) | Op::Store(_) | Op::Interleave);
+        for (position, &arg) in node.args.iter().enumerate() {
+            if let Op::Given(input) = stage.nodes[arg].op {
+                if is_access && position == 0 { &mut pointers } else { &mut uniforms }.insert(input);
+            }
+        }
+    }
+    (Vec::from_iter(pointers), Vec::from_iter(uniforms))
 }
 
 /// The values that steps read but do not change, the most read first.
@@ -137,8 +142,13 @@ impl Function<'_> {
 
     /// Where an invariant is in memory, if it is not pinned. Constants are there even if they are.
     pub fn home(&mut self, value: Value) -> Arg {
-        let lanes = self.extension.lanes();
+        let lanes = self.extension.words();
+        let halves = |bits: u64| [bits as u32, (bits >> 32) as u32];
         let words: Vec<u32> = match value {
+            Value::Double(bits) => halves(bits).repeat(lanes / 2),
+            Value::CountingDoubles(first) => {
+                (first..first + lanes / 2).flat_map(|lane| halves(lane as u64)).collect()
+            }
             Value::Splat(bits) => vec![bits; lanes],
             Value::Counting(first) => (first..first + lanes).map(|lane| lane as u32).collect(),
             Value::LowBytes(size) => {
@@ -199,8 +209,11 @@ impl Function<'_> {
         });
         let (from, to) =
             if matches!(step, WideStep::LaneStage(_)) { (memory, staging) } else { (staging, memory) };
-        let (load, store, element) =
-            if size == 1 { (Movzx_r32_rm8, Mov_rm8_r8, R9L) } else { (Movzx_r32_rm16, Mov_rm16_r16, R9W) };
+        let (load, store, element) = match size {
+            1 => (Movzx_r32_rm8, Mov_rm8_r8, R9L),
+            2 => (Movzx_r32_rm16, Mov_rm16_r16, R9W),
+            _ => (Mov_r32_rm32, Mov_rm32_r32, R9D),
+        };
         let again = self.asm.label_here();
         self.asm.emit(load, &[R9D.into(), from.into()]);
         self.asm.emit(store, &[to.into(), element.into()]);
@@ -219,9 +232,9 @@ impl Function<'_> {
 
     /// Sets up what is the same for every record: the tail's mask, and the pinned constants.
     fn before_records(&mut self) {
-        let lanes = self.extension.lanes();
+        let (lanes, words) = (self.wide.lanes(), self.extension.words());
         // A window into ones followed by zeros, that starts as many lanes before the zeros as the tail has.
-        let ones_then_zeros = self.asm.constant([vec![u32::MAX; lanes], vec![0; lanes]].concat());
+        let ones_then_zeros = self.asm.constant([vec![u32::MAX; words], vec![0; words]].concat());
         self.asm.emit(Lea_r64_m, &[R9.into(), ones_then_zeros]);
         self.asm.emit(Mov_r64_rm64, &[LIMIT.into(), END.into()]);
         self.asm.emit(Sub_r64_rm64, &[LIMIT.into(), START.into()]);
@@ -229,7 +242,14 @@ impl Function<'_> {
         self.asm.emit(Neg_rm64, &[LIMIT.into()]);
         self.load(
             0,
-            MemoryOperand::with_base_index_scale_displ_size(R9, LIMIT, 4, 4 * lanes as i64, 1).into(),
+            MemoryOperand::with_base_index_scale_displ_size(
+                R9,
+                LIMIT,
+                self.wide.lane_size as u32,
+                4 * words as i64,
+                1,
+            )
+            .into(),
         );
         self.spill_first_register(Value::TailMask);
         if self.extension == Extension::Avx512 {
@@ -247,12 +267,19 @@ impl Function<'_> {
     }
 
     fn read_record(&mut self, copies: usize) {
+        let stage = &self.wide.stage;
         for (&input, register) in self.pointers.iter().zip(POINTERS) {
             self.asm.emit(Mov_r64_rm64, &[register.into(), Self::field(input_offset(input)).into()]);
         }
         for input in self.uniforms.clone() {
             let pinned = self.pinned_register(Value::Input(input));
-            let broadcast = self.extension.pick([VEX_Vbroadcastss_ymm_m32, EVEX_Vbroadcastss_zmm_k1z_xmmm32]);
+            let is_double =
+                stage.nodes.iter().any(|node| node.op == Op::Given(input) && node.ty.bytes() == 8);
+            let broadcast = match self.wide.lane_size {
+                LaneSize::Byte => VEX_Vpbroadcastb_ymm_xmmm8,
+                _ if is_double => VEX_Vbroadcastsd_ymm_m64,
+                _ => self.extension.pick([VEX_Vbroadcastss_ymm_m32, EVEX_Vbroadcastss_zmm_k1z_xmmm32]),
+            };
             self.asm.emit(
                 broadcast,
                 &[self.vector(pinned.unwrap_or(0)), Self::field(input_offset(input)).into()],
@@ -261,8 +288,8 @@ impl Function<'_> {
                 self.spill_first_register(Value::Input(input));
             }
         }
-        for (fold, (_, op, ty)) in self.stage.folds().into_iter().enumerate() {
-            let identity = self.home(Value::Splat(op.identity(ty)));
+        for (fold, (_, op, ty)) in stage.folds().into_iter().enumerate() {
+            let identity = self.home(Value::constant(op.identity(ty), ty.bytes()));
             for copy in 0..copies {
                 self.pinned_register(Value::Partial { fold, copy })
                     .into_iter()
@@ -272,7 +299,7 @@ impl Function<'_> {
     }
 
     fn records(&mut self, copies: usize) {
-        let (stage, extension) = (self.stage, self.extension);
+        let (wide, stage) = (self.wide, &self.wide.stage);
         let (next_record, done) = (self.asm.label_here(), self.asm.label());
         self.read_record(copies);
         self.asm.emit(Mov_r64_rm64, &[LANE.into(), START.into()]);
@@ -281,12 +308,9 @@ impl Function<'_> {
             self.asm.emit(Cmp_r64_rm64, &[LANE.into(), END.into()]);
             self.asm.jump(Jge_rel32_64, done);
         }
-        allocate::emit(self, &select::body(stage, extension, Extent::Tail));
+        allocate::emit(self, &select::body(wide, Extent::Tail));
         self.asm.place(done);
-        allocate::emit(
-            self,
-            &select::totals(stage, extension, copies, &|fold| Self::field(result_offset(stage, fold))),
-        );
+        allocate::emit(self, &select::totals(wide, copies, &|fold| Self::field(result_offset(stage, fold))));
         self.asm.emit(Add_rm64_imm32, &[RECORD.into(), (record_bytes(stage) as i32).into()]);
         self.asm.emit(Cmp_r64_rm64, &[RECORD.into(), LAST_RECORD.into()]);
         self.asm.jump(Jb_rel32_64, next_record);
@@ -294,14 +318,14 @@ impl Function<'_> {
 
     /// Runs `copies` vectors at a time, while that many are left.
     fn lane_loop(&mut self, copies: usize) {
-        let lanes = (copies * self.extension.lanes()) as i32;
+        let lanes = (copies * self.wide.lanes()) as i32;
         let after = self.asm.label();
         self.asm
             .emit(Lea_r64_m, &[LIMIT.into(), MemoryOperand::with_base_displ(END, (-lanes).into()).into()]);
         self.asm.emit(Cmp_r64_rm64, &[LANE.into(), LIMIT.into()]);
         self.asm.jump(Jg_rel32_64, after);
         let again = self.asm.label_here();
-        allocate::emit(self, &select::body(self.stage, self.extension, Extent::Copies(copies)));
+        allocate::emit(self, &select::body(self.wide, Extent::Copies(copies)));
         self.asm.emit(Add_rm64_imm32, &[LANE.into(), lanes.into()]);
         self.asm.emit(Cmp_r64_rm64, &[LANE.into(), LIMIT.into()]);
         self.asm.jump(Jle_rel32_64, again);
@@ -311,7 +335,7 @@ impl Function<'_> {
     /// Adds the exit, and then the entry, now that the size of the frame is known.
     fn wrap_in_frame(mut self) -> Assembler {
         let saved = &POINTERS[1..self.pointers.len().clamp(1, POINTERS.len())];
-        if self.stage.caching == Caching::Bypass {
+        if self.wide.stage.caching == Caching::Bypass {
             // Other threads may otherwise see such stores late.
             self.asm.emit(Sfence, &[]);
         }

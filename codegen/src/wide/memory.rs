@@ -1,6 +1,6 @@
 //! Chooses the instructions that load and store lanes, and that pack and unpack narrow elements.
 //!
-//! Invariant: in a tail, AVX-512 masks every access with `k1`. AVX2 can mask only 32-bit elements,
+//! Invariant: in a tail, AVX-512 masks every access with `k1`. AVX2 can mask only elements that fill a lane of 32 or 64 bits,
 //! and passes narrower ones through a stack slot.
 
 use iced_x86::Code::*;
@@ -9,7 +9,7 @@ use iced_x86::{Code, Register};
 use super::select::{Extent, Selector};
 use super::step::Operand::{Any, Def, Immediate, Use};
 use super::step::{Elements, Masking, Operand, Value, WideStep};
-use super::{Encodings, Extension};
+use super::{Encodings, Extension, LaneSize};
 use crate::lane::Storage;
 use crate::plan::Caching;
 
@@ -26,11 +26,13 @@ const NEAREST_EVEN: Operand = Immediate(0);
 impl Selector<'_> {
     pub fn elements(&self, base: Value, size: usize, copy: usize) -> Elements {
         let Value::Input(input) = base else { unreachable!("a base is the same for every lane") };
-        Elements { input, size, step: 1, ahead: (copy * self.extension.lanes()) as i64 }
+        Elements { input, size, step: 1, ahead: (copy * self.lanes()) as i64 }
     }
 
     pub fn load(&mut self, storage: Storage, base: Value, copy: usize) -> Value {
         let encodings = match storage {
+            _ if storage.bytes() == self.lane_size as usize => LOAD,
+            _ if self.lane_size == LaneSize::Double => return self.load_doubled(storage, base, copy),
             Storage::U8 => [VEX_Vpmovzxbd_ymm_xmmm64, EVEX_Vpmovzxbd_zmm_k1z_xmmm128],
             Storage::I8 => [VEX_Vpmovsxbd_ymm_xmmm64, EVEX_Vpmovsxbd_zmm_k1z_xmmm128],
             Storage::U16 => WIDEN_U16,
@@ -44,12 +46,16 @@ impl Selector<'_> {
         self.read(self.extension.pick(FROM_HALF), self.elements(base, 2, copy))
     }
 
-    fn read(&mut self, code: Code, elements: Elements) -> Value {
+    fn has_masked_moves(&self, elements: Elements) -> bool {
+        elements.size == self.lane_size as usize && self.lane_size != LaneSize::Byte
+    }
+
+    pub fn read(&mut self, code: Code, elements: Elements) -> Value {
         let memory = Operand::Elements(elements);
         match (self.extent, self.extension) {
             (Extent::Copies(_), _) => self.define(code, &[memory]),
             (Extent::Tail, Extension::Avx512) => self.define_masked(code, &[memory], Masking::Zero(TAIL)),
-            _ if elements.size == 4 => {
+            _ if self.has_masked_moves(elements) => {
                 self.define(VEX_Vmaskmovps_ymm_ymm_m256, &[Use(Value::TailMask, 4), memory])
             }
             _ => {
@@ -62,10 +68,13 @@ impl Selector<'_> {
     pub fn store(&mut self, storage: Storage, base: Value, value: Value, copy: usize) -> Value {
         let size = storage.bytes();
         let (code, source) = match (size, self.extension) {
+            (..8, _) if self.lane_size == LaneSize::Double => {
+                return self.store_doubled(storage, base, value, copy);
+            }
             (4, _) if self.stage.caching == Caching::Bypass && self.extent != Extent::Tail => {
                 (self.extension.pick([VEX_Vmovntps_m256_ymm, EVEX_Vmovntps_m512_zmm]), Use(value, 4))
             }
-            (4, _) => (self.extension.pick(STORE), Use(value, 4)),
+            _ if size == self.lane_size as usize => (self.extension.pick(STORE), Use(value, 4)),
             (2, Extension::Avx512) => (EVEX_Vpmovdw_ymmm256_k1z_zmm, Use(value, 4)),
             (_, Extension::Avx512) => (EVEX_Vpmovdb_xmmm128_k1z_zmm, Use(value, 4)),
             (2, Extension::Avx2) => (VEX_Vmovups_xmmm128_xmm, Use(self.pack(value, size), size)),
@@ -84,7 +93,7 @@ impl Selector<'_> {
         value
     }
 
-    fn write(&mut self, code: Code, elements: Elements, sources: &[Operand]) {
+    pub fn write(&mut self, code: Code, elements: Elements, sources: &[Operand]) {
         let to = |targets: &[Operand]| [targets, sources].concat();
         let memory = Operand::Elements(elements);
         match (self.extent, self.extension) {
@@ -92,7 +101,7 @@ impl Selector<'_> {
             (Extent::Tail, Extension::Avx512) => {
                 self.steps.push(WideStep::Plain(code, to(&[memory]), Masking::Merge(TAIL)))
             }
-            _ if elements.size == 4 => {
+            _ if self.has_masked_moves(elements) => {
                 self.steps.push(WideStep::Plain(
                     VEX_Vmaskmovps_m256_ymm_ymm,
                     to(&[memory, Use(Value::TailMask, 4)]),
@@ -116,7 +125,7 @@ impl Selector<'_> {
     }
 
     /// An instruction that gives two bytes for each lane.
-    fn narrowed(&mut self, code: Code, operands: &[Operand]) -> Value {
+    pub fn narrowed(&mut self, code: Code, operands: &[Operand]) -> Value {
         let result = self.local();
         self.steps.push(WideStep::Plain(code, [&[Def(result, 2)], operands].concat(), Masking::None));
         result

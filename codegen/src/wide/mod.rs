@@ -1,4 +1,4 @@
-//! A vector stage as an x86 function at the full width of AVX2 or AVX-512.
+//! A stage as an x86 function at the full width of AVX2 or AVX-512.
 //!
 //! The function is `extern "sysv64" fn(first, last, start, end)`. For each *record* in `first..last`,
 //! of which there is at least one, it runs the lanes `start..end`. A record has eight bytes for each
@@ -8,7 +8,10 @@
 //! same arithmetic as a whole one, and touches no memory beyond `end`.
 
 mod allocate;
+mod arithmetic;
 mod assemble;
+mod bytes;
+mod doubles;
 mod function;
 mod memory;
 mod select;
@@ -18,10 +21,14 @@ mod step;
 use iced_x86::{Code, Register};
 
 use crate::CodegenError;
-use crate::plan::{LaneStage, Width};
+use crate::plan::{LaneStage, Sweep, Width};
 
 /// Every fold keeps a register to itself.
 const MOST_FOLDS: usize = 8;
+/// A sweep with fewer lanes is as fast one lane at a time, with no call.
+const FEWEST_DOUBLE_LANES: usize = 16;
+/// A tail of bytes is copied one by one, which takes this many lanes to pay for.
+const FEWEST_BYTE_LANES: usize = 256;
 
 /// The vector instructions to use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +49,7 @@ impl Extension {
         32 << self as usize
     }
 
-    fn lanes(self) -> usize {
+    fn words(self) -> usize {
         self.bytes() / 4
     }
 
@@ -50,9 +57,9 @@ impl Extension {
         16 << self as usize
     }
 
-    /// The narrowest name of a vector register that covers `lane_bytes` for each lane.
+    /// The narrowest name of a vector register that covers `lane_bytes` for each of its 32-bit words.
     fn register(self, number: usize, lane_bytes: usize) -> Register {
-        let first = match self.lanes() * lane_bytes {
+        let first = match self.words() * lane_bytes {
             64 => Register::ZMM0,
             32 => Register::YMM0,
             _ => Register::XMM0,
@@ -61,20 +68,48 @@ impl Extension {
     }
 }
 
+/// How many bytes of a vector each lane has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum LaneSize {
+    Byte = 1,
+    Word = 4,
+    Double = 8,
+}
+
 /// A stage that is to run at full width.
 pub(crate) struct WideLoop {
-    pub stage: LaneStage,
-    pub extension: Extension,
+    stage: LaneStage,
+    extension: Extension,
+    lane_size: LaneSize,
 }
 
 impl WideLoop {
-    pub fn assemble(&self) -> Result<Vec<u8>, CodegenError> {
-        function::emit(&self.stage, self.extension).finish().map_err(CodegenError::backend)
+    /// The loop of a sweep, if vectors can run it. Only 32-bit lanes have AVX-512's encodings.
+    pub fn of(sweep: &Sweep, widest: Extension) -> Option<WideLoop> {
+        let (stage, nodes) = (&sweep.stage, &sweep.stage.nodes);
+        let has_bytes = || nodes.iter().all(|node| bytes::fits(nodes, node));
+        let has_doubles = || nodes.iter().all(|node| doubles::fits(nodes, node));
+        let (extension, lane_size) = match stage.width {
+            _ if stage.folds().len() > MOST_FOLDS => return None,
+            Width::Vector if sweep.longest >= FEWEST_BYTE_LANES && has_bytes() => {
+                (Extension::Avx2, LaneSize::Byte)
+            }
+            Width::Vector => (widest, LaneSize::Word),
+            Width::Scalar if sweep.longest >= FEWEST_DOUBLE_LANES && has_doubles() => {
+                (Extension::Avx2, LaneSize::Double)
+            }
+            Width::Scalar => return None,
+        };
+        Some(WideLoop { stage: stage.clone(), extension, lane_size })
     }
-}
 
-pub(crate) fn can_run(stage: &LaneStage) -> bool {
-    stage.width == Width::Vector && stage.folds().len() <= MOST_FOLDS
+    fn lanes(&self) -> usize {
+        self.extension.bytes() / self.lane_size as usize
+    }
+
+    pub fn assemble(&self) -> Result<Vec<u8>, CodegenError> {
+        function::emit(self).finish().map_err(CodegenError::backend)
+    }
 }
 
 pub(crate) fn input_offset(position: usize) -> i32 {

@@ -5,12 +5,13 @@
 
 use iced_x86::Code::*;
 use iced_x86::{Code, MemoryOperand, Register};
+use rustc_hash::FxHashMap;
 
 use super::function::NARROW_LANE;
 use super::step::Operand::{Any, Def, Immediate, Use};
 use super::step::{Masking, Operand, Value, WideStep};
-use super::{Encodings, Extension};
-use crate::lane::{Bin, Cmp, Id, Node, Op, Shift, Storage, Ty, Un};
+use super::{Extension, LaneSize, WideLoop, bytes};
+use crate::lane::{Bin, Id, Node, Op, Storage, Ty, Un};
 use crate::plan::LaneStage;
 
 pub(super) const CONDITION: Register = Register::K2;
@@ -26,16 +27,21 @@ pub(super) enum Extent {
 pub(super) struct Selector<'a> {
     pub stage: &'a LaneStage,
     pub extension: Extension,
+    pub lane_size: LaneSize,
     pub extent: Extent,
     pub steps: Vec<WideStep>,
+    /// The result of each permutation so far, by its source and its places.
+    pub permutations: FxHashMap<(Value, u64), Value>,
     locals: usize,
 }
 
 /// The steps of one trip of a loop.
-pub(super) fn body(stage: &LaneStage, extension: Extension, extent: Extent) -> Vec<WideStep> {
-    let mut selector = Selector { stage, extension, extent, steps: Vec::new(), locals: 0 };
+pub(super) fn body(wide: &WideLoop, extent: Extent) -> Vec<WideStep> {
+    let stage = &wide.stage;
+    let mut selector = Selector::new(wide, extent);
     let initial = |node: &Node| match node.op {
-        Op::Const(bits) => Value::Splat(bits as u32),
+        Op::Const(bits) if wide.lane_size == LaneSize::Byte => bytes::splat(bits),
+        Op::Const(bits) => Value::constant(bits, node.ty.bytes()),
         Op::Given(input) => Value::Input(input),
         _ => Value::Splat(0),
     };
@@ -53,13 +59,12 @@ pub(super) fn body(stage: &LaneStage, extension: Extension, extent: Extent) -> V
 
 /// The steps that combine the partial results of every fold, and write each to `result_of(fold)`.
 pub(super) fn totals(
-    stage: &LaneStage,
-    extension: Extension,
+    wide: &WideLoop,
     copies: usize,
     result_of: &dyn Fn(usize) -> MemoryOperand,
 ) -> Vec<WideStep> {
-    let mut selector =
-        Selector { stage, extension, extent: Extent::Copies(copies), steps: Vec::new(), locals: 0 };
+    let WideLoop { ref stage, extension, lane_size } = *wide;
+    let mut selector = Selector::new(wide, Extent::Copies(copies));
     for (fold, (_, op, ty)) in stage.folds().into_iter().enumerate() {
         let mut partials: Vec<Value> = (0..copies).map(|copy| Value::Partial { fold, copy }).collect();
         while let [a, b, ..] = partials[..] {
@@ -76,13 +81,17 @@ pub(super) fn totals(
             let swapped = selector.define(across, &[Use(total, 4), Any(total), Immediate(swap)]);
             total = selector.binary(op, ty, total, swapped);
         }
-        for swap in [0x4e, 0xb1] {
+        let swaps: &[i32] = if lane_size == LaneSize::Double { &[0x4e] } else { &[0x4e, 0xb1] };
+        for &swap in swaps {
             let within =
                 extension.pick([VEX_Vpermilps_ymm_ymmm256_imm8, EVEX_Vpermilps_zmm_k1z_zmmm512b32_imm8]);
             let swapped = selector.define(within, &[Any(total), Immediate(swap)]);
             total = selector.binary(op, ty, total, swapped);
         }
-        let store = extension.pick([VEX_Vmovss_m32_xmm, EVEX_Vmovss_m32_k1_xmm]);
+        let store = match ty.bytes() {
+            8 => VEX_Vmovsd_m64_xmm,
+            _ => extension.pick([VEX_Vmovss_m32_xmm, EVEX_Vmovss_m32_k1_xmm]),
+        };
         selector.steps.push(WideStep::Plain(
             store,
             vec![Operand::Memory(result_of(fold)), Use(total, 1)],
@@ -92,12 +101,30 @@ pub(super) fn totals(
     selector.steps
 }
 
-impl Selector<'_> {
+impl<'a> Selector<'a> {
+    fn new(wide: &'a WideLoop, extent: Extent) -> Selector<'a> {
+        let WideLoop { ref stage, extension, lane_size } = *wide;
+        Selector {
+            stage,
+            extension,
+            lane_size,
+            extent,
+            steps: Vec::new(),
+            permutations: FxHashMap::default(),
+            locals: 0,
+        }
+    }
+
+    pub fn lanes(&self) -> usize {
+        self.extension.bytes() / self.lane_size as usize
+    }
+
     /// The operand of a node that the node's own instruction does the work of.
     pub fn absorbed(&self, id: Id) -> Option<&Node> {
         let node = &self.stage.nodes[id];
         let operand = &self.stage.nodes[*node.args.get(usize::from(matches!(node.op, Op::Store(_))))?];
         match (node.op, operand.op) {
+            _ if self.lane_size != LaneSize::Word => None,
             (Op::Un(Un::FromHalf), Op::Load(Storage::U16))
             | (Op::Store(Storage::U16), Op::Un(Un::ToHalf)) => Some(operand),
             (Op::Select, Op::Cmp(_)) if self.extension == Extension::Avx512 => Some(operand),
@@ -150,6 +177,11 @@ impl Selector<'_> {
         self.define_masked(code, operands, Masking::None)
     }
 
+    /// The same, of two vectors.
+    pub fn apply(&mut self, code: Code, a: Value, b: Value) -> Value {
+        self.define(code, &[Use(a, 4), Any(b)])
+    }
+
     pub fn define_masked(&mut self, code: Code, operands: &[Operand], masking: Masking) -> Value {
         let result = self.local();
         self.steps.push(WideStep::Plain(code, [&[Def(result, 4)], operands].concat(), masking));
@@ -166,22 +198,28 @@ impl Selector<'_> {
                 self.store_half(base, value, copy)
             }
             (Op::Store(storage), &[base, value]) => self.store(storage, base, value, copy),
+            (op, _) if self.lane_size == LaneSize::Byte => self.on_bytes(op, operands),
             (Op::LoadEvery(step), &[base]) => self.load_every(step.into(), base, copy),
             (Op::Interleave, &[base, ref values @ ..]) => self.interleave(base, values, copy),
             (Op::Fold(_, op), &[value]) => {
                 let fold = nodes[..id].iter().filter(|earlier| matches!(earlier.op, Op::Fold(..))).count();
+                let identity = Value::constant(op.identity(node.ty), node.ty.bytes());
                 let value = match self.extent {
-                    Extent::Tail => self.select(Value::TailMask, value, Value::Splat(op.identity(node.ty))),
+                    Extent::Tail => self.select(Value::TailMask, value, identity),
                     Extent::Copies(_) => value,
                 };
                 let partial = Value::Partial { fold, copy };
                 self.binary_into(partial, op, node.ty, partial, value)
             }
+            (Op::Lane, []) if self.lane_size == LaneSize::Double => self.double_counters(node.ty, copy),
             (Op::Lane, []) => self.lane_counters(copy),
+            (Op::Un(op), &[x]) if node.ty.bytes() == 8 || nodes[node.args[0]].ty.bytes() == 8 => {
+                self.double_unary(op, nodes[node.args[0]].ty, x)
+            }
             (Op::Un(op), &[x]) => self.unary(op, x),
             (Op::Bin(op), &[a, b]) => self.binary(op, node.ty, a, b),
             (Op::Cmp(op), &[a, b]) => self.compare(op, nodes[node.args[0]].ty, a, b),
-            (Op::Fma | Op::Fnma, &[a, b, c]) => self.multiply_add(node.op, a, b, c),
+            (Op::Fma | Op::Fnma, &[a, b, c]) => self.multiply_add(node.op, node.ty, [a, b, c]),
             (Op::Select, &[mask, then, otherwise]) => self.select(mask, then, otherwise),
             (Op::Select, &[a, b, then, otherwise]) => {
                 let Node { op: Op::Cmp(op), args, .. } = &nodes[node.args[0]] else {
@@ -209,159 +247,6 @@ impl Selector<'_> {
                 self.define(VEX_Vpbroadcastd_ymm_xmmm32, &[Use(low, 1)])
             }
         };
-        self.binary(Bin::Add, Ty::I32, first, Value::Counting(copy * self.extension.lanes()))
-    }
-
-    fn unary(&mut self, op: Un, x: Value) -> Value {
-        const ROUND: Encodings =
-            [VEX_Vroundps_ymm_ymmm256_imm8, EVEX_Vrndscaleps_zmm_k1z_zmmm512b32_imm8_sae];
-        let (encodings, immediate) = match op {
-            Un::Bitcast => return x,
-            Un::FromHalf => return self.widen_half(x),
-            Un::ToHalf => return self.round_to_half(x),
-            Un::Sqrt => ([VEX_Vsqrtps_ymm_ymmm256, EVEX_Vsqrtps_zmm_k1z_zmmm512b32_er], None),
-            Un::Nearest => (ROUND, Some(8)),
-            Un::Floor => (ROUND, Some(9)),
-            Un::Ceil => (ROUND, Some(10)),
-            Un::Trunc => (ROUND, Some(11)),
-            Un::FromSigned => ([VEX_Vcvtdq2ps_ymm_ymmm256, EVEX_Vcvtdq2ps_zmm_k1z_zmmm512b32_er], None),
-            Un::ToInt => ([VEX_Vcvttps2dq_ymm_ymmm256, EVEX_Vcvttps2dq_zmm_k1z_zmmm512b32_sae], None),
-            Un::Shift(Shift::Left, count) => {
-                ([VEX_Vpslld_ymm_ymm_imm8, EVEX_Vpslld_zmm_k1z_zmmm512b32_imm8], Some(count))
-            }
-            Un::Shift(Shift::RightSigned, count) => {
-                ([VEX_Vpsrad_ymm_ymm_imm8, EVEX_Vpsrad_zmm_k1z_zmmm512b32_imm8], Some(count))
-            }
-            Un::Shift(Shift::RightUnsigned, count) => {
-                ([VEX_Vpsrld_ymm_ymm_imm8, EVEX_Vpsrld_zmm_k1z_zmmm512b32_imm8], Some(count))
-            }
-            _ => unreachable!("{op:?} is not in vector stages"),
-        };
-        let operands: Vec<Operand> =
-            [Use(x, 4)].into_iter().chain(immediate.map(|byte: u8| Immediate(byte.into()))).collect();
-        self.define(self.extension.pick(encodings), &operands)
-    }
-
-    fn binary(&mut self, op: Bin, ty: Ty, a: Value, b: Value) -> Value {
-        let result = self.local();
-        self.binary_into(result, op, ty, a, b)
-    }
-
-    fn binary_into(&mut self, result: Value, op: Bin, ty: Ty, a: Value, b: Value) -> Value {
-        let encodings = match (op, ty) {
-            (Bin::Greatest | Bin::Least, _) => {
-                let unless_b_is_nan =
-                    self.binary(if op == Bin::Greatest { Bin::Max } else { Bin::Min }, ty, b, a);
-                let b_is_nan = self.compare(Cmp::Unordered, ty, b, b);
-                return self.binary_into(result, Bin::Or, ty, unless_b_is_nan, b_is_nan);
-            }
-            (Bin::Add, Ty::F32) => [VEX_Vaddps_ymm_ymm_ymmm256, EVEX_Vaddps_zmm_k1z_zmm_zmmm512b32_er],
-            (Bin::Sub, Ty::F32) => [VEX_Vsubps_ymm_ymm_ymmm256, EVEX_Vsubps_zmm_k1z_zmm_zmmm512b32_er],
-            (Bin::Mul, Ty::F32) => [VEX_Vmulps_ymm_ymm_ymmm256, EVEX_Vmulps_zmm_k1z_zmm_zmmm512b32_er],
-            (Bin::Div, Ty::F32) => [VEX_Vdivps_ymm_ymm_ymmm256, EVEX_Vdivps_zmm_k1z_zmm_zmmm512b32_er],
-            (Bin::Max, Ty::F32) => [VEX_Vmaxps_ymm_ymm_ymmm256, EVEX_Vmaxps_zmm_k1z_zmm_zmmm512b32_sae],
-            (Bin::Min, Ty::F32) => [VEX_Vminps_ymm_ymm_ymmm256, EVEX_Vminps_zmm_k1z_zmm_zmmm512b32_sae],
-            (Bin::Add, _) => [VEX_Vpaddd_ymm_ymm_ymmm256, EVEX_Vpaddd_zmm_k1z_zmm_zmmm512b32],
-            (Bin::Sub, _) => [VEX_Vpsubd_ymm_ymm_ymmm256, EVEX_Vpsubd_zmm_k1z_zmm_zmmm512b32],
-            (Bin::Mul, _) => [VEX_Vpmulld_ymm_ymm_ymmm256, EVEX_Vpmulld_zmm_k1z_zmm_zmmm512b32],
-            (Bin::Max, _) => [VEX_Vpmaxsd_ymm_ymm_ymmm256, EVEX_Vpmaxsd_zmm_k1z_zmm_zmmm512b32],
-            (Bin::Min, _) => [VEX_Vpminsd_ymm_ymm_ymmm256, EVEX_Vpminsd_zmm_k1z_zmm_zmmm512b32],
-            (Bin::MaxUnsigned, _) => [VEX_Vpmaxud_ymm_ymm_ymmm256, EVEX_Vpmaxud_zmm_k1z_zmm_zmmm512b32],
-            (Bin::MinUnsigned, _) => [VEX_Vpminud_ymm_ymm_ymmm256, EVEX_Vpminud_zmm_k1z_zmm_zmmm512b32],
-            (Bin::And, _) => [VEX_Vandps_ymm_ymm_ymmm256, EVEX_Vandps_zmm_k1z_zmm_zmmm512b32],
-            (Bin::Or, _) => [VEX_Vorps_ymm_ymm_ymmm256, EVEX_Vorps_zmm_k1z_zmm_zmmm512b32],
-            (Bin::Xor, _) => [VEX_Vxorps_ymm_ymm_ymmm256, EVEX_Vxorps_zmm_k1z_zmm_zmmm512b32],
-            _ => unreachable!("{op:?} on {ty:?} is not in vector stages"),
-        };
-        let code = self.extension.pick(encodings);
-        self.steps.push(match (op, ty) {
-            (Bin::Sub | Bin::Div, _) | (Bin::Max | Bin::Min, Ty::F32) => {
-                WideStep::Plain(code, vec![Def(result, 4), Use(a, 4), Any(b)], Masking::None)
-            }
-            _ => WideStep::Commutative(code, [result, a, b]),
-        });
-        result
-    }
-
-    fn multiply_add(&mut self, op: Op, a: Value, b: Value, c: Value) -> Value {
-        let forms = match op {
-            Op::Fma => [
-                [VEX_Vfmadd132ps_ymm_ymm_ymmm256, EVEX_Vfmadd132ps_zmm_k1z_zmm_zmmm512b32_er],
-                [VEX_Vfmadd213ps_ymm_ymm_ymmm256, EVEX_Vfmadd213ps_zmm_k1z_zmm_zmmm512b32_er],
-                [VEX_Vfmadd231ps_ymm_ymm_ymmm256, EVEX_Vfmadd231ps_zmm_k1z_zmm_zmmm512b32_er],
-            ],
-            _ => [
-                [VEX_Vfnmadd132ps_ymm_ymm_ymmm256, EVEX_Vfnmadd132ps_zmm_k1z_zmm_zmmm512b32_er],
-                [VEX_Vfnmadd213ps_ymm_ymm_ymmm256, EVEX_Vfnmadd213ps_zmm_k1z_zmm_zmmm512b32_er],
-                [VEX_Vfnmadd231ps_ymm_ymm_ymmm256, EVEX_Vfnmadd231ps_zmm_k1z_zmm_zmmm512b32_er],
-            ],
-        };
-        let result = self.local();
-        self.steps
-            .push(WideStep::MultiplyAdd(forms.map(|form| self.extension.pick(form)), [result, a, b, c]));
-        result
-    }
-
-    /// The instruction of a comparison, and its operands but the result.
-    fn comparison(&self, op: Cmp, ty: Ty, a: Value, b: Value) -> (Code, Vec<Operand>) {
-        let pick = |encodings| self.extension.pick(encodings);
-        let predicate = match (op, ty) {
-            (Cmp::Eq, Ty::I32) => {
-                return (
-                    pick([VEX_Vpcmpeqd_ymm_ymm_ymmm256, EVEX_Vpcmpeqd_kr_k1_zmm_zmmm512b32]),
-                    vec![Use(a, 4), Any(b)],
-                );
-            }
-            (_, Ty::I32) => {
-                return (
-                    pick([VEX_Vpcmpgtd_ymm_ymm_ymmm256, EVEX_Vpcmpgtd_kr_k1_zmm_zmmm512b32]),
-                    vec![Use(b, 4), Any(a)],
-                );
-            }
-            (Cmp::Eq, _) => 0,
-            (Cmp::Lt, _) => 1,
-            (Cmp::Le, _) => 2,
-            (Cmp::Unordered, _) => 3,
-        };
-        (
-            pick([VEX_Vcmpps_ymm_ymm_ymmm256_imm8, EVEX_Vcmpps_kr_k1_zmm_zmmm512b32_imm8_sae]),
-            vec![Use(a, 4), Any(b), Immediate(predicate)],
-        )
-    }
-
-    fn compare(&mut self, op: Cmp, ty: Ty, a: Value, b: Value) -> Value {
-        if self.extension == Extension::Avx2 {
-            let (code, operands) = self.comparison(op, ty, a, b);
-            return self.define(code, &operands);
-        }
-        self.set_condition(op, ty, a, b);
-        self.define(EVEX_Vpmovm2d_zmm_kr, &[Operand::Register(CONDITION)])
-    }
-
-    fn set_condition(&mut self, op: Cmp, ty: Ty, a: Value, b: Value) {
-        let (code, mut operands) = self.comparison(op, ty, a, b);
-        operands.insert(0, Operand::Register(CONDITION));
-        self.steps.push(WideStep::Plain(code, operands, Masking::None));
-    }
-
-    fn blend(&mut self, then: Value, otherwise: Value) -> Value {
-        self.define_masked(
-            EVEX_Vblendmps_zmm_k1z_zmm_zmmm512b32,
-            &[Use(otherwise, 4), Any(then)],
-            Masking::Merge(CONDITION),
-        )
-    }
-
-    pub fn select(&mut self, mask: Value, then: Value, otherwise: Value) -> Value {
-        if self.extension == Extension::Avx2 {
-            return self
-                .define(VEX_Vblendvps_ymm_ymm_ymmm256_ymm, &[Use(otherwise, 4), Any(then), Use(mask, 4)]);
-        }
-        self.steps.push(WideStep::Plain(
-            EVEX_Vpmovd2m_kr_zmm,
-            vec![Operand::Register(CONDITION), Use(mask, 4)],
-            Masking::None,
-        ));
-        self.blend(then, otherwise)
+        self.binary(Bin::Add, Ty::I32, first, Value::Counting(copy * self.lanes()))
     }
 }

@@ -13,8 +13,8 @@ use crate::lane::spaced::{covering_starts, place_in};
 
 impl Selector<'_> {
     pub fn load_every(&mut self, step: i64, base: Value, copy: usize) -> Value {
-        let lanes = self.extension.lanes() as i64;
-        let mut picked = None;
+        let lanes = self.lanes() as i64;
+        let mut vectors = Vec::new();
         for start in covering_starts(step, lanes) {
             let memory = self.spaced(base, step, start, copy);
             let load = self.extension.pick(LOAD);
@@ -26,6 +26,18 @@ impl Selector<'_> {
                 }
                 (Some(_), Extension::Avx512) => self.define_masked(load, &[memory], Masking::Zero(CONDITION)),
             };
+            vectors.push((start, vector));
+        }
+        if let [(first, low), (second, high)] = vectors[..] {
+            // One has its elements in the even places and the other in the odd ones, so one permutation does.
+            let is_high = |place: i64| (second + place) % 2 == 0;
+            let both = self.merged(low, high, &is_high);
+            let place =
+                |lane: i64| place_in(first, step, lanes, lane).or(place_in(second, step, lanes, lane));
+            return self.permuted(both, &|lane| place(lane).unwrap_or(0));
+        }
+        let mut picked = None;
+        for (start, vector) in vectors {
             let place = |lane: i64| place_in(start, step, lanes, lane);
             let moved = self.permuted(vector, &|lane| place(lane).unwrap_or(0));
             picked = Some(
@@ -37,7 +49,7 @@ impl Selector<'_> {
 
     pub fn interleave(&mut self, base: Value, values: &[Value], copy: usize) -> Value {
         let count = values.len() as i64;
-        for first in (0..count).map(|vector| vector * self.extension.lanes() as i64).collect::<Vec<_>>() {
+        for first in (0..count).map(|vector| vector * self.lanes() as i64).collect::<Vec<_>>() {
             let source_lane = |place: i64| (first + place) / count;
             let source = |place: i64| values[((first + place) % count) as usize];
             let mut vector = self.permuted(values[0], &source_lane);
@@ -82,15 +94,19 @@ impl Selector<'_> {
 
     /// The vector that has in each lane the element of `source` at `place(lane)`.
     fn permuted(&mut self, source: Value, place: &dyn Fn(i64) -> i64) -> Value {
-        let places = (0..self.extension.lanes() as i64).map(|lane| (place(lane) as u64) << (4 * lane)).sum();
+        let places = (0..self.lanes() as i64).map(|lane| (place(lane) as u64) << (4 * lane)).sum();
         let permute = self.extension.pick([VEX_Vpermps_ymm_ymm_ymmm256, EVEX_Vpermps_zmm_k1z_zmm_zmmm512b32]);
-        self.define(permute, &[Use(Value::Places(places), 4), Any(source)])
+        if let Some(&known) = self.permutations.get(&(source, places)) {
+            return known;
+        }
+        let moved = self.apply(permute, Value::Places(places), source);
+        self.permutations.insert((source, places), moved);
+        moved
     }
 
     /// `so_far`, with the lanes of `other` for which `is_taken` holds.
     fn merged(&mut self, so_far: Value, other: Value, is_taken: &dyn Fn(i64) -> bool) -> Value {
-        let taken: u16 =
-            (0..self.extension.lanes() as i64).map(|lane| u16::from(is_taken(lane)) << lane).sum();
+        let taken: u16 = (0..self.lanes() as i64).map(|lane| u16::from(is_taken(lane)) << lane).sum();
         if self.extension == Extension::Avx512 {
             return self.select(Value::Lanes(taken), other, so_far);
         }

@@ -10,8 +10,12 @@ pub(super) enum Value {
     Local(usize),
     /// These bits in every lane.
     Splat(u32),
+    /// These bits in every 64-bit lane.
+    Double(u64),
     /// This number in the first lane, and one more in each of the others.
     Counting(usize),
+    /// The same in 64-bit lanes.
+    CountingDoubles(usize),
     /// The `vpshufb` control that gathers this many low bytes of each lane, within each 128 bits.
     LowBytes(usize),
     /// The `vpermd` control that then joins the halves.
@@ -29,6 +33,13 @@ pub(super) enum Value {
         fold: usize,
         copy: usize,
     },
+}
+
+impl Value {
+    /// A constant of a type of this many bytes.
+    pub fn constant(bits: u64, bytes: usize) -> Value {
+        if bytes == 8 { Value::Double(bits) } else { Value::Splat(bits as u32) }
+    }
 }
 
 /// The elements of one copy of the body in the memory that an input points to.
