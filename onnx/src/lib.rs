@@ -10,7 +10,8 @@ mod error;
 mod file;
 mod import;
 mod ops;
-mod proto;
+#[doc(hidden)]
+pub mod proto;
 mod signature;
 mod weights;
 

@@ -1,6 +1,8 @@
-//! The messages of `onnx.proto` that the importer reads, written out so that building needs no `protoc`.
+//! The messages of `onnx.proto` that the importer reads and the plugin for ONNX Runtime writes. They are written
+//! out so that building needs no `protoc`.
 //!
 //! Invariant: `raw_data` is a slice of the file's buffer, so parsing copies no weights.
+#![allow(missing_docs, reason = "the fields are ONNX's own")]
 
 use prost::Message;
 use prost::bytes::Bytes;
@@ -104,8 +106,9 @@ pub struct NodeProto {
 pub struct AttributeProto {
     #[prost(string, tag = 1)]
     pub name: String,
-    #[prost(float, tag = 2)]
-    pub f: f32,
+    /// Optional, since a field that equals its default is not written, and -0.0 equals 0.0.
+    #[prost(float, optional, tag = 2)]
+    pub f: Option<f32>,
     #[prost(int64, tag = 3)]
     pub i: i64,
     #[prost(bytes = "vec", tag = 4)]

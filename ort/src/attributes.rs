@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 
 use crate::abi::{self, OrtOpAttr, OrtOpAttrType};
 use crate::graph::{Handle, get, get_text};
-use crate::proto::{AttributeKind, AttributeProto, TensorProto};
+use crate::proto::{AttributeKind, AttributeProto, TensorProto, inline_tensor};
 use crate::value::Tensor;
 use crate::{Error, Result};
 
@@ -50,7 +50,7 @@ impl<'g> Attribute<'g> {
                 AttributeKind::Strings
             }
             abi::ORT_OP_ATTR_TENSOR => {
-                proto.t = Some(self.tensor()?);
+                proto.t = Some(Box::new(self.tensor()?));
                 AttributeKind::Tensor
             }
             _ => return Err(unsupported()),
@@ -83,7 +83,7 @@ impl<'g> Attribute<'g> {
         let value = get!(self, OpAttr_GetTensorAttributeAsOrtValue)?;
         // SAFETY: the value is new, and is released only after it has been copied.
         unsafe {
-            let copy = Tensor::of(self.api, value).map(|tensor| TensorProto::inline("", tensor));
+            let copy = Tensor::of(self.api, value).map(|tensor| inline_tensor("", tensor));
             self.api.ReleaseValue(value);
             copy
         }

@@ -10,7 +10,8 @@ use tensmith::{Model, SharedBytes};
 
 use crate::graph::{Graph, Node};
 use crate::proto::{
-    AttributeKind, AttributeProto, GraphProto, ModelProto, NodeProto, Opset, TensorProto, ValueInfoProto,
+    AttributeKind, AttributeProto, GraphProto, ModelProto, NodeProto, Opset, TensorProto, declaration,
+    external_tensor, inline_tensor,
 };
 use crate::value::{TensorType, Value};
 use crate::{Error, Result};
@@ -37,9 +38,11 @@ impl Blueprint {
     }
 
     pub fn model(&self, inputs: &[Input]) -> tensmith::Result<Model> {
-        let input = inputs.iter().map(|input| ValueInfoProto::new(&input.name, Some(&input.ty))).collect();
-        let declarations =
-            ModelProto { graph: GraphProto { input, ..GraphProto::default() }, ..ModelProto::default() };
+        let input = inputs.iter().map(|input| declaration(&input.name, Some(&input.ty))).collect();
+        let declarations = ModelProto {
+            graph: Some(GraphProto { input, ..GraphProto::default() }),
+            ..ModelProto::default()
+        };
         // Two messages in a row decode as their union.
         let bytes = [&self.encoded[..], &declarations.encode_to_vec()].concat();
         let files =
@@ -58,7 +61,9 @@ pub struct Weight<'g> {
 
 /// A blueprint in the making.
 pub struct Draft<'g> {
+    /// All but the graph.
     model: ModelProto,
+    graph: GraphProto,
     pub weights: Vec<Weight<'g>>,
     /// What the nodes read, and that is neither constant nor theirs.
     pub inputs: Vec<Input>,
@@ -79,6 +84,7 @@ impl<'g> Draft<'g> {
         };
         Ok(Draft {
             model,
+            graph: GraphProto::default(),
             weights: Vec::new(),
             inputs: Vec::new(),
             defined: HashSet::new(),
@@ -95,7 +101,7 @@ impl<'g> Draft<'g> {
             }
             if value.is_constant()? {
                 let constant = self.constant(value)?;
-                self.model.graph.initializer.push(constant);
+                self.graph.initializer.push(constant);
             } else {
                 let ty = value.tensor_type()?.filter(|ty| crate::value::dtype(ty.element).is_some());
                 let ty = ty.ok_or_else(|| Error::Unsupported(cannot_pass("input", name)))?;
@@ -106,12 +112,12 @@ impl<'g> Draft<'g> {
             self.defined.insert(value.name()?);
         }
         let proto = self.node(node)?;
-        self.model.graph.node.push(proto);
+        self.graph.node.push(proto);
         Ok(())
     }
 
     pub fn add_output(&mut self, name: &str) {
-        self.model.graph.output.push(ValueInfoProto::new(name, None));
+        self.graph.output.push(declaration(name, None));
     }
 
     /// The position among the added nodes of the one that the importer calls `name`.
@@ -121,17 +127,18 @@ impl<'g> Draft<'g> {
 
     /// `weights` has the bytes of each of [`Draft::weights`].
     pub fn finish(&self, weights: Vec<Arc<dyn SharedBytes>>) -> Blueprint {
-        Blueprint { encoded: self.model.encode_to_vec(), weights }
+        let model = ModelProto { graph: Some(self.graph.clone()), ..self.model.clone() };
+        Blueprint { encoded: model.encode_to_vec(), weights }
     }
 
     fn constant(&mut self, value: Value<'g>) -> Result<TensorProto> {
         let (name, tensor) = (value.name()?, value.tensor()?);
         if tensor.bytes.len() < LEAST_WEIGHT_BYTES {
-            return Ok(TensorProto::inline(name, tensor));
+            return Ok(inline_tensor(name, tensor));
         }
         let location = self.weights.len().to_string();
         self.weights.push(Weight { name, bytes: tensor.bytes, value });
-        Ok(TensorProto::external(name, tensor, location))
+        Ok(external_tensor(name, tensor, location))
     }
 
     fn node(&mut self, node: Node<'g>) -> Result<NodeProto> {
@@ -141,7 +148,7 @@ impl<'g> Draft<'g> {
             attribute.extend(given.proto()?);
         }
         for (name, graph) in node.subgraphs()? {
-            let g = Some(self.subgraph(name, graph)?);
+            let g = Some(Box::new(self.subgraph(name, graph)?));
             let kind = AttributeKind::Graph as i32;
             attribute.push(AttributeProto { name: name.into(), g, kind, ..AttributeProto::default() });
         }
@@ -152,6 +159,7 @@ impl<'g> Draft<'g> {
             domain: node.domain()?.into(),
             name,
             attribute,
+            ..NodeProto::default()
         })
     }
 
@@ -161,13 +169,12 @@ impl<'g> Draft<'g> {
         while self.positions.contains_key(&name) {
             name = format!("{name}#{}", self.positions.len());
         }
-        self.positions.insert(name.clone(), self.model.graph.node.len());
+        self.positions.insert(name.clone(), self.graph.node.len());
         name
     }
 
     fn subgraph(&mut self, name: &str, graph: Graph<'g>) -> Result<GraphProto> {
-        let declare =
-            |value: Value<'g>| Ok(ValueInfoProto::new(value.name()?, value.tensor_type()?.as_ref()));
+        let declare = |value: Value<'g>| Ok(declaration(value.name()?, value.tensor_type()?.as_ref()));
         let mut proto = GraphProto { name: name.into(), ..GraphProto::default() };
         for input in graph.inputs()? {
             // Old versions of ONNX list the initializers among the inputs.

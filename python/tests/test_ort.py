@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -93,7 +94,8 @@ def test_a_shared_initializer_counts() -> None:
     negated, options = -WEIGHTS, SessionOptions()
     options.add_initializer("w", value := onnxruntime.OrtValue.ortvalue_from_numpy(negated))
     with enable():
-        [y] = InferenceSession(DENSE, options).run(None, {"x": (x := normal(2, 512))})
+        session = InferenceSession(DENSE, options)
+    [y] = session.run(None, {"x": (x := normal(2, 512))})
     np.testing.assert_allclose(y, np.maximum(x @ value.numpy(), 0), atol=1e-5)
 
 
@@ -257,21 +259,26 @@ def test_a_run_can_be_terminated() -> None:
 
 
 def test_the_count_of_threads_is_heeded(monkeypatch: pytest.MonkeyPatch) -> None:
-    def started(count: int, **options: Any) -> int:
+    def check_started(expected: int, count: int, **options: Any) -> None:
         session_options = SessionOptions()
         session_options.intra_op_num_threads = count
         with enable(**options):
             before = set(os.listdir("/proc/self/task"))
             session = InferenceSession(DENSE, session_options)
             session.run(None, {"x": normal(64, 512)})
-            return len(set(os.listdir("/proc/self/task")) - before)
+        # The pools have started, but the system may still list the threads that compiled, which are done.
+        deadline = time.monotonic() + 60
+        while (started := len(set(os.listdir("/proc/self/task")) - before)) > expected:
+            assert time.monotonic() < deadline, f"{started} threads stay"
+            time.sleep(0.01)
+        assert started == expected
 
     # ONNX Runtime starts a pool too, and the caller is one of the threads of each.
-    assert started(1) == 0
-    assert started(5) == 4 + 4
-    assert started(1, threads=3) == 2
+    check_started(0, count=1)
+    check_started(4 + 4, count=5)
+    check_started(2, count=1, threads=3)
     monkeypatch.setenv("ORT_INTRA_OP_NUM_THREADS", "4")
-    assert started(0) == 3 + 3
+    check_started(3 + 3, count=0)
 
 
 def test_the_compile_options_apply() -> None:
