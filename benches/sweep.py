@@ -1,10 +1,11 @@
 """Times each ONNX op beside ONNX Runtime on one thread, at a usual size and at ten times that.
 
 It needs the Python package. It fails if a result differs, if a warm run takes over twice ONNX Runtime's time,
-or if the time to run or to compile grows faster than the job.
+if the time to run or to compile grows faster than the job, or if an op has no case.
 """
 
 import argparse
+import math
 import multiprocessing
 import re
 import statistics
@@ -32,7 +33,10 @@ MOST_GROWTH = 4 * GROWTH
 MOST_COMPILE_GROWTH = 1.5 * GROWTH
 #: Of the largest element. ONNX Runtime's long Fourier transforms are nearly this far off.
 TOLERANCE = 1e-2
-TIMED_SECONDS = 0.03
+#: The two sides take turns. A case that looks slow gets more, since other work shares the caches.
+TURN_SECONDS = 0.01
+FEWEST_TURNS, MOST_TURNS = 2, 12
+SUSPECT_RATIO = 1.7
 TICK_SECONDS = 1e-6
 PATIENCE_SECONDS = 60
 DRAWS = re.compile("Bernoulli|Multinomial|Random")
@@ -64,7 +68,7 @@ class Timing:
 def least_seconds(run: Callable[[], object]) -> float:
     """Processor time, so that other work on the machine counts for less."""
     times: list[float] = []
-    while len(times) < 3 or sum(times) < TIMED_SECONDS:
+    while len(times) < 2 or sum(times) < TURN_SECONDS:
         start = time.process_time()
         run()
         times.append(time.process_time() - start)
@@ -102,7 +106,12 @@ def measure(graph: Graph, symbolic: bool, is_random: bool) -> Timing:
     if session := peer(model):
         expected = session.run(graph.outputs, inputs)
         timing.agrees = is_random or all(map(agree, map(results.__getitem__, graph.outputs), expected))
-        timing.peer_seconds = least_seconds(lambda: session.run(None, inputs))
+        timing.peer_seconds = math.inf
+        for turn in range(1, MOST_TURNS + 1):
+            timing.peer_seconds = min(timing.peer_seconds, least_seconds(lambda: session.run(None, inputs)))
+            timing.seconds = min(timing.seconds, least_seconds(lambda: program.run(inputs)))
+            if turn >= FEWEST_TURNS and timing.seconds < SUSPECT_RATIO * timing.peer_seconds:
+                break
     return timing
 
 
@@ -184,9 +193,9 @@ def main() -> None:
     print(
         f"{mean:.2f} times ONNX Runtime's time (geometric mean); {failed} of {len(names)} cases have a fault"
     )
-    if not args.match and not args.symbolic:
-        print("No case:", ", ".join(ops_without_a_case()))
-    sys.exit(failed > 0)
+    if missing := ops_without_a_case():
+        print("No case:", ", ".join(missing))
+    sys.exit(bool(failed or missing))
 
 
 if __name__ == "__main__":

@@ -173,7 +173,9 @@ POINTWISE: dict[str, Case] = {
     **each(UNARY, lambda name, n: op(name, uniform(256 * n, 768))),
     **each(BINARY, lambda name, n: op(name, rows(n), rows(n))),
     **each("Add Mul Less", lambda name, n: op(name, rows(n, np.float64), rows(n, np.float64)), "f64"),
-    **each("Exp Sqrt Tanh", lambda name, n: op(name, uniform(256 * n, 768).astype(np.float64)), "f64"),
+    **each(
+        "Exp Log Sigmoid Sqrt Tanh", lambda name, n: op(name, uniform(256 * n, 768).astype(np.float64)), "f64"
+    ),
     **each("Add Mul Div Equal", lambda name, n: op(name, whole(n, np.int64), whole(n, np.int64)), "i64"),
     **each("BitwiseAnd BitwiseOr BitwiseXor Mod", lambda name, n: op(name, whole(n), whole(n))),
     **each("And Or Xor", lambda name, n: op(name, flags(256 * n, 768), flags(256 * n, 768))),
@@ -347,6 +349,9 @@ IMAGES: dict[str, Case] = {
     "Col2Im": lambda n: op(
         "Col2Im", normal(1, 16 * 9, 56 * n * 56), ints(56 * n, 56), ints(3, 3), pads=[1] * 4
     ),
+    "Col2Im with a stride": lambda n: op(
+        "Col2Im", normal(1, 16 * 16, 28 * n * 28), ints(56 * n, 56), ints(4, 4), pads=[1] * 4, strides=[2, 2]
+    ),
     "Resize nearest": lambda n: resize(
         image(n), 2, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
     ),
@@ -396,7 +401,12 @@ PRODUCTS: dict[str, Case] = {
     "Einsum": lambda n: op(
         "Einsum", normal(n, 128, 12, 64), normal(n, 128, 12, 64), equation="bqhd,bkhd->bhqk"
     ),
+    "GroupedMatMul": lambda n: op(
+        "GroupedMatMul", normal(16 * n, 256), weight(8, 256, 256), below(8, 16 * n, 2), opset=29
+    ),
     "Det": lambda n: op("Det", normal(1000 * n, 4, 4)),
+    "Det of large matrices": lambda n: op("Det", normal(4 * n, 64, 64) / np.float32(5)),
+    "MatMul by columns that vary": lambda n: op("Gemm", normal(2, 768), normal(768 * n, 768), transB=1),
     "com.microsoft.FusedGemm": lambda n: op(
         "com.microsoft.FusedGemm", rows(n), weight(768, 768), weight(768), activation="Relu"
     ),
@@ -405,6 +415,18 @@ PRODUCTS: dict[str, Case] = {
     ),
     **each("GRU LSTM RNN", recurrent),
     "Attention": lambda n: op("Attention", tokens(n), tokens(n), tokens(n), q_num_heads=6, kv_num_heads=6),
+    "ai.onnx.preview.FlexAttention": lambda n: op(
+        "ai.onnx.preview.FlexAttention", *(normal(n, 6, 128, 64) for _ in range(3))
+    ),
+    "LinearAttention": lambda n: op(
+        "LinearAttention",
+        *(normal(1, 64 * n, 256) / np.float32(8) for _ in range(3)),
+        *(None, -uniform(1, 64 * n, 4), uniform(1, 64 * n, 4)),
+        q_num_heads=4,
+        kv_num_heads=4,
+        outputs=2,
+        opset=27,
+    ),
     "com.microsoft.Attention": lambda n: op(
         "com.microsoft.Attention", tokens(n), weight(384, 1152), weight(1152), num_heads=6
     ),
@@ -472,6 +494,31 @@ QUANTIZED: dict[str, Case] = {
         K=2048,
         N=1024 * n,
         block_size=32,
+    ),
+    "com.microsoft.MatMulBnb4": lambda n: op(
+        "com.microsoft.MatMulBnb4",
+        *(normal(1, 2048), codes(256 * n * 1024, dtype=np.uint8), weight(256 * n * 32)),
+        K=2048,
+        N=256 * n,
+        block_size=64,
+        quant_type=1,
+    ),
+    "com.microsoft.DynamicQuantizeLSTM": lambda n: op(
+        "com.microsoft.DynamicQuantizeLSTM",
+        *(uniform(100 * n, 1, 128, low=-1), codes(1, 128, 512), codes(1, 128, 512), *[None] * 5),
+        *(reals(1e-3), Fixed(np.array([30], np.int8))) * 2,
+        hidden_size=128,
+    ),
+    "com.microsoft.QEmbedLayerNormalization": lambda n: op(
+        "com.microsoft.QEmbedLayerNormalization",
+        *(below(5000, n, 256, dtype=np.int32), below(2, n, 256, dtype=np.int32)),
+        *(codes(*shape, dtype=np.uint8) for shape in ((5000, 384), (256, 384), (2, 384), (384,), (384,))),
+        *(None, *[SCALE] * 5, *[ZERO] * 5),
+        outputs=2,
+    ),
+    "Pack": lambda n: op("Pack", below(16, 256 * n, 768, dtype=np.uint8), bits=4, opset=29),
+    "Unpack": lambda n: op(
+        "Unpack", below(256, 256 * n, 384, dtype=np.uint8), scalar(768, np.int64), bits=4, opset=29
     ),
     "com.microsoft.GatherBlockQuantized": lambda n: op(
         "com.microsoft.GatherBlockQuantized",

@@ -46,7 +46,8 @@ class Graph:
         weights = [numpy_helper.from_array(value.array, name) for name, value in fixed]
         outputs = [helper.make_empty_tensor_value_info(name) for name in self.outputs]
         graph = helper.make_graph(self.nodes, "sweep", declared, outputs, weights)
-        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
+        domains = sorted({node.domain for node in self.nodes} - {""})
+        opsets = [helper.make_opsetid("", self.opset), *(helper.make_opsetid(name, 1) for name in domains)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
 
 

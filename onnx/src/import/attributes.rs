@@ -77,7 +77,7 @@ impl<'a> Node<'a, '_> {
     }
 
     pub fn float(&self, name: &str) -> Option<f64> {
-        self.attribute(name, AttributeKind::Float).map(|attribute| attribute.f.into())
+        self.attribute(name, AttributeKind::Float).map(|attribute| attribute.f().into())
     }
 
     /// The defaults of the standard are `f32` values too.

@@ -2,11 +2,13 @@
 
 use tensmith_ir::ReducedDim::Keep;
 use tensmith_ir::builder::expand::{Iteration, Trips};
-use tensmith_ir::{Expr, ReduceOp};
+use tensmith_ir::{DType, Dim, Expr};
 
 use super::quantized::quantized_product;
 use super::{Row, one};
 use crate::import::{Node, Result};
+
+const SMALL_MATRIX: i64 = 32;
 
 pub const OPS: &[Row] =
     &[
@@ -50,23 +52,38 @@ fn grouped_matmul<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     Ok(n.optional(3).map_or(products, |bias| products + bias.take(0, groups)))
 }
 
-/// Gaussian elimination with partial pivoting.
+/// Gaussian elimination with partial pivoting. Rows are marked as used, and never moved.
 fn determinant<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     let (x, mut outer) = (n.input(0), n.input(0).shape());
     ensure!(n, x.rank() >= 2, "{} holds no matrices", x.ty());
     outer.truncate(x.rank() - 2);
-    let square = x.widen().coerce(&[&outer[..], &[x.dim(-1); 2]].concat());
-    let one = square.scalar_like(1.0).broadcast([&outer[..], &[1.into(); 2]].concat());
-    let results = n.g.repeat(Trips::Exactly(x.dim(-1)), &[one, square], &[], &|step, carried, _| {
-        let (product, matrix, at) = (carried[0], carried[1], step.reshape([1]));
-        let rows = matrix.positions(-2);
-        let best = rows.ge(step).select(matrix.take(-1, at).abs(), -1).arg_extreme(ReduceOp::Max, -2, Keep);
-        let sources = rows.eq(step).select(best, rows.eq(best).select(step, rows));
-        let matrix = matrix.gather(-2, sources.broadcast(matrix.shape()));
-        let pivot = matrix.take(-2, at).take(-1, at);
-        let factors = (rows.gt(step) & pivot.ne(0)).select(matrix.take(-1, at) / pivot, 0);
-        let product = product * best.eq(step).select(pivot, -pivot);
-        Result::Ok(Iteration::carrying(vec![product, matrix - factors * matrix.take(-2, at)]))
+    let (size, count) = (x.dim(-1), Dim::product(&outer));
+    let matrices = x.widen().coerce(&[&outer[..], &[size; 2]].concat()).reshape([count, size, size]);
+    // Vectors run along the last axis, and the rows of small matrices are too short for them.
+    let is_small = size.at_most(SMALL_MATRIX).is_yes() && !count.at_most(size).is_yes();
+    let (matrices, down, across) = if is_small { (matrices.move_axis(0, 2), 0, 1) } else { (matrices, 1, 2) };
+    let one = matrices.scalar_like(1.0);
+    let [mut per_row, mut per_matrix] = [matrices.shape(), matrices.shape()];
+    per_row[across as usize] = Dim::ONE;
+    per_matrix[down as usize..=across as usize].fill(Dim::ONE);
+    let start = [one.broadcast(per_matrix), matrices, one.cast(DType::Bool).broadcast(per_row)];
+    let results = n.g.repeat(Trips::Exactly(size), &start, &[], &|step, carried, _| {
+        let (product, matrix, is_free) = (carried[0], carried[1], carried[2]);
+        let column = matrix.take(across, step.reshape([1]));
+        let rows = matrix.positions(down).cast(DType::I32);
+        let sizes = is_free.select(column.abs(), -1);
+        let is_largest = sizes.eq(sizes.max(&[down], Keep)) | sizes.is_nan();
+        let best = is_largest.select(rows, size).min(&[down], Keep);
+        let [pivot, pivot_row] = [column, matrix].map(|x| match is_small {
+            true => rows.eq(best).select(x, 0).sum(&[down], Keep),
+            false => x.gather(down, best.cast(DType::I64).broadcast([count, Dim::ONE, x.dim(across)])),
+        });
+        // Moving the best row ahead of each free one above it would change the sign.
+        let passed = (is_free & rows.lt(best)).cast(DType::I32).sum(&[down], Keep);
+        let product = product * (passed & 1).eq(0).select(pivot, -pivot);
+        let is_free = is_free & rows.ne(best);
+        let factors = (is_free & pivot.ne(0)).select(column / pivot, 0);
+        Result::Ok(Iteration::carrying(vec![product, matrix - factors * pivot_row, is_free]))
     })?;
     Ok(super::control::nth(n, &results, 0)?.reshape(outer).cast(x.dtype()))
 }

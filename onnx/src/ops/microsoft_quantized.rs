@@ -8,7 +8,9 @@ use super::convolution::{average_pool, spatial_axes};
 use super::linear::oriented;
 use super::microsoft::{embed_layer_norm, plus};
 use super::microsoft_attention::{attend_projected, refuse_flags};
-use super::quantized::{dynamically_quantized, integer_product, operand, real, requantized, scaled_product};
+use super::quantized::{
+    codes_of_steps, dynamically_quantized, integer_product, operand, real, requantized, scaled_product,
+};
 use super::recurrent::lstm;
 use super::{Row, many, one};
 use crate::import::{Node, Quantized, Result};
@@ -24,15 +26,17 @@ pub const OPS: &[Row] = &[
     many("com.microsoft.QAttention", 1, qattention),
     many("com.microsoft.QEmbedLayerNormalization", 1, qembed_layer_norm),
     one("com.microsoft.QGemm", 1, qgemm),
-    one("com.microsoft.QLinearAdd", 1, |n| Ok(requantized(n, reals(n, 0) + reals(n, 3), 6))),
+    one("com.microsoft.QLinearAdd", 1, qlinear_add),
     one("com.microsoft.QLinearAveragePool", 1, |n| pooled(n, |x| average_pool(n, x))),
     one("com.microsoft.QLinearConcat", 1, qlinear_concat),
-    one("com.microsoft.QLinearGlobalAveragePool", 1, |n| pooled(n, |x| Ok(x.mean(&spatial_axes(x), Keep)))),
+    one("com.microsoft.QLinearGlobalAveragePool", 1, qlinear_global_average_pool),
     one("com.microsoft.QLinearLeakyRelu", 1, |n| {
         Ok(requantized(n, reals(n, 0).leaky_relu(n.float_or("alpha", 0.01)), 3))
     }),
     one("com.microsoft.QLinearMul", 1, |n| Ok(requantized(n, reals(n, 0) * reals(n, 3), 6))),
-    one("com.microsoft.QLinearSigmoid", 1, |n| Ok(requantized(n, reals(n, 0).sigmoid(), 3))),
+    one("com.microsoft.QLinearSigmoid", 1, |n| {
+        Ok(codes_of_steps(n, reals(n, 0).sigmoid() * (1.0 / n.input(3).widen()), 3))
+    }),
     one("com.microsoft.QLinearSoftmax", 1, qlinear_softmax),
     one("com.microsoft.QLinearWhere", 1, |n| {
         Ok(requantized(n, n.input(0).select(reals(n, 1), reals(n, 4)), 7))
@@ -44,9 +48,31 @@ fn reals<'g>(n: &Node<'_, 'g>, first: usize) -> Expr<'g> {
     real(operand(n, first))
 }
 
+/// Each operand goes straight to steps of the result's scale, which saves a division for each element.
+fn qlinear_add<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
+    let [a, b] = [0, 3].map(|first| {
+        let given = operand(n, first);
+        real(Quantized { scale: given.scale / n.input(6), ..given })
+    });
+    Ok(codes_of_steps(n, a + b, 6))
+}
+
 fn pooled<'g>(n: &Node<'_, 'g>, pool: impl Fn(Expr<'g>) -> Result<Expr<'g>>) -> Result<Expr<'g>> {
     let channels = if n.flag("channels_last") { -1 } else { 1 };
     Ok(requantized(n, pool(reals(n, 0).move_axis(channels, 1))?.move_axis(1, channels), 3))
+}
+
+/// The scale and the zero point are the same for a whole plane, so they apply to its mean.
+fn qlinear_global_average_pool<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
+    let channels = if n.flag("channels_last") { -1 } else { 1 };
+    let Quantized { codes, scale, zero } = operand(n, 0);
+    let planes = codes.move_axis(channels, 1).cast(DType::F32);
+    let means = planes.mean(&spatial_axes(planes), Keep).move_axis(1, channels);
+    Ok(requantized(
+        n,
+        real(Quantized { codes: means, scale, zero: zero.map(|zero| zero.cast(DType::F32)) }),
+        3,
+    ))
 }
 
 fn qlinear_concat<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {

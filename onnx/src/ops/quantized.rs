@@ -60,9 +60,14 @@ fn quantized<'g>(x: Expr<'g>, zero: Option<Expr<'g>>, ty: ElementType, overflow:
 
 /// Quantizes a result by the scale and zero point at two consecutive inputs.
 pub fn requantized<'g>(n: &Node<'_, 'g>, y: Expr<'g>, first: usize) -> Expr<'g> {
+    codes_of_steps(n, y / n.input(first).cast(y.dtype()), first)
+}
+
+/// The same for a result that has been divided by that scale.
+pub fn codes_of_steps<'g>(n: &Node<'_, 'g>, steps: Expr<'g>, first: usize) -> Expr<'g> {
     let zero = n.optional(first + 1);
     let ty = n.element_type(if zero.is_some() { first + 1 } else { 0 });
-    quantized(y / n.input(first).cast(y.dtype()), zero, ty, Overflow::Saturate)
+    quantized(steps, zero, ty, Overflow::Saturate)
 }
 
 fn dequantize_linear<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {

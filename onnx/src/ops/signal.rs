@@ -77,8 +77,11 @@ fn mel_weight_matrix<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     let [low, high] = [3, 4].map(|position| (n.scalar(position).cast(DType::F64) / 700).log1p());
     let hertz = (n.g.iota(bands + 2).cast(DType::F64) * ((high - low) / (bands + 2)) + low).expm1() * 700;
     let edges = (hertz * (length + 1) / n.scalar(2).cast(DType::F64)).floor();
-    let [left, centre, right] = [0, 1, 2].map(|start| edges.slice(0, start, bands));
-    let bin = n.g.iota(length.floor_div(2) + 1).cast(DType::F64).unsqueeze(1);
-    let slope = bin.lt(centre).select((bin - left) / (centre - left), (right - bin) / (right - centre));
+    // From here on the operands are small integers.
+    let dtype = if output_dtype(n) == DType::F64 { DType::F64 } else { DType::F32 };
+    let [left, centre, right] = [0, 1, 2].map(|start| edges.cast(dtype).slice(0, start, bands));
+    let bin = n.g.iota(length.floor_div(2) + 1).cast(dtype).unsqueeze(1);
+    let rises = bin.lt(centre);
+    let slope = rises.select(bin - left, right - bin) / rises.select(centre - left, right - centre);
     Ok(bin.ne(centre).select(slope.relu(), 1).cast(output_dtype(n)))
 }

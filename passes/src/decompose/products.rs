@@ -148,14 +148,16 @@ impl<'g> Decomposer<'g, '_> {
         })
     }
 
-    /// Whether a convolution on a GPU only mixes the channels of an input that has each in a plane of its own.
+    /// Whether a convolution only mixes the channels of an input that has each in a plane of its own. On the CPU
+    /// the result then has planes too, so it must be smaller than the input, in case it has to be transposed.
     pub(super) fn reads_planes(&self, operands: &[Expr<'g>], spec: &ConvSpec) -> bool {
         let (x, weights) = (operands[0], operands[1]);
         let taps = &weights.shape()[1..=spec.slides.len()];
         let is_dense = |slide: &Slide| slide.stride == 1 && slide.pad == Slide::DENSE.pad;
         let only_mixes =
             spec.groups == 1 && Dim::product(taps) == Dim::ONE && spec.slides.iter().all(is_dense);
-        if !self.target.is_gpu()
+        let narrows = spec.out == DType::F32 && (weights.dim(0) * 2).at_most(weights.dim(-1)).is_yes();
+        if !(self.target.is_gpu() || narrows)
             || !only_mixes
             || !matches!(under_view(x).0.definition(), Some((Op::Input(_), _)))
         {
@@ -173,7 +175,13 @@ impl<'g> Decomposer<'g, '_> {
             weights.reshape([filters, channels]).transpose(0, 1).broadcast([x.dim(0), channels, filters]);
         let mut shape = x.shape();
         shape[x.rank() - 1] = filters;
-        self.apply(Op::MatMul { out: spec.out }, &[as_matrices(x), mixing]).reshape(shape)
+        let product = Op::MatMul { out: spec.out };
+        if self.target.is_gpu() {
+            return self.apply(product, &[as_matrices(x), mixing]).reshape(shape);
+        }
+        self.apply(product, &[mixing, as_matrices(x)].map(|x| x.transpose(1, 2)))
+            .transpose(1, 2)
+            .reshape(shape)
     }
 
     /// On the CPU, a convolution with a few channels in each group as one that has a channel for each filter.

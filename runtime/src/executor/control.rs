@@ -1,7 +1,9 @@
 //! Runs `if` and `loop` steps, each nested schedule in a machine of its own.
 //!
 //! A nested run writes into parcels that its machine keeps, since the sizes of its results may be
-//! known only afterwards. Invariant: a result is copied out only if it has the size of its buffer.
+//! known only afterwards. Where they are known before, a branch writes the results themselves.
+//!
+//! Invariant: a result reaches its buffer only if it has that buffer's size.
 
 use tensmith_ir::Bindings;
 use tensmith_schedule::{Action, IfCall, LoopCall, Port, Schedule};
@@ -29,12 +31,20 @@ impl Parcel {
     }
 }
 
-struct Parcels<'a>(&'a mut [Parcel], &'a Routine);
+/// Places each output in its parcel's own memory, unless `in_place` has a slice of its size.
+struct Parcels<'a> {
+    parcels: &'a mut [Parcel],
+    routine: &'a Routine,
+    in_place: &'a dyn Fn(usize) -> Option<DeviceSlice>,
+}
 
 impl Outputs for Parcels<'_> {
     fn place(&mut self, position: usize, shape: &[usize], bytes: u64) -> Result<DeviceSlice, RunError> {
-        let parcel = &mut self.0[position];
-        let slice = grow(&mut parcel.memory, self.1, HOST, bytes)?;
+        let parcel = &mut self.parcels[position];
+        let slice = match (self.in_place)(position) {
+            Some(slice) if slice.bytes == bytes => slice,
+            _ => grow(&mut parcel.memory, self.routine, HOST, bytes)?,
+        };
         parcel.point_at(shape, slice);
         Ok(slice)
     }
@@ -102,13 +112,20 @@ impl Nested {
     }
 
     /// # Safety
-    /// The inputs are live and aligned, and have the shapes that [`Nested::bind`] last saw.
-    unsafe fn run(&mut self, routine: &Routine, options: &RunOptions<'_>) -> Result<(), RunError> {
+    /// The inputs are live and aligned, and have the shapes that [`Nested::bind`] last saw. What `in_place`
+    /// gives for an output is live, aligned, and apart from the inputs and the other outputs.
+    unsafe fn run(
+        &mut self,
+        routine: &Routine,
+        options: &RunOptions<'_>,
+        in_place: &dyn Fn(usize) -> Option<DeviceSlice>,
+    ) -> Result<(), RunError> {
         self.machine.bind(routine, &self.given)?;
         for ((_, buffer), parcel) in routine.schedule.inputs.iter().zip(&self.inputs) {
             self.machine.buffers[buffer.0] = parcel.slice;
         }
-        let mut run = Run { options, outputs: &mut Parcels(&mut self.outputs, routine), times: None };
+        let outputs = &mut Parcels { parcels: &mut self.outputs, routine, in_place };
+        let mut run = Run { options, outputs, times: None };
         // SAFETY: the dims are bound, and the inputs were just entered.
         unsafe { self.machine.execute(routine, &mut run) }
     }
@@ -168,8 +185,11 @@ impl RoutineState {
         let (nested, branch) = (&mut self.nested[position], &routine.nested[position]);
         nested.receive(0, call.captured.iter(), &self.bindings, &self.buffers)?;
         nested.bind(branch, &self.bindings)?;
-        // SAFETY: the inputs are the step's operands.
-        unsafe { nested.run(branch, run.options) }?;
+        // The results of a step that begins a stage have no places yet.
+        let in_place =
+            |result: usize| at.begins.is_none().then(|| self.buffers[call.results[result].buffer.0]);
+        // SAFETY: the inputs are the step's operands, with which its results share no bytes.
+        unsafe { nested.run(branch, run.options, &in_place) }?;
         self.deliver(routine, at, run, &|nested, result| &nested[position].outputs[result])
     }
 
@@ -202,7 +222,7 @@ impl RoutineState {
             }
             nested.inputs[0].slice = DeviceSlice::of_host(bytemuck::bytes_of(&iteration));
             // SAFETY: the inputs are the counter, the step's operands, and parcels that this run does not write.
-            unsafe { nested.run(body, run.options) }?;
+            unsafe { nested.run(body, run.options, &|_| None) }?;
             // SAFETY: the body's first output is its condition.
             goes_on = unsafe { holds(nested.outputs[0].slice) };
             is_bound = true;
@@ -265,8 +285,10 @@ impl RoutineState {
                     port.ty
                 )));
             }
-            // SAFETY: the sizes are equal, and a result shares no bytes with a parcel or an operand.
-            unsafe { self.queues.copy((HOST, *slice), (HOST, to)) }?;
+            if slice.address != to.address {
+                // SAFETY: the sizes are equal, and a result shares no bytes with an operand or another parcel.
+                unsafe { self.queues.copy((HOST, *slice), (HOST, to)) }?;
+            }
         }
         Ok(())
     }

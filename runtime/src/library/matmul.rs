@@ -140,6 +140,7 @@ impl Library {
                     self.quantized_gemm(gemm, a, weights, format)
                 }
                 _ if is_byte(b_dtype) => self.integer_gemm(gemm, a, b_dtype),
+                _ if self.try_dots(&gemm) => {}
                 _ => self.float_gemm(&gemm),
             }
         }

@@ -8,6 +8,7 @@ use tensmith_ir::DType;
 use tensmith_schedule::kernel::{Address, InstrKind};
 use tensmith_schedule::{BufferId, Kernel};
 
+use super::planes::PlanarStore;
 use crate::device::{Frame, SizeId, Sizes};
 use crate::library::{Block, Destination, Matrix};
 use crate::pool::Pool;
@@ -27,6 +28,7 @@ pub(super) struct KernelCall {
     sizes: Vec<SizeId>,
     parallel: Vec<SizeId>,
     target: Option<FirstStore>,
+    planar: Option<PlanarStore>,
 }
 
 /// The first store of an epilogue, where it is a matrix with the rows and columns of the library's result.
@@ -94,6 +96,7 @@ impl KernelCall {
         KernelCall {
             kernel: position,
             target: FirstStore::of(kernel, &buffers, sizes),
+            planar: PlanarStore::of(kernel, &buffers, sizes),
             buffers,
             shifts: Vec::new(),
             sizes: sizes.ids(&kernel.size_arguments()),
@@ -179,7 +182,9 @@ impl KernelCall {
         library: impl FnOnce(Destination<'_>),
     ) -> Result<(), FailedCheck> {
         let bound = self.bind(code, frame, arguments);
+        let planes = self.planar.as_ref().and_then(|store| store.planes(frame));
         let run = |block: &Block, scratch: &mut [u8]| {
+            planes.iter().for_each(|planes| planes.prefetch_after(block));
             // SAFETY: the library gives each point of its result once, with a tile that covers the block.
             unsafe {
                 bound.call(

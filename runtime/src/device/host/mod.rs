@@ -13,6 +13,7 @@ mod limits;
 mod matmul;
 pub(super) mod memory;
 mod packing;
+mod planes;
 mod sort;
 mod suppress;
 

@@ -15,6 +15,9 @@ use crate::pool::Pool;
 const KEYS_PER_TASK: usize = 1 << 12;
 /// Up to this many items are kept in order as they come.
 const MOST_INSERTED: usize = 32;
+/// In a long row few keys are selected, so runs of this many are first tested at once, which takes vectors.
+const RUN_KEYS: usize = 32;
+const LONG_ROW: usize = 2048;
 
 pub(super) struct SortCall {
     pub keys: Strided,
@@ -28,6 +31,7 @@ pub(super) struct SortCall {
 pub(super) trait Item: Pod + Ord {
     fn new(rank: u64, position: usize) -> Self;
     fn position(self) -> usize;
+    fn has_rank_above(self, rank: u64) -> bool;
 }
 
 /// Each half has 32 bits.
@@ -40,6 +44,11 @@ impl Item for u64 {
     fn position(self) -> usize {
         self as u32 as usize
     }
+
+    #[inline(always)]
+    fn has_rank_above(self, rank: u64) -> bool {
+        (self >> 32) as u32 > rank as u32
+    }
 }
 
 impl Item for u128 {
@@ -50,6 +59,11 @@ impl Item for u128 {
 
     fn position(self) -> usize {
         self as u64 as usize
+    }
+
+    #[inline(always)]
+    fn has_rank_above(self, rank: u64) -> bool {
+        (self >> 64) as u64 > rank
     }
 }
 
@@ -111,17 +125,26 @@ impl SortCall {
         let flip = if *order == SortOrder::Descending { u64::MAX } else { 0 };
         let room = len.min(2 * count);
         pool.for_each(rows.div_ceil(rows_per_task), room * size_of::<I>(), |task, scratch| {
-            let items: &mut [I] = bytemuck::cast_slice_mut(scratch);
+            let items: &mut [I] = &mut bytemuck::cast_slice_mut(scratch)[..room];
             let from = keys.start(frame).host_pointer().cast::<K>();
             let to = indices.start(frame).host_pointer().cast::<i64>();
             for row in task * rows_per_task..rows.min((task + 1) * rows_per_task) {
                 let first_key = from.wrapping_offset(keys.offset_of(row, outer_axes, frame));
                 let first_index = to.wrapping_offset(indices.offset_of(row, outer_axes, frame));
-                let all = (0..len).map(|position| {
+                let item = |position: usize| {
                     // SAFETY: this is an element of `keys`.
                     let key = unsafe { first_key.offset(position as isize * key_stride).read_unaligned() };
                     I::new(rank(key) ^ flip, position)
-                });
+                };
+                // A later item loses a tie, so only a lower rank can be under a bound.
+                let has_less = |first: usize, bound: I| {
+                    // SAFETY: the run is within the row, whose keys are adjacent.
+                    let keys =
+                        (first..first + RUN_KEYS).map(|at| unsafe { first_key.add(at).read_unaligned() });
+                    keys.fold(false, |any, key| any | bound.has_rank_above(rank(key) ^ flip))
+                };
+                let runs_end = if key_stride == 1 && len >= LONG_ROW { len - len % RUN_KEYS } else { 0 };
+                let all = Row { next: 0, len, runs_end, item, has_less };
                 for (place, item) in least(all, count, items).iter().enumerate() {
                     // SAFETY: this is an element of `indices`, in a row that no other task has.
                     unsafe {
@@ -133,15 +156,58 @@ impl SortCall {
     }
 }
 
+/// The items of a row from `next` on.
+struct Row<F, G> {
+    next: usize,
+    len: usize,
+    /// Where the runs end that `has_less` may be asked about.
+    runs_end: usize,
+    item: F,
+    has_less: G,
+}
+
+impl<I: Item, F: Fn(usize) -> I, G: Fn(usize, I) -> bool> Row<F, G> {
+    #[inline(always)]
+    fn fill(&mut self, room: &mut [I]) {
+        for slot in room {
+            *slot = (self.item)(self.next);
+            self.next += 1;
+        }
+    }
+
+    #[inline(always)]
+    fn next_under(&mut self, bound: I) -> Option<I> {
+        while self.next < self.len {
+            if self.next < self.runs_end
+                && self.next.is_multiple_of(RUN_KEYS)
+                && !(self.has_less)(self.next, bound)
+            {
+                self.next += RUN_KEYS;
+                continue;
+            }
+            let item = (self.item)(self.next);
+            self.next += 1;
+            if item < bound {
+                return Some(item);
+            }
+        }
+        None
+    }
+}
+
 /// The `count` least of `all`, in order. `room` holds them all, or else more than `count`.
 #[inline(always)]
-fn least<I: Item>(mut all: impl Iterator<Item = I>, count: usize, room: &mut [I]) -> &[I] {
+fn least<I: Item>(
+    mut all: Row<impl Fn(usize) -> I, impl Fn(usize, I) -> bool>,
+    count: usize,
+    room: &mut [I],
+) -> &[I] {
     if count <= MOST_INSERTED {
         let best = &mut room[..count];
-        best.iter_mut().zip(&mut all).for_each(|(slot, item)| *slot = item);
+        all.fill(best);
         best.sort_unstable();
         let mut bound = best[count - 1];
-        while let Some(item) = all.find(|&item| item < bound) {
+        while let Some(item) = all.next_under(bound) {
             let mut place = count - 1;
             while place > 0 && item < best[place - 1] {
                 best[place] = best[place - 1];
@@ -153,12 +219,12 @@ fn least<I: Item>(mut all: impl Iterator<Item = I>, count: usize, room: &mut [I]
         return best;
     }
     // Whenever the room is full, the least stay. Few later items are under the greatest of those.
-    room.iter_mut().zip(&mut all).for_each(|(slot, item)| *slot = item);
+    all.fill(room);
     let mut filled = room.len();
     while filled > count {
         let bound = *room[..filled].select_nth_unstable(count - 1).1;
         filled = count;
-        for (slot, item) in room[count..].iter_mut().zip(all.by_ref().filter(|&item| item < bound)) {
+        for (slot, item) in room[count..].iter_mut().zip(std::iter::from_fn(|| all.next_under(bound))) {
             *slot = item;
             filled += 1;
         }

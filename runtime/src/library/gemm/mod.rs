@@ -4,6 +4,7 @@
 //! of B stays in the second-level cache while the strips of A pass over it, and meanwhile the next
 //! block is prefetched. Each band of strips of the last block goes to the destination at once.
 
+mod dots;
 mod lifted;
 mod plan;
 

@@ -107,6 +107,18 @@ fn every_tile_shape_in_every_format() {
 }
 
 #[test]
+fn few_rows_by_columns_that_are_not_packed() {
+    let mut random = Random(11);
+    for (m, dtype) in (1..=4).flat_map(|m| FLOATS.map(|dtype| (m, dtype))) {
+        for (batch, k, n) in [([1, 1], 64, 1), ([2, 1], 77, 50), ([1, 1], 4200, 100)] {
+            let (a, b) = ((dtype, Layout::Rows), (dtype, Layout::Columns));
+            let out = random.pick(&[None, Some(Layout::Rows), Some(Layout::Spaced)]);
+            check_case(Case { batch, mkn: [m, k, n], a, b, packed: false, out, ..PLAIN }, &mut random);
+        }
+    }
+}
+
+#[test]
 fn last_panels_of_every_width() {
     let mut random = Random(10);
     for (m, n) in [1, 2, 5, 131].into_iter().flat_map(|m| (4..=144).step_by(4).map(move |n| (m, n))) {
