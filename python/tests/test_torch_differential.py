@@ -83,11 +83,6 @@ def _is_disputed(case: Case, error: str) -> bool:
     if error:
         # Tracing makes a tensor of a bound that has changed, so no back end can tell that it was a number.
         return len(case.calls) > 1 and isinstance(number, float) and "clamp" in expression
-    if x.dtype == torch.float16 and expression.endswith(".double()"):
-        # A widened half float need not have been rounded, and so may not have overflowed.
-        results = (_program([case])([arguments])[0] for arguments in case.calls)
-        if any(z.isinf().sum() > call[0].isinf().sum() for z, call in zip(results, case.calls, strict=True)):
-            return True
     return (
         # Eager mode sums these in `bf16`.
         (x.dtype == torch.bfloat16 and "conv_transpose" in expression)

@@ -31,6 +31,12 @@ fn an_overflow_is_seen_however_far_back_it_is() {
 }
 
 #[test]
+fn widening_keeps_an_overflow() {
+    check("return cast(exp(x), f64)", &[12.0, 0.0], &[&[f64::INFINITY, 1.0]]);
+    check("return f32(x * x) / 4", &[400.0, 2.0], &[&[f64::INFINITY, 1.0]]);
+}
+
+#[test]
 fn decisions_are_made_on_rounded_values() {
     // 2048 + 1 rounds back to 2048, and 1023.5 + 0.4 to 1024.
     check("return x + 1 > x", &[2048.0, 2.0], &[&[0.0, 1.0]]);

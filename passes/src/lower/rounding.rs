@@ -1,9 +1,10 @@
 //! Decides where a kernel may skip the rounding of a half float between two ops.
 //!
 //! Invariant: every reader of a stored value sees what was stored, and whatever decides on a value sees it
-//! as op-by-op execution would give it from the nearest products. So `isinf` finds every overflow.
+//! as op-by-op execution would give it from the nearest products. So `isinf` finds every overflow,
+//! and an `f16` that is widened is one that an `f16` can hold.
 
-use tensmith_ir::{BinaryOp, Node, Numerics, Op, UnaryOp};
+use tensmith_ir::{BinaryOp, DType, Node, Numerics, Op, UnaryOp};
 
 use crate::decompose::Placed;
 use crate::fusion::{Class, Usage};
@@ -16,6 +17,8 @@ pub(super) fn values_to_round(placed: &Placed<'_>, usage: &[Usage], numerics: Nu
     }
     let mut is_live: Vec<bool> = usage.iter().map(|usage| usage.uses > 0).collect();
     let mut is_decided_on = vec![false; graph.len()];
+    let mut is_widened = vec![false; graph.len()];
+    let mut is_in_scores = vec![false; graph.len()];
     for (value, node) in graph.nodes().rev() {
         if !is_live[value.0] {
             continue;
@@ -25,14 +28,19 @@ pub(super) fn values_to_round(placed: &Placed<'_>, usage: &[Usage], numerics: Nu
             let scores = placed.attention(value).and_then(|attention| attention.score.as_ref());
             for inlined in scores.into_iter().flat_map(|score| &score.inlined) {
                 is_live[inlined.0] = true;
+                is_in_scores[inlined.0] = true;
             }
         } else if is_decided_on[value.0] || decides(node) {
             for &operand in &node.operands {
                 is_decided_on[placed.under_view(operand).0.0] = true;
             }
+        } else if matches!(node.op, Op::Cast(_)) && !is_in_scores[value.0] {
+            // A `bf16` has the range of an `f32`, and attention's scores are meant not to overflow.
+            let (operand, _) = placed.under_view(node.operands[0]);
+            is_widened[operand.0] |= graph[operand].ty.dtype == DType::F16;
         }
     }
-    is_decided_on.iter().zip(usage).map(|(&is_decided_on, usage)| is_decided_on || usage.stored).collect()
+    (0..graph.len()).map(|at| is_decided_on[at] || is_widened[at] || usage[at].stored).collect()
 }
 
 /// Whether the last place of an operand can change the result by a jump.
