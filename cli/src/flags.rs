@@ -133,7 +133,7 @@ pub(crate) struct CompileFlags {
 
     /// What the compiler may do to the numbers
     #[arg(long, value_name = "CLASS", default_value_t, value_parser = numerics())]
-    numerics: Numerics,
+    pub(crate) numerics: Numerics,
 
     /// On a GPU, time the methods for each product, and keep the choices and kernels on disk
     #[arg(long)]

@@ -2,11 +2,11 @@
 //!
 //! Invariant: the sizes at which a stage's bytes are counted are those that it reserves when loaded.
 
-use tensmith::{BlockFormat, Explanation, Instance, Launch, MemoryUse};
+use tensmith::{BlockFormat, Explanation, Instance, Launch, MemoryUse, Numerics};
 
 use crate::checkpoint::{Checkpoint, Weight};
 use crate::config::{Config, Family};
-use crate::network::{self, CONTEXT, KEPT, PAST, Part, TOKENS};
+use crate::network::{self, CONTEXT, Formats, KEPT, PAST, Part, SHOWN, TOKENS};
 use crate::storage::Storage;
 use crate::{Result, Settings};
 
@@ -70,19 +70,39 @@ impl Blueprint {
         layout: &Layout,
         settings: &Settings,
         logit_rows: usize,
+        choices: usize,
     ) -> Result<Blueprint> {
         let config = &checkpoint.config;
-        let mut parts = vec![(Part::Head, layout.head)];
+        let ranked = settings.has_tensor_cores(layout.head)?.then_some(choices.min(config.vocabulary));
+        let mut parts = vec![(Part::Head { ranked }, layout.head)];
         let mut first = 0;
         for (device, &count) in layout.layers.iter().enumerate().filter(|(_, count)| **count > 0) {
             parts.push((Part::Layers(first..first + count), device));
             first += count;
         }
         let stage = |(part, device): (Part, usize)| {
-            let model = network::build(checkpoint, &part, settings.weights.into(), settings.cache.into())?;
+            let (weights, cache) = (Storage::from(settings.weights), Storage::from(settings.cache));
+            let is_rounded = settings.rounds_activations
+                && weights != Storage::AsGiven
+                && settings.has_tensor_cores(device)?;
+            let model = network::build(checkpoint, &part, Formats { weights, cache, is_rounded })?;
             let has_last_layer = matches!(&part, Part::Layers(layers) if layers.end == config.layers);
             let mut options = settings.options.clone().device(settings.devices[device].clone());
-            for (name, size) in sizes(&part, TYPICAL_TOKENS, 4 * TYPICAL_TOKENS) {
+            if is_rounded {
+                options = options.numerics(Numerics::Approximate);
+            }
+            let mut typical_tokens = TYPICAL_TOKENS;
+            if settings.has_tensor_cores(device)? {
+                // Each range of rows has methods of its own, which take time to compile and scratch memory.
+                let chunk = settings.chunk.unwrap_or(Settings::GPU_CHUNK);
+                let most = if let Part::Head { .. } = part { logit_rows } else { chunk };
+                options = options.max_dim(TOKENS, most);
+                if has_last_layer {
+                    options = options.max_dim(KEPT, most);
+                }
+                typical_tokens = typical_tokens.min(most);
+            }
+            for (name, size) in sizes(&part, typical_tokens, 4 * TYPICAL_TOKENS) {
                 options = options.typical_dim(name, size);
             }
             let explanation = tensmith::explain(&model, &options)?;
@@ -94,7 +114,7 @@ impl Blueprint {
             hidden: config.hidden,
             vocabulary: config.vocabulary,
             learned_positions: matches!(config.family, Family::Gpt2).then_some(config.positions),
-            chunk: settings.chunk,
+            chunk: settings.least_chunk(),
             logit_rows,
             notes: Vec::new(),
         };
@@ -106,7 +126,7 @@ impl Blueprint {
     /// The largest sizes at which a stage runs in this context.
     fn largest_sizes(&self, stage: &PlannedPart, context: usize) -> Vec<(&'static str, usize)> {
         let reach = self.learned_positions.map_or(context, |positions| positions.min(context));
-        let tokens = if let Part::Head = stage.part { self.logit_rows } else { self.chunk.min(reach) };
+        let tokens = if let Part::Head { .. } = stage.part { self.logit_rows } else { self.chunk.min(reach) };
         let mut sizes = sizes(&stage.part, tokens, reach);
         sizes.iter_mut().filter(|(name, _)| *name == CONTEXT).for_each(|(_, size)| *size = context);
         sizes
@@ -193,8 +213,9 @@ const TYPICAL_TOKENS: usize = 8;
 /// The sizes of a run whose `tokens` end the context.
 fn sizes(part: &Part, tokens: usize, context: usize) -> Vec<(&'static str, usize)> {
     let mut sizes = vec![(TOKENS, tokens)];
-    if let Part::Layers(_) = part {
-        sizes.extend([(PAST, context - tokens), (KEPT, tokens), (CONTEXT, context)]);
+    match part {
+        Part::Layers(_) => sizes.extend([(PAST, context - tokens), (KEPT, tokens), (CONTEXT, context)]),
+        Part::Head { ranked } => sizes.extend(ranked.map(|_| (SHOWN, tokens))),
     }
     sizes
 }

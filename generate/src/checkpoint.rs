@@ -129,12 +129,14 @@ pub(crate) struct Embeddings {
     width: usize,
     /// Expands one row of blocks.
     expander: Option<Instance>,
-    rows_read: usize,
+    /// Those that were read since the table was last released.
+    mapped_regions: Vec<usize>,
 }
 
 impl Embeddings {
-    /// The system may map as much as 2 MiB around each.
-    const RESIDENT_ROWS: usize = 4;
+    /// The system may map this much around a row.
+    const REGION_BYTES: usize = 2 << 20;
+    const RESIDENT_REGIONS: usize = 4;
 
     pub fn new(table: Weight) -> Result<Embeddings> {
         let expander = |format: Format| {
@@ -144,13 +146,24 @@ impl Embeddings {
             tensmith::compile(Model::build(row)?, &Options::new().threads(1))?.instance()
         };
         let expander = table.format.map(expander).transpose()?;
-        Ok(Embeddings { width: table.shape()[1], table: table.tensor, expander, rows_read: 0 })
+        Ok(Embeddings { width: table.shape()[1], table: table.tensor, expander, mapped_regions: Vec::new() })
     }
 
     pub fn look_up(&mut self, tokens: &[u32], rows: &mut [f32]) -> Result<()> {
         let (table, &[count, stored]) = (&self.table, self.table.shape()) else { unreachable!("a matrix") };
         let row_bytes = stored * table.dtype().size_bytes();
-        for (&token, row) in tokens.iter().zip(rows.chunks_mut(self.width)) {
+        // In the table's order, each region is mapped once.
+        let mut wanted: Vec<(&u32, &mut [f32])> = tokens.iter().zip(rows.chunks_mut(self.width)).collect();
+        wanted.sort_unstable_by_key(|(token, _)| **token);
+        for (&token, row) in wanted {
+            let region = token as usize * row_bytes / Self::REGION_BYTES;
+            if !self.mapped_regions.contains(&region) {
+                if self.mapped_regions.len() == Self::RESIDENT_REGIONS {
+                    table.release();
+                    self.mapped_regions.clear();
+                }
+                self.mapped_regions.push(region);
+            }
             let bytes = table.bytes().chunks(row_bytes).nth(token as usize).ok_or_else(|| {
                 Error::Settings(format!("token {token} is outside the model's vocabulary of {count}"))
             })?;
@@ -162,10 +175,6 @@ impl Embeddings {
                 (_, DType::F32) => widen(bytes, row, f32::from_le_bytes),
                 (_, DType::F16) => widen(bytes, row, |bytes| f16::from_le_bytes(bytes).to_f32()),
                 _ => widen(bytes, row, |bytes| bf16::from_le_bytes(bytes).to_f32()),
-            }
-            self.rows_read += 1;
-            if self.rows_read.is_multiple_of(Self::RESIDENT_ROWS) {
-                table.release();
             }
         }
         Ok(())

@@ -7,10 +7,11 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
 use tensmith::{Instance, TensorMut, TensorRef};
 
-use crate::Result;
 use crate::blueprint::Blueprint;
 use crate::checkpoint::Embeddings;
-use crate::network::{INPUT, OUTPUT, SIZES};
+use crate::greedy::token_of;
+use crate::network::{INPUT, OUTPUT, Part, RANKS, SIZES};
+use crate::{Result, Sampling};
 
 pub(crate) struct Decoder {
     embeddings: Embeddings,
@@ -19,6 +20,8 @@ pub(crate) struct Decoder {
     /// After [`Decoder::feed`], the first holds the rows that were kept. More than two make a pipeline.
     buffers: Vec<Vec<f32>>,
     logits: Vec<f32>,
+    /// One for each row of logits, if the head ranks tokens.
+    ranks: Option<Vec<i64>>,
     /// The tokens whose keys and values the cache holds.
     cached: Vec<u32>,
     hidden: usize,
@@ -52,6 +55,7 @@ impl Decoder {
         let &Blueprint { hidden, vocabulary, chunk, logit_rows, learned_positions, .. } = blueprint;
         blueprint.reserve(&mut instances, context)?;
         let head = instances.remove(0);
+        let ranks_tokens = matches!(blueprint.stages[0].part, Part::Head { ranked: Some(_) });
         let stages = instances.into_iter().zip(&blueprint.stages[1..]);
         Ok(Decoder {
             embeddings: Embeddings::new(blueprint.embeddings.clone())?,
@@ -63,8 +67,13 @@ impl Decoder {
                 })
                 .collect(),
             head,
-            buffers: vec![vec![0.0; blueprint.buffer_len(context)]; blueprint.buffer_count(is_pipelined)],
+            // Unlike zeros, these take their pages now, and not during the first prompt.
+            buffers: vec![
+                vec![f32::NAN; blueprint.buffer_len(context)];
+                blueprint.buffer_count(is_pipelined)
+            ],
             logits: vec![0.0; logit_rows * vocabulary],
+            ranks: ranks_tokens.then(|| vec![0; logit_rows]),
             cached: Vec::new(),
             hidden,
             vocabulary,
@@ -163,12 +172,53 @@ impl Decoder {
 
     /// The logits of `count` of the kept rows, from the `first` on.
     pub fn logits(&mut self, first: usize, count: usize) -> Result<&[f32]> {
-        let (input_shape, output_shape) = ([count, self.hidden], [count, self.vocabulary]);
-        let logits = &mut self.logits[..count * self.vocabulary];
+        self.run_head(first, count, count)?;
+        Ok(&self.logits[..count * self.vocabulary])
+    }
+
+    /// What `sampling` needs of the first `count` kept rows.
+    pub fn scores(&mut self, count: usize, sampling: &Sampling) -> Result<Scores<'_>> {
+        if self.ranks.is_some() && sampling.temperature == 0.0 {
+            self.run_head(0, count, 0)?;
+            return Ok(Scores::Ranks(self.ranks.as_deref().unwrap_or_default()));
+        }
+        let vocabulary = self.vocabulary;
+        Ok(Scores::Logits { all: self.logits(0, count)?, vocabulary })
+    }
+
+    /// Only a head that ranks tokens can show fewer rows of logits than it computes.
+    fn run_head(&mut self, first: usize, count: usize, shown: usize) -> Result<()> {
+        let (input_shape, output_shape) = ([count, self.hidden], [shown, self.vocabulary]);
         let input =
             TensorRef::new(&input_shape, &self.buffers[0][first * self.hidden..][..count * self.hidden])?;
-        self.head.run_into(&[(INPUT, input)], &mut [(OUTPUT, TensorMut::new(&output_shape, logits)?)])?;
-        Ok(logits)
+        let logits = TensorMut::new(&output_shape, &mut self.logits[..shown * self.vocabulary])?;
+        let (sizes, ranks_shape) = ([shown, 0], [count]);
+        match &mut self.ranks {
+            None => self.head.run_into(&[(INPUT, input)], &mut [(OUTPUT, logits)])?,
+            Some(ranks) => self.head.run_into(
+                &[(INPUT, input), (SIZES, TensorRef::new::<u8>(&sizes, &[])?)],
+                &mut [(OUTPUT, logits), (RANKS, TensorMut::new(&ranks_shape, &mut ranks[..count])?)],
+            )?,
+        };
+        Ok(())
+    }
+}
+
+/// What tokens are chosen from, for each of some rows.
+pub(crate) enum Scores<'a> {
+    Logits { all: &'a [f32], vocabulary: usize },
+    Ranks(&'a [i64]),
+}
+
+impl Scores<'_> {
+    /// One of the first `choices` tokens, for this `position` in the text.
+    pub fn choose(&self, row: usize, choices: usize, sampling: &Sampling, position: usize) -> Result<u32> {
+        match *self {
+            Scores::Logits { all, vocabulary } => {
+                sampling.choose(&all[row * vocabulary..][..choices], position)
+            }
+            Scores::Ranks(ranks) => token_of(ranks[row]),
+        }
     }
 }
 

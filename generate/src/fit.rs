@@ -65,9 +65,9 @@ pub(crate) struct Fitter<'a> {
     pub target: &'a Blueprint,
     pub draft: Option<&'a Blueprint>,
     /// The rows of the table, with only their names and limits.
-    pub devices: Vec<DeviceBytes>,
+    pub devices: &'a [DeviceBytes],
     /// The row of each of [`Settings::devices`].
-    pub rows: Vec<usize>,
+    pub rows: &'a [usize],
 }
 
 impl Fitter<'_> {
@@ -86,7 +86,7 @@ impl Fitter<'_> {
     }
 
     fn count(&self, context: usize, is_pipelined: bool) -> Result<MemoryPlan> {
-        let mut devices = self.devices.clone();
+        let mut devices = self.devices.to_vec();
         // Every program is loaded before any cache or workspace is allocated.
         let mut loaded = vec![0u64; devices.len()];
         for (blueprint, is_draft) in
@@ -149,7 +149,7 @@ impl MemoryPlan {
         offer(has_model && matches!(settings.weights, WeightFormat::F32 | WeightFormat::F16), "--weights q8");
         offer(has_model && settings.weights != WeightFormat::Q4, "--weights q4");
         offer(has_model && settings.cache != CacheFormat::Q8, "--kv q8");
-        offer(settings.chunk > 1, "a smaller --chunk");
+        offer(settings.least_chunk() > 1, "a smaller --chunk");
         offer(device.draft > 0, "no --draft");
         offer(device.pipeline > 0, "--pipeline-parallel off");
         offer(

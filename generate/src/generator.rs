@@ -199,13 +199,14 @@ impl Generator {
                 }
             }
 
-            let (rows, vocabulary) = (history.len() - known + 1, target.vocabulary);
+            let rows = history.len() - known + 1;
             target.feed(&history[cached..], cached, rows)?;
             let proposals = history.split_off(known);
             proposed += proposals.len();
-            for (row, logits) in target.logits(0, rows)?.chunks(vocabulary).enumerate() {
+            let scores = target.scores(rows, &request.sampling)?;
+            for row in 0..rows {
                 cached = history.len();
-                let token = request.sampling.choose(&logits[..tokenizer.size], cached)?;
+                let token = scores.choose(row, tokenizer.size, &request.sampling, cached)?;
                 history.push(token);
                 first_token_at.get_or_insert_with(Instant::now);
                 let was_proposed = proposals.get(row) == Some(&token);

@@ -29,6 +29,7 @@ mod error;
 mod fit;
 mod generator;
 mod gguf;
+mod greedy;
 mod network;
 mod plan;
 mod sampling;

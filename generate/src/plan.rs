@@ -45,11 +45,17 @@ impl Plan {
             }
         };
         let logit_rows = if draft.is_some() { settings.draft_tokens + 1 } else { 1 };
-        let target = Blueprint::new(&checkpoint, &layout, settings, logit_rows)?;
+        let mut target = Blueprint::new(&checkpoint, &layout, settings, logit_rows, tokenizer.size)?;
         let plan_draft = |draft: Checkpoint| {
-            Blueprint::new(&draft, &Layout::in_proportion(&draft.config, &shares), settings, 1)
+            Blueprint::new(
+                &draft,
+                &Layout::in_proportion(&draft.config, &shares),
+                settings,
+                1,
+                tokenizer.size,
+            )
         };
-        let draft = draft.map(plan_draft).transpose()?;
+        let mut draft = draft.map(plan_draft).transpose()?;
         let mut notes: Vec<String> =
             [&target].into_iter().chain(&draft).flat_map(|model| model.notes.clone()).collect();
         notes.extend(missing_files);
@@ -57,7 +63,18 @@ impl Plan {
         let trained = checkpoint.config.positions;
         let whole_granules = if trained < GRANULE { trained } else { trained - trained % GRANULE };
         let wanted = settings.context.map_or(whole_granules, |context| context.min(trained));
-        let fitter = Fitter { target: &target, draft: draft.as_ref(), devices, rows };
+        if settings.chunk.is_none() && settings.devices.len() == 1 && settings.has_tensor_cores(0)? {
+            for chunk in [Settings::GPU_CHUNK, Settings::CHUNK] {
+                [&mut target].into_iter().chain(&mut draft).for_each(|model| model.chunk = chunk);
+                let fitter =
+                    Fitter { target: &target, draft: draft.as_ref(), devices: &devices, rows: &rows };
+                let memory = fitter.fit(wanted, false)?;
+                if memory.context == wanted && memory.overfull().is_none() {
+                    break;
+                }
+            }
+        }
+        let fitter = Fitter { target: &target, draft: draft.as_ref(), devices: &devices, rows: &rows };
         let can_overlap = target.stages.len() > 2;
         let mut memory = fitter.fit(wanted, can_overlap && settings.pipelining != Pipelining::Off)?;
         if settings.pipelining == Pipelining::Auto && memory.is_pipelined {
@@ -114,13 +131,13 @@ impl Plan {
 }
 
 fn check(settings: &Settings, config: &Config) -> Result<()> {
-    let Settings { chunk, draft_tokens, devices, .. } = settings;
+    let (Settings { draft_tokens, devices, .. }, chunk) = (settings, settings.least_chunk());
     let cause = match &settings.split {
         _ if devices.is_empty() => "there is no device to run on".into(),
-        _ if *chunk == 0 || settings.context == Some(0) => {
+        _ if chunk == 0 || settings.context == Some(0) => {
             "a chunk and a context need at least one token".into()
         }
-        _ if settings.draft.is_some() && !(1..*chunk).contains(draft_tokens) => {
+        _ if settings.draft.is_some() && !(1..chunk).contains(draft_tokens) => {
             format!(
                 "a draft cannot propose {draft_tokens} tokens\nhelp: use at least 1, and fewer than the --chunk of {chunk}"
             )

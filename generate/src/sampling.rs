@@ -100,11 +100,14 @@ fn greatest(logits: &[f32]) -> Result<f32> {
     whole.iter().for_each(|logits| take(logits));
     take(rest);
     if poison.iter().any(|&poison| poison != 0.0) {
-        let help =
-            "help: if f16 overflowed, use --weights f32 and --kv f32; otherwise the weights are damaged";
-        return Err(Error::Model(format!("the model gave logits that are not finite\n{help}")));
+        return Err(not_finite());
     }
     Ok(best.into_iter().fold(f32::MIN, f32::max))
+}
+
+pub(crate) fn not_finite() -> Error {
+    let help = "help: if f16 overflowed, use --weights f32 and --kv f32; otherwise the weights are damaged";
+    Error::Model(format!("the model gave logits that are not finite\n{help}"))
 }
 
 #[cfg(test)]

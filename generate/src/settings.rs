@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use tensmith::{Device, Options};
 
-use crate::{CacheFormat, WeightFormat};
+use crate::{CacheFormat, Result, WeightFormat};
 
 /// How to hold and run a model.
 #[derive(Clone, Debug)]
@@ -15,8 +15,11 @@ pub struct Settings {
     pub cache: CacheFormat,
     /// The longest context that is wanted. The default is the one that the model was trained for.
     pub context: Option<usize>,
-    /// The most tokens of a prompt that run at once.
-    pub chunk: usize,
+    /// Whether a GPU may round activations to half floats for its tensor cores, if the weights are narrow anyway.
+    pub rounds_activations: bool,
+    /// The most tokens of a prompt that run at once. The default is [`Settings::CHUNK`], or [`Settings::GPU_CHUNK`]
+    /// on a single GPU that has room for it.
+    pub chunk: Option<usize>,
     /// The devices that share the layers, in order. Each is held to its own [`Device::usable_bytes`].
     pub devices: Vec<Device>,
     /// The number of layers on each device. By default the weights are shared out as the memory is.
@@ -38,7 +41,8 @@ impl Default for Settings {
             weights: WeightFormat::default(),
             cache: CacheFormat::default(),
             context: None,
-            chunk: 128,
+            rounds_activations: true,
+            chunk: None,
             devices: vec![Device::cpu()],
             split: None,
             pipelining: Pipelining::default(),
@@ -46,6 +50,24 @@ impl Default for Settings {
             draft_tokens: 3,
             options: Options::new(),
         }
+    }
+}
+
+impl Settings {
+    /// Enough tokens to keep a processor's multipliers busy.
+    pub const CHUNK: usize = 128;
+    /// The same for a GPU.
+    pub const GPU_CHUNK: usize = 1024;
+
+    /// The chunk that must fit.
+    pub(crate) fn least_chunk(&self) -> usize {
+        self.chunk.unwrap_or(Settings::CHUNK)
+    }
+
+    /// Whether the device at this position is planned as an NVIDIA GPU.
+    pub(crate) fn has_tensor_cores(&self, device: usize) -> Result<bool> {
+        let name = self.devices[device].resolved()?.to_string();
+        Ok(name.starts_with("cuda") || name == Device::soft_hopper().to_string())
     }
 }
 
@@ -64,7 +86,7 @@ pub enum Pipelining {
 impl FromStr for Pipelining {
     type Err = &'static str;
 
-    fn from_str(name: &str) -> Result<Pipelining, &'static str> {
+    fn from_str(name: &str) -> std::result::Result<Pipelining, &'static str> {
         match name {
             "auto" => Ok(Pipelining::Auto),
             "on" => Ok(Pipelining::On),

@@ -1,4 +1,4 @@
-//! The forms in which weights, keys and values are held. Arithmetic is always in `f32`.
+//! The forms in which weights, keys and values are held.
 
 use std::str::FromStr;
 

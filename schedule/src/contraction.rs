@@ -61,7 +61,8 @@ pub struct Windows {
     /// The number of independent groups of channels.
     pub groups: usize,
     /// Whether a tap outside the input has no term at all, as in a transposed convolution. Only a weight that
-    /// is not finite can tell.
+    /// is not finite can tell. A GPU does the outputs of such a weight a second time, so there the epilogue
+    /// overwrites nothing that it loads.
     pub skips_padding: bool,
 }
 

@@ -7,6 +7,7 @@ macro_rules! tests {
 }
 
 mod attention;
+mod decoding;
 mod layouts;
 mod long_rows;
 mod numbers;
@@ -24,6 +25,8 @@ fn main() -> std::process::ExitCode {
     let has_gpu = tensmith::compile(probe, &programs::on_gpu()).is_ok();
     let groups = [
         (attention::TESTS, "cuda", has_gpu),
+        (decoding::TESTS, "cuda", has_gpu),
+        (decoding::PLANNING_TESTS, "planning", true),
         (layouts::TESTS, "cuda", has_gpu),
         (layouts::PLANNING_TESTS, "planning", true),
         (long_rows::TESTS, "cuda", has_gpu),

@@ -12,6 +12,7 @@ pub const TESTS: &[Test] = tests![
     only_approximate_numerics_lose_the_precision_of_f32,
     the_error_of_a_sum_does_not_grow_with_its_length,
     epilogues_keep_nan,
+    an_infinite_weight_meets_no_padding,
 ];
 
 fn verify(program: &Program, what: &str) -> Result<(), String> {
@@ -142,4 +143,20 @@ fn epilogues_keep_nan() {
         );
     }
     assert!(lost.is_empty(), "{lost:?}");
+}
+
+/// The first tap of the first output channel is infinite. Times the padding, it would be NaN.
+fn an_infinite_weight_meets_no_padding() {
+    for (dtype, stride) in [(DType::F32, 1), (DType::F32, 2), (DType::BF16, 1), (DType::F16, 2)] {
+        let program = format!(
+            "x: T[2, 19, 20, 32], w: T[32, 32, 3, 3]) {{ return conv_transposed(x, w, strides = [{stride}, {stride}]) + 1"
+        );
+        let number = |value: f64| Scalar::from_f64(dtype, value);
+        let x = Tensor::from_fn(dtype, &[2, 19, 20, 32], |_| number(0.125)).unwrap();
+        let w =
+            Tensor::from_fn(dtype, &[32, 32, 3, 3], |at| number(if at == 0 { f64::INFINITY } else { 1.0 }));
+        let inputs = [("x", x.as_ref()), ("w", w.as_ref().unwrap().as_ref())];
+        let verification = compile(&text(&program, dtype.name()), &on_gpu()).verify(&inputs).unwrap();
+        assert!(verification.matches(), "{dtype} by {stride}: {verification}");
+    }
 }

@@ -1,17 +1,24 @@
 //! What is generated compiles, which takes no GPU.
 
-use tensmith::{DType, Listing, Model};
+use tensmith::{DType, Listing, Model, Options};
 use tensmith_ir::{BinaryOp, ReduceOp, UnaryOp};
 use tensmith_runtime::device::cuda::compile_source;
 
 use crate::Test;
 use crate::attention::ATTENTIONS;
+use crate::decoding;
 use crate::layouts::KERNELS;
 use crate::long_rows::ROWS;
 use crate::programs::{PRODUCTS, PROGRAMS, on_gpu, text};
 
-pub const TESTS: &[Test] =
-    tests![programs_compile, attention_compiles, layouts_compile, long_rows_compile, every_op_compiles];
+pub const TESTS: &[Test] = tests![
+    programs_compile,
+    decoding_compiles,
+    attention_compiles,
+    layouts_compile,
+    long_rows_compile,
+    every_op_compiles
+];
 
 /// The programs take these in turn.
 const ARCHITECTURES: [&str; 5] = ["sm_90a", "sm_80", "sm_120", "sm_89", "sm_100"];
@@ -21,8 +28,12 @@ pub fn is_installed() -> bool {
 }
 
 fn compile_all(sources: &[(String, &str)]) {
+    compile_with(sources, &on_gpu());
+}
+
+fn compile_with(sources: &[(String, &str)], options: &Options) {
     let compile = |(text, architecture): &(String, &str)| {
-        let planned = tensmith::explain(Model::parse(text).unwrap(), &on_gpu()).unwrap();
+        let planned = tensmith::explain(Model::parse(text).unwrap(), options).unwrap();
         let compiled = compile_source(&planned.listing(Listing::Cuda).unwrap(), architecture);
         let code = compiled.expect("NVRTC is installed").unwrap_or_else(|log| panic!("{text}\n{log}"));
         assert!(code.starts_with(b"\x7fELF"));
@@ -39,10 +50,21 @@ fn programs_compile() {
     let small = PROGRAMS.iter().zip(dtypes).map(|((_, program), dtype)| text(program, dtype));
     let mut sources: Vec<(String, &str)> = small.zip(ARCHITECTURES.into_iter().cycle()).collect();
     for ((dtype, method, program), other) in PRODUCTS.iter().zip(ARCHITECTURES.into_iter().cycle()) {
-        let is_portable = ["mma.sync", "FFMA", "gathering", "direct", "sliding", "few rows"].contains(method);
+        let is_portable =
+            ["mma.sync", "FFMA", "gathering", "direct", "sliding", "few rows", "streaming"].contains(method);
         sources.push((text(program, dtype), if is_portable { other } else { "sm_90a" }));
     }
     compile_all(&sources);
+}
+
+fn decoding_compiles() {
+    let products: Vec<_> = decoding::products().zip(ARCHITECTURES.into_iter().cycle()).collect();
+    for rows in [1, 3] {
+        compile_with(&products, &decoding::approximately().dim("n", rows));
+    }
+    let halved: Vec<_> = decoding::products().step_by(3).map(|text| (text, "sm_90a")).collect();
+    compile_with(&halved, &decoding::approximately().dim("n", 130));
+    compile_with(&[(decoding::CACHE.into(), "sm_90a")], &decoding::with_cache(on_gpu()));
 }
 
 fn attention_compiles() {

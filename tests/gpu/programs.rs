@@ -24,6 +24,7 @@ pub const PROGRAMS: &[(&str, &str)] = &[
     ("narrow_keys", "q: f32[4, n, 64], k: T[2, 45, 64]) { wide = dequantize(quantize(k, q8_0), q8_0) \n return attention(q, wide, wide), attention(q, cast(cast(k, f16), f32), cast(cast(k, bf16), f32))"),
     ("many_products", "a: T[70000, 1, 2], b: T[70000, 2, 1], c: T[n]) { return a @ b, -c"),
     ("convolution", "x: T[n, 5, 9, 8], w: T[16, 3, 3, 8]) { return relu(conv(x, w, before = [1, 1], after = [1, 1]))"),
+    ("ragged_operands", "a: T[n, 67], b: T[67, 40]) { y = exp(a * 0.1) \n return y @ b, transpose(y) @ a"),
     ("no_terms", "a: T[5, n], b: T[n, 24], r: T[5, 24], x: T[2, 6, n], w: T[8, 3, n]) { return a @ b, sigmoid(a @ b) * r, conv(x, w) + 1"),
     ("rich_epilogues", "a: T[n, 24], b: T[24, 40], c: T[24, 40], at: i64[n], table: T[9, 40]) { y = a @ b \n return y + take(table, at), y < 0, cast(y, f64), transpose(tanh(a @ c))"),
     ("sliding", "x: T[2, n, 6], w: T[10, 3, 3], y: T[1, 3, 6, n], u: T[7, 2, 3, 3]) { return conv(x, w, strides = [2], dilations = [3], before = [4], after = [3], groups = 2), permute(conv(permute(y, [0, 2, 3, 1]), u, before = [0, 2], after = [1, 0]), [0, 3, 1, 2])"),
@@ -35,9 +36,10 @@ pub const SIZES: [usize; 4] = [1, 0, 64, 131];
 /// every main loop, with each way to fetch an operand and to store a result.
 #[rustfmt::skip]
 pub const PRODUCTS: &[(&str, &str, &str)] = &[
-    ("bf16", "cuBLASLt", "c: T[264], a: T[300, 72], b: T[72, 264]) { return relu(addmm(c, a, b, 0.5))"),
-    ("f16", "cuBLASLt", "c: T[3, 50, 64], a: T[3, 50, 72], b: T[3, 64, 72]) { return baddbmm(c, a, transpose(b), 0.5, 3.0)"),
-    ("f32", "cuBLASLt", "c: T[3, 1, 64], a: T[3, 72, 52], b: T[3, 72, 64]) { return relu(baddbmm(c, transpose(a), b))"),
+    ("bf16", "cuBLASLt", "c: T[2056], a: T[3000, 520], b: T[520, 2056]) { return relu(addmm(c, a, b, 0.5))"),
+    ("f16", "cuBLASLt", "c: T[2056], a: T[3000, 520], b: T[520, 2056]) { return gelu_tanh(addmm(c, a, b))"),
+    ("f16", "cuBLASLt", "c: T[3, 1500, 1064], a: T[3, 1500, 520], b: T[3, 1064, 520]) { return baddbmm(c, a, transpose(b), 0.5, 3.0)"),
+    ("f32", "cuBLASLt", "c: T[3, 1, 664], a: T[3, 272, 652], b: T[3, 272, 664]) { return relu(baddbmm(c, transpose(a), b))"),
     ("bf16", "ping-pong", "c: T[5, 1, 760], a: T[5, 2000, 200], b: T[5, 200, 760]) { return gelu(baddbmm(c, a, b, 0.1))"),
     ("f16", "wgmma", "c: T[2040], a: T[264, 2040], b: T[2040, 264]) { return relu(addmm(c, transpose(a), transpose(b), 0.8, 0.2))"),
     ("bf16", "wgmma", "a: T[6143, 192], b: T[1024, 192], r: T[6143, 1024]) { return sigmoid(a @ transpose(b)) * r"),
@@ -50,7 +52,8 @@ pub const PRODUCTS: &[(&str, &str, &str)] = &[
     ("bf16", "gathering", "a: T[35, 301], b: T[35, 77]) { return tanh(transpose(a) @ b)"),
     ("f32", "FFMA", "a: T[1500, 200], b: T[200, 1000], r: T[1500, 1000]) { return sigmoid(a @ b) * r"),
     ("f32", "FFMA", "a: T[200, 700], b: T[333, 200]) { return abs(transpose(a) @ transpose(b))"),
-    ("f32", "few rows", "a: T[3, 256], b: f16[2001, 256]) { return silu(a @ transpose(cast(b, T)))"),
+    ("f32", "streaming", "a: T[3, 256], b: f16[2001, 256]) { return silu(a @ transpose(cast(b, T)))"),
+    ("f32", "few rows", "a: T[3, 260], b: f16[2001, 260]) { return silu(a @ transpose(cast(b, T)))"),
     ("f32", "gathering", "a: T[1000, 256], b: T[1500, 256]) { return silu(a @ transpose(dequantize(quantize(b, q4_0), q4_0)))"),
     ("bf16", "wgmma", "x: T[9, 28, 27, 128], w: T[136, 3, 3, 128], r: T[9, 28, 27, 136]) { return relu(conv(x, w, before = [1, 1], after = [1, 1]) + r)"),
     ("f16", "wgmma", "x: T[5, 40001, 32], w: T[128, 5, 32]) { return conv(x, w, strides = [2], dilations = [3], before = [4], after = [1])"),

@@ -39,6 +39,16 @@ fn the_tested_products_reach_their_methods() {
     assert!(missed.is_empty(), "{}", missed.join("\n"));
 }
 
+#[test]
+fn ragged_rows_that_only_products_read_are_stored_aligned() {
+    let program = "a: T[1501, 1003], b: T[1003, 1504]) { return exp(a) @ b";
+    let schedule = listing(&text(program, "bf16"), Listing::Schedule);
+    assert!(
+        schedule.contains("[1501, 1003] by [1008, 1]") && !schedule.contains("after a copy"),
+        "{schedule}"
+    );
+}
+
 /// These have tiles enough to fill the GPU. With fewer, split-K may add a launch that joins the parts.
 #[test]
 fn a_product_and_its_epilogue_are_one_launch() {

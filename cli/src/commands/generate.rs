@@ -5,6 +5,7 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use serde_json::Value;
+use tensmith::Numerics;
 use tensmith_generate::{
     CacheFormat, Completion, Generator, Message, Pipelining, Plan, Request, Sampling, Settings, Stop,
     WeightFormat,
@@ -108,9 +109,9 @@ struct MemoryFlags {
     #[arg(long, value_name = "N|auto", default_value = "auto", value_parser = context)]
     context: Context,
 
-    /// The most tokens of the prompt that run at once
-    #[arg(long, value_name = "N", default_value_t = Settings::default().chunk, value_parser = positive())]
-    chunk: usize,
+    /// The most tokens of the prompt that run at once [default: 128, or 1024 on one GPU]
+    #[arg(long, value_name = "N", value_parser = positive())]
+    chunk: Option<usize>,
 
     /// A smaller model with the same vocabulary, to decode speculatively
     #[arg(long, value_name = "MODEL")]
@@ -271,6 +272,7 @@ impl Generate {
             weights,
             cache: kv,
             context: context.0,
+            rounds_activations: self.flags.numerics != Numerics::Exact,
             chunk,
             devices: self.flags.devices()?,
             split: self.memory.split.clone(),

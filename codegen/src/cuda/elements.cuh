@@ -24,9 +24,24 @@ extern __shared__ uint4 shared_words[];
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // From Hopper on, a launch starts while the one before it ends. It touches no buffer until this returns.
+//
+// A launch that needs nothing of those still running gets a second row of blocks, and does not wait. That row has no
+// work. One of its blocks waits instead, so that the launch still ends after all earlier ones.
 INLINE void follow_last_launch() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  if (gridDim.y == 1) asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+  if (blockIdx.y > 0) {
+    if (blockIdx.x == 0) asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("exit;");
+  }
+#endif
+}
+
+// Lets the next launch start even before this one has waited.
+INLINE void let_next_launch_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

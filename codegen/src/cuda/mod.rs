@@ -1,7 +1,7 @@
 //! Writes the steps of a schedule as CUDA C, for NVRTC and GPUs from Ampere on. No GPU is needed.
 //!
-//! A function's parameters are its tensor maps, and then values of 8 bytes: the buffers, the sizes, and, if it
-//! has checks, the place for a fault and the step's position.
+//! A function's parameters are its tensor maps, and then values of 8 bytes: the buffers, the sizes (or their
+//! addresses, see [`Positions`]), and, if it has checks, the place for a fault and the step's position.
 //!
 //! Invariant: a function is right for every value of its sizes that its method's guards allow, so a new shape
 //! compiles nothing. It needs its buffers aligned to [`ALIGNMENT_BYTES`], and [`OPTIONS`]. It waits for the
@@ -13,6 +13,7 @@ mod fragment;
 mod kernel;
 mod library;
 mod mapping;
+mod positions;
 mod product;
 mod scalar;
 mod signature;
@@ -22,6 +23,7 @@ use std::fmt::Write;
 
 pub use backend::CudaBackend;
 pub use library::{Addend, LibraryCall, MatrixBatch};
+pub use positions::Positions;
 use tensmith_ir::{DType, Dim};
 use tensmith_schedule::{Action, AtMost, BufferId, Choice, Contraction, Kind, Schedule, Step};
 
@@ -40,8 +42,12 @@ pub const HEADERS: &[(&str, &str)] = &[
     ("staged.cuh", include_str!("product/staged.cuh")),
     ("specialized.cuh", include_str!("product/specialized.cuh")),
     ("few_rows.cuh", include_str!("product/few_rows.cuh")),
+    ("pieces.cuh", include_str!("product/pieces.cuh")),
+    ("streamed.cuh", include_str!("product/streamed.cuh")),
+    ("halved.cuh", include_str!("product/halved.cuh")),
     ("direct.cuh", include_str!("product/direct.cuh")),
     ("sliding.cuh", include_str!("product/sliding.cuh")),
+    ("unpadded.cuh", include_str!("product/unpadded.cuh")),
     ("attention/problem.cuh", include_str!("attention/problem.cuh")),
     ("attention/softmax.cuh", include_str!("attention/softmax.cuh")),
     ("attention/finish.cuh", include_str!("attention/finish.cuh")),
@@ -75,6 +81,8 @@ pub struct Function {
     resident_blocks: u32,
     /// Whether it takes a place for a fault, and a step's position.
     pub has_checks: bool,
+    /// Whether the next launch may start before this one has waited for those before.
+    pub is_early: bool,
 }
 
 /// A function with its arguments.
@@ -157,6 +165,13 @@ impl Routine {
         }
     }
 
+    /// For one of the [`early_steps`].
+    pub fn let_next_start_early(&mut self) {
+        if let Routine::Calls(calls) = self {
+            calls.iter_mut().for_each(|call| call.function.let_next_start_early());
+        }
+    }
+
     /// The generated functions that it launches.
     pub fn calls(&self) -> &[Call] {
         match self {
@@ -166,9 +181,40 @@ impl Routine {
     }
 }
 
+/// For each of [`Schedule::all_steps`], whether the next step may stream its weights, and so should be started
+/// as soon as can be. Memory would be idle otherwise.
+pub fn early_steps(schedule: &Schedule) -> Vec<bool> {
+    let streams = |step: &Step| step.action.contraction().is_some_and(product::may_stream_early);
+    // A convolution's later launches rely on its first having waited.
+    let is_convolution = |step: &Step| {
+        step.action.contraction().is_some_and(|x| matches!(x.product.kind, Kind::Convolution(_)))
+    };
+    let next_steps = schedule.all_steps().skip(1).map(Some).chain([None]);
+    schedule
+        .all_steps()
+        .zip(next_steps)
+        .map(|(step, next)| next.is_some_and(streams) && !is_convolution(step))
+        .collect()
+}
+
 impl Function {
     /// The name in [`Function::source`].
     pub const NAME: &str = "kernel";
+
+    /// The height of a grid that tells a function not to wait for the launches before it.
+    pub const ROWS_BESIDE: u32 = 2;
+
+    /// Puts a statement before all others.
+    fn prepend(&mut self, statement: &str) {
+        let body = self.text.find('\n').expect("the parameters have a line") + 1;
+        self.text.insert_str(body, &format!("  {statement}\n"));
+    }
+
+    fn let_next_start_early(&mut self) {
+        if !std::mem::replace(&mut self.is_early, true) {
+            self.prepend("let_next_launch_start();");
+        }
+    }
 
     /// A whole source file.
     pub fn source(&self) -> String {
@@ -191,10 +237,17 @@ pub fn listing(schedule: &Schedule, is_wanted: &dyn Fn(&Step) -> bool) -> String
     let mut pending = vec![schedule];
     while let Some(schedule) = pending.pop() {
         pending.extend(schedule.nested());
+        let positions = Positions::of(schedule);
+        let early = early_steps(schedule);
         let is_listed = |step: &Step| schedule.targets[step.device.0].is_gpu() && is_wanted(step);
         for (position, step) in schedule.all_steps().enumerate().filter(|(_, step)| is_listed(step)) {
-            let routines = Routine::of_step(schedule, step).unwrap_or_default();
-            for Call { function, .. } in routines.iter().flat_map(|(_, routine)| routine.calls()) {
+            let mut routines = Routine::of_step(schedule, step).unwrap_or_default();
+            if early[position] {
+                routines.iter_mut().for_each(|(_, routine)| routine.let_next_start_early());
+            }
+            for mut call in routines.iter().flat_map(|(_, routine)| routine.calls()).cloned() {
+                positions.load_in(&mut call);
+                let function = &call.function;
                 let known = functions.iter().position(|(other, ..)| other == function);
                 let number = known.unwrap_or_else(|| {
                     functions.push((function.clone(), step.ops.join(", "), true));

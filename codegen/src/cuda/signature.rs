@@ -102,6 +102,7 @@ impl Signature {
             cluster_blocks: grid.cluster_blocks as u32,
             resident_blocks: grid.resident_blocks as u32,
             has_checks: self.has_checks,
+            is_early: false,
         };
         Call {
             function,

@@ -13,6 +13,7 @@ use crate::Result;
 use crate::checkpoint::{Checkpoint, Weight};
 use crate::config::{Config, Family, Llama};
 use crate::gguf::Format;
+use crate::greedy::greatest_ranks;
 use crate::storage::Storage;
 
 pub(crate) const INPUT: &str = "input";
@@ -28,6 +29,11 @@ pub(crate) const CONTEXT: &str = "context";
 /// How many rows, from the last one back, come out of the model's last layer.
 pub(crate) const KEPT: &str = "kept";
 
+/// A further output of a head that ranks tokens: the [greatest rank](crate::greedy) of each row.
+pub(crate) const RANKS: &str = "ranks";
+/// How many rows of logits such a head gives. Its [`SIZES`] have the shape `[shown, 0]`.
+pub(crate) const SHOWN: &str = "shown";
+
 /// The output matrix is converted in pieces of so many weights, so that little of its source is held at once.
 const PIECE_WEIGHTS: usize = 1 << 22;
 
@@ -35,19 +41,38 @@ const PIECE_WEIGHTS: usize = 1 << 22;
 #[derive(Clone)]
 pub(crate) enum Part {
     Layers(Range<usize>),
-    Head,
+    /// On a GPU it also ranks the first `ranked` tokens, which are those that the tokenizer has.
+    Head {
+        ranked: Option<usize>,
+    },
+}
+
+/// How numbers are held.
+#[derive(Clone, Copy)]
+pub(crate) struct Formats {
+    pub weights: Storage,
+    pub cache: Storage,
+    /// Whether queries are rounded as a cache of half floats is, so that attention is in that dtype.
+    pub is_rounded: bool,
 }
 
 /// The graph of `part`.
-pub(crate) fn build(checkpoint: &Checkpoint, part: &Part, weights: Storage, cache: Storage) -> Result<Model> {
+pub(crate) fn build(checkpoint: &Checkpoint, part: &Part, formats: Formats) -> Result<Model> {
+    let Formats { weights, cache, is_rounded } = formats;
     let mut outcome = Ok(());
     let model = Model::build(|g| {
         let config = &checkpoint.config;
-        let network = Network { g, checkpoint, config, weights, cache };
+        let attended = if is_rounded && cache == Storage::Half { DType::F16 } else { DType::F32 };
+        let network = Network { g, checkpoint, config, weights, cache, attended };
         let input = g.input(INPUT, DType::F32, dims![positive(TOKENS), config.hidden]);
         let output = match part {
             Part::Layers(layers) => network.layers(input, layers.clone()),
-            Part::Head => network.head(input),
+            Part::Head { ranked: None } => network.head(input),
+            Part::Head { ranked: Some(ranked) } => network.head(input).map(|logits| {
+                g.input(SIZES, DType::U8, dims![SHOWN, 0]);
+                g.output(RANKS, greatest_ranks(logits.slice(1, 0, *ranked)));
+                logits.slice(0, 0, Dim::named(SHOWN))
+            }),
         };
         outcome = output.map(|output| g.output(OUTPUT, output));
     });
@@ -65,6 +90,8 @@ struct Network<'g> {
     config: &'g Config,
     weights: Storage,
     cache: Storage,
+    /// The dtype of attention.
+    attended: DType,
 }
 
 impl<'g> Network<'g> {
@@ -140,14 +167,16 @@ impl<'g> Network<'g> {
             let state = g.input(&format!("{name}.{role}"), stored.dtype(), shape);
             let next = state.update(1, PAST, stored);
             g.update_state(state, next);
-            self.cache.expand(next.slice(1, 0, Dim::named(PAST) + tokens))
+            let seen = next.slice(1, 0, Dim::named(PAST) + tokens);
+            if seen.dtype() == self.attended { seen } else { self.cache.expand(seen) }
         });
         let mask = window.map(|window| {
             let first_seen = g.iota(tokens).unsqueeze(1) + (Dim::named(PAST) + 1 - window);
-            g.iota(keys.dim(1)).ge(first_seen).select(g.scalar(DType::F32, 0.0), f64::NEG_INFINITY)
+            g.iota(keys.dim(1)).ge(first_seen).select(g.scalar(self.attended, 0.0), f64::NEG_INFINITY)
         });
         let spec = AttentionSpec::new(scale).causal(true);
-        let mixed = self.cache.pad(q).transpose(0, 1).attention(keys, values, mask, spec);
+        let queries = self.cache.pad(q).cast(self.attended).transpose(0, 1);
+        let mixed = queries.attention(keys, values, mask, spec).cast(DType::F32);
         mixed.slice(2, 0, head_size).transpose(0, 1).reshape(dims![tokens, heads * head_size])
     }
 

@@ -32,7 +32,8 @@ fn the_fitted_context_fills_unequal_devices_exactly_as_planned() {
     ] {
         let (draft, split) = (has_draft.then(|| smaller.path().into()), Some(vec![1, 1]));
         let devices = soft(sizes_kib);
-        let fitted = Settings { weights, cache, draft, pipelining, devices, split, chunk: 32, ..settings() };
+        let fitted =
+            Settings { weights, cache, draft, pipelining, devices, split, chunk: Some(32), ..settings() };
         let mut generator = load(&model, &fitted);
         let (memory, reserved) = (generator.memory().clone(), high_water(&fitted.devices));
         assert!(memory.context.is_multiple_of(256) && memory.context < 4096, "{memory}");
@@ -76,7 +77,8 @@ fn a_pipeline_is_counted_and_is_dropped_if_it_would_cost_context() {
 #[test]
 fn workspace_grows_with_the_context_only_on_the_general_path_which_says_so() {
     let model = Tiny::new("llama", json!({ "num_hidden_layers": 1 }));
-    let narrow = Settings { weights: WeightFormat::Q8, cache: CacheFormat::Q8, chunk: 16, ..settings() };
+    let narrow =
+        Settings { weights: WeightFormat::Q8, cache: CacheFormat::Q8, chunk: Some(16), ..settings() };
     let on = |device: &Device, context| Settings {
         devices: vec![device.clone()],
         context: Some(context),

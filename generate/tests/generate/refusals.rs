@@ -54,7 +54,7 @@ fn settings_that_do_not_suit_the_model() {
     for (settings, expected) in [
         (Settings { split: Some(vec![3]), ..settings() }, "does not add up to the model's 2 layers"),
         (Settings { split: Some(vec![1, 1]), ..settings() }, "2 parts for 1 devices"),
-        (Settings { draft: draft.clone(), chunk: 2, ..settings() }, "a draft cannot propose"),
+        (Settings { draft: draft.clone(), chunk: Some(2), ..settings() }, "a draft cannot propose"),
         (Settings { draft, ..settings() }, "another vocabulary, from token 1 on"),
     ] {
         check(model.path(), &settings, expected);

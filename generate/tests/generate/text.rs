@@ -29,7 +29,7 @@ fn each_family_gives_the_tokens_and_the_perplexity_of_the_reference() {
         let (model, mut tokens) = (Tiny::new(kind, changes), prompt(23));
         let split = (devices.len() == 2).then(|| vec![1, 1]);
         let mut generator =
-            load(&model, &Settings { chunk: 10, context: Some(40), devices, split, ..settings() });
+            load(&model, &Settings { chunk: Some(10), context: Some(40), devices, split, ..settings() });
         let new = greedy(&mut generator, &tokens, 12).tokens;
         assert!(BTreeSet::from_iter(&new).len() > 3, "{kind} is stuck at {new:?}");
         tokens.extend(&new);
@@ -62,7 +62,7 @@ fn other_families_and_rotations_have_the_perplexity_that_transformers_gives() {
         ("smollm3", json!({ "no_rope_layer_interval": 2, "tie_word_embeddings": true }), 4096, 182.59397),
         ("llama", json!({ "rope_scaling": yarn }), 4096, 168.88264),
     ] {
-        let mut generator = load(&Tiny::new(kind, changes), &Settings { chunk: 11, ..settings() });
+        let mut generator = load(&Tiny::new(kind, changes), &Settings { chunk: Some(11), ..settings() });
         let ratio = generator.perplexity(&prompt(35)).unwrap() / expected;
         assert!((ratio - 1.0).abs() < 1e-5, "{kind}: {ratio}");
         assert_eq!(generator.memory().context, context, "{kind}");
@@ -74,7 +74,7 @@ fn what_the_cache_holds_is_not_read_again() {
     let (model, smaller) =
         (Tiny::new("llama", json!({})), Tiny::new("llama", json!({ "num_hidden_layers": 1 })));
     for draft in [None, Some(smaller.path().to_owned())] {
-        let settings = Settings { draft, chunk: 8, context: Some(64), ..settings() };
+        let settings = Settings { draft, chunk: Some(8), context: Some(64), ..settings() };
         let (mut going_on, mut afresh) = (load(&model, &settings), load(&model, &settings));
         let first = greedy(&mut going_on, &prompt(9), 6);
         let longer = [prompt(9), first.tokens, prompt(11)].concat();
@@ -145,7 +145,7 @@ fn narrow_formats_keep_the_perplexity() {
         (&whole, WeightFormat::Q4, CacheFormat::F32, 0.1),
     ] {
         let (model, tokens) = (Tiny::new("llama", changes.clone()), prompt(42));
-        let mut generator = load(&model, &Settings { weights, cache, chunk: 20, ..settings() });
+        let mut generator = load(&model, &Settings { weights, cache, chunk: Some(20), ..settings() });
         let error =
             (generator.perplexity(&tokens).unwrap() / reference_perplexity(&model, &tokens) - 1.0).abs();
         assert!(error < tolerance && error > tolerance / 1000.0, "{weights:?} and {cache:?}: {error}");

@@ -7,7 +7,7 @@
 use indexmap::IndexSet;
 use tensmith_ir::Dim;
 use tensmith_schedule::kernel::{Address, InstrKind};
-use tensmith_schedule::{BufferId, Contraction, Kernel, KernelId, Role, Schedule, Step};
+use tensmith_schedule::{BufferId, Contraction, Kernel, KernelId, Kind, Role, Schedule, Step};
 
 /// The steps from `write_backs` on each copy a new state over the old one.
 pub(super) fn reuse_buffers(schedule: &mut Schedule, write_backs: usize) {
@@ -56,6 +56,9 @@ fn move_into_states(schedule: &Schedule, write_backs: usize, homes: &mut [Buffer
 fn overwritable(schedule: &Schedule, step: &Step) -> Vec<(BufferId, BufferId)> {
     let Some(launch) = step.action.launch() else { return Vec::new() };
     let kernel = &schedule.kernels[launch.kernel.0];
+    if schedule.targets[step.device.0].is_gpu() && step.action.contraction().is_some_and(may_run_twice) {
+        return Vec::new();
+    }
     let multiplied = step.action.contraction().map_or_else(Vec::new, Contraction::product_buffers);
     let stores_to =
         |buffer: usize| kernel.stores.iter().filter(|store| store.address.buffer == buffer).count();
@@ -82,6 +85,11 @@ fn overwritable(schedule: &Schedule, step: &Step) -> Vec<(BufferId, BufferId)> {
         }
     }
     pairs
+}
+
+/// See [`tensmith_schedule::Windows::skips_padding`].
+fn may_run_twice(contraction: &Contraction) -> bool {
+    matches!(&contraction.product.kind, Kind::Convolution(windows) if windows.skips_padding)
 }
 
 /// Replaces each buffer by its home, and drops the buffers, steps and kernels that this makes useless.

@@ -11,6 +11,11 @@ use crate::axis_order::layout_like;
 use crate::decompose::Placed;
 use crate::fusion::{Class, Piece, Usage, pieces};
 
+/// A GPU's tensor cores are fed in aligned pieces of this size.
+const WIDEST_ACCESS_BYTES: usize = 16;
+/// A gap adds little to a row of this size.
+const LONG_ROW_BYTES: usize = 128;
+
 /// Where a value's elements are.
 #[derive(Clone, Debug)]
 pub(super) struct Storage {
@@ -113,7 +118,10 @@ impl<'a> Memory<'a> {
         let storage = match (self.outputs.get(&value), self.usage[value.0].home) {
             (Some(&position), _) => self.allocate(value, Role::Output(position)),
             (None, Some((home, position))) => self.place_in(value, &natural, home, position),
-            (None, None) => Storage { layout: self.choose(value, natural, need), ..self.temporary(value) },
+            (None, None) => {
+                let storage = Storage { layout: self.choose(value, natural, need), ..self.temporary(value) };
+                self.with_aligned_rows(value, storage, need)
+            }
         };
         self.alias(value, storage.clone());
         storage
@@ -168,6 +176,36 @@ impl<'a> Memory<'a> {
             .filter(|layout| need.is_met_by(layout))
             .min_by_key(unmet)
             .expect("row-major meets every need")
+    }
+
+    /// Leaves gaps between long rows that only products on a GPU read, which would else first copy them so.
+    fn with_aligned_rows(&mut self, value: Value, storage: Storage, need: Need) -> Storage {
+        let ty = &self.placed.graph[value].ty;
+        let readers = self.needs.get(&value).map_or(&[][..], Vec::as_slice);
+        let is_for_products = self.placed.target(value).is_gpu()
+            && readers.len() == self.usage[value.0].uses as usize
+            && readers.iter().all(|&(_, need)| need == Need::Matrices)
+            && !self.new_states.contains(&value);
+        let Some((row, outer)) = ty.shape.split_last().filter(|(_, outer)| !outer.is_empty()) else {
+            return storage;
+        };
+        let bytes = row.as_const().map_or(0, |row| row as usize * ty.dtype.size_bytes());
+        let is_ragged = bytes >= LONG_ROW_BYTES && !bytes.is_multiple_of(WIDEST_ACCESS_BYTES);
+        if !is_for_products || !is_ragged || !storage.layout.is_contiguous() {
+            return storage;
+        }
+        let pitch = Dim::from(bytes.next_multiple_of(WIDEST_ACCESS_BYTES) / ty.dtype.size_bytes());
+        let whole = [outer, &[pitch]].concat();
+        let layout =
+            View::strided(ty.shape.clone(), View::contiguous(&whole).top().strides.clone(), Dim::ZERO);
+        let is_met = |(view, need): &(Option<&View>, Need)| {
+            need.is_met_by(&view.map_or_else(|| layout.clone(), |view| layout.then(view)))
+        };
+        if !need.is_met_by(&layout) || !readers.iter().all(is_met) {
+            return storage;
+        }
+        self.buffers[storage.buffer.0].len = Dim::product(&whole);
+        Storage { layout, ..storage }
     }
 
     fn allocate(&mut self, value: Value, role: Role) -> Storage {

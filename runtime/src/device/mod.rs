@@ -153,7 +153,7 @@ pub trait Queue: Any + Send {
     }
 
     /// Waits for all work, and reports the first fault in it. Work on a stream of the caller's is left
-    /// to go on if it can have no fault, or cannot be waited for.
+    /// to go on from where it can have no more faults, or if it cannot be waited for.
     fn finish(&mut self) -> Result<(), DeviceError> {
         Ok(())
     }

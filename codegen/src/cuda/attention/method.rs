@@ -17,8 +17,10 @@ pub(super) const WARPS: usize = 4;
 pub(super) const WARPGROUPS_ROWS: usize = 128;
 /// Blocks that share out keys wait on memory, which takes about this many on each multiprocessor to hide.
 const SPLIT_BLOCKS_PER_MULTIPROCESSOR: usize = 3;
-/// With fewer keys in a split, merging costs more than splitting saves.
-const FEWEST_SPLIT_KEYS: usize = 256;
+/// With fewer tiles of keys, merging costs more than splitting saves.
+const FEWEST_SPLIT_TILES: usize = 4;
+/// Splits are added so many at a time, since a decoder's graph is recorded anew whenever its grids change.
+const SPLITS_STEP: usize = 8;
 /// The unit of copying, and the padding that keeps a tile's lines in different banks.
 pub(super) const CHUNK_BYTES: usize = 16;
 
@@ -123,7 +125,9 @@ impl AttentionMethod {
         let MainLoop::Splits { multiprocessors } = self.main_loop else { return Dim::ONE };
         let bands = (folding.heads * div_ceil(folding.rows, BAND_ROWS)).maximum(1);
         let places = Dim::from(multiprocessors as usize * SPLIT_BLOCKS_PER_MULTIPROCESSOR);
-        places.floor_div(bands).minimum(folding.keys.floor_div(FEWEST_SPLIT_KEYS)).maximum(1)
+        let one_for_each_tile = div_ceil(folding.keys, SPLITS_STEP * self.tile_keys()) * SPLITS_STEP;
+        let none_if_few = folding.keys.floor_div(FEWEST_SPLIT_TILES * self.tile_keys()) * places;
+        places.floor_div(bands).minimum(one_for_each_tile).minimum(none_if_few).maximum(1)
     }
 
     /// The rows whose splits a second launch merges.

@@ -17,18 +17,30 @@ template <int WIDTH> struct Merged {
   f32 top = -INFINITE, total = 0;
   WarpSums<WIDTH> sums;
 
-  template <class Problem> INLINE Merged(const Problem& problem, const Part<WIDTH>* parts, int count) {
-    for (int at = threadIdx.x % 32; at < count; at += 32) top = fmaxf(top, parts[at].top);
-    top = across_warp(top, [](f32 a, f32 b) { return fmaxf(a, b); });
-    const f32 shift = problem.shift_for(top);
-    _Pragma("unroll 8") for (int at = 0; at < count; at++) {
-      const f32 factor = problem.rescaling(parts[at].top, shift);
-      total = fmaf(parts[at].total, factor, total);
+  // Adds up to MOST parts. They are all asked for before any is used, so memory's latency is paid once.
+  template <int MOST, class Problem> INLINE void add(const Problem& problem, const Part<WIDTH>* parts, int count) {
+    float2 softmaxes[MOST];
+    union { float4 word; f32 lanes[STORED_RUN]; } added[MOST][WarpSums<WIDTH>::RUNS];
+    UNROLL for (int at = 0; at < MOST; at++) {
+      // Past the last part or the last column the first is read, so that no branch keeps the loads apart.
+      const Part<WIDTH>& part = parts[at < count ? at : 0];
+      softmaxes[at] = *(const float2*)&part.top;
       UNROLL for (int run = 0; run < sums.RUNS; run++) {
-        // Threads past the last column read the first, so that no branch keeps the loads apart.
-        const int column = sums.column(run) < WIDTH ? sums.column(run) : 0;
-        const union { float4 word; f32 lanes[STORED_RUN]; } added = {*(const float4*)&parts[at].sums[column]};
-        UNROLL for (int e = 0; e < STORED_RUN; e++) sums.runs[run][e] = fmaf(added.lanes[e], factor, sums.runs[run][e]);
+        added[at][run].word = *(const float4*)&part.sums[sums.column(run) < WIDTH ? sums.column(run) : 0];
+      }
+    }
+
+    const f32 old_top = top;
+    UNROLL for (int at = 0; at < MOST; at++) top = fmaxf(top, softmaxes[at].x);
+    const f32 shift = problem.shift_for(top), kept = problem.rescaling(old_top, shift);
+    total *= kept;
+    UNROLL for (int e = 0; e < sums.RUNS * STORED_RUN; e++) sums.runs[e / STORED_RUN][e % STORED_RUN] *= kept;
+    UNROLL for (int at = 0; at < MOST; at++) {
+      const f32 factor = at < count ? problem.rescaling(softmaxes[at].x, shift) : 0;
+      total = fmaf(softmaxes[at].y, factor, total);
+      UNROLL for (int e = 0; e < sums.RUNS * STORED_RUN; e++) {
+        f32& sum = sums.runs[e / STORED_RUN][e % STORED_RUN];
+        sum = fmaf(added[at][e / STORED_RUN].lanes[e % STORED_RUN], factor, sum);
       }
     }
   }
@@ -83,7 +95,8 @@ template <class Products, int TILE_KEYS, class Problem> INLINE void attend_in_sp
 
   _Pragma("unroll 1") for (int line = warp; line < BAND_ROWS && first_row + line < problem.rows; line += WARPS) {
     const u32 row = first_row + line;
-    Merged<WIDTH> merged(problem, parts + line * WARPS, WARPS);
+    Merged<WIDTH> merged;
+    merged.template add<WARPS>(problem, parts + line * WARPS, WARPS);
     if (splits == 1) {
       merged.finish(problem, head, row);
     } else {
@@ -96,7 +109,11 @@ template <class Products, int TILE_KEYS, class Problem> INLINE void attend_in_sp
 template <class Problem> INLINE void merge_splits(const Problem& problem, u32 splits, const void* scratch) {
   u32 head = blockIdx.x;
   const u32 row = peel(head, maximum(problem.rows, 1u));
-  Merged<Problem::WIDTH> merged(problem, (const Part<Problem::WIDTH>*)scratch + blockIdx.x * splits, splits);
+  const auto* const parts = (const Part<Problem::WIDTH>*)scratch + blockIdx.x * splits;
+  // As many as a thread has registers for.
+  constexpr int AT_ONCE = 24 / WarpSums<Problem::WIDTH>::RUNS;
+  Merged<Problem::WIDTH> merged;
+  NO_UNROLL for (u32 first = 0; first < splits; first += AT_ONCE) merged.template add<AT_ONCE>(problem, parts + first, splits - first);
   merged.finish(problem, head, row);
 }
 

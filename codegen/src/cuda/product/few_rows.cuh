@@ -1,4 +1,5 @@
-// The main loop for a few rows of `f32` by narrower weights, which go from memory straight to registers.
+// The main loop for a few rows of `f32` by narrower weights, at any alignment and depth, where they cannot
+// be streamed. They go from memory straight to registers.
 // A warp has 8 rows and 4 columns, and its threads share out the depth.
 
 #pragma once

@@ -5,35 +5,43 @@
 
 mod direct;
 mod few_rows;
+mod halved;
 mod operands;
+mod pieces;
 mod problem;
 mod results;
 mod sliding;
 mod specialized;
 mod staged;
+mod streamed;
 mod tma;
+mod unpadded;
 
 use std::fmt;
 
 use tensmith_ir::{Dim, Numerics};
 use tensmith_schedule::cost::HUGE;
 use tensmith_schedule::{
-    AtMost, Candidate, Contraction, Encoding, Kernel, Kind, Launch, Need, Product, Query, Schedule,
+    AtMost, BufferId, Candidate, Choice, Contraction, Encoding, Kernel, Kind, Launch, Need, Product, Query,
+    Schedule,
 };
 
 use self::direct::Direct;
+use self::halved::Halved;
 pub(super) use self::problem::Guards;
 use self::problem::{Estimate, Problem};
 use self::sliding::Sliding;
 use self::specialized::Specialized;
 use self::staged::Staged;
+use self::streamed::Streamed;
 use super::library::LibraryCall;
 use super::{CudaBackend, Routine};
 
 /// If the number of rows is symbolic, each of these ranges gets the method that suits the count beside it.
-/// They stand for decoding, for one request, for a batch of them, and for a batch of images.
-const ROW_RANGES: [RowRange; 4] = [
-    RowRange { above: 0, up_to: Some(16), usual: 4 },
+/// They stand for decoding one text and a few, for one request, for a batch of them, and for a batch of images.
+const ROW_RANGES: [RowRange; 5] = [
+    RowRange { above: 0, up_to: Some(1), usual: 1 },
+    RowRange { above: 1, up_to: Some(16), usual: 4 },
     RowRange { above: 16, up_to: Some(512), usual: 128 },
     RowRange { above: 512, up_to: Some(8192), usual: 2048 },
     RowRange { above: 8192, up_to: None, usual: 65_536 },
@@ -44,6 +52,8 @@ const TOLERATED_LOSS: f64 = 1.25;
 const MANY_CHANNELS: i64 = 16;
 /// cuBLASLt has more tile shapes than we do, and so takes about this share of our best time.
 const LIBRARY_SHARE: f64 = 0.9;
+/// A product this short gains more by starting under the launch before it, and by running beside its siblings.
+const SHORT_CYCLES: f64 = 10_000.0;
 /// An H100 under load.
 const PICOSECONDS_PER_CYCLE: f64 = 570.0;
 
@@ -59,6 +69,8 @@ pub(super) enum ProductMethod {
     Library,
     Staged(Staged),
     Specialized(Specialized),
+    Halved(Halved),
+    Streamed(Streamed),
     FewRows,
     Direct(Direct),
     Sliding(Sliding),
@@ -80,6 +92,8 @@ struct Job<'a> {
     contraction: &'a Contraction,
     epilogue: &'a Kernel,
     launch: &'a Launch,
+    /// Where there is an `f32` for each row, that its sums are multiplied by before the epilogue.
+    row_factors: Option<(BufferId, Dim)>,
 }
 
 pub(super) fn layout_for(product: &Product, position: usize) -> Need {
@@ -117,9 +131,10 @@ pub(super) fn candidates(backend: &CudaBackend, query: &Query<'_>) -> Vec<Candid
             candidates
                 .push(candidate(cheapest(offers.iter().filter(|offer| offer.guards.0.is_empty())), None));
         }
-        let will_do = |offer: &&Offer| {
-            Some(offer.method) == next_method && offer.cycles <= TOLERATED_LOSS * best.cycles
-        };
+        // Streaming compiles quickly, and the estimates miss how much of it passes under earlier launches.
+        let tolerated = if let ProductMethod::Streamed(_) = best.method { 1.0 } else { TOLERATED_LOSS };
+        let will_do =
+            |offer: &&Offer| Some(offer.method) == next_method && offer.cycles <= tolerated * best.cycles;
         match (offers.iter().find(will_do), candidates.last_mut()) {
             (Some(shared), Some(next)) if estimate.m == typical.m => {
                 next.picoseconds = candidate(shared, None).picoseconds;
@@ -176,18 +191,34 @@ fn offers(problem: &Problem<'_>, query: &Query<'_>, estimate: &Estimate) -> Vec<
     let allows_tf32 = query.product.allows_tf32 || query.numerics >= Numerics::Approximate;
     let mut offers = staged::offers(problem, estimate, allows_tf32);
     offers.extend(specialized::offers(problem, estimate));
-    offers.extend(few_rows::offer(problem, estimate));
+    let streamed = streamed::offer(problem, estimate);
+    if streamed.as_ref().is_none_or(|offer| !offer.guards.0.is_empty()) {
+        offers.extend(few_rows::offer(problem, estimate));
+    }
     offers.extend(direct::offer(problem, estimate, query.epilogue));
     offers.extend(sliding::offer(problem, estimate));
     if let Some(guards) = LibraryCall::guards(query) {
-        let cycles = LIBRARY_SHARE * cheapest(offers.iter()).cycles;
+        let own = cheapest(offers.iter()).cycles;
+        let is_short = own < SHORT_CYCLES && estimate.backend.is_hopper();
+        let cycles = own * if is_short { 1.0 / LIBRARY_SHARE } else { LIBRARY_SHARE };
         offers.push(Offer { method: ProductMethod::Library, guards, cycles, scratch_bytes: Dim::ZERO });
+    }
+    // The library has nothing like these.
+    offers.extend(streamed);
+    if query.numerics >= Numerics::Approximate {
+        offers.extend(halved::offers(problem, estimate));
     }
     offers
 }
 
 fn cheapest<'a>(offers: impl Iterator<Item = &'a Offer>) -> &'a Offer {
     offers.min_by(|a, b| a.cycles.total_cmp(&b.cycles)).expect("the staged main loop is always on offer")
+}
+
+/// Whether one of its methods asks for the weights before it waits for the launch before.
+pub(super) fn may_stream_early(contraction: &Contraction) -> bool {
+    let is_streamed = |choice: &Choice| matches!(choice.method.downcast(), Some(ProductMethod::Streamed(_)));
+    contraction.methods.iter().any(is_streamed) && streamed::has_ready_weights(&contraction.product)
 }
 
 /// What `method` launches, unless it cannot do the step.
@@ -198,17 +229,23 @@ pub(super) fn routine(
 ) -> Option<Routine> {
     let launch = &contraction.epilogue;
     let epilogue = &schedule.kernels[launch.kernel.0];
-    let job = Job { problem: Problem::of(&contraction.product)?, contraction, epilogue, launch };
-    let calls = match method {
+    let problem = Problem::of(&contraction.product)?;
+    let job = Job { problem, contraction, epilogue, launch, row_factors: None };
+    let mut calls = match method {
         ProductMethod::Library => {
             return Some(Routine::Library(Box::new(LibraryCall::of(schedule, contraction)?)));
         }
         ProductMethod::Staged(method) => method.calls(&job)?,
         ProductMethod::Specialized(method) => method.calls(&job)?,
+        ProductMethod::Halved(method) => method.calls(&job)?,
+        ProductMethod::Streamed(method) => vec![method.call(&job)?],
         ProductMethod::FewRows => vec![few_rows::call(&job)?],
         ProductMethod::Direct(method) => vec![method.call(&job)?],
         ProductMethod::Sliding(method) => vec![method.call(&job)?],
     };
+    if job.problem.windows.is_some_and(|windows| windows.skips_padding) {
+        calls.push(unpadded::call(&job)?);
+    }
     Some(Routine::Calls(calls))
 }
 
@@ -218,6 +255,8 @@ impl fmt::Display for ProductMethod {
             ProductMethod::Library => f.write_str("cuBLASLt"),
             ProductMethod::Staged(method) => method.fmt(f),
             ProductMethod::Specialized(method) => method.fmt(f),
+            ProductMethod::Halved(method) => method.fmt(f),
+            ProductMethod::Streamed(method) => method.fmt(f),
             ProductMethod::FewRows => f.write_str("few rows"),
             ProductMethod::Direct(method) => method.fmt(f),
             ProductMethod::Sliding(method) => method.fmt(f),

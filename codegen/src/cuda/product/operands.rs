@@ -97,7 +97,13 @@ pub(super) fn declare(signature: &mut Signature, problem: &Problem<'_>) -> Optio
     Some(left + &matrices(signature, problem, 1, "right")?)
 }
 
-fn matrices(signature: &mut Signature, problem: &Problem<'_>, position: usize, name: &str) -> Option<String> {
+/// Declares one operand that is not a convolution's input.
+pub(super) fn matrices(
+    signature: &mut Signature,
+    problem: &Problem<'_>,
+    position: usize,
+    name: &str,
+) -> Option<String> {
     let load = problem.load(position);
     let matrices = problem.matrices(position)?;
     let strides = if matrices.is_column_major {

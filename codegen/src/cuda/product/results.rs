@@ -78,7 +78,11 @@ impl Job<'_> {
     }
 
     pub fn declare_epilogue(&self, signature: &mut Signature, along: Along, lanes: usize) -> String {
-        fragment::epilogue(signature, self.epilogue, self.launch, along, lanes)
+        let own = fragment::epilogue(signature, self.epilogue, self.launch, along, lanes);
+        let Some((buffer, offset)) = self.row_factors else { return own };
+        let factors = format!("{} + {}", signature.buffer(buffer, DType::F32, false), signature.size(offset));
+        let own = own.replace("const epilogue{", "const unscaled{");
+        format!("{own}  const Rescaled<Epilogue> epilogue{{unscaled, {factors}}};\n")
     }
 
     /// The launch that adds up the parts, if there are several.

@@ -158,6 +158,29 @@ struct PartialSums {
   }
 };
 
+// An epilogue whose sums are first multiplied by a factor for each row.
+template <class Epilogue> struct Rescaled {
+  using Lanes = typename Epilogue::Lanes;
+  enum { ALONG_ROWS = Epilogue::ALONG_ROWS, ROWS = ALONG_ROWS ? Lanes::COUNT : 1 };
+  struct Loaded { f32 factors[ROWS]; typename Epilogue::Loaded rest; };
+
+  const Epilogue& epilogue;
+  const f32* factors;
+
+  INLINE Loaded load(i64 row, i64 column) const {
+    Loaded loaded;
+    UNROLL for (int r = 0; r < ROWS; r++) loaded.factors[r] = factors[row + r];
+    loaded.rest = epilogue.load(row, column);
+    return loaded;
+  }
+
+  INLINE void finish(i64 row, i64 column, const f32 (&sums)[Lanes::COUNT], const Loaded& loaded) const {
+    f32 scaled[Lanes::COUNT];
+    EACH scaled[l] = sums[l] * loaded.factors[l % ROWS];
+    epilogue.finish(row, column, scaled, loaded.rest);
+  }
+};
+
 // Adds up the parts, always in the same order, and runs the real epilogue. A thread has one vector.
 template <class Epilogue> INLINE void join_parts(const Problem& problem, const PartialSums& parts, const Epilogue& epilogue) {
   using Lanes = typename Epilogue::Lanes;

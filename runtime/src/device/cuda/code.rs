@@ -1,48 +1,37 @@
 //! A schedule's steps on one GPU, ready to launch.
 
+mod method;
+mod overlap;
 mod tuning;
 
 use std::ops::Range;
-use std::ptr::from_mut;
-use std::sync::Arc;
 
-use tensmith_codegen::cuda::{Call, Routine};
-use tensmith_schedule::{AtMost, BufferId, DeviceId, Schedule};
+use tensmith_codegen::cuda::{Positions, Routine, early_steps};
+use tensmith_schedule::{BufferId, DeviceId, Schedule};
 
+use self::method::{Guarded, modules};
+use self::overlap::{Accesses, Running};
 use super::cache::Cache;
 use super::compiler::Module;
 use super::driver::Gpu;
-use super::library::LibraryLaunch;
 use super::queue::{CudaQueue, Launcher};
-use super::tensor_map::Mapped;
 use crate::device::{Code, DeviceError, Frame, Queue, SizeId, Sizes, own_queue};
+
+/// A GPU takes longer over this many steps than the host does to hand over the next piece.
+const FIRST_PIECE_STEPS: usize = 32;
+const PIECE_GROWTH: usize = 4;
 
 pub(super) struct CudaCode {
     gpu: &'static Gpu,
     /// The methods of each of [`Schedule::all_steps`]; none for a step that is not this device's computation.
     steps: Vec<Vec<Guarded>>,
+    accesses: Vec<Accesses>,
     /// The buffers on this device.
     buffers: Vec<BufferId>,
-}
-
-/// A method, for use where the first of each pair of sizes is at most the second.
-struct Guarded {
-    guards: Vec<[SizeId; 2]>,
-    work: Work,
-}
-
-enum Work {
-    Functions(Vec<Launch>),
-    Library(Box<LibraryLaunch>),
-}
-
-/// A generated function, with where a frame has its arguments.
-struct Launch {
-    module: Arc<Module>,
-    tensor_maps: Vec<Mapped>,
-    buffers: Vec<BufferId>,
-    sizes: Vec<SizeId>,
-    blocks: SizeId,
+    /// The sizes whose values a recorded graph holds.
+    recorded_sizes: Vec<SizeId>,
+    /// Whether any function loads a size from memory.
+    loads_sizes: bool,
 }
 
 impl CudaCode {
@@ -52,18 +41,23 @@ impl CudaCode {
         id: DeviceId,
         sizes: &mut Sizes,
     ) -> Result<CudaCode, DeviceError> {
+        let positions = Positions::of(schedule);
         let mut steps: Vec<Vec<Guarded>> = Vec::new();
-        for step in schedule.all_steps() {
+        let early = early_steps(schedule);
+        for (step, is_early) in schedule.all_steps().zip(early) {
             if step.device != id || !step.action.is_computation() {
                 steps.push(Vec::new());
                 continue;
             }
-            let routines = Routine::of_step(schedule, step)
+            let mut routines = Routine::of_step(schedule, step)
                 .ok_or_else(|| gpu.failed(format!("it cannot run `{}`", schedule.describe(step))))?;
+            if is_early {
+                routines.iter_mut().for_each(|(_, routine)| routine.let_next_start_early());
+            }
             steps.push(
                 routines
                     .into_iter()
-                    .map(|(guards, routine)| Guarded::new(gpu, &guards, routine, sizes))
+                    .map(|(guards, routine)| Guarded::new(gpu, &guards, routine, &positions, sizes))
                     .collect(),
             );
         }
@@ -76,7 +70,15 @@ impl CudaCode {
             .filter(|&at| schedule.buffers[at].device == id)
             .map(BufferId)
             .collect();
-        Ok(CudaCode { gpu, steps, buffers })
+        let methods = || steps.iter().flatten();
+        let varies = |size: &SizeId| sizes.dims()[size.0].as_const().is_none();
+        let mut recorded_sizes: Vec<SizeId> =
+            methods().flat_map(Guarded::recorded_sizes).filter(varies).collect();
+        recorded_sizes.sort_unstable_by_key(|size| size.0);
+        recorded_sizes.dedup();
+        let loads_sizes = methods().any(Guarded::loads_sizes);
+        let accesses = schedule.all_steps().map(|step| Accesses::of(schedule, step)).collect();
+        Ok(CudaCode { gpu, steps, accesses, buffers, recorded_sizes, loads_sizes })
     }
 }
 
@@ -92,108 +94,82 @@ impl Code for CudaCode {
         queue: &mut dyn Queue,
     ) -> Result<(), DeviceError> {
         let (_entered, queue): (_, &mut CudaQueue) = (self.gpu.enter()?, own_queue(queue));
-        let series = &self.steps[steps.clone()];
+        let has_checks = |&step: &usize| modules(&self.steps[step]).any(|module| module.function.has_checks);
+        let checks_end = steps.clone().rfind(has_checks).map(|last| last + 1);
+        queue.begin(checks_end.is_some())?;
+        if self.loads_sizes {
+            queue.upload_sizes(frame.sizes)?;
+        }
+        let pieces = if queue.is_captured { vec![steps] } else { pieces(steps, checks_end) };
+        for piece in pieces {
+            // SAFETY: the caller vouches for the frame, and the context is entered.
+            unsafe { self.launch_piece(piece.clone(), frame, queue) }?;
+            if Some(piece.end) == checks_end {
+                queue.mark_end_of_checks()?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl CudaCode {
+    /// # Safety
+    /// As for [`Code::launch`], with the context entered and the queue begun.
+    unsafe fn launch_piece(
+        &self,
+        steps: Range<usize>,
+        frame: Frame<'_>,
+        queue: &mut CudaQueue,
+    ) -> Result<(), DeviceError> {
+        let method_of = |step: usize| {
+            let holding = self.steps[step].iter().position(|method| method.holds(frame));
+            holding.expect("the step is this device's, and its last method has no guards")
+        };
         let launch_each = |launcher: &mut Launcher| {
-            for (methods, position) in series.iter().zip(steps.clone()) {
-                let method = methods.iter().find(|method| method.holds(frame));
-                let method = method.expect("the step is this device's, and its last method has no guards");
-                // SAFETY: the caller vouches for the frame, the context is entered, and the guards hold.
-                unsafe { method.start(frame, position, launcher) }?;
+            let mut running = Running::default();
+            for step in steps.clone() {
+                let method = &self.steps[step][method_of(step)];
+                // SAFETY: this is the caller's promise, and the guards hold.
+                unsafe { method.start(frame, (step, &self.accesses[step]), &mut running, launcher) }?;
             }
             Ok(())
         };
-        queue.begin(modules(series.iter().flatten()).any(|module| module.function.has_checks))?;
-        if series.len() == 1 && modules(&series[0]).nth(1).is_none() {
+        if steps.len() == 1 && modules(&self.steps[steps.start]).nth(1).is_none() {
             return launch_each(&mut queue.launcher);
         }
+        let place = [steps.start as u64, steps.end as u64, queue.launcher.sizes_address()];
         let addresses = self.buffers.iter().map(|buffer| frame.buffers[buffer.0].address);
-        let arguments = addresses.chain(frame.sizes.iter().map(|&size| size as u64));
-        queue.replay([steps.start as u64, steps.end as u64].into_iter().chain(arguments), &launch_each)
+        let sizes = self.recorded_sizes.iter().map(|size| frame.sizes[size.0] as u64);
+        let methods = steps.clone().map(|step| method_of(step) as u64);
+        queue.replay(place.into_iter().chain(addresses).chain(sizes).chain(methods), &launch_each)
     }
 }
 
-fn modules<'m>(methods: impl IntoIterator<Item = &'m Guarded>) -> impl Iterator<Item = &'m Arc<Module>> {
-    methods.into_iter().flat_map(Guarded::modules)
+/// Cuts a series into the pieces that are each one graph. A graph starts only when the host has handed over all of it,
+/// so the first is short. One ends with the last check, which is all that the host has to wait for.
+fn pieces(steps: Range<usize>, checks_end: Option<usize>) -> Vec<Range<usize>> {
+    let mut ends = Vec::from_iter(checks_end.filter(|&end| steps.end - end >= FIRST_PIECE_STEPS));
+    let (mut end, mut length) = (steps.start, FIRST_PIECE_STEPS);
+    while end + 2 * length <= steps.end {
+        end += length;
+        length *= PIECE_GROWTH;
+        ends.push(end);
+    }
+    ends.push(steps.end);
+    ends.sort_unstable();
+    ends.dedup();
+    let starts = [steps.start].into_iter().chain(ends.iter().copied());
+    starts.zip(&ends).map(|(start, &end)| start..end).collect()
 }
 
-impl Guarded {
-    fn new(gpu: &'static Gpu, guards: &[AtMost], routine: Routine, sizes: &mut Sizes) -> Guarded {
-        let guards = guards.iter().map(|&AtMost(size, limit)| [sizes.id(size), sizes.id(limit)]).collect();
-        let work = match routine {
-            Routine::Calls(calls) => {
-                Work::Functions(calls.into_iter().map(|call| Launch::new(gpu, call, sizes)).collect())
-            }
-            Routine::Library(call) => Work::Library(Box::new(LibraryLaunch::new(*call, sizes))),
-        };
-        Guarded { guards, work }
-    }
+#[cfg(test)]
+mod tests {
+    use super::pieces;
 
-    fn modules(&self) -> impl Iterator<Item = &Arc<Module>> {
-        let launches = match &self.work {
-            Work::Functions(launches) => &launches[..],
-            Work::Library(_) => &[],
-        };
-        launches.iter().map(|launch| &launch.module)
-    }
-
-    fn holds(&self, frame: Frame<'_>) -> bool {
-        self.guards.iter().all(|[size, limit]| frame.sizes[size.0] <= frame.sizes[limit.0])
-    }
-
-    /// # Safety
-    /// As for [`Launch::start`].
-    unsafe fn start(
-        &self,
-        frame: Frame<'_>,
-        position: usize,
-        launcher: &mut Launcher,
-    ) -> Result<(), DeviceError> {
-        // SAFETY: this is the caller's promise.
-        unsafe {
-            match &self.work {
-                Work::Functions(launches) => {
-                    launches.iter().try_for_each(|launch| launch.start(frame, position, launcher))
-                }
-                Work::Library(launch) => launch.start(frame, launcher),
-            }
-        }
-    }
-}
-
-impl Launch {
-    fn new(gpu: &'static Gpu, call: Call, sizes: &mut Sizes) -> Launch {
-        Launch {
-            module: Module::of(gpu, call.function),
-            tensor_maps: call.tensor_maps.into_iter().map(|map| Mapped::new(map, sizes)).collect(),
-            buffers: call.buffers,
-            sizes: sizes.ids(&call.sizes),
-            blocks: sizes.id(call.blocks),
-        }
-    }
-
-    /// # Safety
-    /// As for [`Code::launch`], with the context entered and the method's guards holding.
-    unsafe fn start(
-        &self,
-        frame: Frame<'_>,
-        position: usize,
-        launcher: &Launcher,
-    ) -> Result<(), DeviceError> {
-        let blocks = frame.count(self.blocks) as u64;
-        if blocks == 0 {
-            return Ok(());
-        }
-        let addresses = self.buffers.iter().map(|buffer| frame.buffers[buffer.0].address);
-        let mut values: Vec<u64> =
-            addresses.chain(self.sizes.iter().map(|size| frame.sizes[size.0] as u64)).collect();
-        if self.module.function.has_checks {
-            values.extend([launcher.fault_address(), position as u64]);
-        }
-        let encoded = self.tensor_maps.iter().map(|map| map.encode(launcher.gpu, frame));
-        let mut maps = encoded.collect::<Result<Vec<_>, _>>()?;
-        let mut arguments: Vec<_> = maps.iter_mut().map(|map| from_mut(map).cast()).collect();
-        arguments.extend(values.iter_mut().map(|value| from_mut(value).cast()));
-        // SAFETY: these are the parameters that the generator documents, and the caller vouches for the frame.
-        unsafe { self.module.launch(blocks, &mut arguments, launcher.stream.0) }
+    #[test]
+    fn pieces_grow_and_one_ends_with_the_checks() {
+        assert_eq!(pieces(5..40, Some(30)), vec![5..40; 1]);
+        assert_eq!(pieces(0..200, None), [0..32, 32..200]);
+        assert_eq!(pieces(0..500, Some(2)), [0..2, 2..32, 32..160, 160..500]);
     }
 }

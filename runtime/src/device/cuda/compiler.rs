@@ -170,10 +170,12 @@ impl Module {
 
     /// # Safety
     /// The context is entered. `arguments` points to a value for each parameter, with which the function
-    /// stays within live memory.
+    /// stays within live memory. If it `runs_beside` earlier launches, it has no bytes in common with them that
+    /// either writes, and the GPU is Hopper or later.
     pub unsafe fn launch(
         &self,
         blocks: u64,
+        runs_beside: bool,
         arguments: &mut [*mut c_void],
         stream: sys::CUstream,
     ) -> Result<(), DeviceError> {
@@ -200,7 +202,7 @@ impl Module {
         let used = u32::from(self.gpu.generation >= 90) + u32::from(self.function.cluster_blocks > 1);
         let config = sys::CUlaunchConfig {
             gridDimX: blocks as u32,
-            gridDimY: 1,
+            gridDimY: if runs_beside { Function::ROWS_BESIDE } else { 1 },
             gridDimZ: 1,
             blockDimX: self.function.block_threads,
             blockDimY: 1,

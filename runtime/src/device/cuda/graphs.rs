@@ -1,6 +1,6 @@
 //! Records a series of launches as a CUDA graph when it comes a second time, and replays it from then on.
 //!
-//! Invariant: a graph is replayed only for the very addresses and sizes that it was recorded with.
+//! Invariant: a graph is replayed only if its launches would have the very arguments that it was recorded with.
 
 use std::ptr::null_mut;
 
@@ -12,7 +12,7 @@ use super::queue::Launcher;
 use crate::device::DeviceError;
 
 /// The most series that are remembered.
-const CAPACITY: usize = 256;
+const CAPACITY: usize = 512;
 
 type Launch<'a> = &'a dyn Fn(&mut Launcher) -> Result<(), DeviceError>;
 

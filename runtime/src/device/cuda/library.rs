@@ -59,6 +59,12 @@ impl LibraryLaunch {
         }
     }
 
+    /// Every size that [`LibraryLaunch::start`] reads.
+    pub fn size_ids(&self) -> impl Iterator<Item = SizeId> {
+        let batches = [&self.a, &self.b, &self.out].into_iter().chain(&self.addend);
+        batches.flat_map(|batch| [batch.offset, batch.stride, batch.pitch]).chain(self.sizes)
+    }
+
     /// # Safety
     /// As for [`crate::device::Code::launch`], with the context entered.
     pub unsafe fn start(&self, frame: Frame<'_>, launcher: &mut Launcher) -> Result<(), DeviceError> {

@@ -14,13 +14,18 @@ use crate::device::{Contents, DeviceError, DeviceSlice, Direction, Memory, Queue
 /// The `Fault` of the generated code: whether it is set, the step, the check, the index and the size.
 type Fault = [i64; 5];
 
+const NEEDS_THE_HOST: &str = "the program needs the host on its way, which a CUDA graph cannot capture\nhelp: run it outside the capture";
+
 pub(super) struct CudaQueue {
     pub launcher: Launcher,
     graphs: Graphs,
     own_stream: Owned<sys::CUstream>,
     /// Whether the caller is recording its stream as a graph, so that nothing can be waited for.
-    is_captured: bool,
+    pub is_captured: bool,
     may_have_faulted: bool,
+    /// Whether `checked` comes after every launch that may have.
+    are_checks_marked: bool,
+    checked: Owned<sys::CUevent>,
     /// The stream on which a run was left going, and the event at its end.
     unfinished: Option<Raw<sys::CUstream>>,
     finished: Owned<sys::CUevent>,
@@ -32,11 +37,18 @@ pub(super) struct Launcher {
     pub stream: Raw<sys::CUstream>,
     pub prepared: PreparedCalls,
     fault: Option<Memory>,
+    /// A copy of the frame's sizes, for the functions that load theirs.
+    sizes: Option<Memory>,
 }
 
 impl Launcher {
     pub fn fault_address(&self) -> u64 {
         self.fault.as_ref().expect("`begin` was told of the check").slice().address
+    }
+
+    /// Where [`CudaQueue::upload_sizes`] has put them.
+    pub fn sizes_address(&self) -> u64 {
+        self.sizes.as_ref().map_or(0, |memory| memory.slice().address)
     }
 }
 
@@ -45,18 +57,19 @@ impl CudaQueue {
         let (apart, untimed) =
             (sys::CUstream_flags::CU_STREAM_NON_BLOCKING, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING);
         // SAFETY: `own` gives each call a place for its handle.
-        let (own_stream, finished) = unsafe {
-            (
-                gpu.own(
-                    "making a stream",
-                    |stream| sys::cuStreamCreate(stream, apart as u32),
-                    sys::cuStreamDestroy_v2,
-                )?,
-                gpu.own(
-                    "making an event",
-                    |event| sys::cuEventCreate(event, untimed as u32),
-                    sys::cuEventDestroy_v2,
-                )?,
+        let own_stream = unsafe {
+            gpu.own(
+                "making a stream",
+                |stream| sys::cuStreamCreate(stream, apart as u32),
+                sys::cuStreamDestroy_v2,
+            )
+        }?;
+        // SAFETY: as above.
+        let event = || unsafe {
+            gpu.own(
+                "making an event",
+                |event| sys::cuEventCreate(event, untimed as u32),
+                sys::cuEventDestroy_v2,
             )
         };
         Ok(CudaQueue {
@@ -65,13 +78,16 @@ impl CudaQueue {
                 stream: Raw(own_stream.get()),
                 prepared: PreparedCalls::default(),
                 fault: None,
+                sizes: None,
             },
             graphs: Graphs::default(),
             own_stream,
             is_captured: false,
             may_have_faulted: false,
+            are_checks_marked: false,
+            checked: event()?,
             unfinished: None,
-            finished,
+            finished: event()?,
         })
     }
 
@@ -82,6 +98,7 @@ impl CudaQueue {
             *fault = Some(gpu.allocate(size_of::<Fault>() as u64, Contents::Zeros)?);
         }
         self.may_have_faulted |= has_checks;
+        self.are_checks_marked &= !has_checks;
         if !self.is_captured && self.unfinished.take().is_some_and(|other| other != *stream) {
             // SAFETY: both handles are live.
             gpu.check("ordering streams", unsafe {
@@ -89,6 +106,23 @@ impl CudaQueue {
             })?;
         }
         Ok(())
+    }
+
+    /// Copies a frame's sizes to the GPU, after the work so far. The context is entered.
+    pub fn upload_sizes(&mut self, values: &[i64]) -> Result<(), DeviceError> {
+        let (Launcher { gpu, stream, sizes, .. }, bytes) = (&mut self.launcher, size_of_val(values));
+        if self.is_captured {
+            return Err(gpu.failed(NEEDS_THE_HOST));
+        }
+        if sizes.as_ref().is_none_or(|memory| memory.slice().bytes < bytes as u64) {
+            *sizes = Some(gpu.allocate(bytes as u64, Contents::Unspecified)?);
+        }
+        let (gpu, stream) = (*gpu, stream.0);
+        // SAFETY: both sides have `bytes`. A frame's sizes are in pageable memory, which the driver has
+        // read by the time it returns.
+        gpu.check("copying sizes", unsafe {
+            sys::cuMemcpyHtoDAsync_v2(self.launcher.sizes_address(), values.as_ptr().cast(), bytes, stream)
+        })
     }
 
     /// Does what `launch` does, from a graph if it was done before with the same `arguments`.
@@ -108,22 +142,35 @@ impl CudaQueue {
         self.launcher.gpu.check("running", unsafe { sys::cuStreamSynchronize(self.launcher.stream.0) })
     }
 
+    /// Notes that no later launch of the series has a check. The context is entered.
+    pub fn mark_end_of_checks(&mut self) -> Result<(), DeviceError> {
+        let Launcher { gpu, stream, .. } = self.launcher;
+        self.are_checks_marked = !self.is_captured && stream.0 != self.own_stream.get();
+        if !self.are_checks_marked {
+            return Ok(());
+        }
+        // SAFETY: both handles are live.
+        gpu.check("ordering streams", unsafe { sys::cuEventRecord(self.checked.get(), stream.0) })
+    }
+
+    /// Waits for the checks, and for all other work too if one has failed.
     fn take_fault(&mut self) -> Result<(), DeviceError> {
         let (gpu, address, mut fault) = (self.launcher.gpu, self.launcher.fault_address(), Fault::default());
-        let from = DeviceSlice { address, bytes: size_of::<Fault>() as u64 };
-        // SAFETY: both sides are a live `Fault`.
+        let reader = if self.are_checks_marked { self.own_stream.get() } else { self.launcher.stream.0 };
+        // SAFETY: the handles are live, and both sides of the copy are a `Fault` until it has been waited for.
         unsafe {
-            self.copy(
-                from,
-                DeviceSlice::of_host_mut(bytemuck::bytes_of_mut(&mut fault)),
-                Direction::DeviceToHost,
-            )
-        }?;
+            if self.are_checks_marked {
+                gpu.check("ordering streams", sys::cuStreamWaitEvent(reader, self.checked.get(), 0))?;
+            }
+            let to = fault.as_mut_ptr().cast();
+            gpu.check("copying", sys::cuMemcpyDtoHAsync_v2(to, address, size_of::<Fault>(), reader))?;
+            gpu.check("running", sys::cuStreamSynchronize(reader))?;
+        }
         let [is_set, step, instr, index, size] = fault;
         if is_set == 0 {
             return Ok(());
         }
-        // SAFETY: as above.
+        // SAFETY: that is the fault's memory.
         gpu.check("clearing a fault", unsafe {
             sys::cuMemsetD8Async(address, 0, size_of::<Fault>(), self.launcher.stream.0)
         })?;
@@ -142,7 +189,7 @@ impl Queue for CudaQueue {
         let (gpu, stream, bytes) = (self.launcher.gpu, self.launcher.stream.0, from.bytes as usize);
         let _entered = gpu.enter()?;
         if self.is_captured && direction != Direction::WithinDevice {
-            return Err(gpu.failed("the program needs the host on its way, which a CUDA graph cannot capture\nhelp: run it outside the capture"));
+            return Err(gpu.failed(NEEDS_THE_HOST));
         }
         self.begin(false)?;
         // SAFETY: the caller vouches for both sides, and the host's is not let go before the wait.
@@ -185,8 +232,9 @@ impl Queue for CudaQueue {
         let _entered = gpu.enter()?;
         self.begin(false)?;
         if std::mem::take(&mut self.may_have_faulted) {
-            self.take_fault()
-        } else if stream.0 == self.own_stream.get() {
+            self.take_fault()?;
+        }
+        if stream.0 == self.own_stream.get() {
             self.wait()
         } else {
             self.unfinished = Some(stream);

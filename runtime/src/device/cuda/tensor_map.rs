@@ -29,6 +29,11 @@ impl Mapped {
         }
     }
 
+    /// Every size that [`Mapped::encode`] reads.
+    pub fn size_ids(&self) -> impl Iterator<Item = SizeId> {
+        self.shape.iter().chain(&self.strides).copied().chain([self.offset])
+    }
+
     pub fn encode(&self, gpu: &Gpu, frame: Frame<'_>) -> Result<sys::CUtensorMap, DeviceError> {
         let element_bytes = self.map.dtype.size_bytes() as u64;
         let value = |size: &SizeId| frame.sizes[size.0] as u64;

@@ -5,10 +5,11 @@
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
-use tensmith_codegen::cuda::Routine;
+use tensmith_codegen::cuda::{Positions, Routine};
 use tensmith_schedule::{Action, Contraction, Schedule, Step};
 
-use super::{Guarded, modules};
+use super::method::{Guarded, modules};
+use super::overlap::{Accesses, Running};
 use crate::device::cuda::cache::{Cache, Key};
 use crate::device::cuda::compiler::{Module, toolchain_key};
 use crate::device::cuda::driver::Gpu;
@@ -84,7 +85,7 @@ impl<'s> Contest<'s> {
         for choice in contraction.methods.iter().chain(&contraction.rivals) {
             if let Some(routine) = Routine::of_choice(schedule, contraction, choice) {
                 names.push(format!("{:?}", choice.method));
-                methods.push(Guarded::new(gpu, &[], routine, sizes));
+                methods.push(Guarded::new(gpu, &[], routine, &Positions::default(), sizes));
             }
         }
         // Equal layers lie in other buffers, but have the same sources and layouts.
@@ -140,7 +141,9 @@ impl<'s> Contest<'s> {
         // SAFETY: the frame has each buffer that the step touches at its full size, and a step with rivals
         // has neither guards nor sizes that vary.
         let launch = |launcher: &mut Launcher| unsafe {
-            (0..launches).try_for_each(|_| method.start(frame, self.position, launcher))
+            (0..launches).try_for_each(|_| {
+                method.start(frame, (self.position, &Accesses::default()), &mut Running::default(), launcher)
+            })
         };
         queue.begin(method.modules().any(|module| module.function.has_checks))?;
         let start = Instant::now();
