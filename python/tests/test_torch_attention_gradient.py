@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import subprocess
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -96,6 +99,37 @@ def test_scores_are_held_for_one_band_at_a_time(monkeypatch: pytest.MonkeyPatch)
     all_scores_bytes = 4 * length * length
     for region in compiles.regions:
         assert region.data["planned_bytes"] < all_scores_bytes / 2
+
+
+def test_a_gpu_holds_no_scores(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> None:
+    monkeypatch.setattr(attention_gradient, "_is_fused", lambda _site: True)
+    operands = [torch.randn(1, 2, 128, 32, requires_grad=True) for _ in range(3)]
+    with record() as compiles:
+        result = compiled(lambda *qkv: FORMS["cpu"](*qkv, None, True)[0])(*operands)
+        actual = torch.autograd.grad(result.square().sum(), operands)
+    expected = torch.autograd.grad(_defined(*operands, None, True).square().sum(), operands)
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+    backward = tmp_path / "backward.tir"
+    backward.write_text(compiles.regions[-1].listing("ir"))
+    command = [sys.executable, "-m", "tensmith", "explain", backward, "--device=cuda", "--emit=schedule"]
+    steps = subprocess.check_output(command, text=True)
+    assert (steps.count("= attention("), steps.count("= matmul(")) == (4, 0)
+
+
+def test_a_mask_that_is_built_from_tables_is_causal_in_both_passes() -> None:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        positions = torch.ones(9, dtype=torch.int64).cumsum(0)[torch.arange(9)]
+        return scaled_dot_product_attention(q, k, v, positions <= positions[:, None], scale=SCALE)
+
+    operands = [torch.randn(1, 2, 9, 8, requires_grad=True) for _ in range(3)]
+    with record() as compiles:
+        actual = torch.autograd.grad(compiled(attend)(*operands).square().sum(), operands)
+    expected = torch.autograd.grad(_defined(*operands, None, True).square().sum(), operands)
+    torch.testing.assert_close(actual, expected)
+    forward, backward = compiles.regions
+    assert "end_key = query + 1" in forward.listing("schedule")
+    assert "9, 9]" not in backward.listing("ir").splitlines()[0], "the mask was saved"
 
 
 def test_the_log_sum_exp_can_be_asked_for() -> None:

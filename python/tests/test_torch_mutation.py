@@ -81,3 +81,17 @@ def test_an_input_may_lie_around_one_that_is_mutated() -> None:
     run(torch.zeros(4), torch.zeros(3, 4)[::2])
     assert run(rows[1], rows[::2]).tolist() == [24, 30, 36, 42]
     assert rows[1].tolist() == [12, 15, 18, 21]
+
+
+@pytest.mark.parametrize("loss", [torch.nn.functional.cross_entropy, torch.nn.functional.nll_loss])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_buffer_that_feeds_a_loss_may_be_updated(loss: Callable[..., Tensor], dynamic: bool) -> None:
+    def centred(x: Tensor, centre: Tensor) -> Tensor:
+        result = loss(x - centre, torch.tensor([0, 1, -100, 4]))
+        centre.add_(x.detach().mean(0))
+        return result
+
+    x, centre = torch.randn(4, 5, requires_grad=True), torch.rand(5)
+    sides = (compiled(centred, dynamic), centred)
+    ours, theirs = (torch.autograd.grad(side(x, centre.clone()), x) for side in sides)
+    assert_same(ours, theirs)

@@ -12,6 +12,7 @@ mod outcomes;
 mod rebuild;
 mod saturate;
 mod stages;
+mod tables;
 mod trace;
 
 use extract::selection::{Pick, Selection};

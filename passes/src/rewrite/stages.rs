@@ -1,4 +1,4 @@
-//! The order of the work on one graph: narrowing, the rules on the model's own spelling, and the rules on the
+//! The order of the work on one graph: tables of indices, narrowing, the rules on the model's own spelling, and the rules on the
 //! [normal form](super::normal).
 
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use tensmith_ir::{Dim, DimCheck, Graph, Relation};
 use tensmith_patterns::{NARROW_TO_DEMAND, Rule, RuleSet, SLICES_FAMILY};
 
 use super::normal::{Normal, is_plain_addmm};
-use super::{Application, Outcome, Rewriter, Trace, narrow};
+use super::{Application, Outcome, Rewriter, Trace, narrow, tables};
 use crate::cost;
 
 /// The name of the checks that test whether a size is at least 1, as guards were allowed to assume.
@@ -17,6 +17,8 @@ pub const NO_EMPTY_INPUT: &str = "no input is empty";
 impl Rewriter<'_> {
     /// Rewrites a graph whose regions have been rewritten.
     pub(super) fn staged(&self, graph: &Graph, trace: &mut Trace) -> Graph {
+        let solved = (!self.rules.rules().is_empty()).then(|| tables::solved(graph)).flatten();
+        let graph = solved.as_ref().unwrap_or(graph);
         let narrowed = self.narrowed(graph, trace);
         let graph = narrowed.as_ref().unwrap_or(graph);
         let normal_form = |graph: &Graph| Normal::of(graph, self.options.numerics);

@@ -17,7 +17,6 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 
 from tensmith import _native
@@ -26,12 +25,13 @@ from tensmith.explanation import Explanation
 from tensmith.options import Options, check_names, portable
 
 from .cuda import options_for, tf32_options
-from .decompositions import decompositions
+from .decompositions import decompositions, training_decompositions
 from .driver import build_driver
 from .freezing import Driver, Frozen, freezable_inputs
 from .mutation import mutated_inputs
 from .partition import Partition
-from .tracing import faithful_tracing
+from .saving import split_passes
+from .tracing import faithful_tracing, keep_masks_exact
 from .weights import Weight
 
 # Inductor's modes choose how hard it tries and how it launches, and never what a program computes.
@@ -84,13 +84,14 @@ def backend(
         mutated = mutated_inputs(aten_module) if settings.options.get("device", ["cpu"]) == ["cpu"] else {}
         return _CompiledGraph(aten_module, settings, frozen, mutated)
 
+    trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in example_inputs)
     compile_aten = aot_autograd(
         fw_compiler=compile_live,
         inference_compiler=compile_inference,
-        decompositions=decompositions(),
-        # Pointwise work costs less to do again in the backward pass, where it fuses, than to save.
-        partition_fn=min_cut_rematerialization_partition,
+        decompositions=training_decompositions() if trains else decompositions(),
+        partition_fn=split_passes,
     )
+    keep_masks_exact(module)
     with faithful_tracing():
         return compile_aten(module, example_inputs)
 

@@ -1,6 +1,6 @@
 """The ops that PyTorch takes apart before tensmith sees them.
 
-Invariant: an op that has a lowering is never decomposed.
+Invariant: an op that has a lowering is decomposed only so that a backward pass can compute it again.
 """
 
 from __future__ import annotations
@@ -62,6 +62,12 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
             smooth_l1: functools.partial(_keeping_nan, kept[smooth_l1]),
         }
     )
+
+
+@functools.cache
+def training_decompositions() -> dict[Any, Callable[..., Any]]:
+    """A loss's log-softmax is the largest value of many a step. Apart, only two numbers a row are saved."""
+    return decompositions() | get_decompositions([aten._log_softmax.default])
 
 
 def _keeping_nan(rule: Callable[..., Any], gradient: Any, x: Any, target: Any, *settings: Any) -> Any:

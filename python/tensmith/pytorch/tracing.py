@@ -2,7 +2,8 @@
 
 While it traces, PyTorch replaces some ops with formulas in Python, before a back end has any say. Those for
 resizing pick other pixels than its kernels do. And a draw in place becomes one into a row-major tensor, which
-puts the same numbers elsewhere. On CUDA a recurrent cell would become a fused kernel of PyTorch's.
+puts the same numbers elsewhere. On CUDA a recurrent cell would become a fused kernel of PyTorch's, and a
+boolean mask of attention a finite one.
 
 Invariant: PyTorch's tables are as they were once a graph is traced. Dynamo traces one graph at a time.
 """
@@ -11,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -40,6 +42,37 @@ def faithful_tracing() -> Iterator[None]:
         yield
     finally:
         _install(before)
+
+
+def keep_masks_exact(module: torch.fx.GraphModule) -> None:
+    """For cuDNN, PyTorch may turn `False` into -65504. No key could then be skipped."""
+    calls = module.graph.find_nodes(
+        op="call_function", target=torch.nn.functional.scaled_dot_product_attention
+    )
+    for node in calls:
+        node.target = _attention
+    if calls:
+        module.recompile()
+
+
+def _attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    *rest: Any,
+    **keywords: Any,
+) -> torch.Tensor:
+    # With dropout the op is left to PyTorch.
+    if attn_mask is not None and attn_mask.dtype == torch.bool and not dropout_p and not query.is_nested:
+        zero, hidden = (
+            torch.scalar_tensor(x, dtype=query.dtype, device=query.device) for x in (0, -math.inf)
+        )
+        attn_mask = torch.where(attn_mask, zero, hidden)
+    return torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, attn_mask, dropout_p, *rest, **keywords
+    )
 
 
 def _install(table: dict[OpOverload, _Kernels]) -> None:

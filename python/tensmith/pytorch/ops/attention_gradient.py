@@ -77,12 +77,21 @@ def log_totals(site: Site, of: Attention) -> Expr:
     """Each row's log-sum-exp, or 0 if it is masked everywhere. The queries are the op's first argument."""
     totals = []
     for band in _bands(site, of, 0):
-        scores = band.scores(of)
-        top = scores.reduce("max", -1)
-        shift = top.call("abs").eq(math.inf).select(0, top)
-        total = (scores - shift).call("exp").reduce("sum", -1).call("log") + shift
-        totals.append(total.eq(-math.inf).select(0, total).squeeze(-1))
+        totals.append(_log_total(band.scores(of)).squeeze(-1))
     return _joined(totals)
+
+
+def _log_total(scores: Expr) -> Expr:
+    top = scores.reduce("max", -1)
+    shift = top.call("abs").eq(math.inf).select(0, top)
+    total = (scores - shift).call("exp").reduce("sum", -1).call("log") + shift
+    return total.eq(-math.inf).select(0, total)
+
+
+def _is_fused(site: Site) -> bool:
+    """A GPU has steps that never hold the scores, for weights that are exponentials less a log-sum-exp."""
+    is_on_gpu: bool = site.argument(1).is_cuda
+    return is_on_gpu
 
 
 @lowers(torch.ops.tensmith.attention_backward.default)
@@ -105,7 +114,11 @@ def gradients(
     of_queries, of_keys, of_values, of_mask = [], [], [], []
     for band in _bands(site, of, 1):
         # As in PyTorch's kernels, the operands of each product are as narrow as the inputs.
-        weights = band.scores(of).call("softmax" if mask is None else "safe_softmax", -1).cast(dtype)
+        scores = band.scores(of)
+        if _is_fused(site):
+            weights = (scores - _log_total(scores)).call("exp").cast(dtype)
+        else:
+            weights = scores.call("softmax" if mask is None else "safe_softmax", -1).cast(dtype)
         of_weights = _product(band.of_queries(gradient), band.of_keys(values).transpose())
         of_scores = (weights.widen() * (of_weights - band.of_queries(mean_effect))).cast(dtype)
         of_queries.append(_product(of_scores, band.of_keys(keys)) * of.scale)

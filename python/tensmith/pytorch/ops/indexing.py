@@ -204,6 +204,10 @@ def index_put(
         mask = mask.reshape(mask.shape + [1] * (x.rank - len(skipped) - mask.rank))
         return mask.select(x + values if accumulate else values, x)
     at = _Selection(x, indices)
+    if site.node.target is aten._unsafe_index_put.default:
+        # A forward pass has checked these. Clamped, they need no check, which the host would wait for.
+        count = at.merged.shape[at.axis]
+        at.index = at.index.cast(torch.int64).combine("maximum", -count).combine("minimum", count - 1)
     spread = [*at.before, product(at.index.shape), *at.after]
     selected = [*at.before, *at.index.shape, *at.after]
     values = (
