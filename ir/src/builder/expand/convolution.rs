@@ -42,7 +42,7 @@ impl<'g> Expr<'g> {
         let blocks = blocks.pad(&widths, self.scalar_like(0.0));
 
         // The axes are the planes, a position and a phase for each spatial axis, and then the taps.
-        let units = contiguous_strides(&blocks.shape());
+        let units = blocks.read(|node| contiguous_strides(&node.ty.shape))?;
         let mut axes = vec![(planes[0], units[0]), (planes[1], units[1])];
         let mut tap_axes = Vec::new();
         let mut spread = planes.to_vec();
