@@ -3,7 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use tensmith::{Device, Options};
+use tensmith::{DType, Device, Options, Tensor, TensorRef};
 
 use crate::harness::{compile, is_alone};
 
@@ -43,16 +43,52 @@ const LAYER: &str = "fn main(ids: i64[batch, length]) {
   return y, x
 }";
 
+fn allocations_of(run: &mut dyn FnMut()) -> usize {
+    let before = ALLOCATIONS.load(Ordering::Relaxed);
+    run();
+    ALLOCATIONS.load(Ordering::Relaxed) - before
+}
+
+/// So lie the parameters of a PyTorch model whose checkpoint is mapped.
+#[test]
+fn weights_at_odd_addresses_are_read_where_they_lie() {
+    if !is_alone() {
+        return;
+    }
+    for (dtype, rows) in ["f32", "f16", "bf16"].into_iter().flat_map(|dtype| [1, 7, 40].map(|n| (dtype, n))) {
+        let text = "fn main(ids: i64[n], table: T[99, 70], w: T[70, 128], bias: T[128]) {
+            x = take(table, ids)
+            return y = x @ w + bias, logits = x @ transpose(table)
+        }";
+        let program = compile(&text.replace('T', dtype), &Options::new().threads(1).dim("n", rows));
+        let aligned = program.sample_inputs(0).unwrap();
+        let aligned = aligned.as_inputs();
+        let mut shifted = Vec::new();
+        for (_, tensor) in &aligned {
+            let mut copy = Tensor::zeros(DType::U8, &[1 + tensor.bytes().len()]).unwrap();
+            copy.bytes_mut()[1..].copy_from_slice(tensor.bytes());
+            shifted.push(copy);
+        }
+        let mut inputs = Vec::new();
+        for ((name, like), copy) in aligned.iter().zip(&shifted) {
+            inputs.push((
+                *name,
+                TensorRef::from_bytes(like.dtype(), like.shape(), &copy.bytes()[1..]).unwrap(),
+            ));
+        }
+
+        let (expected, mut actual) = (program.run(&aligned).unwrap(), program.run(&inputs).unwrap());
+        assert!(["y", "logits"].iter().all(|&name| actual[name].bytes() == expected[name].bytes()));
+        let mut outputs = actual.as_outputs();
+        assert_eq!(allocations_of(&mut || program.run_into(&inputs, &mut outputs).unwrap()), 0);
+    }
+}
+
 #[test]
 fn a_warm_run_allocates_nothing() {
     if !is_alone() {
         return;
     }
-    let allocations_of = |run: &mut dyn FnMut()| {
-        let before = ALLOCATIONS.load(Ordering::Relaxed);
-        run();
-        ALLOCATIONS.load(Ordering::Relaxed) - before
-    };
     for device in [Device::cpu(), Device::soft()] {
         let program =
             compile(LAYER, &Options::new().device(device.clone()).threads(1).typical_dim("batch", 3));

@@ -101,6 +101,11 @@ pub trait Code: Send + Sync {
         Ok(Use::Aligned)
     }
 
+    /// Whether its steps can read this input at any address.
+    fn reads_unaligned(&self, _: &Schedule, _: BufferId) -> bool {
+        false
+    }
+
     /// Whether a series of steps runs faster in one launch, as a replayed graph does, than one by one.
     fn launches_series(&self) -> bool {
         false

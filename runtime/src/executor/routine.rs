@@ -25,6 +25,8 @@ pub(super) struct Routine {
     pub sizes_bytes: Vec<SizeId>,
     /// By buffer: the constants that runs read.
     pub constants: Vec<Option<Arc<Memory>>>,
+    /// By buffer: the inputs that need no aligned copy. A mapped checkpoint's weights may lie at any address.
+    pub may_be_unaligned: Vec<bool>,
     pub contents: ContentIds,
     /// By output.
     pub output_shapes: Vec<Vec<SizeId>>,
@@ -92,6 +94,7 @@ impl Routine {
             instructions: instructions(&schedule, &code),
             dims: sizes.dims().to_vec(),
             constants: vec![None; schedule.buffers.len()],
+            may_be_unaligned: may_be_unaligned(&schedule, &code),
             contents: ContentIds::new(&schedule, shares_equal_weights, |input| {
                 Some(known.get(input)?.as_ref()?.content.clone())
             }),
@@ -265,4 +268,17 @@ fn instructions(schedule: &Schedule, code: &[Option<Box<dyn Code>>]) -> Vec<Inst
         }
     }
     instructions
+}
+
+fn may_be_unaligned(schedule: &Schedule, code: &[Option<Box<dyn Code>>]) -> Vec<bool> {
+    let mut answers = vec![false; schedule.buffers.len()];
+    for &(_, id) in &schedule.inputs {
+        let buffer = &schedule.buffers[id.0];
+        let is_taken = code[buffer.device.0].as_ref().is_some_and(|code| code.reads_unaligned(schedule, id));
+        answers[id.0] = is_taken && matches!(buffer.role, Role::Input(_));
+    }
+    for step in schedule.steps.iter().filter(|step| !step.action.is_computation()) {
+        schedule.reads(step).into_iter().for_each(|id| answers[id.0] = false);
+    }
+    answers
 }

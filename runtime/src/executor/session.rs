@@ -183,9 +183,8 @@ impl Session {
             let tensor = &inputs[index].1;
             let (mut slice, bytes) =
                 (DeviceSlice::of_host(tensor.bytes()), self.machine.size_bytes(routine, *buffer));
-            if !slice.is_aligned_for(tensor.dtype())
-                || !signature::has_declared_layout(input, tensor.into(), &self.given)?
-            {
+            let is_readable = slice.is_aligned_for(tensor.dtype()) || routine.may_be_unaligned[buffer.0];
+            if !is_readable || !signature::has_declared_layout(input, tensor.into(), &self.given)? {
                 routine.check_limit(HOST, bytes)?;
                 let copy = signature::relaid(input, tensor, &self.given, bytes)?;
                 slice = DeviceSlice::of_host(copy.bytes());

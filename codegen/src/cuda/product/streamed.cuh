@@ -13,15 +13,18 @@ namespace products {
 
 constexpr int STREAMED_WARPS = 8;
 
-// Starts to copy the first `bytes` of a block's MOST_BYTES.
+// Starts to copy the first `bytes` of a block's MOST_BYTES. They are an even number.
 template <u32 MOST_BYTES> INLINE void fetch_lines(u8* lines, const u8* source, u32 bytes) {
   constexpr u32 ROUND_BYTES = 16 * 32 * STREAMED_WARPS;
   const u32 own = 16 * (threadIdx.x % (32 * STREAMED_WARPS));
   UNROLL for (u32 first = 0; first < MOST_BYTES; first += ROUND_BYTES) {
-    if (first + ROUND_BYTES > bytes && first + own >= bytes) break;
-    ampere::copy_async(lines + own + first, source + own + first, bytes % 16 == 0 ? 16 : minimum(bytes - first - own, 16u));
+    if (first + ROUND_BYTES > bytes && first + own + 16 > bytes) break;
+    ampere::copy_async(lines + own + first, source + own + first, 16);
   }
   ampere::commit_copies();
+  // A copy of 16 bytes would reach past the end of the operand.
+  const u32 in_tail = bytes / 16 * 16 + 2 * threadIdx.x;
+  if (in_tail < bytes) *(u16*)(lines + in_tail) = *(const u16*)(source + in_tail);
 }
 
 // Adds up each of COUNT sums across a warp. A thread ends with the one whose number is its own, over 32 / COUNT.

@@ -3,7 +3,9 @@
 use tensmith_codegen::backends::cpu::{CpuBackend, CpuMethod};
 use tensmith_codegen::{FailedCheck, Module};
 use tensmith_ir::{Bindings, DType, View};
-use tensmith_schedule::{AtMost, BufferId, Choice, Contraction, Kind, Load, Operand, Product, Query};
+use tensmith_schedule::{
+    AtMost, BufferId, Choice, Contraction, Encoding, Kind, Load, Operand, Product, Query,
+};
 
 use super::attention::AttentionStep;
 use super::coded::CodedStep;
@@ -158,6 +160,17 @@ impl ContractionStep {
             },
         }
     }
+}
+
+/// Generated kernels load from any address, and so does a matmul of floats of up to 32 bits.
+pub(super) fn reads_unaligned(contraction: &Contraction, buffer: BufferId) -> bool {
+    let product = &contraction.product;
+    let is_plain = |load: &Load| {
+        load.scaling.is_none()
+            && matches!(load.encoding, Encoding::Plain(DType::F32 | DType::F16 | DType::BF16))
+    };
+    let is_plain_matmul = matches!(product.kind, Kind::Matmul) && product.loads().all(is_plain);
+    (is_plain_matmul && product.left.buffer != buffer) || !contraction.product_buffers().contains(&buffer)
 }
 
 /// Whether the library's main loop can write its sums to this place by itself.

@@ -294,6 +294,16 @@ impl Code for HostCode {
         Ok(need)
     }
 
+    fn reads_unaligned(&self, schedule: &Schedule, buffer: BufferId) -> bool {
+        self.readers.get(&buffer).into_iter().flatten().all(|&position| {
+            match &schedule.steps[position - schedule.prepare.len()].action {
+                Action::Kernel(_) => true,
+                Action::Contraction(contraction) => contraction::reads_unaligned(contraction, buffer),
+                _ => false,
+            }
+        })
+    }
+
     unsafe fn launch(
         &self,
         mut steps: Range<usize>,
