@@ -119,16 +119,17 @@ impl Planner {
             }
         }
         self.check_pins(&source).map_err(ImportFailure::Failed)?;
-        let (optimized, trace) = if self.options.rewrite {
-            self.rewrite(
-                source.with_aligned_sizes().as_ref().unwrap_or(&source),
-                &RewriteOptions { nonempty: self.nonempty(&source, import), ..self.rewrite_options() },
-            )
-        } else {
-            (source.clone(), Trace::default())
-        };
+        let aligned = self.options.rewrite.then(|| source.with_aligned_sizes()).flatten();
+        let (mut optimized, mut trace) = self.optimized(aligned.as_ref().unwrap_or(&source), &source, import);
+        let (mut schedule, mut memory, mut fallbacks) = self.schedule(&optimized, &source)?;
+        // Aligned sizes are longer expressions. A check on them that has grown too long would fail every run.
+        if aligned.is_some()
+            && !schedule.checks.iter().all(|check| check.left.is_valid() && check.right.is_valid())
+        {
+            (optimized, trace) = self.optimized(&source, &source, import);
+            (schedule, memory, fallbacks) = self.schedule(&optimized, &source)?;
+        }
         guesses.push(NO_EMPTY_INPUT.into());
-        let (schedule, memory, fallbacks) = self.schedule(&optimized, &source)?;
         Ok(Compilation {
             notes: [&self.machine.notes[..], &warnings, &trace.warnings, &fallbacks].concat(),
             typical: typical_sizes(&optimized, &self.typical_dims()),
@@ -142,6 +143,17 @@ impl Planner {
             guesses,
             lengths,
         })
+    }
+
+    /// `graph` is `source`, or that with other spellings of its sizes.
+    fn optimized(&self, graph: &Graph, source: &Graph, import: &ImportOptions) -> (Graph, Trace) {
+        if !self.options.rewrite {
+            return (graph.clone(), Trace::default());
+        }
+        self.rewrite(
+            graph,
+            &RewriteOptions { nonempty: self.nonempty(source, import), ..self.rewrite_options() },
+        )
     }
 
     /// The model's graph, with what is carried as its state, and the lengths of that.

@@ -102,12 +102,14 @@ fn qembed_layer_norm<'g>(n: &Node<'_, 'g>) -> Result<Vec<Expr<'g>>> {
 
 /// The activations stay floats. ONNX Runtime rounds them to bytes, by ranges that depend on its threads.
 fn dynamic_quantize_lstm<'g>(n: &Node<'_, 'g>) -> Result<Vec<Expr<'g>>> {
-    let weights = [(1, 8), (2, 10)].map(|(at, parameters)| {
+    let [on_inputs, on_state] = [(1, 8), (2, 10)].map(|(at, parameters)| {
         let codes = n.input(at).transpose(1, 2);
         let [scale, zero] = [parameters, parameters + 1].map(|at| n.input(at).flatten_from(1).unsqueeze(2));
-        real(Quantized { codes, scale, zero: Some(zero) })
+        Quantized { codes, scale, zero: Some(zero) }
     });
-    lstm(n, weights)
+    // Every step reads these. A difference of bytes is exact in `f16`, which halves the reading.
+    let centred = on_state.codes.centred(on_state.zero).cast(DType::F16);
+    lstm(n, [real(on_inputs), centred], Some(on_state.scale))
 }
 
 /// Codes are gathered before they are scaled, so that the table is never held as floats.

@@ -9,10 +9,10 @@ use crate::import::{Node, Result};
 
 pub const OPS: &[Row] = &[
     many("GRU", 7, |n| {
-        recurrent(n, Cell::Gru { linear_before_reset: n.flag("linear_before_reset") }, given(n))
+        recurrent(n, Cell::Gru { linear_before_reset: n.flag("linear_before_reset") }, given(n), None)
     }),
-    many("LSTM", 7, |n| lstm(n, given(n))),
-    many("RNN", 7, |n| recurrent(n, Cell::Rnn, given(n))),
+    many("LSTM", 7, |n| lstm(n, given(n), None)),
+    many("RNN", 7, |n| recurrent(n, Cell::Rnn, given(n), None)),
 ];
 
 #[derive(Clone, Copy)]
@@ -26,6 +26,8 @@ enum Cell {
 struct Weights<'r> {
     /// `[hidden, gates · hidden]`
     recurrent: Expr<'r>,
+    /// Of the product with them, if an LSTM's are quantized.
+    scale: Option<Expr<'r>>,
     bias: Expr<'r>,
     peepholes: Option<Expr<'r>>,
 }
@@ -52,7 +54,11 @@ impl Cell {
     ) -> Vec<Expr<'r>> {
         let gate =
             |which: usize, sum: Expr<'r>| apply[which](clip.map_or(sum, |limit| sum.clamp(-limit, limit)));
-        let (h, recurrent) = (states[0], states[0].matmul(w.recurrent) + w.bias);
+        let h = states[0];
+        let product = w
+            .scale
+            .map_or_else(|| h.matmul(w.recurrent), |scale| h.matmul(w.recurrent.cast(h.dtype())) * scale);
+        let recurrent = product + w.bias;
         match self {
             Cell::Rnn => vec![gate(0, x + recurrent)],
             Cell::Gru { linear_before_reset } => {
@@ -82,14 +88,16 @@ fn given<'g>(n: &Node<'_, 'g>) -> [Expr<'g>; 2] {
     [n.input(1), n.input(2)]
 }
 
-pub fn lstm<'g>(n: &Node<'_, 'g>, weights: [Expr<'g>; 2]) -> Result<Vec<Expr<'g>>> {
-    recurrent(n, Cell::Lstm { coupled: n.flag("input_forget") }, weights)
+/// The weights on the state count `scale` times, which has one element for each direction or for each of their rows.
+pub fn lstm<'g>(n: &Node<'_, 'g>, weights: [Expr<'g>; 2], scale: Option<Expr<'g>>) -> Result<Vec<Expr<'g>>> {
+    recurrent(n, Cell::Lstm { coupled: n.flag("input_forget") }, weights, scale)
 }
 
 fn recurrent<'g>(
     n: &Node<'_, 'g>,
     cell: Cell,
     [on_inputs, on_state]: [Expr<'g>; 2],
+    scale: Option<Expr<'g>>,
 ) -> Result<Vec<Expr<'g>>> {
     let time_first = |x: Expr<'g>| if n.flag("layout") { x.transpose(0, 1) } else { x };
     let (x, hidden, clip) = (time_first(n.input(0)), on_state.dim(2), n.float("clip"));
@@ -127,12 +135,14 @@ fn recurrent<'g>(
             bias,
             peepholes.map_or(zero, own),
             lengths.unwrap_or(zero),
+            scale.map_or(zero, |scale| own(scale).flatten()),
         ];
         let initial: Vec<Expr<'g>> = (0..state_count).map(state).collect();
         let results = n.g.repeat(Trips::Exactly(steps), &initial, &captured, &|step, states, captured| {
             let time = if is_backward { -step + (steps - 1) } else { step };
             let weights = Weights {
                 recurrent: captured[1],
+                scale: scale.map(|_| captured[5]),
                 bias: captured[2],
                 peepholes: peepholes.map(|_| captured[3]),
             };
