@@ -15,7 +15,7 @@ use tensmith_schedule::kernel::LoopSet;
 use crate::call::Needs;
 use crate::lane::MultiplyAdd;
 use crate::plan::LoopPlan;
-use crate::wide::{Extension, WideLoop};
+use crate::wide::{Extension, WideFunction};
 use crate::{CodegenError, clif};
 
 /// The widest vector instructions that host code may use.
@@ -70,7 +70,7 @@ pub(crate) struct CodeTarget {
 /// A kernel in Cranelift IR, with the wide loops that it calls.
 pub(crate) struct Lowered {
     pub context: Context,
-    pub wide: Vec<WideLoop>,
+    pub wide: Vec<WideFunction>,
     pub needs: Needs,
 }
 

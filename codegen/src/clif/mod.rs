@@ -23,7 +23,7 @@ use rustc_hash::FxHashMap;
 use crate::FailedCheck;
 use crate::lane::{Id, Op, cone};
 use crate::plan::{LoopPlan, Range, Stmt, Width};
-use crate::wide::{Extension, WideLoop};
+use crate::wide::{Extension, WideFunction};
 
 /// Kernels neither assume alignment nor catch faults.
 const PLAIN: MemFlagsData = MemFlagsData::new().with_notrap();
@@ -38,7 +38,7 @@ pub(crate) fn emit(
     plan: &LoopPlan,
     isa: &dyn TargetIsa,
     extension: Option<Extension>,
-) -> (Function, Vec<WideLoop>) {
+) -> (Function, Vec<WideFunction>) {
     let mut signature = Signature::new(isa.default_call_conv());
     signature.params.extend([AbiParam::new(I64); 2]);
     signature.returns.push(AbiParam::new(I32));
@@ -91,7 +91,7 @@ struct Emitter<'a> {
     callees: FxHashMap<String, FuncRef>,
     /// The block that reports the fields of a failed check, which it is passed.
     fault: Option<Block>,
-    wide: Vec<WideLoop>,
+    wide: Vec<WideFunction>,
 }
 
 impl Emitter<'_> {
@@ -231,6 +231,15 @@ impl Emitter<'_> {
         let variable = self.builder.declare_var(self.builder.func.dfg.value_type(initial));
         self.builder.def_var(variable, initial);
         variable
+    }
+
+    /// Each of its parameters has 64 bits.
+    fn wide_callee(&mut self, function: WideFunction, parameters: usize) -> FuncRef {
+        let mut signature = Signature::new(cranelift_codegen::isa::CallConv::SystemV);
+        signature.params.resize(parameters, AbiParam::new(I64));
+        let callee = self.callee(&wide_name(self.wide.len()), signature);
+        self.wide.push(function);
+        callee
     }
 
     fn callee(&mut self, name: &str, signature: Signature) -> FuncRef {

@@ -41,6 +41,10 @@ impl Emitter<'_> {
                 self.store(storage, address, value)
             }
             (Op::LoadEvery(step), &[address]) => self.load_every(step.into(), node.ty, address, width),
+            (Op::LoadOfPair(side), &[pair]) => {
+                let address = self.builder.ins().iadd_imm_s(pair, 4 * i64::from(side));
+                self.load_every(2, node.ty, address, width)
+            }
             (Op::Interleave, &[address, ref values @ ..]) => self.interleave(address, values, width),
             (Op::CheckIndex(instr), &[index, size]) => self.check_index(instr, index, size),
             (Op::CheckDivisor(instr), &[divisor]) => self.check_divisor(instr, divisor),

@@ -5,15 +5,14 @@
 
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::types::{I32, I32X4, I64};
-use cranelift_codegen::ir::{AbiParam, InstBuilder, Signature, StackSlotData, StackSlotKind, Value};
-use cranelift_codegen::isa::CallConv;
+use cranelift_codegen::ir::{InstBuilder, StackSlotData, StackSlotKind, Value};
 use cranelift_frontend::Variable;
 
 use super::ops::{LANES, machine_type};
-use super::{Emitter, PLAIN, wide_name};
+use super::{Emitter, PLAIN};
 use crate::lane::{Node, Op, Ty};
 use crate::plan::{LaneStage, Sweep, Width};
-use crate::wide::{self, WideLoop};
+use crate::wide::{self, WideFunction, WideLoop};
 
 /// The stack space for the records of the rows that one call of a wide loop runs.
 const RECORDS_BYTES: usize = 2048;
@@ -23,6 +22,7 @@ fn bytes_per_lane(node: &Node) -> Option<i64> {
     match node.op {
         Op::Load(storage) | Op::Store(storage) => Some(storage.bytes() as i64),
         Op::LoadEvery(step) => Some(4 * i64::from(step)),
+        Op::LoadOfPair(_) => Some(8),
         Op::Interleave => Some(4 * (node.args.len() as i64 - 1)),
         _ => None,
     }
@@ -154,10 +154,7 @@ impl Emitter<'_> {
         let first = self.builder.ins().stack_addr(I64, slot, 0);
         let full = self.builder.ins().iadd_imm_s(first, capacity as i64);
 
-        let mut signature = Signature::new(CallConv::SystemV);
-        signature.params.extend([AbiParam::new(I64); 4]);
-        let callee = self.callee(&wide_name(self.wide.len()), signature);
-        self.wide.push(wide);
+        let callee = self.wide_callee(WideFunction::Loop(wide), 4);
         let cursor = self.variable(first);
         let flush = |this: &mut Self, last: Value| {
             this.builder.ins().call(callee, &[first, last, start, end]);

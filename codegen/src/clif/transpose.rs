@@ -2,12 +2,15 @@
 //!
 //! Invariant: only the tile's own elements are touched, whatever its size.
 
+use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::types::{I32X4, I64};
 use cranelift_codegen::ir::{InstBuilder, Value};
 
 use super::ops::LANES;
 use super::{Emitter, PLAIN};
 use crate::plan::{Transpose, Width};
+use crate::wide::WideFunction;
+use crate::wide::transpose::SIDE;
 
 /// A matrix in memory: its first element, the bytes between rows, and the bytes of an element.
 #[derive(Clone, Copy)]
@@ -19,6 +22,19 @@ impl Emitter<'_> {
         let from = Matrix(self.value(copy.from), self.value(copy.from_stride), size);
         let to = Matrix(self.value(copy.to), self.value(copy.to_stride), size);
         let [rows, columns] = [copy.rows, copy.columns].map(|id| self.value(id));
+        if self.extension.is_none() || size != 4 {
+            return self.narrow_transpose(copy, [from, to], [rows, columns]);
+        }
+        let shorter = self.builder.ins().smin(rows, columns);
+        let [has_squares, has_none] = [IntCC::SignedGreaterThanOrEqual, IntCC::SignedLessThan]
+            .map(|relation| self.builder.ins().icmp_imm_s(relation, shorter, i64::from(SIDE)));
+        let arguments = [from.0, from.1, to.0, to.1, rows, columns];
+        let callee = self.wide_callee(WideFunction::Transpose(copy.direction), arguments.len());
+        self.when(has_squares, &mut |this| _ = this.builder.ins().call(callee, &arguments));
+        self.when(has_none, &mut |this| this.narrow_transpose(copy, [from, to], [rows, columns]));
+    }
+
+    fn narrow_transpose(&mut self, copy: &Transpose, [from, to]: [Matrix; 2], [rows, columns]: [Value; 2]) {
         let zero = self.builder.ins().iconst(I64, 0);
         let by_elements = |this: &mut Self,
                            [first_row, end_row]: [Value; 2],
@@ -31,7 +47,7 @@ impl Emitter<'_> {
                 });
             });
         };
-        if size != 4 {
+        if copy.storage.bytes() != 4 {
             return by_elements(self, [zero, rows], [zero, columns]);
         }
         let [whole_rows, whole_columns] = [rows, columns].map(|end| self.end_of_groups(zero, end, LANES));

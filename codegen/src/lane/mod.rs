@@ -195,6 +195,8 @@ pub(crate) enum Op {
     Store(Storage),
     /// `[base]`: the 32-bit element at this multiple of the lane's position from `base`.
     LoadEvery(i8),
+    /// `[base]`: the first or the second of the lane's two 32-bit elements. Both may be read.
+    LoadOfPair(u8),
     /// `[base, values..]`: each lane writes its 32-bit values side by side, after those of the lane before.
     Interleave,
     /// `[address]`.
@@ -272,7 +274,7 @@ impl Program {
         let mut nodes = self.nodes.borrow_mut();
         let args: Vec<Id> = args.iter().map(|arg| arg.id).collect();
         let per_lane = op.is_ordered()
-            || matches!(op, Op::Lane | Op::Load(_) | Op::LoadEvery(_))
+            || matches!(op, Op::Lane | Op::Load(_) | Op::LoadEvery(_) | Op::LoadOfPair(_))
             || args.iter().any(|&arg| nodes[arg].per_lane);
         let node = Node { op, ty, args, per_lane };
         let fresh = nodes.len();

@@ -5,8 +5,10 @@
 use std::mem::offset_of;
 
 use tensmith_ir::{BinaryOp, DType, Dim, ReduceOp};
+use tensmith_schedule::Kernel;
 use tensmith_schedule::kernel::{Address, Affine, InstrKind, Reg, Store};
 
+use super::Direction;
 use super::frame::{Frame, Span, TILE};
 use super::{Transpose, cost};
 use crate::call::KernelArgs;
@@ -69,10 +71,12 @@ impl<'p> Pass<'p> {
             InstrKind::Index(ref affine) => frame.linear(program.index(0), 1, affine, &frame.counters),
             InstrKind::Load(ref address) => {
                 if let Some(step) = cost::short_step(address, dtype, frame.facts, frame.lane_loop) {
+                    let side = (step == 2).then(|| side_of_pair(frame.kernel, address)).flatten();
+                    let first = self.first_lane(frame, &shifted(address, -i64::from(side.unwrap_or(0))));
                     return program.node(
-                        Op::LoadEvery(step),
+                        side.map_or(Op::LoadEvery(step), Op::LoadOfPair),
                         Ty::of(dtype),
-                        &[self.first_lane(frame, address)],
+                        &[first],
                     );
                 }
                 let place =
@@ -217,6 +221,7 @@ impl<'p> Pass<'p> {
         let copy = |(from, from_stride, rows): (Val, Val, Val), (to, to_stride, columns): (Val, Val, Val)| {
             Transpose {
                 storage,
+                direction,
                 from: from.id,
                 from_stride: from_stride.id,
                 to: to.id,
@@ -235,6 +240,22 @@ impl<'p> Pass<'p> {
     }
 }
 
+/// Which of two neighbours a load is, if the kernel has both. They can share their vectors.
+fn side_of_pair(kernel: &Kernel, address: &Address) -> Option<u8> {
+    let is_loaded = |distance: i64| {
+        let neighbour = shifted(address, distance);
+        kernel.loads().any(|other| *other == neighbour)
+    };
+    let before = (1..).take_while(|&distance: &i64| is_loaded(-distance)).count();
+    (before % 2 == 1 || is_loaded(1)).then_some((before % 2) as u8)
+}
+
+fn shifted(address: &Address, elements: i64) -> Address {
+    let mut shifted = address.clone();
+    shifted.affine.offset = address.affine.offset + elements;
+    shifted
+}
+
 /// How many of `stores`, from the first on, fill the gap from each lane to the next.
 fn interleaved(frame: &Frame, stores: &[&Store]) -> Option<usize> {
     let Address { buffer, affine, .. } = &stores[0].address;
@@ -248,12 +269,6 @@ fn interleaved(frame: &Frame, stores: &[&Store]) -> Option<usize> {
     let is_plain = |store: &Store| store.combine.is_none() && store.address.indirect.is_none();
     (frame.kernel.stores.iter().all(is_plain) && together.iter().enumerate().all(is_in_place))
         .then_some(together.len())
-}
-
-#[derive(Clone, Copy)]
-enum Direction {
-    In,
-    Out,
 }
 
 /// The low 32 bits of an index, with no wider value in the lanes, so that vectors can compute it.

@@ -80,12 +80,20 @@ pub(crate) struct Sweep {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Transpose {
     pub storage: Storage,
+    pub direction: Direction,
     pub from: Id,
     pub from_stride: Id,
     pub to: Id,
     pub to_stride: Id,
     pub rows: Id,
     pub columns: Id,
+}
+
+/// Whether a copy goes into a tile, or out of it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Direction {
+    In,
+    Out,
 }
 
 impl LoopPlan {

@@ -10,7 +10,7 @@ use tensmith_schedule::kernel::{Address, InstrKind, Reg, Store};
 use super::frame::{Frame, Span};
 use super::lower::{Pass, Values, load_lanes, store_lanes};
 use super::nest::{inside, sweep};
-use super::{Range, Stmt, Total, Transpose, cost};
+use super::{Direction, Range, Stmt, Total, Transpose, cost};
 use crate::lane::{self, Op, Storage, Ty, Val};
 
 /// A value that a later pass needs is kept, and not computed again, if it costs more than this.
@@ -205,6 +205,7 @@ fn through_tile<'p>(
     let mut corner = frame.counters.clone();
     corner.splice(last_parallel.., [group.start, frame.program.index(0)]);
     let transpose = Transpose {
+        direction: Direction::Out,
         storage,
         from: tile.id,
         from_stride: pitch.id,

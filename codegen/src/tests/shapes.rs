@@ -57,9 +57,14 @@ fn long_sums_stay_accurate() {
 
 #[test]
 fn transposes_are_right_at_the_edges_of_tiles() {
-    for (dtype, rows, columns) in
-        [(DType::F32, 70, 135), (DType::F32, 3, 5), (DType::U8, 35, 130), (DType::F64, 33, 9)]
-    {
+    for (dtype, rows, columns) in [
+        (DType::F32, 70, 135),
+        (DType::F32, 43, 141),
+        (DType::F32, 8, 9),
+        (DType::F32, 3, 5),
+        (DType::U8, 35, 130),
+        (DType::F64, 33, 9),
+    ] {
         let mut case = Case::new(&[2.into(), unknown(rows), unknown(columns)], &[]);
         let (straight, transposed) = ([rows * columns, columns, 1], [rows * columns, 1, rows]);
         let [a, b] = [straight, transposed]
@@ -67,6 +72,27 @@ fn transposes_are_right_at_the_edges_of_tiles() {
         let difference = case.binary(BinaryOp::Sub, a, b);
         case.store(difference, affine(&straight));
         case.store(difference, affine(&transposed));
+        check(&case);
+    }
+}
+
+#[test]
+fn neighbours_that_lie_two_apart_share_their_loads() {
+    for (taps, lanes) in [2, 3, 4].into_iter().flat_map(|taps| [1, 7, 16, 28, 77].map(|lanes| (taps, lanes)))
+    {
+        let mut case = Case::new(&[3.into(), unknown(lanes)], &[]);
+        let first = case.buffer(DType::F32, affine(&[2 * lanes + 5, 2]), taps - 1, &mut |at| {
+            Scalar::from_int(DType::F32, (at * at % 101) as i128)
+        });
+        let mut value = case.constant(Scalar::from_int(DType::F32, 0));
+        for tap in 0..taps {
+            let mut address = first.clone();
+            address.affine.offset = address.affine.offset + tap;
+            let element = case.push(DType::F32, InstrKind::Load(address));
+            let doubled = case.binary(BinaryOp::Add, value, value);
+            value = case.binary(BinaryOp::Sub, doubled, element);
+        }
+        case.store(value, affine(&[lanes, 1]));
         check(&case);
     }
 }

@@ -73,6 +73,7 @@ impl Allocator<'_, '_> {
                 );
             }
             WideStep::MultiplyAdd(forms, values) => self.multiply_add(forms, values),
+            WideStep::Overwriting(code, values) => self.overwrite(code, values),
             WideStep::LaneStage(elements) | WideStep::Unstage(elements) => {
                 self.function.copy_tail(step, elements)
             }
@@ -119,6 +120,11 @@ impl Allocator<'_, '_> {
             [first, _] if first == b => (a_b_mem, a, [b, c]),
             _ => (a_mem_c, a, [c, b]),
         };
+        self.overwrite(code, [result, target, second, third]);
+    }
+
+    /// Writes over `target` if it ends here, and else over a copy.
+    fn overwrite(&mut self, code: Code, [result, target, second, third]: [Value; 4]) {
         let second = self.read(Operand::Use(second, 4));
         let third = self.place(third);
         let number = match self.register_of(target) {

@@ -95,7 +95,10 @@ pub(super) fn emit(wide: &WideLoop) -> Assembler {
 fn inputs_by_role(stage: &LaneStage) -> (Vec<usize>, Vec<usize>) {
     let (mut pointers, mut uniforms) = (BTreeSet::new(), BTreeSet::new());
     for node in &stage.nodes {
-        let is_access = matches!(node.op, Op::Load(_) | Op::LoadEvery(_) | Op::Store(_) | Op::Interleave);
+        let is_access = matches!(
+            node.op,
+            Op::Load(_) | Op::LoadEvery(_) | Op::LoadOfPair(_) | Op::Store(_) | Op::Interleave
+        );
         for (position, &arg) in node.args.iter().enumerate() {
             if let Op::Given(input) = stage.nodes[arg].op {
                 if is_access && position == 0 { &mut pointers } else { &mut uniforms }.insert(input);
@@ -161,6 +164,10 @@ impl Function<'_> {
                 (0..lanes).map(|word| ((word / size * 4 + word % size) % lanes) as u32).collect()
             }
             Value::Places(places) => (0..lanes).map(|lane| (places >> (4 * lane)) as u32 & 15).collect(),
+            Value::PlacesInTwo(places, in_second) => {
+                let start = |lane: usize| u32::from(in_second >> lane & 1) * lanes as u32;
+                (0..lanes).map(|lane| start(lane) + ((places >> (4 * lane)) as u32 & 15)).collect()
+            }
             Value::Lanes(set) => (0..lanes).map(|lane| u32::from(set >> lane & 1).wrapping_neg()).collect(),
             Value::TailMask => return self.slot(TAIL_MASK_SLOT).into(),
             Value::Input(input) => {

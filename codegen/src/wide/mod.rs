@@ -17,11 +17,12 @@ mod memory;
 mod select;
 mod spaced;
 mod step;
+pub(crate) mod transpose;
 
 use iced_x86::{Code, Register};
 
 use crate::CodegenError;
-use crate::plan::{LaneStage, Sweep, Width};
+use crate::plan::{Direction, LaneStage, Sweep, Width};
 
 /// Every fold keeps a register to itself.
 const MOST_FOLDS: usize = 8;
@@ -106,9 +107,21 @@ impl WideLoop {
     fn lanes(&self) -> usize {
         self.extension.bytes() / self.lane_size as usize
     }
+}
 
+/// What a kernel calls to work at full width.
+pub(crate) enum WideFunction {
+    Loop(WideLoop),
+    Transpose(Direction),
+}
+
+impl WideFunction {
     pub fn assemble(&self) -> Result<Vec<u8>, CodegenError> {
-        function::emit(self).finish().map_err(CodegenError::backend)
+        let asm = match self {
+            WideFunction::Loop(wide) => function::emit(wide),
+            WideFunction::Transpose(direction) => transpose::emit(*direction),
+        };
+        asm.finish().map_err(CodegenError::backend)
     }
 }
 

@@ -32,6 +32,8 @@ pub(super) struct Selector<'a> {
     pub steps: Vec<WideStep>,
     /// The result of each permutation so far, by its source and its places.
     pub permutations: FxHashMap<(Value, u64), Value>,
+    /// The two vectors that hold the pairs at a base, by that and the copy of the body.
+    pub pairs: FxHashMap<(Value, usize), [Value; 2]>,
     locals: usize,
 }
 
@@ -111,6 +113,7 @@ impl<'a> Selector<'a> {
             extent,
             steps: Vec::new(),
             permutations: FxHashMap::default(),
+            pairs: FxHashMap::default(),
             locals: 0,
         }
     }
@@ -200,6 +203,7 @@ impl<'a> Selector<'a> {
             (Op::Store(storage), &[base, value]) => self.store(storage, base, value, copy),
             (op, _) if self.lane_size == LaneSize::Byte => self.on_bytes(op, operands),
             (Op::LoadEvery(step), &[base]) => self.load_every(step.into(), base, copy),
+            (Op::LoadOfPair(side), &[base]) => self.load_of_pair(side.into(), base, copy),
             (Op::Interleave, &[base, ref values @ ..]) => self.interleave(base, values, copy),
             (Op::Fold(_, op), &[value]) => {
                 let fold = nodes[..id].iter().filter(|earlier| matches!(earlier.op, Op::Fold(..))).count();

@@ -16,25 +16,18 @@ impl Selector<'_> {
         let lanes = self.lanes() as i64;
         let mut vectors = Vec::new();
         for start in covering_starts(step, lanes) {
-            let memory = self.spaced(base, step, start, copy);
-            let load = self.extension.pick(LOAD);
             let reaching_lane = |place: i64| ((start + place).abs() + step.abs() - 1) / step.abs();
-            let vector = match (self.tail_mask(&reaching_lane), self.extension) {
-                (None, _) => self.define(load, &[memory]),
-                (Some(mask), Extension::Avx2) => {
-                    self.define(VEX_Vmaskmovps_ymm_ymm_m256, &[Use(mask, 4), memory])
-                }
-                (Some(_), Extension::Avx512) => self.define_masked(load, &[memory], Masking::Zero(CONDITION)),
-            };
-            vectors.push((start, vector));
+            vectors.push((start, self.load_spaced(self.spaced(base, step, start, copy), &reaching_lane)));
         }
         if let [(first, low), (second, high)] = vectors[..] {
+            let in_low = |lane: i64| place_in(first, step, lanes, lane);
+            let place = |lane: i64| in_low(lane).or(place_in(second, step, lanes, lane)).unwrap_or(0);
+            if self.extension == Extension::Avx512 {
+                return self.picked_from_two([low, high], &place, &|lane| in_low(lane).is_none());
+            }
             // One has its elements in the even places and the other in the odd ones, so one permutation does.
-            let is_high = |place: i64| (second + place) % 2 == 0;
-            let both = self.merged(low, high, &is_high);
-            let place =
-                |lane: i64| place_in(first, step, lanes, lane).or(place_in(second, step, lanes, lane));
-            return self.permuted(both, &|lane| place(lane).unwrap_or(0));
+            let both = self.merged(low, high, &|place| (second + place) % 2 == 0);
+            return self.permuted(both, &place);
         }
         let mut picked = None;
         for (start, vector) in vectors {
@@ -45,6 +38,46 @@ impl Selector<'_> {
             );
         }
         picked.expect("a step is not 0")
+    }
+
+    pub fn load_of_pair(&mut self, side: i64, base: Value, copy: usize) -> Value {
+        let lanes = self.lanes() as i64;
+        let vectors = self.pairs.get(&(base, copy)).copied().unwrap_or_else(|| {
+            [0, lanes].map(|start| {
+                self.load_spaced(self.spaced(base, 2, start, copy), &|place| (start + place) / 2)
+            })
+        });
+        self.pairs.insert((base, copy), vectors);
+        self.picked_from_two(vectors, &|lane| (2 * lane + side) % lanes, &|lane| 2 * lane >= lanes)
+    }
+
+    /// In a tail, the element in each place is loaded only if the lane that reaches it is live.
+    fn load_spaced(&mut self, memory: Operand, reaching_lane: &dyn Fn(i64) -> i64) -> Value {
+        let load = self.extension.pick(LOAD);
+        match (self.tail_mask(reaching_lane), self.extension) {
+            (None, _) => self.define(load, &[memory]),
+            (Some(mask), Extension::Avx2) => {
+                self.define(VEX_Vmaskmovps_ymm_ymm_m256, &[Use(mask, 4), memory])
+            }
+            (Some(_), Extension::Avx512) => self.define_masked(load, &[memory], Masking::Zero(CONDITION)),
+        }
+    }
+
+    /// The vector that has in each lane the element at `place(lane)`, of `high` or else of `low`.
+    fn picked_from_two(
+        &mut self,
+        [low, high]: [Value; 2],
+        place: &dyn Fn(i64) -> i64,
+        is_in_high: &dyn Fn(i64) -> bool,
+    ) -> Value {
+        if self.extension == Extension::Avx2 {
+            let [low, high] = [low, high].map(|source| self.permuted(source, place));
+            return self.merged(low, high, is_in_high);
+        }
+        let places = Value::PlacesInTwo(self.places(place), self.lane_bits(is_in_high));
+        let (result, permute) = (self.local(), EVEX_Vpermt2ps_zmm_k1z_zmm_zmmm512b32);
+        self.steps.push(WideStep::Overwriting(permute, [result, low, places, high]));
+        result
     }
 
     pub fn interleave(&mut self, base: Value, values: &[Value], copy: usize) -> Value {
@@ -92,9 +125,17 @@ impl Selector<'_> {
         Some(mask)
     }
 
+    fn places(&self, place: &dyn Fn(i64) -> i64) -> u64 {
+        (0..self.lanes() as i64).map(|lane| (place(lane) as u64) << (4 * lane)).sum()
+    }
+
+    fn lane_bits(&self, is_set: &dyn Fn(i64) -> bool) -> u16 {
+        (0..self.lanes() as i64).map(|lane| u16::from(is_set(lane)) << lane).sum()
+    }
+
     /// The vector that has in each lane the element of `source` at `place(lane)`.
     fn permuted(&mut self, source: Value, place: &dyn Fn(i64) -> i64) -> Value {
-        let places = (0..self.lanes() as i64).map(|lane| (place(lane) as u64) << (4 * lane)).sum();
+        let places = self.places(place);
         let permute = self.extension.pick([VEX_Vpermps_ymm_ymm_ymmm256, EVEX_Vpermps_zmm_k1z_zmm_zmmm512b32]);
         if let Some(&known) = self.permutations.get(&(source, places)) {
             return known;
@@ -106,7 +147,7 @@ impl Selector<'_> {
 
     /// `so_far`, with the lanes of `other` for which `is_taken` holds.
     fn merged(&mut self, so_far: Value, other: Value, is_taken: &dyn Fn(i64) -> bool) -> Value {
-        let taken: u16 = (0..self.lanes() as i64).map(|lane| u16::from(is_taken(lane)) << lane).sum();
+        let taken = self.lane_bits(is_taken);
         if self.extension == Extension::Avx512 {
             return self.select(Value::Lanes(taken), other, so_far);
         }

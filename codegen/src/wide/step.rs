@@ -22,6 +22,8 @@ pub(super) enum Value {
     JoinHalves(usize),
     /// The position of a lane in each lane, with 4 bits for each.
     Places(u64),
+    /// The same in two vectors. The lanes whose bits are set take from the second.
+    PlacesInTwo(u64, u16),
     /// All ones in the lanes whose bits are set.
     Lanes(u16),
     /// The stage's input at this position, in every lane.
@@ -85,6 +87,8 @@ pub(super) enum WideStep {
     /// `[result, a, b, c]`, with the encodings that overwrite the first of `a · mem + c`,
     /// `a · b + mem` and `c + a · mem`.
     MultiplyAdd([Code; 3], [Value; 4]),
+    /// `[result, a, b, c]`, for an instruction that writes over `a`. `c` may be in memory.
+    Overwriting(Code, [Value; 4]),
     /// Copies the elements of a tail to the staging slot.
     LaneStage(Elements),
     /// Copies them back.
@@ -105,7 +109,9 @@ impl WideStep {
                 })
                 .collect(),
             WideStep::Commutative(_, [_, uses @ ..]) => uses.to_vec(),
-            WideStep::MultiplyAdd(_, [_, uses @ ..]) => uses.to_vec(),
+            WideStep::MultiplyAdd(_, [_, uses @ ..]) | WideStep::Overwriting(_, [_, uses @ ..]) => {
+                uses.to_vec()
+            }
             WideStep::LaneStage(_) | WideStep::Unstage(_) => Vec::new(),
         }
     }
@@ -122,9 +128,9 @@ pub(super) fn pressure(steps: &[WideStep]) -> usize {
                     alive.remove(result);
                 }
             }
-            WideStep::Commutative(_, [result, ..]) | WideStep::MultiplyAdd(_, [result, ..]) => {
-                _ = alive.remove(result)
-            }
+            WideStep::Commutative(_, [result, ..])
+            | WideStep::MultiplyAdd(_, [result, ..])
+            | WideStep::Overwriting(_, [result, ..]) => _ = alive.remove(result),
             WideStep::LaneStage(_) | WideStep::Unstage(_) => {}
         }
         alive.extend(step.uses().into_iter().filter(|value| matches!(value, Value::Local(_))));

@@ -7,6 +7,8 @@ use tensmith_ir::{ConvSpec, DType, Dim, Expr, Slide};
 use super::{Row, many, one};
 use crate::import::{Node, Result, Sign};
 
+const MOST_WRITTEN_OUT_TAPS: i64 = 8;
+
 pub const OPS: &[Row] = &[
     one("AveragePool", 1, |n| average_pool(n, n.input(0))),
     many("CausalConvWithState", 27, causal_conv),
@@ -155,11 +157,21 @@ fn causal_conv<'g>(n: &Node<'_, 'g>) -> Result<Vec<Expr<'g>>> {
     let joined = n
         .optional(3)
         .map_or_else(|| x.pad_axis(2, history, 0, x.scalar_like(0.0)), |past| n.g.concat(2, &[past, x]));
-    let y = joined.conv(
-        weights,
-        n.optional(2),
-        ConvSpec { slides: vec![slide], groups: n.fixed(channels)?, out: x.dtype() },
-    );
+    let y = match weights.dim(2).as_const() {
+        // These terms fuse in the layout that the input has, where a convolution wants the channels last.
+        Some(taps @ 1..=MOST_WRITTEN_OUT_TAPS) => joined.widely(|joined| {
+            let weights = weights.coerce(&[channels, Dim::ONE, taps.into()]).widen();
+            let term =
+                |tap: i64| joined.slice(2, Dim::from(tap) * slide.dilation, length) * weights.at(2, tap);
+            let sum = (1..taps).fold(term(0), |sum, tap| sum + term(tap));
+            n.optional(2).map_or(sum, |bias| sum + bias.widen().aligned_with(sum, 1))
+        }),
+        _ => joined.conv(
+            weights,
+            n.optional(2),
+            ConvSpec { slides: vec![slide], groups: n.fixed(channels)?, out: x.dtype() },
+        ),
+    };
     let is_gated = n.choice("activation", &[("none", false), ("silu", true), ("swish", true)]);
     Ok(vec![if is_gated { y.silu() } else { y }, joined.slice(2, length, history)])
 }

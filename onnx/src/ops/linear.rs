@@ -9,6 +9,7 @@ use super::{Row, one};
 use crate::import::{Node, Result};
 
 const SMALL_MATRIX: i64 = 32;
+const DETERMINANT_PHASES: usize = 4;
 
 pub const OPS: &[Row] =
     &[
@@ -59,31 +60,51 @@ fn determinant<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     outer.truncate(x.rank() - 2);
     let (size, count) = (x.dim(-1), Dim::product(&outer));
     let matrices = x.widen().coerce(&[&outer[..], &[size; 2]].concat()).reshape([count, size, size]);
-    // Vectors run along the last axis, and the rows of small matrices are too short for them.
+    // Vectors run along the last axis. It is that of the matrices if they are small, and else that of a column:
+    // a transpose has the same determinant.
     let is_small = size.at_most(SMALL_MATRIX).is_yes() && !count.at_most(size).is_yes();
-    let (matrices, down, across) = if is_small { (matrices.move_axis(0, 2), 0, 1) } else { (matrices, 1, 2) };
+    let (matrices, down, across) = if is_small { (matrices.move_axis(0, 2), 0, 1) } else { (matrices, 2, 1) };
     let one = matrices.scalar_like(1.0);
     let [mut per_row, mut per_matrix] = [matrices.shape(), matrices.shape()];
     per_row[across as usize] = Dim::ONE;
-    per_matrix[down as usize..=across as usize].fill(Dim::ONE);
-    let start = [one.broadcast(per_matrix), matrices, one.cast(DType::Bool).broadcast(per_row)];
-    let results = n.g.repeat(Trips::Exactly(size), &start, &[], &|step, carried, _| {
-        let (product, matrix, is_free) = (carried[0], carried[1], carried[2]);
-        let column = matrix.take(across, step.reshape([1]));
-        let rows = matrix.positions(down).cast(DType::I32);
-        let sizes = is_free.select(column.abs(), -1);
-        let is_largest = sizes.eq(sizes.max(&[down], Keep)) | sizes.is_nan();
-        let best = is_largest.select(rows, size).min(&[down], Keep);
-        let [pivot, pivot_row] = [column, matrix].map(|x| match is_small {
-            true => rows.eq(best).select(x, 0).sum(&[down], Keep),
-            false => x.gather(down, best.cast(DType::I64).broadcast([count, Dim::ONE, x.dim(across)])),
-        });
-        // Moving the best row ahead of each free one above it would change the sign.
-        let passed = (is_free & rows.lt(best)).cast(DType::I32).sum(&[down], Keep);
-        let product = product * (passed & 1).eq(0).select(pivot, -pivot);
-        let is_free = is_free & rows.ne(best);
-        let factors = (is_free & pivot.ne(0)).select(column / pivot, 0);
-        Result::Ok(Iteration::carrying(vec![product, matrix - factors * pivot_row, is_free]))
-    })?;
-    Ok(super::control::nth(n, &results, 0)?.reshape(outer).cast(x.dtype()))
+    [down, across].into_iter().for_each(|axis| per_matrix[axis as usize] = Dim::ONE);
+    let mut state = vec![one.broadcast(per_matrix), matrices, one.cast(DType::Bool).broadcast(per_row)];
+    // Each phase leaves behind the columns that it has finished.
+    let phases = if size.as_const().is_some_and(|size| size > SMALL_MATRIX) { DETERMINANT_PHASES } else { 1 };
+    for phases_left in (1..=phases).rev() {
+        let width = state[1].dim(across);
+        let steps = width.floor_div(phases_left);
+        let results = n.g.repeat(Trips::Exactly(steps), &state, &[], &|step, carried, _| {
+            Result::Ok(Iteration::carrying(eliminate(step, carried, is_small, [down, across])))
+        })?;
+        state = (0..state.len()).map(|at| super::control::nth(n, &results, at)).collect::<Result<_>>()?;
+        state[1] = state[1].slice(across, steps, width - steps);
+    }
+    Ok(state[0].reshape(outer).cast(x.dtype()))
+}
+
+/// Clears the column `step` under a pivot. It carries the product of the pivots, the matrices and their free rows.
+fn eliminate<'r>(
+    step: Expr<'r>,
+    carried: &[Expr<'r>],
+    is_small: bool,
+    [down, across]: [isize; 2],
+) -> Vec<Expr<'r>> {
+    let (product, matrix, is_free) = (carried[0], carried[1], carried[2]);
+    let (count, size) = (matrix.dim(0), matrix.dim(down));
+    let column = matrix.take(across, step.reshape([1]));
+    let rows = matrix.positions(down).cast(DType::I32);
+    let sizes = is_free.select(column.abs(), -1);
+    let is_largest = sizes.eq(sizes.max(&[down], Keep)) | sizes.is_nan();
+    let best = is_largest.select(rows, size).min(&[down], Keep);
+    let [pivot, pivot_row] = [column, matrix].map(|x| match is_small {
+        true => rows.eq(best).select(x, 0).sum(&[down], Keep),
+        false => x.gather(down, best.cast(DType::I64).broadcast([count, x.dim(across), Dim::ONE])),
+    });
+    // Moving the best row ahead of each free one above it would change the sign.
+    let passed = (is_free & rows.lt(best)).cast(DType::I32).sum(&[down], Keep);
+    let product = product * (passed & 1).eq(0).select(pivot, -pivot);
+    let is_free = is_free & rows.ne(best);
+    let factors = (is_free & pivot.ne(0)).select(column / pivot, 0);
+    vec![product, matrix - factors * pivot_row, is_free]
 }

@@ -12,6 +12,8 @@ use crate::contraction::{Attention, Sources};
 
 /// A copy of the input for each channel of a group is worth making for this many.
 const DEEPEST_REPEATED: i64 = 4;
+/// A row of an image with this many is worth a product of its own.
+const LONG_ROW_PIXELS: i64 = 128;
 
 impl<'g> Decomposer<'g, '_> {
     /// `op` whole, if it is a product that the back end takes so.
@@ -171,17 +173,19 @@ impl<'g> Decomposer<'g, '_> {
     pub(super) fn by_planes(&self, operands: &[Expr<'g>], spec: &ConvSpec) -> Expr<'g> {
         let (x, weights) = (operands[0], operands[1]);
         let (filters, channels) = (weights.dim(0), weights.dim(-1));
-        let mixing =
-            weights.reshape([filters, channels]).transpose(0, 1).broadcast([x.dim(0), channels, filters]);
+        let mixing = weights.reshape([filters, channels]).transpose(0, 1);
         let mut shape = x.shape();
         shape[x.rank() - 1] = filters;
         let product = Op::MatMul { out: spec.out };
         if self.target.is_gpu() {
-            return self.apply(product, &[as_matrices(x), mixing]).reshape(shape);
+            return self
+                .apply(product, &[as_matrices(x), mixing.broadcast([x.dim(0), channels, filters])])
+                .reshape(shape);
         }
-        self.apply(product, &[mixing, as_matrices(x)].map(|x| x.transpose(1, 2)))
-            .transpose(1, 2)
-            .reshape(shape)
+        // An epilogue that moves the image's rows apart, as a transposed convolution's does, then divides no index.
+        let pixels = if x.dim(-2).at_least(LONG_ROW_PIXELS).is_yes() { x } else { as_matrices(x) };
+        let mixing = mixing.broadcast([&pixels.shape()[..pixels.rank() - 2], &[channels, filters]].concat());
+        self.apply(product, &[mixing, pixels].map(|x| x.transpose(-1, -2))).transpose(-1, -2).reshape(shape)
     }
 
     /// On the CPU, a convolution with a few channels in each group as one that has a channel for each filter.

@@ -9,7 +9,7 @@ use tensmith_ir::DType;
 use super::{Gemm, Lhs, Place, Weights};
 use crate::library::Library;
 use crate::library::integer::Shifts;
-use crate::library::operands::{Buffers, Matrix, padded_stride, piece};
+use crate::library::operands::{Buffers, CACHED_ELEMENTS, Matrix, padded_stride, piece};
 use crate::library::simd::Machine;
 use crate::library::strip::{Format, STRIP_ROWS};
 
@@ -89,8 +89,10 @@ impl<'a> Blocking<'a> {
         let depth = k.div_ceil(depth_blocks).next_multiple_of(granule);
         let (panels, group) = (n.div_ceil(machine.panel_cols()), machine.panels_at_once(m));
         let (groups, group_cols) = (panels.div_ceil(group), group * machine.panel_cols());
-        let block_elements =
-            BLOCK_ELEMENTS.min(m * BLOCK_ELEMENTS_PER_ROW) * machine.lanes().div_ceil(AVX2_LANES);
+        // One row by weights that stay in cache, as in a recurrent cell, has no wait to hide.
+        let is_cached_row = m == 1 && k.saturating_mul(n) <= CACHED_ELEMENTS;
+        let hidden_elements = if is_cached_row { BLOCK_ELEMENTS } else { m * BLOCK_ELEMENTS_PER_ROW };
+        let block_elements = BLOCK_ELEMENTS.min(hidden_elements) * machine.lanes().div_ceil(AVX2_LANES);
         let max_cols = (block_elements / depth.max(1)).clamp(MIN_BLOCK_COLS, MAX_BLOCK_COLS);
         let fewest_col_blocks = groups.div_ceil((max_cols / group_cols).max(1));
         let mut col_blocks = fewest_col_blocks;
