@@ -31,8 +31,8 @@ SHORTEST_SECONDS = 50e-6
 #: Ten times the job may take this many times as long, since it may no longer fit in the caches.
 MOST_GROWTH = 4 * GROWTH
 MOST_COMPILE_GROWTH = 1.5 * GROWTH
-#: Of the largest element. ONNX Runtime's long Fourier transforms are nearly this far off.
-TOLERANCE = 1e-2
+#: Of the largest element. ONNX Runtime's transform of 40,009 points is 1.2% off the true one.
+TOLERANCE, FOURIER_TOLERANCE = 1e-2, 2e-2
 #: The two sides take turns. A case that looks slow gets more, since other work shares the caches.
 TURN_SECONDS = 0.01
 FEWEST_TURNS, MOST_TURNS = 2, 12
@@ -75,13 +75,13 @@ def least_seconds(run: Callable[[], object]) -> float:
     return min(times)
 
 
-def agree(got: np.ndarray, expected: np.ndarray) -> bool:
+def agree(got: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
     if got.shape != expected.shape:
         return False
     # A quantized code may round the other way.
     slack = 1 if got.dtype in (np.uint8, np.int8) else 0
     if got.dtype.kind == "f":
-        slack = TOLERANCE * np.abs(expected).max(initial=0)
+        slack = tolerance * np.abs(expected).max(initial=0)
     return np.allclose(got.astype(np.float64), expected.astype(np.float64), rtol=0, atol=slack)
 
 
@@ -95,7 +95,7 @@ def peer(model: bytes) -> Any:
         return None
 
 
-def measure(graph: Graph, symbolic: bool, is_random: bool) -> Timing:
+def measure(name: str, graph: Graph, symbolic: bool) -> Timing:
     model, inputs = graph.model(symbolic), graph.inputs()
     start = time.process_time()
     program = tensmith.compile(model, threads=1)
@@ -105,7 +105,9 @@ def measure(graph: Graph, symbolic: bool, is_random: bool) -> Timing:
     timing = Timing(first_seconds - seconds, seconds, None, True)
     if session := peer(model):
         expected = session.run(graph.outputs, inputs)
-        timing.agrees = is_random or all(map(agree, map(results.__getitem__, graph.outputs), expected))
+        tolerance = FOURIER_TOLERANCE if name.startswith("DFT") else TOLERANCE
+        pairs = zip(graph.outputs, expected, strict=True)
+        timing.agrees = bool(DRAWS.match(name)) or all(agree(results[y], its, tolerance) for y, its in pairs)
         timing.peer_seconds = math.inf
         for turn in range(1, MOST_TURNS + 1):
             timing.peer_seconds = min(timing.peer_seconds, least_seconds(lambda: session.run(None, inputs)))
@@ -118,7 +120,7 @@ def measure(graph: Graph, symbolic: bool, is_random: bool) -> Timing:
 def report(name: str, symbolic: bool, parent: Connection) -> None:
     try:
         for scale in (1, GROWTH):
-            parent.send(measure(CASES[name](scale), symbolic, bool(DRAWS.match(name))))
+            parent.send(measure(name, CASES[name](scale), symbolic))
     except Exception as failure:
         parent.send(str(failure).splitlines()[0])
 
@@ -176,7 +178,7 @@ def main() -> None:
     if args.symbolic:
         names = [name for name in names if CASES[name](1).open_axes]
     # This also parses the rules, which only the first compilation of a process does.
-    call = measure(op("Relu", normal(1)), symbolic=False, is_random=False)
+    call = measure("Relu", op("Relu", normal(1)), symbolic=False)
 
     print(f"{'':44}" + f"{'ms':>9}{'ratio':>7}{'compile':>9}" * 2)
     ratios, failed = [], 0

@@ -29,6 +29,7 @@ __all__ = ["PROVIDER", "LeftNode", "Report", "disable", "enable", "library_path"
 PROVIDER = "TensmithExecutionProvider"
 
 _CPU = "CPUExecutionProvider"
+_SPINNING = "session.intra_op.allow_spinning"
 # Azure's provider calls remote endpoints, and takes no other node.
 _NOT_ACCELERATORS = (_CPU, "AzureExecutionProvider", PROVIDER)
 # These options are about the names of a model's sizes, so the provider applies each where it fits.
@@ -157,6 +158,7 @@ def _create_session(
     if listed is None or not _would_run_on_cpu(session, providers, [name for name, _ in listed]):
         create(providers, provider_options)
         return
+    session._sess_options = _without_spinning(session._sess_options or onnxruntime.SessionOptions())
     link = session._tensmith_link = _native.Link(settings.linked)
     own = settings.as_text | dict(listed).get(PROVIDER, {}) | dict([link.option()])
     others = [(name, options) for name, options in listed if name != PROVIDER]
@@ -170,6 +172,15 @@ def _create_session(
             raise UnsupportedError(failure) from error
         warnings.warn(f"tensmith leaves the model to ONNX Runtime: {failure}", FallbackWarning, stacklevel=4)
         create(others, None)
+
+
+def _without_spinning(options: onnxruntime.SessionOptions) -> onnxruntime.SessionOptions:
+    """After a node of its own, ONNX Runtime's threads would spin on the cores that tensmith's need."""
+    try:
+        options.get_session_config_entry(_SPINNING)
+    except RuntimeError:
+        options.add_session_config_entry(_SPINNING, "0")
+    return options
 
 
 def _listed(providers: Any, provider_options: Any) -> list[tuple[str, dict[str, Any]]] | None:

@@ -258,6 +258,36 @@ def test_a_run_can_be_terminated() -> None:
     assert session.run(None, {"x": normal(5), "trips": np.array(1)}, options)[0].shape == (5,)
 
 
+def test_a_feature_pyramid_compiles_once_however_long_its_sizes_grow() -> None:
+    halving = "Conv <strides = [2, 2], pads = [1, 1, 1, 1]>"
+    lines = [
+        f"a = {halving} (x, w)",
+        'b = Conv <auto_pad = "SAME_UPPER"> (a, u)',
+        'c = MaxPool <kernel_shape = [2, 2], auto_pad = "SAME_UPPER"> (a)',
+        "d = Concat <axis = 1> (b, c)",
+        f"down2 = {halving} (d, v)",
+        *(f"down{level + 1} = {halving} (down{level}, w)" for level in (2, 3, 4)),
+        "up5 = Relu(down5)",
+    ]
+    for level in (4, 3, 2):
+        lines += [f'r{level} = Resize(up{level + 1}, "", twice)', f"up{level} = Add(down{level}, r{level})"]
+    graph = f"g (float[n, 24, h, k] x) => (float[?, ?, ?, ?] up2) {{ {' '.join(lines)} }}"
+    filters = {"w": (24, 24, 3, 3), "u": (24, 24, 2, 2), "v": (24, 48, 3, 3)}
+    weights = {name: normal(*shape) / 20 for name, shape in filters.items()}
+    pyramid = model(graph, twice=np.float32([1, 1, 2, 2]), **weights)
+    done = check(pyramid, {"x": normal(1, 24, 32, 64)}, {"x": normal(2, 24, 61, 32)})
+    assert (done.compilations, done.notes) == (1, [])
+
+
+def test_onnx_runtimes_threads_spin_only_if_they_are_told_to() -> None:
+    key, told = "session.intra_op.allow_spinning", SessionOptions()
+    told.add_session_config_entry(key, "1")
+    with enable():
+        for options, spins in [(None, "0"), (SessionOptions(), "0"), (told, "1")]:
+            session = InferenceSession(DENSE, options)
+            assert session.get_session_options().get_session_config_entry(key) == spins
+
+
 def test_the_count_of_threads_is_heeded(monkeypatch: pytest.MonkeyPatch) -> None:
     def check_started(expected: int, count: int, **options: Any) -> None:
         session_options = SessionOptions()

@@ -1,6 +1,6 @@
 //! Ops that draw random numbers.
 
-use tensmith_ir::ReducedDim::Drop;
+use tensmith_ir::ReducedDim::{Drop, Keep};
 use tensmith_ir::{DType, Dim, Expr};
 
 use super::{Row, many, one};
@@ -50,10 +50,11 @@ fn bernoulli<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
 
 fn multinomial<'g>(n: &Node<'_, 'g>) -> Result<Expr<'g>> {
     let [batch, classes] = n.shape(n.input(0))?;
-    let cumulative = n.input(0).cast(DType::F32).softmax(1).cumsum(1).unsqueeze(1);
+    let logits = n.input(0).cast(DType::F32);
+    let cumulative = (logits - logits.max(&[1], Keep)).exp().cumsum(1).unsqueeze(1);
     let draws = key(n).uniform(&[batch, n.count("sample_size").unwrap_or(1).into(), Dim::ONE]);
     let passed = cumulative.le(draws * cumulative.slice(2, classes - 1, 1));
-    let class = passed.cast(DType::I64).sum(&[2], Drop).minimum(classes - 1);
+    let class = passed.cast(DType::I32).sum(&[2], Drop).minimum(classes - 1);
     Ok(class.cast(n.dtype("dtype").unwrap_or(DType::I32)))
 }
 

@@ -12,8 +12,8 @@ use crate::contraction::{Attention, Sources};
 
 /// A copy of the input for each channel of a group is worth making for this many.
 const DEEPEST_REPEATED: i64 = 4;
-/// A row of an image with this many is worth a product of its own.
-const LONG_ROW_PIXELS: i64 = 128;
+/// A longer row of an image is worth a product of its own.
+const SHORT_ROW_PIXELS: i64 = 96;
 
 impl<'g> Decomposer<'g, '_> {
     /// `op` whole, if it is a product that the back end takes so.
@@ -183,7 +183,7 @@ impl<'g> Decomposer<'g, '_> {
                 .reshape(shape);
         }
         // An epilogue that moves the image's rows apart, as a transposed convolution's does, then divides no index.
-        let pixels = if x.dim(-2).at_least(LONG_ROW_PIXELS).is_yes() { x } else { as_matrices(x) };
+        let pixels = if x.dim(-2).at_most(SHORT_ROW_PIXELS).is_yes() { as_matrices(x) } else { x };
         let mixing = mixing.broadcast([&pixels.shape()[..pixels.rank() - 2], &[channels, filters]].concat());
         self.apply(product, &[mixing, pixels].map(|x| x.transpose(-1, -2))).transpose(-1, -2).reshape(shape)
     }
