@@ -57,4 +57,5 @@ def to_numpy(tensor: _native.Tensor) -> NDArray[Any]:
         return array
     import ml_dtypes
 
-    return array.view(ml_dtypes.bfloat16)
+    viewed: NDArray[Any] = array.view(ml_dtypes.bfloat16)
+    return viewed

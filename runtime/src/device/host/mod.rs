@@ -134,7 +134,7 @@ pub(super) struct HostCode {
 }
 
 enum Call {
-    Kernel(KernelCall),
+    Kernel(Box<KernelCall>),
     Contraction(Box<ContractionStep>),
     Sort(Box<SortCall>),
     Suppress(Box<SuppressCall>),
@@ -170,7 +170,7 @@ impl Translator<'_> {
                 let (kernel, shifts) = kernel::without_offsets(&schedule.kernels[launch.kernel.0]);
                 let mut call = self.kernel(&kernel, launch.buffers.clone());
                 call.shifts = shifts;
-                Call::Kernel(call)
+                Call::Kernel(Box::new(call))
             }
             Action::Contraction(contraction) => {
                 Call::Contraction(Box::new(ContractionStep::new(contraction, self)?))

@@ -139,6 +139,7 @@ impl Routine for Outputs {
 
 impl Outputs {
     #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "the counter is the inner index, and forms addresses")]
     unsafe fn of_tile<S: Simd, const TILE: usize>(&self) {
         let Outputs { tile_stride, point_stride, pixel_stride, line_stride, .. } = *self;
         for tile in 0..self.tiles {
