@@ -26,7 +26,7 @@ pub(super) fn arranged(mut kernel: Kernel, mut checks: Checks) -> (Kernel, Check
     }
     if let Some(extent) = short_last_loop(&kernel) {
         let last = kernel.parallel.len() - 1;
-        if !interleaves(&kernel, extent) {
+        if !pays_to_write_out(&kernel, extent) {
             move_inward(&mut kernel, last - 1, last);
             return (kernel, checks);
         }
@@ -66,17 +66,19 @@ fn short_last_loop(kernel: &Kernel) -> Option<Dim> {
     (last.at_most(SHORT_LOOP).is_yes() && !outer.at_most(LONG_LOOP - 1).is_yes()).then_some(last)
 }
 
-/// Whether the last loop and the one before it write runs of adjacent words, which vectors can interleave.
-fn interleaves(kernel: &Kernel, extent: Dim) -> bool {
+/// Whether the last loop and the one before it write runs of adjacent words, which vectors can interleave, or
+/// short runs far apart, as in an image's border. Moved outward, the loop would pass over those several times.
+fn pays_to_write_out(kernel: &Kernel, extent: Dim) -> bool {
     let is_dense = |store: &Store| {
         let Address { buffer, affine, .. } = &store.address;
         kernel.buffers[*buffer].size_bytes() == 4 && affine.strides.ends_with(&[extent, Dim::ONE])
     };
+    let is_sparse = |store: &Store| matches!(store.address.affine.strides[..], [.., outer, Dim::ONE] if !outer.at_most(LONG_LOOP - 1).is_yes());
     kernel.serial.is_empty()
         && extent
             .as_const()
             .is_some_and(|copies| copies > 1 && copies * kernel.body.len() as i64 <= MOST_INSTRUCTIONS)
-        && kernel.stores.iter().all(is_dense)
+        && (kernel.stores.iter().all(is_dense) || kernel.stores.iter().all(is_sparse))
 }
 
 /// The host transposes in tiles of the last two loops, so one of them must be the one that reads in order.

@@ -364,8 +364,11 @@ impl<W: Weight, const ROWS: usize, const VECTORS: usize> Tiles<'_, W, ROWS, VECT
                     [strip.b.data.wrapping_offset(offset), prefetch.first.wrapping_offset(offset)];
                 let mut step = 0;
                 while step < whole_turns {
-                    for panel in 0..VECTORS.div_ceil(2) {
-                        S::prefetch(ahead.wrapping_offset(panel as isize * panel_bytes));
+                    // A lower strip is its product's only one, which has nothing to prefetch and no loads to spare.
+                    if const { ROWS >= STRIP_ROWS / 2 } {
+                        for panel in 0..VECTORS.div_ceil(2) {
+                            S::prefetch(ahead.wrapping_offset(panel as isize * panel_bytes));
+                        }
                     }
                     ahead = ahead.wrapping_add(prefetch.turn_bytes);
                     for _ in 0..steps_per_turn(S::LANES) {
