@@ -152,3 +152,12 @@ def test_pooling_points_to_the_last_nan() -> None:
     x = torch.randn(1, 2, 4, 4)
     x[0, 0, :2, 1] = math.nan
     check(lambda x: F.max_pool2d(x, 2, return_indices=True), x)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_threshold_beside_integers_is_truncated(dynamic: bool) -> None:
+    def cut(x: Tensor, at: float) -> list[Tensor]:
+        return [F.threshold(x, at, 9), torch.ops.aten.threshold_backward(x, x, at)]
+
+    check(cut, torch.arange(-3, 4), -1.5, dynamic=dynamic)
+    check(cut, torch.arange(-3.0, 4), -1.5, dynamic=dynamic)

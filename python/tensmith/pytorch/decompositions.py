@@ -44,6 +44,8 @@ _BEYOND_THE_CORE = [
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     table = _core_aten_decompositions_post_autograd() | get_decompositions(_BEYOND_THE_CORE)
+    for op, position in {aten.threshold.default: 0, aten.threshold_backward.default: 1}.items():
+        table[op] = _with_whole_threshold(table[op], position)
     # Decomposed, a random op would draw other numbers than in eager mode.
     random = torch.Tag.nondeterministic_seeded
     kept = {
@@ -73,6 +75,17 @@ def training_decompositions() -> dict[Any, Callable[..., Any]]:
 def _keeping_nan(rule: Callable[..., Any], gradient: Any, x: Any, target: Any, *settings: Any) -> Any:
     """PyTorch's rule takes the sign of the error, which is 0 for NaN. A loss scaler has to see the NaN."""
     return torch.where((x - target).isnan(), math.nan, rule(gradient, x, target, *settings))
+
+
+def _with_whole_threshold(rule: Callable[..., Any], position: int) -> Callable[..., Any]:
+    """Eager mode gives a threshold the dtype of the tensor before it, so beside integers -1.5 is -1."""
+
+    def decompose(*arguments: Any) -> Any:
+        x, threshold = arguments[position : position + 2]
+        whole = threshold if x.is_floating_point() else math.trunc(threshold)
+        return rule(*arguments[: position + 1], whole, *arguments[position + 2 :])
+
+    return decompose
 
 
 def _unless_misfit(op: Any, rule: Callable[..., Any]) -> Callable[..., Any]:
