@@ -235,6 +235,11 @@ impl Op {
     pub fn is_store(self) -> bool {
         matches!(self, Op::Store(_) | Op::Interleave | Op::StoreAt(_))
     }
+
+    /// Whether it is an access whose first operand is the base that the lanes count from.
+    pub fn counts_from_base(self) -> bool {
+        matches!(self, Op::Load(_) | Op::LoadEvery(_) | Op::LoadOfPair(_) | Op::Store(_) | Op::Interleave)
+    }
 }
 
 /// One operation.

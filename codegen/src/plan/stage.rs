@@ -87,7 +87,7 @@ pub(super) fn divide(nodes: &[Node], effects: &[Id]) -> Vec<Group> {
 fn fits_vectors(nodes: &[Node], id: Id) -> bool {
     let node = &nodes[id];
     let values = match node.op {
-        Op::Load(_) | Op::LoadEvery(_) | Op::LoadOfPair(_) | Op::Store(_) | Op::Interleave => &node.args[1..],
+        op if op.counts_from_base() => &node.args[1..],
         Op::Un(Un::FromUnsigned | Un::ToSignedSaturating | Un::ToUnsignedSaturating)
         | Op::Bin(Bin::Shift(_)) => return false,
         Op::Bin(Bin::Div | Bin::Rem | Bin::DivUnsigned | Bin::RemUnsigned) if node.ty != Ty::F32 => {

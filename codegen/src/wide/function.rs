@@ -95,10 +95,7 @@ pub(super) fn emit(wide: &WideLoop) -> Assembler {
 fn inputs_by_role(stage: &LaneStage) -> (Vec<usize>, Vec<usize>) {
     let (mut pointers, mut uniforms) = (BTreeSet::new(), BTreeSet::new());
     for node in &stage.nodes {
-        let is_access = matches!(
-            node.op,
-            Op::Load(_) | Op::LoadEvery(_) | Op::LoadOfPair(_) | Op::Store(_) | Op::Interleave
-        );
+        let is_access = node.op.counts_from_base();
         for (position, &arg) in node.args.iter().enumerate() {
             if let Op::Given(input) = stage.nodes[arg].op {
                 if is_access && position == 0 { &mut pointers } else { &mut uniforms }.insert(input);

@@ -73,7 +73,10 @@ fn pays_to_write_out(kernel: &Kernel, extent: Dim) -> bool {
         let Address { buffer, affine, .. } = &store.address;
         kernel.buffers[*buffer].size_bytes() == 4 && affine.strides.ends_with(&[extent, Dim::ONE])
     };
-    let is_sparse = |store: &Store| matches!(store.address.affine.strides[..], [.., outer, Dim::ONE] if !outer.at_most(LONG_LOOP - 1).is_yes());
+    let is_sparse = |store: &Store| {
+        let [.., outer, Dim::ONE] = store.address.affine.strides[..] else { return false };
+        !outer.at_most(LONG_LOOP - 1).is_yes()
+    };
     kernel.serial.is_empty()
         && extent
             .as_const()
