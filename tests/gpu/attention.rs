@@ -25,8 +25,8 @@ pub const ATTENTIONS: &[(&str, &str, &str)] = &[
     ("bf16", "wgmma 128x64", "q: T[16, 1000, 256], k: T[16, 600, 256], v: T[16, 600, 192], gate: T[16, 1000, 192]) { return attention(q, k, v) * sigmoid(gate)"),
     ("f16", "wgmma 128x64", "q: T[16, 1000, 96], k: T[16, 1000, 96], v: T[16, 1000, 96]) { behind = unsqueeze(iota(1000), 1) - iota(1000) \n return softmax(select(behind >= 0 and behind < 700, tanh(q @ transpose(k) / 16) * 4, -inf)) @ v"),
     ("bf16", "wgmma 128x128", "q: T[16, 1000, 37], k: T[16, 999, 37], keep: bool[16, 1, 999]) { return softmax(select(keep, q @ transpose(k) * 0.125, -inf)) @ k"),
-    ("bf16", "mma.sync 64x64", "q: T[2, 50, 6, 32], k: T[2, 6, 77, 32], bias: T[6, 77, 50]) { return transpose(attention(transpose(q, 1, 2), k, k, transpose(bias), scale = -0.2), 1, 2)"),
-    ("f16", "mma.sync 64x64", "q: T[3, 60, 256], k: T[3, 130, 256]) { return attention(q, k, k, scale = -0.05, causal = true)"),
+    ("bf16", "mma.sync 64x64", "q: T[6, 50, 6, 32], k: T[6, 6, 77, 32], bias: T[6, 77, 50]) { return transpose(attention(transpose(q, 1, 2), k, k, transpose(bias), scale = -0.2), 1, 2)"),
+    ("f16", "mma.sync 64x64", "q: T[34, 60, 256], k: T[34, 130, 256]) { return attention(q, k, k, scale = -0.05, causal = true)"),
     ("bf16", "split over keys", "q: T[2, 8, 1, 128], k: T[2, 2, 5001, 128], v: T[2, 2, 5001, 128]) { return attention(q, k, v)"),
     ("f16", "split over keys", "q: T[3, 40, 64], k: T[3, 2000, 64], bias: T[3, 40, 2000]) { return attention(q, k, k, bias, causal = true)"),
     ("f32", "split over keys", "q: T[6, 2, 96], k: T[2, 3000, 96], v: f16[2, 3000, 96]) { return attention(q, dequantize(quantize(k, q8_0), q8_0), cast(v, T))"),
@@ -36,7 +36,7 @@ pub const ATTENTIONS: &[(&str, &str, &str)] = &[
     ("bf16", "exponential", "q: T[16, 1000, 64], k: T[16, 1000, 64], g: T[16, 1000, 64], t: f32[16, 1000, 1]) { s = select(iota(1000) <= unsqueeze(iota(1000), 1), attention_scores(q, k), -inf) \n return transpose(cast(exp(s - t - 4), T)) @ g"),
     ("f16", "gate_offsets", "q: T[3, 300, 64], k: T[3, 333, 64], v: T[3, 333, 40], g: T[3, 300, 40], t: f32[3, 300, 1], bias: T[300, 333]) { p = exp(attention_scores(q, k) + cast(select(bias < 1, bias, -inf), f32) - 5) \n d = cast(p * (matmul(g, transpose(v), out = f32) - t), T) \n return concat(d @ k, transpose(d) @ q, axis = 1)"),
     ("f32", "gate_offsets", "q: T[2, 100, 32], k: T[2, 90, 32], t: T[2, 100, 1]) { return (exp(attention_scores(q, k)) * (-q @ transpose(k) - t)) @ k"),
-    ("f32", "3xTF32 64x32", "q: T[3, 100, 250], k: T[3, 90, 250], v: T[3, 90, 131]) { return attention(q, k, v) + 1"),
+    ("f32", "3xTF32 64x32", "q: T[19, 100, 250], k: T[19, 90, 250], v: T[19, 90, 131]) { return attention(q, k, v) + 1"),
 ];
 
 /// A dtype, numerics, and numbers of heads, queries and keys, for each main loop.

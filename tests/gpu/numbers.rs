@@ -68,14 +68,16 @@ fn every_main_loop_agrees_with_the_cpu() {
         let [gpu, cpu] = [on_gpu(), Options::new()].map(|options| compile(&text(program, dtype), &options));
         let inputs = cpu.sample_inputs(1).unwrap();
         let run = |program: &Program| program.run(&inputs.as_inputs()).unwrap();
-        let actual = run(&gpu);
-        let [overall, worst] = errors(&actual["output"], &run(&cpu)["output"]);
+        let [actual, again, expected] = [&gpu, &gpu, &cpu].map(run);
         let tolerance = if dtype == "f32" { 1e-5 } else { 5e-3 };
-        let repeats = actual["output"].bytes() == run(&gpu)["output"].bytes();
-        let is_right = overall < tolerance && worst < 4.0 * tolerance && repeats;
-        Vec::from_iter(
-            (!is_right).then(|| format!("{program}: off by {overall} and {worst}; repeats: {repeats}")),
-        )
+        let fault = |(name, actual): (&str, &Tensor)| {
+            let [overall, worst] = errors(actual, &expected[name]);
+            let repeats = actual.bytes() == again[name].bytes();
+            let is_right = overall < tolerance && worst < 4.0 * tolerance && repeats;
+            (!is_right)
+                .then(|| format!("{program}: {name} is off by {overall} and {worst}; repeats: {repeats}"))
+        };
+        actual.iter().filter_map(fault).collect()
     };
     assert_no_faults(PRODUCTS, check);
 }

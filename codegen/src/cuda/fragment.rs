@@ -14,7 +14,7 @@
 //! Invariant: the caller gives only vectors that start inside the loops, at a multiple of their length.
 //! The fragment itself leaves out the lanes past the end. `load` has no effect, so it may be repeated.
 
-use tensmith_ir::Dim;
+use tensmith_ir::{DType, Dim};
 use tensmith_schedule::kernel::{InstrKind, Reg, Store};
 use tensmith_schedule::{Kernel, Launch};
 
@@ -40,31 +40,30 @@ pub(super) fn epilogue(
     along: Along,
     lanes: usize,
 ) -> String {
-    let columns = kernel.parallel.len() - 1;
-    let spread = if along == Along::Rows { columns - 1 } else { columns };
-    let rows = Dim::product(&kernel.parallel[..columns]);
-    let counter = if rows.as_const().is_some_and(|rows| rows < 1 << 31) { "u32" } else { "u64" };
+    epilogue_on(DType::F32, signature, kernel, launch, along, lanes)
+}
 
-    let mut fragment = Fragment::open("Epilogue", kernel, spread, lanes);
-    fragment.writer.line(format!("enum {{ ALONG_ROWS = {} }};", along == Along::Rows));
-    fragment.coordinates = format!("{counter} row, i64 c{columns}");
-    for axis in (1..columns).rev() {
-        let extent = match kernel.parallel[axis] {
-            Dim::ZERO => Dim::ONE,
-            extent => extent,
-        };
-        fragment
-            .counters
-            .push(format!("const i64 c{axis} = peel(row, {});", fragment.writer.sizes.of(extent)));
-    }
-    if columns > 0 {
-        fragment.counters.push("const i64 c0 = row;".into());
-    }
-
+/// The same for a kernel whose tile is of `dtype`.
+pub(super) fn epilogue_on(
+    dtype: DType,
+    signature: &mut Signature,
+    kernel: &Kernel,
+    launch: &Launch,
+    along: Along,
+    lanes: usize,
+) -> String {
+    let mut fragment = Fragment::of_result("Epilogue", kernel, along, lanes);
     let roots: Vec<Reg> = kernel.stores.iter().flat_map(Store::operands).collect();
-    fragment.halves(roots, "const f32");
+    fragment.halves(roots, &format!("const {}", type_name(dtype)));
     kernel.stores.iter().for_each(|store| fragment.writer.store(store));
     fragment.close("epilogue", signature, launch)
+}
+
+/// Declares `head`, of the type `Head`. It replaces the sums in two adjacent columns by an epilogue's `value`.
+pub(super) fn head(signature: &mut Signature, kernel: &Kernel, launch: &Launch, value: Reg) -> String {
+    let mut fragment = Fragment::of_result("Head", kernel, Along::Columns, 2);
+    fragment.replace_tile(value);
+    fragment.close("head", signature, launch)
 }
 
 /// Declares `score`, of the type `Score`. It takes a counter for each loop, and its lanes are adjacent keys.
@@ -73,10 +72,7 @@ pub(super) fn score(signature: &mut Signature, kernel: &Kernel, launch: &Launch,
     let mut fragment = Fragment::open("Score", kernel, rank - 1, lanes);
     let counters: Vec<String> = (0..rank).map(|axis| format!("i64 c{axis}")).collect();
     fragment.coordinates = counters.join(", ");
-
-    let result = Reg(kernel.body.len() - 1);
-    fragment.halves(vec![result], "f32");
-    fragment.writer.line(format!("EACH tile[l] = {};", fragment.writer.lane(result)));
+    fragment.replace_tile(Reg(kernel.body.len() - 1));
     fragment.close("score", signature, launch)
 }
 
@@ -98,6 +94,36 @@ impl<'k> Fragment<'k> {
         writer.line(format!("using Lanes = Spread<{lanes}, 1, 1>;"));
         writer.line(format!("{};", writer.parameters().join("; ")));
         Fragment { kernel, writer, coordinates: String::new(), counters: Vec::new() }
+    }
+
+    /// Starts one whose vectors are given by a row of the result and a column.
+    fn of_result(name: &str, kernel: &'k Kernel, along: Along, lanes: usize) -> Fragment<'k> {
+        let columns = kernel.parallel.len() - 1;
+        let spread = if along == Along::Rows { columns - 1 } else { columns };
+        let rows = Dim::product(&kernel.parallel[..columns]);
+        let counter = if rows.as_const().is_some_and(|rows| rows < 1 << 31) { "u32" } else { "u64" };
+
+        let mut fragment = Fragment::open(name, kernel, spread, lanes);
+        fragment.writer.line(format!("enum {{ ALONG_ROWS = {} }};", along == Along::Rows));
+        fragment.coordinates = format!("{counter} row, i64 c{columns}");
+        for axis in (1..columns).rev() {
+            let extent = match kernel.parallel[axis] {
+                Dim::ZERO => Dim::ONE,
+                extent => extent,
+            };
+            fragment
+                .counters
+                .push(format!("const i64 c{axis} = peel(row, {});", fragment.writer.sizes.of(extent)));
+        }
+        if columns > 0 {
+            fragment.counters.push("const i64 c0 = row;".into());
+        }
+        fragment
+    }
+
+    fn replace_tile(&mut self, result: Reg) {
+        self.halves(vec![result], "f32");
+        self.writer.line(format!("EACH tile[l] = {};", self.writer.lane(result)));
     }
 
     /// Writes `load`, and `finish` as far as the values of `roots`.

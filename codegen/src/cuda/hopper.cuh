@@ -38,6 +38,19 @@ INLINE void sync_warpgroup(int warpgroup) { asm volatile("bar.sync %0, 128;" ::"
 template <int COUNT> INLINE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
+// Four matrices of 8 by 8 half floats. Each lane gives the place of one row: lanes 0 to 7 those of the first, and so on.
+INLINE void store_matrices(void* row, const u32 (&from)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(shared_address(row)), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory");
+}
+
+// Copies aligned bytes that are read just once, and so should be the first to leave L2.
+INLINE void copy_once(void* to, const void* from, u32 bytes, Barrier& done) {
+  asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], policy; }"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&done)) : "memory");
+}
+
 INLINE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 #define TMA(RANK, MODE) "cp.async.bulk.tensor." #RANK "d.shared::cluster.global" MODE ".mbarrier::complete_tx::bytes"

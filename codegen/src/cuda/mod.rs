@@ -1,7 +1,8 @@
 //! Writes the steps of a schedule as CUDA C, for NVRTC and GPUs from Ampere on. No GPU is needed.
 //!
 //! A function's parameters are its tensor maps, and then values of 8 bytes: the buffers, the sizes (or their
-//! addresses, see [`Positions`]), and, if it has checks, the place for a fault and the step's position.
+//! addresses, see [`Positions`]), whether [`Call::fetched_early`] is ready, if it has that, and, if it has checks,
+//! the place for a fault and the step's position.
 //!
 //! Invariant: a function is right for every value of its sizes that its method's guards allow, so a new shape
 //! compiles nothing. It needs its buffers aligned to [`ALIGNMENT_BYTES`], and [`OPTIONS`]. It waits for the
@@ -40,6 +41,8 @@ pub const HEADERS: &[(&str, &str)] = &[
     ("operands.cuh", include_str!("product/operands.cuh")),
     ("tiles.cuh", include_str!("product/tiles.cuh")),
     ("staged.cuh", include_str!("product/staged.cuh")),
+    ("ring.cuh", include_str!("product/ring.cuh")),
+    ("relayed.cuh", include_str!("product/relayed.cuh")),
     ("specialized.cuh", include_str!("product/specialized.cuh")),
     ("few_rows.cuh", include_str!("product/few_rows.cuh")),
     ("pieces.cuh", include_str!("product/pieces.cuh")),
@@ -93,6 +96,8 @@ pub struct Call {
     pub tensor_maps: Vec<TensorMap>,
     pub buffers: Vec<BufferId>,
     pub sizes: Vec<Dim>,
+    /// A buffer that it starts to fetch before it waits, if it is told that no running launch writes there.
+    pub fetched_early: Option<BufferId>,
     /// The size of the grid, which has one axis. If it is 0, nothing is launched.
     pub blocks: Dim,
 }

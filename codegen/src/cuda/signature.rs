@@ -14,6 +14,7 @@ pub(super) struct Signature {
     pointers: Vec<(DType, bool)>,
     sizes: SizeNames,
     has_checks: bool,
+    fetched_early: Option<BufferId>,
 }
 
 /// How a function is launched.
@@ -86,13 +87,20 @@ impl Signature {
         "fault, step"
     }
 
+    /// Whether no launch that may still be running writes `buffer`, so that it can be read without waiting.
+    pub fn is_ready(&mut self, buffer: BufferId) -> &'static str {
+        self.fetched_early = Some(buffer);
+        "is_ready"
+    }
+
     /// The call of a function with these parameters. `body` is whole lines, and must itself
-    /// `follow_last_launch()` before it touches a buffer.
+    /// `follow_last_launch()` before it touches a buffer that is not ready.
     pub fn call(self, header: &'static str, body: &str, grid: Grid) -> Call {
         let maps = 0..self.tensor_maps.len();
         let mut parameters: Vec<String> =
             maps.map(|position| format!("const __grid_constant__ TensorMap map{position}")).collect();
         parameters.extend(self.sizes.parameters(self.pointers.into_iter()));
+        parameters.extend(self.fetched_early.map(|_| "i64 is_ready".into()));
         parameters.extend(self.has_checks.then(|| "Fault* fault, i64 step".into()));
         let function = Function {
             header,
@@ -109,6 +117,7 @@ impl Signature {
             tensor_maps: self.tensor_maps,
             buffers: self.buffers,
             sizes: self.sizes.0,
+            fetched_early: self.fetched_early,
             blocks: grid.blocks,
         }
     }

@@ -60,7 +60,7 @@ pub(in crate::cuda) fn call(
             let mut calls = vec![with_parts(&format!("attend_in_splits<{products}, {tile_keys}>"), grid)];
             let merged_rows = method.merged_rows(&folding);
             if merged_rows != Dim::ZERO {
-                calls.push(with_parts("merge_splits", Grid::new(merged_rows, WARP_THREADS)));
+                calls.push(with_parts("merge_splits", Grid::new(merged_rows, WARPS * WARP_THREADS)));
             }
             Some(calls)
         }

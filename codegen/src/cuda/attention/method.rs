@@ -18,7 +18,7 @@ pub(super) const WARPGROUPS_ROWS: usize = 128;
 /// Blocks that share out keys wait on memory, which takes about this many on each multiprocessor to hide.
 const SPLIT_BLOCKS_PER_MULTIPROCESSOR: usize = 3;
 /// With fewer tiles of keys, merging costs more than splitting saves.
-const FEWEST_SPLIT_TILES: usize = 4;
+pub(super) const FEWEST_SPLIT_TILES: usize = 4;
 /// Splits are added so many at a time, since a decoder's graph is recorded anew whenever its grids change.
 const SPLITS_STEP: usize = 8;
 /// The unit of copying, and the padding that keeps a tile's lines in different banks.

@@ -71,6 +71,9 @@ pub(super) fn candidates(backend: &CudaBackend, query: &Query<'_>) -> Vec<Candid
         let bands = folding.heads * div_ceil(folding.rows, BAND_ROWS);
         let few_bands = few_rows.clone().when_at_most(bands, i64::from(backend.multiprocessors));
         candidates.push(few_rows.when_at_most(folding.rows, Dim::from(BAND_ROWS)));
+        // So few keys are shared out within a block, which takes no second launch.
+        let few_keys = method::FEWEST_SPLIT_TILES * split.tile_keys() - 1;
+        candidates.push(few_bands.clone().when_at_most(folding.keys, Dim::from(few_keys)));
         candidates.push(few_bands.when_at_most(MANY_KEYS, folding.keys));
     }
     candidates

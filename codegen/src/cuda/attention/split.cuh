@@ -105,16 +105,22 @@ template <class Products, int TILE_KEYS, class Problem> INLINE void attend_in_sp
   }
 }
 
-// The second launch: a block of one warp for each row.
+// The second launch: a block for each row. Its warps take turns at the parts, and the first merges theirs.
 template <class Problem> INLINE void merge_splits(const Problem& problem, u32 splits, const void* scratch) {
   u32 head = blockIdx.x;
   const u32 row = peel(head, maximum(problem.rows, 1u));
   const auto* const parts = (const Part<Problem::WIDTH>*)scratch + blockIdx.x * splits;
-  // As many as a thread has registers for.
-  constexpr int AT_ONCE = 24 / WarpSums<Problem::WIDTH>::RUNS;
-  Merged<Problem::WIDTH> merged;
-  NO_UNROLL for (u32 first = 0; first < splits; first += AT_ONCE) merged.template add<AT_ONCE>(problem, parts + first, splits - first);
-  merged.finish(problem, head, row);
+  const u32 warp = threadIdx.x / 32;
+  // More would lengthen the code, which runs just once and so is fetched as it runs.
+  constexpr int AT_ONCE = 6;
+  __shared__ Part<Problem::WIDTH> of_warps[WARPS];
+  Merged<Problem::WIDTH> own, all;
+  NO_UNROLL for (u32 first = warp * AT_ONCE; first < splits; first += WARPS * AT_ONCE) own.template add<AT_ONCE>(problem, parts + first, splits - first);
+  own.save(of_warps[warp]);
+  __syncthreads();
+  if (warp > 0) return;
+  all.template add<WARPS>(problem, of_warps, WARPS);
+  all.finish(problem, head, row);
 }
 
 }  // namespace attention

@@ -17,6 +17,8 @@ const MANY_THREADS: usize = 1 << 17;
 const FEW_THREADS: usize = 1 << 12;
 /// With fewer blocks than this, some multiprocessors have only one, so it had better be large.
 const MANY_BLOCKS: usize = 256;
+/// A row this long keeps the largest block busy, however many rows there turn out to be.
+const LONG_ROW_VECTORS: usize = 4 * MOST_BLOCK_THREADS;
 /// The points that a thread of a scan takes at a time: enough to pay for its exchanges with the others.
 const SCANNED_POINTS: usize = 8;
 /// Rows of up to this size are read once, and kept in registers.
@@ -218,6 +220,7 @@ impl Chooser<'_> {
             || self.kernel.stores.iter().any(|store| self.facts.repeats(store));
         let most_threads = match self.has_known_rows() {
             true if rows < MANY_BLOCKS || (rereads && is_known) => MOST_BLOCK_THREADS,
+            false if is_known && vectors >= LONG_ROW_VECTORS => MOST_BLOCK_THREADS,
             _ if is_known => BLOCK_THREADS,
             _ => BLOCK_THREADS / 2,
         };

@@ -106,8 +106,9 @@ pub(super) fn offers(problem: &Problem<'_>, estimate: &Estimate) -> Vec<Offer> {
             scratch_bytes: Scratch::new(problem, offer.scratch_bytes).end,
         })
     };
-    let main_loops =
-        staged::offers(&halves, &halved, false).into_iter().chain(specialized::offers(&halves, &halved));
+    let main_loops = staged::offers(&halves, &halved, false)
+        .into_iter()
+        .chain(specialized::offers(&halves, &halved, None));
     main_loops.filter_map(wrap).collect()
 }
 

@@ -9,6 +9,7 @@ mod halved;
 mod operands;
 mod pieces;
 mod problem;
+mod relayed;
 mod results;
 mod sliding;
 mod specialized;
@@ -190,7 +191,7 @@ fn ranges(problem: &Problem<'_>, typical: Estimate) -> Vec<(Option<i64>, Estimat
 fn offers(problem: &Problem<'_>, query: &Query<'_>, estimate: &Estimate) -> Vec<Offer> {
     let allows_tf32 = query.product.allows_tf32 || query.numerics >= Numerics::Approximate;
     let mut offers = staged::offers(problem, estimate, allows_tf32);
-    offers.extend(specialized::offers(problem, estimate));
+    offers.extend(specialized::offers(problem, estimate, query.epilogue));
     let streamed = streamed::offer(problem, estimate);
     if streamed.as_ref().is_none_or(|offer| !offer.guards.0.is_empty()) {
         offers.extend(few_rows::offer(problem, estimate));

@@ -2,6 +2,7 @@
 //! partial sums that a second launch adds up.
 
 use tensmith_ir::{DType, Dim};
+use tensmith_schedule::Kernel;
 use tensmith_schedule::kernel::Store;
 
 use super::Job;
@@ -67,11 +68,14 @@ impl Job<'_> {
         };
         // A vector may not reach into the next product, or past the end of a loop over rows.
         let (along, lanes) = if columns > 0 && !is_adjacent(columns) && is_adjacent(columns - 1) {
-            (Along::Rows, self.lanes(columns - 1, &[self.problem.m, self.epilogue.parallel[columns - 1]]))
+            (
+                Along::Rows,
+                lanes(self.epilogue, columns - 1, &[self.problem.m, self.epilogue.parallel[columns - 1]]),
+            )
         } else {
             (
                 Along::Columns,
-                self.lanes(columns, self.problem.is_grouped().then_some(self.problem.n).as_slice()),
+                lanes(self.epilogue, columns, self.problem.is_grouped().then_some(self.problem.n).as_slice()),
             )
         };
         Some(self.declare_epilogue(signature, along, lanes))
@@ -91,7 +95,7 @@ impl Job<'_> {
             return None;
         }
         // Short vectors, since there are few results to share out.
-        let lanes = self.lanes(self.epilogue.parallel.len() - 1, &[]).min(4);
+        let lanes = lanes(self.epilogue, self.epilogue.parallel.len() - 1, &[]).min(4);
         let mut signature = Signature::default();
         let mut body = self.problem.declare(&mut signature, parts);
         body += &self.declare_parts(&mut signature, "parts")?;
@@ -109,28 +113,26 @@ impl Job<'_> {
             signature.size(part_pitch(&self.problem))
         ))
     }
+}
 
-    /// The longest vector along a loop of the epilogue that divides each of `multiples`, and that no store is
-    /// known to misalign. With shorter vectors, a warp's accesses are still adjacent.
-    fn lanes(&self, axis: usize, multiples: &[Dim]) -> usize {
-        let suits = |store: &Store, lanes: usize| {
-            let affine = &store.address.affine;
-            let others = affine.strides.iter().enumerate().filter(|&(other, _)| other != axis);
-            let mut steps = others.map(|(_, stride)| stride).chain([&affine.offset]);
-            let is_misaligned =
-                steps.any(|step| step.as_const().is_some_and(|step| step % lanes as i64 != 0));
-            affine.strides[axis] != Dim::ONE || !is_misaligned
-        };
-        let sizes =
-            self.epilogue.stores.iter().map(|store| self.epilogue.buffers[store.address.buffer].size_bytes());
-        let mut lanes = (ALIGNMENT_BYTES as usize / sizes.min().unwrap_or(1)).min(MOST_LANES);
-        let fits = |lanes: usize| {
-            multiples.iter().all(|size| size.exact_div(lanes).is_some())
-                && self.epilogue.stores.iter().all(|store| suits(store, lanes))
-        };
-        while lanes > 1 && !fits(lanes) {
-            lanes /= 2;
-        }
-        lanes
+/// The longest vector along a loop of an epilogue that divides each of `multiples`, and that no store is
+/// known to misalign. With shorter vectors, a warp's accesses are still adjacent.
+pub(super) fn lanes(epilogue: &Kernel, axis: usize, multiples: &[Dim]) -> usize {
+    let suits = |store: &Store, lanes: usize| {
+        let affine = &store.address.affine;
+        let others = affine.strides.iter().enumerate().filter(|&(other, _)| other != axis);
+        let mut steps = others.map(|(_, stride)| stride).chain([&affine.offset]);
+        let is_misaligned = steps.any(|step| step.as_const().is_some_and(|step| step % lanes as i64 != 0));
+        affine.strides[axis] != Dim::ONE || !is_misaligned
+    };
+    let sizes = epilogue.stores.iter().map(|store| epilogue.buffers[store.address.buffer].size_bytes());
+    let mut lanes = (ALIGNMENT_BYTES as usize / sizes.min().unwrap_or(1)).min(MOST_LANES);
+    let fits = |lanes: usize| {
+        multiples.iter().all(|size| size.exact_div(lanes).is_some())
+            && epilogue.stores.iter().all(|store| suits(store, lanes))
+    };
+    while lanes > 1 && !fits(lanes) {
+        lanes /= 2;
     }
+    lanes
 }

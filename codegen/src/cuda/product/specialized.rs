@@ -1,36 +1,57 @@
-//! Prices and writes the main loop of `specialized.cuh`, which is for half floats on Hopper.
+//! Prices and writes the main loops of `specialized.cuh` and `relayed.cuh`, which are for half floats on Hopper.
 
 use std::fmt;
 
 use tensmith_ir::Dim;
+use tensmith_schedule::Kernel;
 
 use super::operands::Axis;
 use super::problem::{Estimate, Guards, L2_BYTES_PER_CYCLE, LAUNCH_CYCLES, Problem};
+use super::relayed::{HEAD_BYTES, Rounding};
 use super::tma::{self, LARGEST_SIZE, Source};
 use super::{Job, Offer, ProductMethod, results};
 use crate::cuda::signature::{Grid, Signature};
 use crate::cuda::{Call, div_ceil};
 
-/// Two consumers and the producer's warpgroup.
-const THREADS: usize = 384;
+const WARPGROUP_THREADS: usize = 128;
 /// The terms of a step, which fill the 128 bytes of TMA's widest swizzle.
 const STEP_DEPTH: usize = 64;
 /// The rows of one `wgmma`, and the lines of a box whose lines are adjacent.
 const BLOCK_LINES: usize = 64;
 const ELEMENT_BYTES: usize = 2;
-/// The shared memory beside the stages: each consumer's 64 by 64 sums, the barriers, and room to align.
-const OTHER_SHARED_BYTES: usize = 2 * 64 * 64 * 4 + 256 + 1024;
-const MOST_STAGES: usize = 8;
+/// Shared memory for the barriers, and room to align.
+const SPARE_BYTES: usize = 512 + 1024;
+/// The smallest tile has room for this many.
+const MOST_STAGES: usize = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Consumers {
     Cooperative,
     PingPong,
+    /// Cooperative ones that leave the epilogue to a third warpgroup.
+    Relayed,
+}
+
+impl Consumers {
+    /// The block's, with the producer's.
+    fn warpgroups(self) -> usize {
+        if self == Consumers::Relayed { 4 } else { 3 }
+    }
+
+    /// The shared memory beside the stages.
+    fn other_bytes(self, rows: usize, columns: usize) -> usize {
+        match self {
+            Consumers::Relayed => rows * (columns + 8) * ELEMENT_BYTES + HEAD_BYTES + SPARE_BYTES,
+            _ => 2 * BLOCK_LINES * BLOCK_LINES * size_of::<f32>() + SPARE_BYTES,
+        }
+    }
 }
 
 /// Rows and columns. A consumer has registers for 128 by 128 sums beside an epilogue, so only cooperative
 /// ones can have the largest tiles, which load the least.
-const TILES: [(usize, usize, Consumers); 13] = [
+const TILES: [(usize, usize, Consumers); 15] = [
+    (128, 256, Consumers::Relayed),
+    (256, 128, Consumers::Relayed),
     (128, 256, Consumers::Cooperative),
     (256, 128, Consumers::Cooperative),
     (128, 192, Consumers::Cooperative),
@@ -54,9 +75,20 @@ const START_CYCLES: f64 = 3000.0;
 const CHUNK_CYCLES: f64 = 350.0;
 /// The time of one instruction of the epilogue, with one warp on each scheduler.
 const EPILOGUE_CYCLES_PER_OP: f64 = 1.2;
-/// A consumer with more sums than this spills registers, if its epilogue loads more than one half float for each.
+/// A consumer with more sums than this spills registers, if its epilogue loads anything.
 const ROOMY_SUMS: f64 = 128.0 * 128.0;
 const SPILLING_SLOWDOWN: f64 = 1.6;
+/// What relaying consumers take to round and put down 4,096 sums.
+const RELAY_CYCLES: f64 = 100.0;
+/// An epilogue slows the main loop that it runs under by this share of its own time, since they compete for registers.
+const PING_PONG_SHARE: f64 = 0.2;
+const RELAYED_SHARE: f64 = 0.15;
+/// A finisher has no barriers to wait at, and takes about this share of what a busy consumer does.
+const FINISHER_SHARE: f64 = 0.5;
+/// What a multiprocessor can take in from L2 while most others are idle.
+const MOST_BYTES_PER_CYCLE: f64 = 60.0;
+/// Relayed blocks keep up with their tensor cores without multicast, which takes this.
+const RELAYED_BYTES_PER_CYCLE: f64 = 54.0;
 /// TMA takes about this long for a row of a box, however short.
 const BOX_ROW_CYCLES: f64 = 1.5;
 
@@ -89,16 +121,23 @@ struct Feed {
     depth: f64,
 }
 
-pub(super) fn offers(problem: &Problem<'_>, estimate: &Estimate) -> Vec<Offer> {
+pub(super) fn offers(problem: &Problem<'_>, estimate: &Estimate, epilogue: Option<&Kernel>) -> Vec<Offer> {
     let mut offers = Vec::new();
     let Some(feed) = Feed::of(problem, estimate) else { return offers };
     let steps = (feed.depth / STEP_DEPTH as f64).ceil();
+    let can_relay = epilogue.is_some_and(|epilogue| Rounding::of(problem, epilogue).is_some());
     for (rows, columns, consumers) in TILES {
         let stage_bytes = (rows + columns) * STEP_DEPTH * ELEMENT_BYTES;
-        let stages = ((estimate.backend.shared_bytes() - OTHER_SHARED_BYTES) / stage_bytes).min(MOST_STAGES);
+        let room = estimate.backend.shared_bytes() - consumers.other_bytes(rows, columns);
+        let stages = (room / stage_bytes).min(MOST_STAGES);
         let tiles = estimate.tiles(rows, columns);
         for split in results::splits(problem, estimate, tiles, estimate.multiprocessors(), steps) {
             for multicast in [None, Some(0), Some(1)] {
+                // With its few stages, a relayed block gains nothing by waiting for another.
+                if consumers == Consumers::Relayed && !(can_relay && split.parts == 1 && multicast.is_none())
+                {
+                    continue;
+                }
                 let method = Specialized {
                     rows,
                     columns,
@@ -208,7 +247,12 @@ impl Specialized {
         let wgmma = (self.columns / 2).max((BLOCK_LINES + self.columns) / 4 + 8);
         let multiplying = (self.rows / BLOCK_LINES * STEP_DEPTH / 16 * wgmma) as f64;
         let lines = self.fetched_lines(0) + self.fetched_lines(1);
-        let from_l2 = (lines * STEP_DEPTH * ELEMENT_BYTES) as f64 / L2_BYTES_PER_CYCLE;
+        let blocks = estimate.tiles(self.rows, self.columns) * self.parts as f64;
+        let share_of_l2 = match self.consumers {
+            Consumers::Relayed => RELAYED_BYTES_PER_CYCLE,
+            _ => L2_BYTES_PER_CYCLE * (self.multiprocessors as f64 / blocks).max(1.0),
+        };
+        let from_l2 = (lines * STEP_DEPTH * ELEMENT_BYTES) as f64 / share_of_l2.min(MOST_BYTES_PER_CYCLE);
         let fetching = from_l2.max((lines * STEP_DEPTH / self.box_depth) as f64 * BOX_ROW_CYCLES);
         // Loads that are hidden still draw power, and large products are limited by that.
         let step = multiplying.max(fetching) + fetching / 10.0;
@@ -217,17 +261,23 @@ impl Specialized {
         let sums = (self.rows * self.columns) as f64;
         let epilogue =
             sums / 128.0 * estimate.epilogue_ops * EPILOGUE_CYCLES_PER_OP + sums / 4096.0 * CHUNK_CYCLES;
-        let spills = self.consumers == Consumers::PingPong
-            && sums > ROOMY_SUMS
-            && estimate.epilogue_bytes > ELEMENT_BYTES;
+        let spills =
+            self.consumers == Consumers::PingPong && sums > ROOMY_SUMS && estimate.epilogue_bytes > 0;
         let epilogue = if spills { SPILLING_SLOWDOWN * epilogue } else { epilogue };
         let (rows, columns) = self.cluster_tile();
         let clusters = (self.multiprocessors / self.cluster_blocks()) as f64;
         let tiles = (estimate.tiles(rows, columns) * self.parts as f64 / clusters).ceil();
         let busy = match self.consumers {
             Consumers::Cooperative => tiles * (main_loop + 0.7 * epilogue),
+            Consumers::Relayed => {
+                let relay = sums / 4096.0 * RELAY_CYCLES;
+                let overlapped = (main_loop + RELAYED_SHARE * epilogue).max(FINISHER_SHARE * epilogue);
+                main_loop + (tiles - 1.0) * overlapped + 0.7 * epilogue + tiles * relay
+            }
             Consumers::PingPong => {
-                (tiles * main_loop + epilogue).max((tiles / 2.0).ceil() * (main_loop + epilogue))
+                let overlapped = main_loop + PING_PONG_SHARE * epilogue;
+                (main_loop + (tiles - 1.0) * overlapped + epilogue)
+                    .max((tiles / 2.0).ceil() * (main_loop + epilogue))
             }
         };
         START_CYCLES * if self.multicast.is_some() { 1.4 } else { 1.0 } + busy
@@ -248,15 +298,24 @@ impl Specialized {
         let mut signature = Signature::default();
         let mut body = problem.declare_padded(&mut signature, self.parts, self.depth(problem));
         body += &self.declare_operands(&mut signature, problem, &sources)?;
-        body += &job.declare_tile_epilogue(&mut signature, self.parts)?;
+        body += &match self.consumers {
+            Consumers::Relayed => Rounding::of(problem, job.epilogue)?.declare(job, &mut signature),
+            _ => job.declare_tile_epilogue(&mut signature, self.parts)?,
+        };
+        let is_right_ready = signature.is_ready(sources[1].buffer);
         let Specialized { rows, columns, stages, .. } = *self;
-        let consumers = if self.consumers == Consumers::PingPong { "PING_PONG" } else { "COOPERATIVE" };
+        let (name, consumers, fragments) = match self.consumers {
+            Consumers::Cooperative => ("specialized", " COOPERATIVE,", "epilogue"),
+            Consumers::PingPong => ("specialized", " PING_PONG,", "epilogue"),
+            Consumers::Relayed => ("relayed", "", "head, epilogue"),
+        };
         let multicast =
             self.multicast.map_or("NO_MULTICAST", |position| ["MULTICAST_LEFT", "MULTICAST_RIGHT"][position]);
-        let shared_bytes = stages * (rows + columns) * STEP_DEPTH * ELEMENT_BYTES + OTHER_SHARED_BYTES;
+        let shared_bytes = stages * (rows + columns) * STEP_DEPTH * ELEMENT_BYTES
+            + self.consumers.other_bytes(rows, columns);
         body += &format!(
-            "  multiply_specialized<{}, {rows}, {columns}, {consumers}, {multicast}, {stages}, {shared_bytes}>(\
-             problem, left, right, epilogue);\n",
+            "  multiply_{name}<{}, {rows}, {columns},{consumers} {multicast}, {stages}, {shared_bytes}>(\
+             problem, left, right, {fragments}, {is_right_ready});\n",
             problem.dtype
         );
 
@@ -265,8 +324,10 @@ impl Specialized {
         let clusters =
             (problem.tiles(rows, columns) * self.parts).minimum(self.multiprocessors / cluster_blocks);
         let blocks = clusters * cluster_blocks;
-        let grid = Grid { shared_bytes, cluster_blocks, resident_blocks: 1, ..Grid::new(blocks, THREADS) };
-        calls.push(signature.call("specialized.cuh", &body, grid));
+        let threads = self.consumers.warpgroups() * WARPGROUP_THREADS;
+        let grid = Grid { shared_bytes, cluster_blocks, resident_blocks: 1, ..Grid::new(blocks, threads) };
+        let header = if self.consumers == Consumers::Relayed { "relayed.cuh" } else { "specialized.cuh" };
+        calls.push(signature.call(header, &body, grid));
         calls.extend(job.join(self.parts));
         Some(calls)
     }
@@ -325,7 +386,11 @@ impl Specialized {
 
 impl fmt::Display for Specialized {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let consumers = if self.consumers == Consumers::PingPong { "ping-pong" } else { "cooperative" };
+        let consumers = match self.consumers {
+            Consumers::Cooperative => "cooperative",
+            Consumers::PingPong => "ping-pong",
+            Consumers::Relayed => "relayed",
+        };
         write!(f, "wgmma {}x{} {consumers}", self.rows, self.columns)?;
         if let Some(position) = self.multicast {
             write!(f, " multicast {}", ["left", "right"][position])?;

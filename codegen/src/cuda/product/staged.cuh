@@ -187,7 +187,7 @@ template <class T, int ROWS, int COLUMNS, int DEPTH> struct Ffma {
 // A tile of ROWS by COLUMNS, under WARPS_DOWN rows of warps. A step multiplies DEPTH terms as `T`.
 template <template <class, int, int, int> class Units, class T, int ROWS, int COLUMNS, int DEPTH, int WARPS_DOWN, int STAGES,
           Fetch LEFT_FETCH, Fetch RIGHT_FETCH, int SHARED_BYTES, class Left, class Right, class Epilogue>
-INLINE void multiply_in_stages(const Problem& problem, const Left& left, const Right& right, const Epilogue& epilogue) {
+INLINE void multiply_in_stages(const Problem& problem, const Left& left, const Right& right, const Epilogue& epilogue, bool is_right_ready) {
   constexpr int WARP_ROWS = ROWS / WARPS_DOWN;
   constexpr int WARP_COLUMNS = COLUMNS / (STAGED_THREADS / 32 / WARPS_DOWN);
   using LeftPanel = Panel<T, ROWS, DEPTH, LEFT_FETCH>;
@@ -205,6 +205,11 @@ INLINE void multiply_in_stages(const Problem& problem, const Left& left, const R
   Fetcher<T, ROWS, DEPTH, LEFT_FETCH, Left> left_fetcher(problem, left, tile.product, tile.row, problem.m);
   Fetcher<T, COLUMNS, DEPTH, RIGHT_FETCH, Right> right_fetcher(problem, right, tile.product, tile.column, problem.n);
   Units<T, WARP_ROWS, WARP_COLUMNS, DEPTH> units;
+  const auto first_term = [&](int step) { return (i64(tile.split) * steps + step) * DEPTH; };
+
+  // Weights arrive while the launch before still runs. They count among the first step's copies.
+  const int started_stages = is_right_ready && !right_fetcher.GATHERS ? minimum(steps, STAGES - 1) : 0;
+  NO_UNROLL for (int stage = 0; stage < started_stages; stage++) right_fetcher.start(stages[stage].right, first_term(stage));
   follow_last_launch();
 
   // The steps before 0 only fetch.
@@ -217,9 +222,8 @@ INLINE void multiply_in_stages(const Problem& problem, const Left& left, const R
       __syncthreads();
     }
     if (ahead < steps) {
-      const i64 first_term = (i64(tile.split) * steps + ahead) * DEPTH;
-      left_fetcher.start(next.left, first_term);
-      right_fetcher.start(next.right, first_term);
+      left_fetcher.start(next.left, first_term(ahead));
+      if (ahead >= started_stages) right_fetcher.start(next.right, first_term(ahead));
     }
     ampere::commit_copies();
     if (step >= 0) units.multiply(stages[u32(step) % STAGES].left, stages[u32(step) % STAGES].right, row, column);

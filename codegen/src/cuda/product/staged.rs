@@ -54,6 +54,8 @@ const EPILOGUE_OPS: f64 = 90.0;
 /// The time that working out addresses takes, for a block and for each of its steps.
 const BLOCK_CYCLES: f64 = 300.0;
 const STEP_CYCLES: f64 = 50.0;
+/// What a step waits for its barrier and its first operands, if no other block fills that time.
+const LONE_STEP_CYCLES: f64 = 280.0;
 /// The time from asking for memory to having it, and from a block's start to its first load.
 const LATENCY_CYCLES: f64 = 900.0;
 /// Registers allow about this many blocks on a multiprocessor.
@@ -166,8 +168,8 @@ impl Staged {
         let blocks = (estimate.tiles(rows, columns) * self.parts as f64 / estimate.multiprocessors()).ceil();
         let busy = blocks * (BLOCK_CYCLES + steps * (STEP_CYCLES + step) + epilogue);
         // A block that is alone waits for each step's loads, and nothing fills the gaps in its own work.
-        let alone =
-            2.0 * LATENCY_CYCLES + steps * (1.3 * step).max(LATENCY_CYCLES / (self.stages() - 1) as f64);
+        let lone_step = (1.3 * step + LONE_STEP_CYCLES).max(LATENCY_CYCLES / (self.stages() - 1) as f64);
+        let alone = 2.0 * LATENCY_CYCLES + steps * lone_step;
         let waves = (blocks / self.resident_blocks(dtype, estimate)).ceil();
         (busy + 2.0 * LATENCY_CYCLES).max(waves * (alone + 2.0 * epilogue))
     }
@@ -183,9 +185,10 @@ impl Staged {
         let mut body = job.problem.declare(&mut signature, self.parts);
         body += &operands::declare(&mut signature, &job.problem)?;
         body += &job.declare_tile_epilogue(&mut signature, self.parts)?;
+        let is_right_ready = signature.is_ready(job.problem.load(1).buffer);
         body += &format!(
             "  multiply_in_stages<{units}, {dtype}, {rows}, {columns}, {}, {warps_down}, {}, {left}, {right}, \
-             {shared_bytes}>(problem, left, right, epilogue);\n",
+             {shared_bytes}>(problem, left, right, epilogue, {is_right_ready});\n",
             self.depth(dtype),
             self.stages(),
         );

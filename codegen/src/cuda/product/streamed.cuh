@@ -4,6 +4,7 @@
 // before it still run. Its warps lie WARPS_DEEP along the depth, and each takes ROWS by COLUMNS sums at a time.
 
 #pragma once
+#include "hopper.cuh"
 #include "operands.cuh"
 #include "pieces.cuh"
 #include "tensor_cores.cuh"
@@ -14,7 +15,16 @@ namespace products {
 constexpr int STREAMED_WARPS = 8;
 
 // Starts to copy the first `bytes` of a block's MOST_BYTES. They are an even number.
-template <u32 MOST_BYTES> INLINE void fetch_lines(u8* lines, const u8* source, u32 bytes) {
+template <u32 MOST_BYTES> INLINE void fetch_lines(u8* lines, const u8* source, u32 bytes, hopper::Barrier& done) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  // Unlike `cp.async`, this does not hold up the loads of the launches that still run on this multiprocessor.
+  if (threadIdx.x == 0) {
+    done.init(1);
+    hopper::publish_barriers();
+    done.arrive_and_expect(bytes / 16 * 16);
+    hopper::copy_once(lines, source, bytes / 16 * 16, done);
+  }
+#else
   constexpr u32 ROUND_BYTES = 16 * 32 * STREAMED_WARPS;
   const u32 own = 16 * (threadIdx.x % (32 * STREAMED_WARPS));
   UNROLL for (u32 first = 0; first < MOST_BYTES; first += ROUND_BYTES) {
@@ -22,9 +32,21 @@ template <u32 MOST_BYTES> INLINE void fetch_lines(u8* lines, const u8* source, u
     ampere::copy_async(lines + own + first, source + own + first, 16);
   }
   ampere::commit_copies();
+#endif
   // A copy of 16 bytes would reach past the end of the operand.
   const u32 in_tail = bytes / 16 * 16 + 2 * threadIdx.x;
   if (in_tail < bytes) *(u16*)(lines + in_tail) = *(const u16*)(source + in_tail);
+}
+
+// Waits for the lines, and for the block's other threads.
+INLINE void wait_for_lines(hopper::Barrier& done) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  __syncthreads();
+  done.wait(0);
+#else
+  ampere::wait_for_copies<0>();
+  __syncthreads();
+#endif
 }
 
 // Adds up each of COUNT sums across a warp. A thread ends with the one whose number is its own, over 32 / COUNT.
@@ -64,11 +86,12 @@ INLINE void multiply_streamed(const Problem& problem, const Matrices<Left>& left
   constexpr int WARPS_ACROSS = STREAMED_WARPS / WARPS_DEEP, BLOCK_COLUMNS = WARPS_ACROSS * COLUMNS;
   u8* const lines = (u8*)shared_words;
   auto& totals = *(f32(*)[WARPS_DEEP][WARPS_ACROSS * SUMS])(lines + BLOCK_COLUMNS * LINE_BYTES);
+  auto& fetched = *(hopper::Barrier*)(&totals + 1);
   const i64 first_column = i64(blockIdx.x) * BLOCK_COLUMNS;
   const int live_columns = problem.n % BLOCK_COLUMNS == 0 ? BLOCK_COLUMNS : minimum(problem.n - first_column, i64(BLOCK_COLUMNS));
 
   if (!IS_CONSTANT) follow_last_launch();
-  fetch_lines<BLOCK_COLUMNS * LINE_BYTES>(lines, (const u8*)right.data + first_column * LINE_BYTES, live_columns * LINE_BYTES);
+  fetch_lines<BLOCK_COLUMNS * LINE_BYTES>(lines, (const u8*)right.data + first_column * LINE_BYTES, live_columns * LINE_BYTES, fetched);
   if (IS_CONSTANT) follow_last_launch();
 
   const u32 lane = threadIdx.x % 32, down = threadIdx.x / 32 % WARPS_DEEP, across = threadIdx.x / 32 / WARPS_DEEP;
@@ -83,8 +106,7 @@ INLINE void multiply_streamed(const Problem& problem, const Matrices<Left>& left
     const Left* rows[ROWS];
     UNROLL for (int r = 0; r < ROWS; r++) rows[r] = left.line(0, r == 0 ? row : minimum(row + r, problem.m - 1));
     // The columns have come, and the last rows' totals have been read.
-    ampere::wait_for_copies<0>();
-    __syncthreads();
+    wait_for_lines(fetched);
 
     f32 sums[SUMS] = {};
     #pragma unroll (ROWS == 1 ? 4 : 1)

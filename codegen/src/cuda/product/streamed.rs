@@ -19,10 +19,12 @@ const SEVERAL_ROWS: usize = 4;
 const MOST_ROWS: f64 = 16.0;
 /// A warp has registers for this many sums beside its rows.
 const MOST_SUMS: usize = 16;
+/// It has them for fewer columns of blocks, whose terms it expands.
+const MOST_EXPANDED_COLUMNS: usize = MOST_SUMS / SEVERAL_ROWS;
 /// Five blocks of this size fit on a multiprocessor of Hopper. A single column may be larger.
 const BLOCK_BYTES: usize = 32 << 10;
-/// The shared memory in which the warps' totals meet.
-const TOTALS_BYTES: usize = WARPS * MOST_SUMS * size_of::<f32>();
+/// The shared memory in which the warps' totals meet, and a barrier after it.
+const TOTALS_BYTES: usize = WARPS * MOST_SUMS * size_of::<f32>() + size_of::<u64>();
 
 /// The instructions that a multiprocessor issues in a cycle.
 const ISSUED_PER_CYCLE: f64 = 3.5;
@@ -54,7 +56,9 @@ pub(super) fn offer(problem: &Problem<'_>, estimate: &Estimate) -> Option<Offer>
             _ => BLOCK_BYTES,
         };
         let is_aligned = bytes.is_multiple_of(ALIGNMENT_BYTES as usize);
-        bytes <= most_bytes && is_aligned && method.rows * method.columns <= MOST_SUMS
+        let is_expanded = matches!(problem.load(1).encoding, Encoding::Blocks(_));
+        let most_columns = if is_expanded { MOST_EXPANDED_COLUMNS } else { MOST_SUMS / method.rows };
+        bytes <= most_bytes && is_aligned && method.columns <= most_columns
     };
 
     let rows = if estimate.m > 1.0 { SEVERAL_ROWS } else { 1 };

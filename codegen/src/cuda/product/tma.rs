@@ -19,7 +19,7 @@ const OFFSET_BITS: usize = 16;
 /// An operand's axes, from the innermost.
 #[derive(Clone)]
 pub(super) struct Source {
-    buffer: BufferId,
+    pub buffer: BufferId,
     dtype: DType,
     offset: Dim,
     shape: Vec<Dim>,

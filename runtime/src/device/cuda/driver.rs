@@ -24,6 +24,8 @@ pub(super) struct Gpu {
     context: Raw<sys::CUcontext>,
     /// The compute capability, such as 90.
     pub generation: u32,
+    /// The one whose methods it uses, which `TENSMITH_CUDA_ISA` may lower.
+    pub planned_generation: u32,
     pub multiprocessors: u32,
     pub capacity_bytes: u64,
     pub modules: Modules,
@@ -37,6 +39,16 @@ impl Drop for Entered {
     fn drop(&mut self) {
         // SAFETY: `Gpu::enter` pushed a context on this thread.
         unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
+    }
+}
+
+fn planned_generation(own: u32) -> Result<u32, String> {
+    /// Of the GPUs without Hopper's instructions, this kind has the least shared memory.
+    const SMALL_AMPERE: u32 = 86;
+    match &*std::env::var_os("TENSMITH_CUDA_ISA").unwrap_or_default().to_string_lossy() {
+        "" => Ok(own),
+        "ampere" => Ok(SMALL_AMPERE),
+        other => Err(format!("TENSMITH_CUDA_ISA is `{other}`, and it can only be `ampere`")),
     }
 }
 
@@ -70,6 +82,7 @@ impl Gpu {
             if major < 8 {
                 return Err(format!("its compute capability is {major}.{minor}, and 8.0 is the least"));
             }
+            let generation = 10 * major + minor;
             nvrtc::find()?;
             cublaslt::find()?;
             check(sys::cuDeviceTotalMem_v2(&mut capacity, device))?;
@@ -77,7 +90,8 @@ impl Gpu {
             Ok(Gpu {
                 name: name.into(),
                 context: Raw(context),
-                generation: 10 * major + minor,
+                generation,
+                planned_generation: planned_generation(generation)?,
                 multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
                 capacity_bytes: capacity as u64,
                 modules: Modules::default(),
@@ -87,7 +101,7 @@ impl Gpu {
     }
 
     pub fn is_hopper(&self) -> bool {
-        self.generation == 90
+        self.planned_generation == 90
     }
 
     /// Its name for NVRTC.

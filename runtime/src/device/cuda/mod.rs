@@ -44,7 +44,7 @@ impl CudaDevice {
         let gpu = Gpu::open(ordinal, &name)
             .map_err(|reason| DeviceError::Unavailable { device: name.clone(), reason })?;
         let backend = CudaBackend {
-            capability: gpu.generation,
+            capability: gpu.planned_generation,
             multiprocessors: gpu.multiprocessors,
             is_imitated: false,
         };

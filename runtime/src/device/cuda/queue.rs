@@ -14,6 +14,9 @@ use crate::device::{Contents, DeviceError, DeviceSlice, Direction, Memory, Queue
 /// The `Fault` of the generated code: whether it is set, the step, the check, the index and the size.
 type Fault = [i64; 5];
 
+/// To copy this much once more on the host takes less time than to wait for the GPU.
+const STAGED_BYTES: usize = 64 << 10;
+
 const NEEDS_THE_HOST: &str = "the program needs the host on its way, which a CUDA graph cannot capture\nhelp: run it outside the capture";
 
 pub(super) struct CudaQueue {
@@ -192,6 +195,14 @@ impl Queue for CudaQueue {
             return Err(gpu.failed(NEEDS_THE_HOST));
         }
         self.begin(false)?;
+        if direction == Direction::HostToDevice && (1..=STAGED_BYTES).contains(&bytes) {
+            // SAFETY: the caller vouches for both sides. The copy is in pageable memory, which the driver has
+            // read by the time it returns.
+            return gpu.check("copying", unsafe {
+                let copy = std::slice::from_raw_parts(from.host_pointer().cast_const(), bytes).to_vec();
+                sys::cuMemcpyHtoDAsync_v2(to.address, copy.as_ptr().cast(), bytes, stream)
+            });
+        }
         // SAFETY: the caller vouches for both sides, and the host's is not let go before the wait.
         let started = unsafe {
             match direction {

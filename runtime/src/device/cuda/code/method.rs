@@ -34,6 +34,7 @@ struct Launch {
     tensor_maps: Vec<Mapped>,
     buffers: Vec<BufferId>,
     sizes: Vec<Size>,
+    fetched_early: Option<BufferId>,
     blocks: SizeId,
 }
 
@@ -132,6 +133,7 @@ impl Launch {
             tensor_maps: call.tensor_maps.into_iter().map(|map| Mapped::new(map, sizes)).collect(),
             buffers: call.buffers,
             sizes: passed,
+            fetched_early: call.fetched_early,
             blocks: sizes.id(call.blocks),
         }
     }
@@ -158,12 +160,22 @@ impl Launch {
         if blocks == 0 {
             return Ok(());
         }
+        let (gpu, is_early) = (launcher.gpu, self.module.function.is_early);
+        let is_ready = self.fetched_early.map(|buffer| running.leave_alone(buffer, frame));
+        let is_small = blocks <= FILLING_BLOCKS * u64::from(gpu.multiprocessors);
+        let runs_beside = running.admit(accesses, gpu.generation >= 90 && is_small && !is_early, frame);
+        if is_early {
+            running.lose_track();
+        }
+
         let addresses = self.buffers.iter().map(|buffer| frame.buffers[buffer.0].address);
         let sizes = self.sizes.iter().map(|size| match *size {
             Size::Value(size) => frame.sizes[size.0] as u64,
             Size::Address(size) => launcher.sizes_address() + (size.0 * size_of::<i64>()) as u64,
         });
         let mut values: Vec<u64> = addresses.chain(sizes).collect();
+        // The second row of blocks of a launch beside others must not fetch, since it ends at once.
+        values.extend(is_ready.map(|is_ready| u64::from(is_ready && !runs_beside)));
         if self.module.function.has_checks {
             values.extend([launcher.fault_address(), position as u64]);
         }
@@ -171,12 +183,6 @@ impl Launch {
         let mut maps = encoded.collect::<Result<Vec<_>, _>>()?;
         let mut arguments: Vec<_> = maps.iter_mut().map(|map| from_mut(map).cast()).collect();
         arguments.extend(values.iter_mut().map(|value| from_mut(value).cast()));
-        let (gpu, is_early) = (launcher.gpu, self.module.function.is_early);
-        let is_small = blocks <= FILLING_BLOCKS * u64::from(gpu.multiprocessors);
-        let runs_beside = running.admit(accesses, gpu.generation >= 90 && is_small && !is_early, frame);
-        if is_early {
-            running.lose_track();
-        }
         // SAFETY: these are the parameters that the generator documents, and the caller vouches for the frame.
         unsafe { self.module.launch(blocks, runs_beside, &mut arguments, launcher.stream.0) }
     }

@@ -25,18 +25,15 @@ impl Accesses {
         Accesses { reads: schedule.reads(step), writes: schedule.writes(step) }
     }
 
-    fn overwrites(&self, other: &Accesses, buffers: &[DeviceSlice]) -> bool {
+    fn writes_in(&self, buffer: BufferId, buffers: &[DeviceSlice]) -> bool {
         let overlap = |a: DeviceSlice, b: DeviceSlice| {
             a.address < b.address + b.bytes && b.address < a.address + a.bytes
         };
-        let is_touched = |written: &BufferId| {
-            other
-                .reads
-                .iter()
-                .chain(&other.writes)
-                .any(|touched| overlap(buffers[written.0], buffers[touched.0]))
-        };
-        self.writes.iter().any(is_touched)
+        self.writes.iter().any(|written| overlap(buffers[written.0], buffers[buffer.0]))
+    }
+
+    fn overwrites(&self, other: &Accesses, buffers: &[DeviceSlice]) -> bool {
+        other.reads.iter().chain(&other.writes).any(|&touched| self.writes_in(touched, buffers))
     }
 }
 
@@ -52,6 +49,11 @@ impl<'a> Running<'a> {
         }
         self.0.push(step);
         runs_beside
+    }
+
+    /// Whether it is known that none of them writes in `buffer`.
+    pub fn leave_alone(&self, buffer: BufferId, frame: Frame<'_>) -> bool {
+        !self.0.is_empty() && !self.0.iter().any(|step| step.writes_in(buffer, frame.buffers))
     }
 
     /// Notes a launch that may let the next start before it has itself waited.
@@ -88,7 +90,10 @@ mod tests {
         for (position, (step, expected)) in series.iter().enumerate() {
             assert_eq!(running.admit(step, true, frame), *expected, "step {position}");
         }
+        let left_alone = [0, 3, 5].map(|buffer| running.leave_alone(BufferId(buffer), frame));
+        assert_eq!(left_alone, [false, true, false]);
         running.lose_track();
+        assert!(!running.leave_alone(BufferId(3), frame));
         assert!(!running.admit(&series[3].0, true, frame));
     }
 }
