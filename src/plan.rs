@@ -110,7 +110,17 @@ impl Planner {
     }
 
     pub(crate) fn plan(&self, import: &ImportOptions) -> Result<Compilation, ImportFailure> {
+        self.plan_after(import, &mut |_| {})
+    }
+
+    /// The same, which first shows the graph to `on_import`.
+    pub(crate) fn plan_after(
+        &self,
+        import: &ImportOptions,
+        on_import: &mut dyn FnMut(&Graph),
+    ) -> Result<Compilation, ImportFailure> {
         let (Import { graph: mut source, mut warnings, mut guesses }, lengths) = self.import(import)?;
+        on_import(&source);
         if self.options.zero_padding {
             match zero_padded_outputs(&source).map_err(|cause| Error::new(ErrorKind::Unsupported, cause))? {
                 Some(zeroed) => source = zeroed,

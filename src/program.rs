@@ -9,8 +9,9 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
-use tensmith_ir::{DimError, Tensor, TensorMut, TensorRef};
+use tensmith_ir::{DimError, Graph, Tensor, TensorMut, TensorRef};
 use tensmith_onnx::ImportOptions;
+use tensmith_passes::cost::packed_bytes;
 use tensmith_runtime::library::host_isa;
 use tensmith_runtime::pool::Pool;
 use tensmith_runtime::{CancelToken, CpuDevice, Executable, Limits, RunError};
@@ -58,11 +59,19 @@ impl Program {
         let pool = planner.options.threads.start()?;
         let devices = open_devices(&planner, &pool)?;
         let assumed = planner.import_options();
-        let general = match planned.map_or_else(|| planner.plan(&assumed).map(Arc::new), Ok) {
-            Ok(plan) => Ok(load(&planner, &devices, assumed, plan)?),
-            Err(ImportFailure::Needs { error, .. }) => Err(error),
-            Err(ImportFailure::Failed(error)) => return Err(error),
+        let mut room = None;
+        let mut make_room = |graph: &Graph| {
+            if planner.machine.memory_bytes.iter().all(Option::is_none) {
+                room = devices[planner.machine.first()].make_room(packed_bytes(graph));
+            }
         };
+        let general =
+            match planned.map_or_else(|| planner.plan_after(&assumed, &mut make_room).map(Arc::new), Ok) {
+                Ok(plan) => Ok(load(&planner, &devices, assumed, plan)?),
+                Err(ImportFailure::Needs { error, .. }) => Err(error),
+                Err(ImportFailure::Failed(error)) => return Err(error),
+            };
+        drop(room);
 
         let optional = || planner.model.inputs().iter().filter(|input| input.default().is_some());
         let (inputs, outputs) = match general.as_ref().map(|version| signature(&version.plan.source)) {

@@ -36,8 +36,10 @@ impl Graph {
         let mut bound = outer.to_vec();
         let declared = self.signature().flat_map(|x| x.ty.shape.iter().chain(x.strides.iter().flatten()));
         bound.extend(declared.filter_map(|dim| dim.as_symbol()));
+        // Layers repeat their views, whose bounds take most of the time to prove.
+        let mut views = FxHashSet::default();
         for (value, node) in self.nodes() {
-            self.verify_node(value, node, &mut bound, nesting)
+            self.verify_node(value, node, &mut bound, &mut views, nesting)
                 .map_err(|cause| error(node.origins.first(), cause))?;
         }
         let inputs: Vec<&str> = self.signature().map(|input| input.name.as_str()).collect();
@@ -68,11 +70,12 @@ impl Graph {
         Ok(())
     }
 
-    fn verify_node(
-        &self,
+    fn verify_node<'g>(
+        &'g self,
         value: Value,
-        node: &Node,
+        node: &'g Node,
         bound: &mut Vec<Symbol>,
+        views: &mut FxHashSet<(&'g Op, &'g Type)>,
         nesting: usize,
     ) -> Result<(), String> {
         if node.operands.iter().any(|&operand| operand >= value) {
@@ -95,7 +98,8 @@ impl Graph {
                 );
             }
         }
-        if let Some(check) = self.bounds_checks(value).iter().find(|check| check.answer() == Answer::No) {
+        let is_new = !matches!(node.op, Op::View(_)) || views.insert((&node.op, operands[0]));
+        if is_new && let Some(check) = self.bounds_checks(value).iter().find(|x| x.answer() == Answer::No) {
             return Err(format!("it reaches outside its operand: it needs {check}"));
         }
         for region in node.op.regions() {

@@ -58,6 +58,29 @@ pub(crate) fn of_holding(ty: &Type, target: &Target) -> u64 {
     picoseconds(bytes, target.backend.costs().bytes_per_ns) / RUNS_PER_HOLDING
 }
 
+/// About how many bytes the weights of `graph`'s products take: those of the constants behind their right operands.
+pub fn packed_bytes(graph: &Graph) -> u64 {
+    let is_constant = graph.constant_values();
+    let mut is_packed = vec![false; graph.len()];
+    let mut bytes = 0u64;
+    for position in (0..graph.len()).rev() {
+        let node = &graph[Value(position)];
+        let sources = match &node.op {
+            Op::Constant(_) if is_packed[position] => {
+                let count = typical_count(node.ty.element_count(), &Bindings::new());
+                bytes = bytes.saturating_add(count.saturating_mul(node.ty.dtype.size_bytes() as u64));
+                continue;
+            }
+            _ if is_packed[position] => &node.operands[..],
+            Op::MatMul { .. } | Op::Conv(_) | Op::ConvTransposed(_) => &node.operands[1..],
+            Op::AddMm { .. } | Op::BAddBmm { .. } => &node.operands[2..],
+            _ => continue,
+        };
+        sources.iter().for_each(|source| is_packed[source.0] = is_constant[source.0]);
+    }
+    bytes
+}
+
 /// Whether a constant of this type is larger than a literal.
 pub(crate) fn is_weight(ty: &Type) -> bool {
     ty.element_count().as_const().is_some_and(|count| count > Constant::LITERAL_LIMIT as i64)

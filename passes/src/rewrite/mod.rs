@@ -2,6 +2,7 @@
 //!
 //! Invariant: the result has the signature and the outputs of the input, and unless a rule is forced
 //! its estimated cost is no higher, but for the few copies that dropping padding adds to a batch that has none.
+//! In a large graph whose moves are all plain gains, only their surroundings are estimated.
 
 mod extract;
 mod fold;
@@ -95,7 +96,7 @@ impl Rewriter<'_> {
         };
         let mut best = emit(&extractor.selection);
         // Each move helped in its window. Only the whole can show that they help together.
-        let is_checked = extractor.moves > 0 && requests.forced.is_empty();
+        let is_checked = extractor.moves > 0 && extractor.is_in_doubt && requests.forced.is_empty();
         if is_checked && extractor.is_costlier(&best, graph) {
             extractor.start_over(Selection::new(&forms));
             best = emit(&extractor.selection);

@@ -23,7 +23,7 @@ pub use soft::SoftDevice;
 use tensmith_ir::{Op, Refusal, Type};
 use tensmith_schedule::{BufferId, DeviceId, Schedule, Target};
 
-use crate::pool::Pool;
+use crate::pool::{Pool, Room};
 
 /// Bytes of this value read as NaN in every float type, and as -1 or the greatest value in integers.
 pub(crate) const POISON: u8 = 0xff;
@@ -56,6 +56,11 @@ pub trait Device: Debug + Send + Sync {
     /// # Safety
     /// It is live memory from [`Device::allocate`], which nothing else is using.
     unsafe fn make_resident(&self, _slice: DeviceSlice) {}
+
+    /// Gets ready, while the caller plans, to pack about so many bytes of weights.
+    fn make_room(&self, _weight_bytes: u64) -> Option<Room> {
+        None
+    }
 
     /// Memory that is aligned to [`tensmith_schedule::ALIGNMENT_BYTES`], and freed on drop.
     fn allocate(&self, bytes: u64, contents: Contents) -> Result<Memory, DeviceError>;

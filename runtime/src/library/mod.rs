@@ -46,7 +46,7 @@ use simd::Machine;
 pub use tensmith_ir::BlockFormat;
 pub use weights::{PackedWeights, Precision};
 
-use crate::pool::{Arena, Pages, Pool};
+use crate::pool::{Arena, Pages, Pool, Room};
 
 /// The library, bound to an instruction set and a thread pool. Cheap to clone.
 #[derive(Clone, Debug)]
@@ -105,6 +105,11 @@ impl Library {
     pub(crate) unsafe fn packing_into(&self, start: *mut u8, len: usize) -> Library {
         // SAFETY: this is the caller's promise.
         Library { arena: Arc::new(unsafe { Arena::within(start, len) }), ..self.clone() }
+    }
+
+    /// Starts to get memory for about so many bytes of packed weights, if the pool has a thread to spare.
+    pub fn make_room(&self, bytes: usize) -> Option<Room> {
+        (self.pool.threads() > 1).then(|| self.arena.make_room(bytes)).flatten()
     }
 
     fn pages_for_weights(&self, bytes: usize) -> Result<Pages, LibraryError> {

@@ -15,6 +15,7 @@ use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
+pub use pages::Room;
 pub(crate) use pages::{Arena, Pages};
 pub use scratch::take_shortfall;
 use scratch::{note_shortfall, with_scratch};

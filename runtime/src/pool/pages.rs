@@ -6,7 +6,9 @@
 //! Invariant: no two [`Pages`] of a mapping have a small page in common, and none is ever handed out twice.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
+use std::thread::JoinHandle;
 
 use memmap2::{MmapOptions, MmapRaw};
 use tensmith_ir::fork::Lock;
@@ -21,6 +23,8 @@ const HUGE_PAGE_BYTES: usize = 2 << 20;
 const GROWTH: usize = 4;
 const LEAST_MAPPING_BYTES: usize = 128 << 10;
 const MOST_MAPPING_BYTES: usize = 128 << 20;
+/// Fewer huge pages are not worth a thread.
+const FEWEST_PAGES_AHEAD: usize = 4;
 
 /// Hands out [`Pages`], one after another, from the newest mapping.
 #[derive(Debug, Default)]
@@ -34,6 +38,16 @@ struct Newest {
     filled: usize,
     /// The addresses that are left, if the arena was lent its memory and maps none.
     lent: Option<Range<usize>>,
+    /// A thread that fills pages ahead, and the flag that stops it.
+    filler: Option<(JoinHandle<()>, Arc<AtomicBool>)>,
+}
+
+/// Memory that is being provided for weights that are still to be packed. That can take as long as planning does,
+/// above all in a virtual machine. What is unused when this is dropped goes back.
+#[derive(Debug)]
+pub struct Room {
+    arena: Arc<Arena>,
+    _mapping: Arc<MmapRaw>,
 }
 
 /// Bytes that start as zeros, are aligned to a page, and go back to the system when dropped. Lent bytes
@@ -56,9 +70,32 @@ impl Arena {
         arena
     }
 
+    /// Has a thread fill about `len` bytes of a new arena, until pages are first asked for.
+    pub(crate) fn make_room(self: &Arc<Arena>, len: usize) -> Option<Room> {
+        let (mut newest, pages) = (self.0.lock(), len.min(MOST_MAPPING_BYTES) / HUGE_PAGE_BYTES);
+        let is_new = newest.mapping.strong_count() == 0 && newest.used_bytes == 0 && newest.lent.is_none();
+        if !cfg!(target_os = "linux") || !is_new || pages < FEWEST_PAGES_AHEAD {
+            return None;
+        }
+        let mapping = map(len.saturating_mul(GROWTH).min(MOST_MAPPING_BYTES)).ok()?;
+        let is_stopped = Arc::new(AtomicBool::new(false));
+        let (must_stop, filled) = (is_stopped.clone(), mapping.clone());
+        let fill_ahead = move || {
+            for page in (0..pages).take_while(|_| !must_stop.load(Relaxed)) {
+                // SAFETY: the byte is in the mapping, of which nothing is handed out until this thread has ended.
+                // Unlike `fill`, a write does not hold up other threads that map memory.
+                unsafe { filled.as_mut_ptr().add(page * HUGE_PAGE_BYTES).write_volatile(0) };
+            }
+        };
+        newest.filler = Some((std::thread::Builder::new().spawn(fill_ahead).ok()?, is_stopped));
+        newest.mapping = Arc::downgrade(&mapping);
+        Some(Room { arena: self.clone(), _mapping: mapping })
+    }
+
     /// New pages, which the caller is about to write in full.
     pub(crate) fn zeroed(&self, len: usize, pool: &Pool) -> std::io::Result<Pages> {
         let mut newest = self.0.lock();
+        newest.stop_filling();
         if let Some(left) = &mut newest.lent {
             let start = left.start;
             left.start = start
@@ -79,7 +116,8 @@ impl Arena {
                 let reserved = wanted.clamp(LEAST_MAPPING_BYTES, MOST_MAPPING_BYTES).max(len);
                 // Near a limit on address space, what is needed may fit where room to grow does not.
                 let mapping = map(reserved).or_else(|_| map(len))?;
-                *newest = Newest { mapping: Arc::downgrade(&mapping), used_bytes: 0, filled: 0, lent: None };
+                newest.release_unused();
+                *newest = Newest { mapping: Arc::downgrade(&mapping), ..Newest::default() };
                 mapping
             }
         };
@@ -95,6 +133,36 @@ impl Arena {
         drop(newest);
         pool.for_each(end - first, 0, |page, _| fill(&mapping, first + page));
         Ok(Pages { mapping: Some(mapping), start, len })
+    }
+}
+
+impl Newest {
+    fn stop_filling(&mut self) {
+        if let Some((filler, is_stopped)) = self.filler.take() {
+            is_stopped.store(true, Relaxed);
+            filler.join().expect("filling does not panic");
+        }
+    }
+
+    /// Gives back the huge pages that were filled ahead and not needed.
+    fn release_unused(&mut self) {
+        self.filled = self.filled.min(self.used_bytes.div_ceil(HUGE_PAGE_BYTES));
+        #[cfg(target_os = "linux")]
+        if let Some(mapping) = self.mapping.upgrade() {
+            let end = self.used_bytes.next_multiple_of(HUGE_PAGE_BYTES).min(mapping.len());
+            // SAFETY: none of these pages has been handed out.
+            let _ = unsafe {
+                mapping.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, end, mapping.len() - end)
+            };
+        }
+    }
+}
+
+impl Drop for Room {
+    fn drop(&mut self) {
+        let mut newest = self.arena.0.lock();
+        newest.stop_filling();
+        newest.release_unused();
     }
 }
 
@@ -175,6 +243,25 @@ fn dropping_pages_leaves_their_neighbours_alone() {
     (all[1], all[2], all[4]) = (None, None, None);
     assert!(all.iter_mut().flatten().all(|pages| pages.bytes_mut().iter().all(|&byte| byte == 1)));
     assert!(arena.zeroed(usize::MAX, &pool).is_err());
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn room_is_used_first_and_only_its_unused_pages_go_back() {
+    let (arena, pool) = (Arc::new(Arena::default()), Pool::new(2).unwrap());
+    let room = arena.make_room(16 * HUGE_PAGE_BYTES).unwrap();
+    assert!(arena.make_room(16 * HUGE_PAGE_BYTES).is_none());
+    let mut pages = arena.zeroed(3 << 20, &pool).unwrap();
+    assert_eq!(pages.as_ptr(), room._mapping.as_ptr());
+    pages.bytes_mut().fill(1);
+    let after_them = pages.as_mut_ptr().wrapping_add(2 * HUGE_PAGE_BYTES);
+    // SAFETY: the byte is in the mapping, which `pages` keeps, and nothing else uses it.
+    unsafe {
+        after_them.write_volatile(1);
+        drop(room);
+        assert_eq!(after_them.read_volatile(), 0);
+    }
+    assert!(pages.bytes_mut().iter().all(|&byte| byte == 1));
 }
 
 #[test]

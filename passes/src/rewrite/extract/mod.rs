@@ -37,6 +37,8 @@ use super::RewriteOptions;
 const VISITS_PER_CLASS: u8 = 6;
 /// Small moves can make a leap pay, and a leap them. They take at most this many turns.
 const TURNS: usize = 3;
+/// A graph of fewer nodes is planned whole in a few milliseconds.
+const MANY_NODES: usize = 500;
 
 /// What the rules ask of the extractor, beyond the forms themselves.
 #[derive(Default)]
@@ -52,6 +54,8 @@ pub(super) struct Extractor<'a> {
     pub selection: Selection<'a>,
     /// How many moves were made.
     pub moves: usize,
+    /// Whether they may not help together. Plain gains do, if their windows bear them out.
+    pub is_in_doubt: bool,
     /// A measure of the search's work, for tests of how it grows.
     #[cfg(test)]
     pub nodes_in_windows: usize,
@@ -73,6 +77,7 @@ impl<'a> Extractor<'a> {
     ) -> Self {
         Extractor {
             moves: 0,
+            is_in_doubt: selection.classes.len() < MANY_NODES,
             #[cfg(test)]
             nodes_in_windows: 0,
             scorer: Scorer::new(&selection, options, sizes),
@@ -114,13 +119,11 @@ impl<'a> Extractor<'a> {
 
     /// Whether one whole graph costs more than another. Large ones are planned side by side.
     pub fn is_costlier(&self, graph: &Graph, other: &Graph) -> bool {
-        /// Fewer nodes are planned in a few milliseconds.
-        const NODES_FOR_A_THREAD: usize = 500;
         let scorer = &self.scorer;
         let of_other = || scorer.of_graph(other);
         std::thread::scope(|scope| {
             let spawn = || std::thread::Builder::new().spawn_scoped(scope, of_other).ok();
-            let helper = (other.len() >= NODES_FOR_A_THREAD).then(spawn).flatten();
+            let helper = (other.len() >= MANY_NODES).then(spawn).flatten();
             let cost = scorer.of_graph(graph);
             let joined = helper.map(|helper| helper.join().unwrap_or_else(|panic| resume_unwind(panic)));
             cost > joined.unwrap_or_else(of_other)
@@ -172,6 +175,7 @@ impl<'a> Extractor<'a> {
         };
         let (_, pick) = singles.into_iter().filter_map(gain).min()?;
         self.complete(&[pick]);
+        self.is_in_doubt = self.is_in_doubt || self.planned_loss(&[pick]) > Loss::default();
         Some(self.commit(&[pick]).born.into_iter().collect())
     }
 
@@ -237,6 +241,7 @@ impl<'a> Extractor<'a> {
 
     /// The window of the move that was just made, in which what was tried before no longer holds.
     fn disturb(&mut self, change: &Change) -> Window {
+        self.is_in_doubt = true;
         let window = window::around(&self.selection, change);
         window.iter().for_each(|&class| self.disturbed[class] = self.moves);
         window

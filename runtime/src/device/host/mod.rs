@@ -37,7 +37,7 @@ use super::{
     own_queue,
 };
 use crate::library::{self, BatchAxis, Library, LibraryError, Matrix, Precision};
-use crate::pool::{self, Pool};
+use crate::pool::{self, Pool, Room};
 
 /// The host's processor. Programs on one device, or on clones of it, share its threads.
 #[derive(Clone, Debug)]
@@ -104,6 +104,12 @@ impl Device for CpuDevice {
             let byte = unsafe { AtomicU8::from_ptr(slice.host_pointer().add(offset)) };
             byte.fetch_add(std::hint::black_box(0), Ordering::Relaxed);
         }
+    }
+
+    fn make_room(&self, weight_bytes: u64) -> Option<Room> {
+        // Weights that do not fit must end in an error, before the system has been asked for them.
+        let fits = weight_bytes <= self.free_bytes() / 2;
+        fits.then(|| self.library.make_room(weight_bytes as usize)).flatten()
     }
 
     fn allocate(&self, bytes: u64, _: Contents) -> Result<Memory, DeviceError> {
