@@ -51,7 +51,12 @@ template <class To, class From> INLINE To bitcast(From x) {
 }
 
 INLINE f32 widen(f32 x) { return x; }
-INLINE f32 widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
+// As a shift, the upper half of a word would take two instructions.
+INLINE f32 widen(bf16 x) {
+  f32 wide;
+  asm("mov.b32 %0, {%1, %2};" : "=f"(wide) : "h"(u16(0)), "h"(x.bits));
+  return wide;
+}
 INLINE f32 widen(f16 x) {
   f32 wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));

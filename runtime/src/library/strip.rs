@@ -218,17 +218,31 @@ const fn steps_per_turn(lanes: usize) -> usize {
 impl Routine for Strips {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self) {
+        const UNPACKED: &str = "weights are packed only in formats that the processor can multiply";
         // SAFETY: `format` says what the panels hold.
         unsafe {
             match self.first.b.format {
                 Format::F32 => self.with_format::<S, f32>(),
                 Format::F16 => self.with_format::<S, f16>(),
                 Format::BF16 => self.with_format::<S, bf16>(),
-                Format::BF16Pairs => self.with_format::<S, [bf16; 2]>(),
+                Format::BF16Pairs => {
+                    if const { S::MAY_DOT_BF16 } {
+                        self.with_format::<S, [bf16; 2]>()
+                    } else {
+                        unreachable!("{UNPACKED}")
+                    }
+                }
                 Format::Pairs => self.with_format::<S, [i8; 2]>(),
                 Format::WidePairs => self.with_format::<S, [i16; 2]>(),
-                Format::Quads => self.with_format::<S, [i8; 4]>(),
-                Format::NarrowQuads => self.with_format::<S, [[i8; 2]; 2]>(),
+                format @ (Format::Quads | Format::NarrowQuads) => {
+                    if const { !S::MAY_DOT_QUADS } {
+                        unreachable!("{UNPACKED}");
+                    } else if format == Format::Quads {
+                        self.with_format::<S, [i8; 4]>();
+                    } else {
+                        self.with_format::<S, [[i8; 2]; 2]>();
+                    }
+                }
                 Format::Blocks(format) => {
                     for index in 0..self.count {
                         match format {

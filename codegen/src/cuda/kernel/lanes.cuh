@@ -24,6 +24,17 @@ template <> struct Word<4> { typedef u32 Type; };
 template <> struct Word<8> { typedef uint2 Type; };
 template <> struct Word<16> { typedef uint4 Type; };
 
+template <class T> INLINE void store_word(T* to, T word) { *to = word; }
+// The compiler takes a vector apart, and does not always put it together again.
+INLINE void store_word(uint4* to, uint4 word) {
+  if (__isGlobal(to)) {
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+                 ::"l"(__cvta_generic_to_global(to)), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w) : "memory");
+  } else {
+    *to = word;
+  }
+}
+
 template <class T> INLINE T exchange(u32 threads, T x, int distance) {
   if constexpr (sizeof(T) < 4) return T(__shfl_xor_sync(threads, int(x), distance));
   else return __shfl_xor_sync(threads, x, distance);
@@ -69,7 +80,7 @@ template <int VECTOR, int CHUNKS, int TEAM> struct Spread {
       if (P::template is_whole<ALIGNMENT>(to + at(l), left - at(l))) {
         P piece;
         UNROLL for (int e = 0; e < P::LANES; e++) piece.lanes[e] = lanes[l + e];
-        *(typename P::Type*)(to + at(l)) = piece.word;
+        store_word((typename P::Type*)(to + at(l)), piece.word);
       } else if (ALIGNMENT != WHOLE) {
         UNROLL for (int e = 0; e < P::LANES; e++) if (at(l) + e < left) to[at(l) + e] = lanes[l + e];
       }
@@ -86,7 +97,8 @@ template <int VECTOR, int CHUNKS, int TEAM> struct Spread {
   template <class Half> static INLINE void narrow_all(Half (&to)[COUNT], const f32 (&from)[COUNT]) {
     UNROLL for (int l = 0; l + 1 < COUNT; l += 2) {
       const u32 pair = narrow_pair<Half>(from[l], from[l + 1]);
-      to[l].bits = u16(pair), to[l + 1].bits = u16(pair >> 16);
+      // Unlike a shift, this cancels against a store's putting the two together again.
+      asm("mov.b32 {%0, %1}, %2;" : "=h"(to[l].bits), "=h"(to[l + 1].bits) : "r"(pair));
     }
     if (COUNT % 2) to[COUNT - 1] = narrow<Half>(from[COUNT - 1]);
   }

@@ -109,14 +109,7 @@ INLINE void multiply_relayed(const Problem& problem, const Left& left, const Rig
       const i64 column = tile.column + 2 * pair;
       const auto loaded = head.load(problem.result_row(tile.product, 0, 0), column < problem.n ? column : 0);
       f32 sums[BLOCKS][WIDTH / 2] = {};
-      UNROLL for (int block = 0; block < BLOCKS; block++) pin(sums[block]);
-      NO_UNROLL for (int step = 0; step < problem.steps(STEP_DEPTH); step++, turn.advance()) {
-        ring.multiply(turn, first_row, sums);
-        // There are too few stages to hold one longer. The other consumer keeps the tensor cores busy meanwhile.
-        wait_for_wgmmas<0>();
-        ring.release(turn.stage);
-      }
-      UNROLL for (int block = 0; block < BLOCKS; block++) pin(sums[block]);
+      ring.multiply(turn, problem.steps(STEP_DEPTH), first_row, sums, [] {});
 
       shared.is_finished.wait(round - 1);
       if (2 * pair < COLUMNS) shared.of_pairs[warpgroup][pair] = loaded;

@@ -193,9 +193,26 @@ template <class T, int ROWS, int COLUMNS, Multicast MULTICAST, int STAGES, class
     }
   }
 
-  // Starts to add a step to a consumer's sums, which are of the tile's rows from `first_row` on.
+  // Adds `steps` steps to a consumer's sums, which are of the tile's rows from `first_row` on.
   // They are in blocks, each for one `wgmma`, that fill the tile's width and then go on below.
-  template <int BLOCKS, int SUMS> INLINE void multiply(Turn<STAGES> turn, int first_row, f32 (&sums)[BLOCKS][SUMS]) {
+  template <int BLOCKS, int SUMS, class Call>
+  INLINE void multiply(Turn<STAGES>& turn, int steps, int first_row, f32 (&sums)[BLOCKS][SUMS], Call during_last_step) {
+    UNROLL for (int block = 0; block < BLOCKS; block++) hopper::pin(sums[block]);
+    u32 last_stage = 0;
+    NO_UNROLL for (int step = 0; step < steps; step++, turn.advance()) {
+      start_step(turn, first_row, sums);
+      // One step stays in flight, so that the tensor cores never wait for this thread.
+      hopper::wait_for_wgmmas<1>();
+      if (step > 0) release(last_stage);
+      last_stage = turn.stage;
+    }
+    during_last_step();
+    hopper::wait_for_wgmmas<0>();
+    UNROLL for (int block = 0; block < BLOCKS; block++) hopper::pin(sums[block]);
+    release(last_stage);
+  }
+
+  template <int BLOCKS, int SUMS> INLINE void start_step(Turn<STAGES> turn, int first_row, f32 (&sums)[BLOCKS][SUMS]) {
     constexpr int WIDTH = 2 * SUMS, ACROSS = COLUMNS / WIDTH;
     const u32 left_address = shared_address(stages[turn.stage].left) + first_row * Left::BOX_DEPTH * 2;
     const u32 right_address = shared_address(stages[turn.stage].right);

@@ -70,19 +70,9 @@ INLINE void multiply_specialized(const Problem& problem, const Left& left, const
       f32 sums[BLOCKS][COLUMNS / 2] = {};
       // Besides taking turns at the tensor cores, this keeps a consumer from waiting for a stage a phase too early.
       if (CONSUMERS == PING_PONG) shared.may_multiply[warpgroup].wait(round + warpgroup - 1);
-      UNROLL for (int block = 0; block < BLOCKS; block++) pin(sums[block]);
-      u32 last_stage = 0;
-      NO_UNROLL for (int step = 0; step < steps; step++, turn.advance()) {
-        ring.multiply(turn, first_row, sums);
-        // One step stays in flight, so that the tensor cores never wait for this thread.
-        wait_for_wgmmas<1>();
-        if (step > 0) ring.release(last_stage);
-        last_stage = turn.stage;
-      }
-      if (CONSUMERS == PING_PONG && lane == 0) shared.may_multiply[1 - warpgroup].arrive();
-      wait_for_wgmmas<0>();
-      UNROLL for (int block = 0; block < BLOCKS; block++) pin(sums[block]);
-      ring.release(last_stage);
+      ring.multiply(turn, steps, first_row, sums, [&] {
+        if (CONSUMERS == PING_PONG && lane == 0) shared.may_multiply[1 - warpgroup].arrive();
+      });
       turn.skip((TAKERS - 1) * steps);
 
       const Tile tile = ring.tile_of(problem, number);

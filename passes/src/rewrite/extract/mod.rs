@@ -37,8 +37,8 @@ use super::RewriteOptions;
 const VISITS_PER_CLASS: u8 = 6;
 /// Small moves can make a leap pay, and a leap them. They take at most this many turns.
 const TURNS: usize = 3;
-/// A graph of fewer nodes is planned whole in a few milliseconds.
-const MANY_NODES: usize = 500;
+/// With fewer nodes, to plan the whole takes no longer than to plan around each plain gain.
+const LARGE_GRAPH: usize = 2000;
 
 /// What the rules ask of the extractor, beyond the forms themselves.
 #[derive(Default)]
@@ -77,7 +77,7 @@ impl<'a> Extractor<'a> {
     ) -> Self {
         Extractor {
             moves: 0,
-            is_in_doubt: selection.classes.len() < MANY_NODES,
+            is_in_doubt: selection.classes.len() < LARGE_GRAPH,
             #[cfg(test)]
             nodes_in_windows: 0,
             scorer: Scorer::new(&selection, options, sizes),
@@ -119,11 +119,13 @@ impl<'a> Extractor<'a> {
 
     /// Whether one whole graph costs more than another. Large ones are planned side by side.
     pub fn is_costlier(&self, graph: &Graph, other: &Graph) -> bool {
+        /// Fewer nodes are planned in a few milliseconds.
+        const NODES_FOR_A_THREAD: usize = 500;
         let scorer = &self.scorer;
         let of_other = || scorer.of_graph(other);
         std::thread::scope(|scope| {
             let spawn = || std::thread::Builder::new().spawn_scoped(scope, of_other).ok();
-            let helper = (other.len() >= MANY_NODES).then(spawn).flatten();
+            let helper = (other.len() >= NODES_FOR_A_THREAD).then(spawn).flatten();
             let cost = scorer.of_graph(graph);
             let joined = helper.map(|helper| helper.join().unwrap_or_else(|panic| resume_unwind(panic)));
             cost > joined.unwrap_or_else(of_other)

@@ -1,4 +1,4 @@
-//! Records a series of launches as a CUDA graph when it comes a second time, and replays it from then on.
+//! Records a series of launches as a CUDA graph when it comes a second time, and replays it after that.
 //!
 //! Invariant: a graph is replayed only if its launches would have the very arguments that it was recorded with.
 
@@ -44,16 +44,17 @@ impl Graphs {
             self.seen.insert(self.key.clone(), None);
             return Ok(());
         };
-        if graph.is_none() {
-            *graph = record(launcher, recorder, launch).ok();
-        }
         match graph {
             // SAFETY: the graph does just what `launch` would.
             Some(graph) => launcher
                 .gpu
                 .check("replaying a graph", unsafe { sys::cuGraphLaunch(graph.get(), launcher.stream.0) }),
-            // A recording is spoiled if another thread waits for the whole GPU meanwhile.
-            None => launch(launcher),
+            None => {
+                // The GPU has work while the host records. That fails if another thread waits for the whole GPU.
+                launch(launcher)?;
+                *graph = record(launcher, recorder, launch).ok();
+                Ok(())
+            }
         }
     }
 }

@@ -127,6 +127,8 @@ impl<const BITS: usize> Routine for Prepare<'_, BITS> {
 struct Integers<const BITS: usize, const HAS_DOT: bool>;
 
 impl<const BITS: usize, const HAS_DOT: bool> Tile for Integers<BITS, HAS_DOT> {
+    const DOTS_QUADS: bool = HAS_DOT;
+
     #[inline(always)]
     unsafe fn sums<S: Simd, const ROWS: usize, const VECTORS: usize>(
         a: *const f32,

@@ -29,6 +29,8 @@ pub(super) type Sums<S, const ROWS: usize, const VECTORS: usize> = [[<S as Simd>
 
 /// The arithmetic of one form of the left operand, and one of the codes.
 pub(super) trait Tile {
+    const DOTS_QUADS: bool = false;
+
     /// The sums of `ROWS` rows, which start at `a` and are `a_stride` words apart, with `VECTORS` vectors of columns.
     ///
     /// # Safety
@@ -124,14 +126,17 @@ impl<T: Tile> Routine for Band<T> {
         let paired = self.rows - self.rows % 2;
         // SAFETY: the tiles cover the rows between them.
         unsafe {
-            if const { S::REGISTERS >= 32 } {
+            if const { T::DOTS_QUADS && !S::MAY_DOT_QUADS } {
+                unreachable!("the tile is chosen by what the processor has");
+            } else if const { S::REGISTERS >= 32 } {
                 S::enter(&Rows::<T, TILE_ROWS, BAND_VECTORS>(self, 0..tall));
                 S::enter(&Rows::<T, 2, BAND_VECTORS>(self, tall..paired));
+                S::enter(&Rows::<T, 1, BAND_VECTORS>(self, paired..self.rows));
             } else {
                 S::enter(&Rows::<T, TILE_ROWS, 2>(self, 0..tall));
                 S::enter(&Rows::<T, 2, 2>(self, tall..paired));
+                S::enter(&Rows::<T, 1, BAND_VECTORS>(self, paired..self.rows));
             }
-            S::enter(&Rows::<T, 1, BAND_VECTORS>(self, paired..self.rows));
         }
     }
 }

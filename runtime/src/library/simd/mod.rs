@@ -37,6 +37,9 @@ pub(super) trait Routine {
 pub(super) trait Simd: Sized {
     const LANES: usize;
     const REGISTERS: usize;
+    /// Whether any processor with it has [`Simd::dot_bf16`], and [`Simd::dot_quads`]. No tiles are compiled for the others.
+    const MAY_DOT_BF16: bool = Self::LANES == MAX_LANES;
+    const MAY_DOT_QUADS: bool = true;
     type Vector: Copy;
 
     /// Runs `routine` as a function of its own, compiled for this instruction set.

@@ -5,13 +5,14 @@ use std::array::from_fn;
 use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{Routine, Simd, methods};
+use super::{MAX_LANES, Routine, Simd, methods};
 
 pub(super) struct Portable<const N: usize, const REGISTERS: usize>;
 
 impl<const N: usize, const REGISTERS: usize> Simd for Portable<N, REGISTERS> {
     const LANES: usize = N;
     const REGISTERS: usize = REGISTERS;
+    const MAY_DOT_QUADS: bool = N == MAX_LANES;
     type Vector = [f32; N];
 
     #[inline(never)]
