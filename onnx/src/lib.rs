@@ -10,7 +10,6 @@ mod error;
 mod file;
 mod import;
 mod ops;
-#[doc(hidden)]
 pub mod proto;
 mod signature;
 mod weights;
