@@ -196,7 +196,7 @@ fn json_is_one_line_with_the_promised_keys() {
     let bench = json("bench gelu.tir --device soft --runs 3 --ablate unfuse_baddbmm_bias --json");
     let figures = [&bench["first_result_ms"], &bench["median_ms"], &bench["ablation"]["gain"]];
     assert!(figures.iter().all(|figure| figure.as_f64().unwrap() > 0.0), "{bench}");
-    assert_eq!(bench["peak_rss_bytes"].is_u64(), cfg!(target_os = "linux"));
+    assert_eq!(bench["peak_rss_bytes"].is_u64(), std::fs::exists("/proc/self/status").unwrap());
 
     assert_eq!(json("explain gelu.tir --device soft --json")["fired"]["unfuse_baddbmm_bias"], 1);
     let cpu = json("explain gelu.tir --json");

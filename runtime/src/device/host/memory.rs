@@ -55,7 +55,9 @@ fn windows_status() -> Option<windows_sys::Win32::System::SystemInformation::MEM
 
     let mut status = MEMORYSTATUSEX { dwLength: size_of::<MEMORYSTATUSEX>() as u32, ..Default::default() };
     // SAFETY: the struct has the length that it states.
-    (unsafe { GlobalMemoryStatusEx(&mut status) } != 0).then_some(status)
+    let is_told = unsafe { GlobalMemoryStatusEx(&mut status) } != 0;
+    // Under Wine it can succeed and give zeros.
+    (is_told && status.ullTotalPhys > 0).then_some(status)
 }
 
 /// The free pages, and the inactive ones that make way first.
