@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashSet;
 
-use crate::{Answer, DType, Dim, DimCheck, Graph, Node, Op, Relation, Symbol, Type, Value};
+use crate::{Answer, DType, Dim, DimCheck, Graph, Node, Op, Relation, Symbol, Type, Value, View};
 
 /// How deeply `if` and `loop` may nest.
 pub const MAX_NESTING: usize = 32;
@@ -75,7 +75,7 @@ impl Graph {
         value: Value,
         node: &'g Node,
         bound: &mut Vec<Symbol>,
-        views: &mut FxHashSet<(&'g Op, &'g Type)>,
+        views: &mut FxHashSet<(&'g View, &'g Type)>,
         nesting: usize,
     ) -> Result<(), String> {
         if node.operands.iter().any(|&operand| operand >= value) {
@@ -98,7 +98,10 @@ impl Graph {
                 );
             }
         }
-        let is_new = !matches!(node.op, Op::View(_)) || views.insert((&node.op, operands[0]));
+        let is_new = match &node.op {
+            Op::View(view) => views.insert((view, operands[0])),
+            _ => true,
+        };
         if is_new && let Some(check) = self.bounds_checks(value).iter().find(|x| x.answer() == Answer::No) {
             return Err(format!("it reaches outside its operand: it needs {check}"));
         }

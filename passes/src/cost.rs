@@ -277,3 +277,14 @@ fn is_laid_out_freely(placed: &Placed<'_>, base: Value, view: &View) -> bool {
     let node = &placed.graph[base];
     Class::of(&node.op) != Class::Source && view.inverse(&node.ty.shape).is_some()
 }
+
+#[test]
+fn only_the_constants_behind_right_operands_count_as_packed() {
+    let program = "fn main(x: f32[4, 2], y: f32[2, 2]) {
+      shared = f16([[1, 2], [3, 4]])
+      bias = f32([5, 6])
+      w = transpose(cast(shared, f32))
+      return addmm(bias, x, w), x @ (y * bias), x @ w
+    }";
+    assert_eq!(packed_bytes(&tensmith_ir::text::parse(program).unwrap()), 8);
+}

@@ -17,7 +17,6 @@ constexpr int STREAMED_WARPS = 8;
 // Starts to copy the first `bytes` of a block's MOST_BYTES. They are an even number.
 template <u32 MOST_BYTES> INLINE void fetch_lines(u8* lines, const u8* source, u32 bytes, hopper::Barrier& done) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  // Unlike `cp.async`, this does not hold up the loads of the launches that still run on this multiprocessor.
   if (threadIdx.x == 0) {
     done.init(1);
     hopper::publish_barriers();

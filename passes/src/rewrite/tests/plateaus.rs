@@ -157,6 +157,24 @@ fn nodes_planned(program: &str) -> usize {
 }
 
 #[test]
+fn only_a_large_graph_of_plain_gains_is_spared_the_estimate_of_the_whole() {
+    let is_in_doubt = |layers: usize, last: &str| {
+        let body = "x = tanh(x * 1.0);".repeat(layers);
+        let graph = text::parse(&format!("fn main(x: f32[64, 64]) {{ {body} return {last} }}")).unwrap();
+        let (options, sizes, requests) = (on_cpu(), Bindings::new(), Requests::default());
+        let mut forms = Forms::new(&graph);
+        saturate::saturate(&mut forms, &RuleSet::builtin(), &options, &mut Trace::default());
+        let mut extractor = Extractor::new(Selection::new(&forms), &requests, &options, &sizes);
+        extractor.improve();
+        assert!(extractor.moves >= layers);
+        extractor.is_in_doubt
+    };
+    assert!(is_in_doubt(10, "x"));
+    assert!(!is_in_doubt(1100, "x"));
+    assert!(is_in_doubt(1100, "max(exp(x), axes = [1])"));
+}
+
+#[test]
 fn the_work_grows_no_faster_than_the_program() {
     let deep = |count: usize| program(&format!("{} return x", "x = tanh(x @ W) * (x @ W);".repeat(count)));
     let wide = |count: usize| {
