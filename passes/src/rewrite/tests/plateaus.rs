@@ -159,7 +159,7 @@ fn nodes_planned(program: &str) -> usize {
 #[test]
 fn only_a_large_graph_of_plain_gains_is_spared_the_estimate_of_the_whole() {
     let is_in_doubt = |layers: usize, last: &str| {
-        let body = "x = tanh(x * 1.0);".repeat(layers);
+        let body = "x = x * sigmoid(x);".repeat(layers);
         let graph = text::parse(&format!("fn main(x: f32[64, 64]) {{ {body} return {last} }}")).unwrap();
         let (options, sizes, requests) = (on_cpu(), Bindings::new(), Requests::default());
         let mut forms = Forms::new(&graph);
