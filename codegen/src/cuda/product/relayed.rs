@@ -12,10 +12,10 @@ use crate::cuda::signature::Signature;
 
 /// A consumer holds the head's loads for two columns in registers while it multiplies.
 const MOST_HEAD_LOADS: usize = 4;
-/// The finisher has too few threads for shorter vectors.
-const FEWEST_LANES: usize = 4;
 /// Shared memory for those of both consumers, on the widest tile.
 pub(super) const HEAD_BYTES: usize = 2 * 256 * MOST_HEAD_LOADS * size_of::<f32>();
+/// The finisher has too few threads for shorter vectors.
+const FEWEST_LANES: usize = 4;
 
 /// A rounding to the operands' dtype, by way of which alone the sums reach the stores. What comes before it is the *head*.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
