@@ -9,6 +9,7 @@ use crate::{Test, compile};
 pub const TESTS: &[Test] = tests![
     products_agree_with_the_cpu_for_any_number_of_rows,
     rows_of_any_size_fit_the_tensor_cores,
+    rows_of_any_size_are_rounded_to_integers,
     a_recorded_graph_follows_a_growing_cache,
 ];
 pub const PLANNING_TESTS: &[Test] = tests![few_rows_are_streamed_and_many_are_halved];
@@ -21,6 +22,8 @@ const PRODUCTS: &[(&str, usize, usize, &str)] = &[
     ("f32", 3003, 2080, "dequantize(quantize(w, q4_0), q4_0)"),
     ("f32", 777, 8192, "dequantize(quantize(w, q4_0), q4_0)"),
     ("f32", 2501, 1056, "dequantize(quantize(w, q8_0), q8_0)"),
+    ("f32", 4099, 2112, "dequantize(quantize(w, q4_0), q4_0)"),
+    ("f32", 2501, 1088, "dequantize(quantize(w, q8_0), q8_0)"),
     ("f32", 2050, 1032, "w"),
     ("bf16", 1283, 3080, "cast(w, bf16)"),
 ];
@@ -55,7 +58,7 @@ pub fn approximately() -> Options {
 }
 
 fn few_rows_are_streamed_and_many_are_halved() {
-    for case @ &(dtype, .., stored) in PRODUCTS {
+    for case @ &(dtype, columns, depth, stored) in PRODUCTS {
         let steps = |options: &Options| {
             let planned = tensmith::explain(Model::parse(&product(case)).unwrap(), options).unwrap();
             planned.listing(Listing::Schedule).unwrap()
@@ -63,6 +66,9 @@ fn few_rows_are_streamed_and_many_are_halved() {
         let (exact, approximate) = (steps(&on_gpu()), steps(&approximately()));
         assert!(exact.contains("by streaming") && !exact.contains("in half floats"), "{exact}");
         assert_eq!(approximate.contains("in half floats"), dtype == "f32" && stored != "w", "{approximate}");
+        // With few columns, rounding the row takes longer than it saves.
+        let is_rounded = stored.contains("quantize") && depth % 64 == 0 && columns > 1000;
+        assert_eq!((exact.contains("in integers"), approximate.contains("in integers")), (false, is_rounded));
     }
 }
 
@@ -106,6 +112,29 @@ fn rows_of_any_size_fit_the_tensor_cores() {
     });
     let [overall, worst] = errors(&actual, &expected);
     assert!((1e-5..1e-3).contains(&overall) && worst < 2e-3, "off by {overall} and {worst}");
+}
+
+fn rows_of_any_size_are_rounded_to_integers() {
+    let text = product(&("f32", 4099, 2112, "dequantize(quantize(w, q4_0), q4_0)"));
+    let sides = [approximately(), Options::new()].map(|options| compile(&text, &options.dim("n", 1)));
+    let r = Tensor::new(&[1, 4099], &[0f32; 4099]).unwrap();
+    let sums = |side: &Program, size: f32, last: f32| {
+        // One block is all zeros.
+        let term = |at: usize| if at < 32 { 0.0 } else { size * (at as f32).sin() };
+        let x: Vec<f32> = (0..2111).map(term).chain([last]).collect();
+        let x = Tensor::new(&[1, 2112], &x).unwrap();
+        let outputs = side.run(&[("x", x.as_ref()), ("r", r.as_ref())]).unwrap();
+        outputs["output"].as_slice::<f32>().unwrap().iter().map(|sum| sum / size).collect::<Vec<f32>>()
+    };
+    for size in [1e25, 1.0, 1e-25] {
+        let [actual, expected] =
+            sides.each_ref().map(|side| Tensor::new(&[4099], &sums(side, size, 0.0)).unwrap());
+        let [overall, worst] = errors(&actual, &expected);
+        assert!((2e-6..1e-4).contains(&overall) && worst < 4e-4, "{size}: off by {overall} and {worst}");
+    }
+    for last in [f32::NEG_INFINITY, f32::NAN] {
+        assert!(sums(&sides[0], 1.0, last).iter().all(|sum| sum.is_nan()), "{last}");
+    }
 }
 
 /// The keys pass several of the counts at which attention's grid changes.

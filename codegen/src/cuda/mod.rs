@@ -47,6 +47,7 @@ pub const HEADERS: &[(&str, &str)] = &[
     ("few_rows.cuh", include_str!("product/few_rows.cuh")),
     ("pieces.cuh", include_str!("product/pieces.cuh")),
     ("streamed.cuh", include_str!("product/streamed.cuh")),
+    ("integers.cuh", include_str!("product/integers.cuh")),
     ("halved.cuh", include_str!("product/halved.cuh")),
     ("direct.cuh", include_str!("product/direct.cuh")),
     ("sliding.cuh", include_str!("product/sliding.cuh")),

@@ -192,7 +192,7 @@ fn offers(problem: &Problem<'_>, query: &Query<'_>, estimate: &Estimate) -> Vec<
     let allows_tf32 = query.product.allows_tf32 || query.numerics >= Numerics::Approximate;
     let mut offers = staged::offers(problem, estimate, allows_tf32);
     offers.extend(specialized::offers(problem, estimate, query.epilogue));
-    let streamed = streamed::offer(problem, estimate);
+    let streamed = streamed::offer(problem, estimate, query.numerics);
     if streamed.as_ref().is_none_or(|offer| !offer.guards.0.is_empty()) {
         offers.extend(few_rows::offer(problem, estimate));
     }

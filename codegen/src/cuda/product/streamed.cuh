@@ -2,9 +2,11 @@
 //
 // A block copies all of its few columns to shared memory at once. Constant ones it asks for while the launches
 // before it still run. Its warps lie WARPS_DEEP along the depth, and each takes ROWS by COLUMNS sums at a time.
+// A row of ROUNDED_TERMS, if that is not 0, is first rounded for integer products.
 
 #pragma once
 #include "hopper.cuh"
+#include "integers.cuh"
 #include "operands.cuh"
 #include "pieces.cuh"
 #include "tensor_cores.cuh"
@@ -79,12 +81,13 @@ INLINE void add_pieces(f32 (&sums)[ROWS * COLUMNS], const Left* const (&rows)[RO
   }
 }
 
-template <int ROWS, int COLUMNS, int WARPS_DEEP, int LINE_BYTES, bool IS_CONSTANT, class Left, class T, class Epilogue>
+template <int ROWS, int COLUMNS, int WARPS_DEEP, int LINE_BYTES, int ROUNDED_TERMS, bool IS_CONSTANT, class Left, class T, class Epilogue>
 INLINE void multiply_streamed(const Problem& problem, const Matrices<Left>& left, const Matrices<T>& right, const Epilogue& epilogue) {
   constexpr int SUMS = ROWS * COLUMNS;
   constexpr int WARPS_ACROSS = STREAMED_WARPS / WARPS_DEEP, BLOCK_COLUMNS = WARPS_ACROSS * COLUMNS;
   u8* const lines = (u8*)shared_words;
-  auto& totals = *(f32(*)[WARPS_DEEP][WARPS_ACROSS * SUMS])(lines + BLOCK_COLUMNS * LINE_BYTES);
+  RoundedPair* const pairs = (RoundedPair*)(lines + BLOCK_COLUMNS * LINE_BYTES);
+  auto& totals = *(f32(*)[WARPS_DEEP][WARPS_ACROSS * SUMS])(pairs + ROUNDED_TERMS / PAIR_TERMS);
   auto& fetched = *(hopper::Barrier*)(&totals + 1);
   const i64 first_column = i64(blockIdx.x) * BLOCK_COLUMNS;
   const int live_columns = problem.n % BLOCK_COLUMNS == 0 ? BLOCK_COLUMNS : minimum(problem.n - first_column, i64(BLOCK_COLUMNS));
@@ -97,22 +100,25 @@ INLINE void multiply_streamed(const Problem& problem, const Matrices<Left>& left
   // Each of the first threads finishes one of the block's sums.
   const u32 own = threadIdx.x % (WARPS_ACROSS * SUMS);
   const int own_row = own % SUMS / COLUMNS, own_column = own / SUMS * COLUMNS + own % COLUMNS;
-  const u32 pieces = problem.k / PIECE_TERMS;
+  const u32 steps = problem.k / (ROUNDED_TERMS ? PAIR_TERMS : PIECE_TERMS);
+  const u8* const columns = lines + across * COLUMNS * LINE_BYTES;
   NO_UNROLL for (i64 row = 0; row < problem.m; row += ROWS) {
     const bool finishes = threadIdx.x == own && row + own_row < problem.m && own_column < live_columns;
     typename Epilogue::Loaded loaded;
     if (finishes) loaded = epilogue.load(row + own_row, first_column + own_column);
     const Left* rows[ROWS];
     UNROLL for (int r = 0; r < ROWS; r++) rows[r] = left.line(0, r == 0 ? row : minimum(row + r, problem.m - 1));
+    if constexpr (ROUNDED_TERMS) round_row<ROUNDED_TERMS, 32 * STREAMED_WARPS>(pairs, rows[0]);
     // The columns have come, and the last rows' totals have been read.
     wait_for_lines(fetched);
 
     f32 sums[SUMS] = {};
-    #pragma unroll (ROWS == 1 ? 4 : 1)
-    for (u32 first = 0; first < pieces; first += 32 * WARPS_DEEP) {
+    #pragma unroll (ROWS == 1 && !ROUNDED_TERMS ? 4 : 1)
+    for (u32 first = 0; first < steps; first += 32 * WARPS_DEEP) {
       const u32 index = first + 32 * down + lane;
-      if (pieces % (32 * WARPS_DEEP) == 0 || index < pieces) {
-        add_pieces<COLUMNS, LINE_BYTES, T>(sums, rows, lines + across * COLUMNS * LINE_BYTES, index);
+      if (steps % (32 * WARPS_DEEP) == 0 || index < steps) {
+        if constexpr (ROUNDED_TERMS) add_pairs<COLUMNS, LINE_BYTES, T>(sums, pairs, columns, index);
+        else add_pieces<COLUMNS, LINE_BYTES, T>(sums, rows, columns, index);
       }
     }
     const f32 total = share_out_totals(sums);
