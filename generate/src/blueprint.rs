@@ -7,6 +7,7 @@ use tensmith::{BlockFormat, Explanation, Instance, Launch, MemoryUse, Numerics};
 use crate::checkpoint::{Checkpoint, Weight};
 use crate::config::{Config, Family};
 use crate::network::{self, CONTEXT, Formats, KEPT, PAST, Part, SHOWN, TOKENS};
+use crate::ranks::{CUT, DRAWN};
 use crate::storage::Storage;
 use crate::{Result, Settings};
 
@@ -99,6 +100,9 @@ impl Blueprint {
                 options = options.max_dim(TOKENS, most);
                 if has_last_layer {
                     options = options.max_dim(KEPT, most);
+                }
+                if let Part::Head { .. } = part {
+                    options = options.max_dim(DRAWN, most).max_dim(CUT, most);
                 }
                 typical_tokens = typical_tokens.min(most);
             }
@@ -215,7 +219,8 @@ fn sizes(part: &Part, tokens: usize, context: usize) -> Vec<(&'static str, usize
     let mut sizes = vec![(TOKENS, tokens)];
     match part {
         Part::Layers(_) => sizes.extend([(PAST, context - tokens), (KEPT, tokens), (CONTEXT, context)]),
-        Part::Head { ranked } => sizes.extend(ranked.map(|_| (SHOWN, tokens))),
+        Part::Head { ranked: Some(_) } => sizes.extend([SHOWN, DRAWN, CUT].map(|name| (name, tokens))),
+        Part::Head { ranked: None } => {}
     }
     sizes
 }

@@ -3,14 +3,15 @@
 //! Invariant: a run writes the cache from its own position on and reads nothing after its end, so
 //! tokens are taken back just by feeding others at their positions.
 
+use std::ops::Range;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
 use tensmith::{Instance, TensorMut, TensorRef};
 
 use crate::blueprint::Blueprint;
 use crate::checkpoint::Embeddings;
-use crate::greedy::token_of;
-use crate::network::{INPUT, OUTPUT, Part, RANKS, SIZES};
+use crate::network::{DRAWN_RANKS, INPUT, OUTPUT, Part, RANKS, SIZES};
+use crate::ranks::{Draws, token_of};
 use crate::{Result, Sampling};
 
 pub(crate) struct Decoder {
@@ -20,8 +21,8 @@ pub(crate) struct Decoder {
     /// After [`Decoder::feed`], the first holds the rows that were kept. More than two make a pipeline.
     buffers: Vec<Vec<f32>>,
     logits: Vec<f32>,
-    /// One for each row of logits, if the head ranks tokens.
-    ranks: Option<Vec<i64>>,
+    /// If the head ranks tokens, the greatest rank of each row of logits, and the one that was drawn.
+    ranks: Option<[Vec<i64>; 2]>,
     /// The tokens whose keys and values the cache holds.
     cached: Vec<u32>,
     hidden: usize,
@@ -73,7 +74,7 @@ impl Decoder {
                 blueprint.buffer_count(is_pipelined)
             ],
             logits: vec![0.0; logit_rows * vocabulary],
-            ranks: ranks_tokens.then(|| vec![0; logit_rows]),
+            ranks: ranks_tokens.then(|| [vec![0; logit_rows], vec![0; logit_rows]]),
             cached: Vec::new(),
             hidden,
             vocabulary,
@@ -172,34 +173,39 @@ impl Decoder {
 
     /// The logits of `count` of the kept rows, from the `first` on.
     pub fn logits(&mut self, first: usize, count: usize) -> Result<&[f32]> {
-        self.run_head(first, count, count)?;
+        self.run_head(first, count, count, &Draws::new(&Sampling::default(), 0..0))?;
         Ok(&self.logits[..count * self.vocabulary])
     }
 
-    /// What `sampling` needs of the first `count` kept rows.
-    pub fn scores(&mut self, count: usize, sampling: &Sampling) -> Result<Scores<'_>> {
-        if self.ranks.is_some() && sampling.temperature == 0.0 {
-            self.run_head(0, count, 0)?;
-            return Ok(Scores::Ranks(self.ranks.as_deref().unwrap_or_default()));
-        }
-        let vocabulary = self.vocabulary;
-        Ok(Scores::Logits { all: self.logits(0, count)?, vocabulary })
+    /// What `sampling` needs of the first kept rows, whose tokens will have these `positions` in the text.
+    pub fn scores(&mut self, positions: Range<usize>, sampling: &Sampling) -> Result<Scores<'_>> {
+        let count = positions.len();
+        let draws = Draws::new(sampling, positions);
+        self.run_head(0, count, if self.ranks.is_some() { 0 } else { count }, &draws)?;
+        Ok(match &self.ranks {
+            Some([greatest, drawn]) => Scores::Ranks { greatest, drawn: &drawn[..draws.rows()] },
+            None => Scores::Logits { all: &self.logits, vocabulary: self.vocabulary },
+        })
     }
 
     /// Only a head that ranks tokens can show fewer rows of logits than it computes.
-    fn run_head(&mut self, first: usize, count: usize, shown: usize) -> Result<()> {
+    fn run_head(&mut self, first: usize, count: usize, shown: usize, draws: &Draws) -> Result<()> {
         let (input_shape, output_shape) = ([count, self.hidden], [shown, self.vocabulary]);
         let input =
             TensorRef::new(&input_shape, &self.buffers[0][first * self.hidden..][..count * self.hidden])?;
         let logits = TensorMut::new(&output_shape, &mut self.logits[..shown * self.vocabulary])?;
-        let (sizes, ranks_shape) = ([shown, 0], [count]);
-        match &mut self.ranks {
-            None => self.head.run_into(&[(INPUT, input)], &mut [(OUTPUT, logits)])?,
-            Some(ranks) => self.head.run_into(
-                &[(INPUT, input), (SIZES, TensorRef::new::<u8>(&sizes, &[])?)],
-                &mut [(OUTPUT, logits), (RANKS, TensorMut::new(&ranks_shape, &mut ranks[..count])?)],
-            )?,
+        let Some([greatest, drawn]) = &mut self.ranks else {
+            self.head.run_into(&[(INPUT, input)], &mut [(OUTPUT, logits)])?;
+            return Ok(());
         };
+        let (sizes, greatest_shape, drawn_shape) = ([shown, draws.cut_rows, 0], [count], [draws.rows()]);
+        let [states, limits] = draws.inputs()?;
+        let greatest = TensorMut::new(&greatest_shape, &mut greatest[..count])?;
+        let drawn = TensorMut::new(&drawn_shape, &mut drawn[..draws.rows()])?;
+        self.head.run_into(
+            &[(INPUT, input), (SIZES, TensorRef::new::<u8>(&sizes, &[])?), states, limits],
+            &mut [(OUTPUT, logits), (RANKS, greatest), (DRAWN_RANKS, drawn)],
+        )?;
         Ok(())
     }
 }
@@ -207,7 +213,7 @@ impl Decoder {
 /// What tokens are chosen from, for each of some rows.
 pub(crate) enum Scores<'a> {
     Logits { all: &'a [f32], vocabulary: usize },
-    Ranks(&'a [i64]),
+    Ranks { greatest: &'a [i64], drawn: &'a [i64] },
 }
 
 impl Scores<'_> {
@@ -217,7 +223,11 @@ impl Scores<'_> {
             Scores::Logits { all, vocabulary } => {
                 sampling.choose(&all[row * vocabulary..][..choices], position)
             }
-            Scores::Ranks(ranks) => token_of(ranks[row]),
+            Scores::Ranks { greatest, drawn } => {
+                // Only the greatest rank shows whether every logit is finite.
+                let likeliest = token_of(greatest[row])?;
+                drawn.get(row).map_or(Ok(likeliest), |&rank| token_of(rank))
+            }
         }
     }
 }

@@ -203,7 +203,7 @@ impl Generator {
             target.feed(&history[cached..], cached, rows)?;
             let proposals = history.split_off(known);
             proposed += proposals.len();
-            let scores = target.scores(rows, &request.sampling)?;
+            let scores = target.scores(known..known + rows, &request.sampling)?;
             for row in 0..rows {
                 cached = history.len();
                 let token = scores.choose(row, tokenizer.size, &request.sampling, cached)?;

@@ -4,13 +4,17 @@
 //! noise that is fixed by those, and the highest sum wins. So a draft that sees like logits makes the
 //! same choice, and cannot change the text.
 
-use rand::{RngCore, SeedableRng};
-use rand_chacha::ChaCha8Rng;
-
 use crate::{Error, Result};
 
 /// A token this far below the best, after the temperature, loses whatever the noise.
-const HOPELESS: f32 = 27.0;
+pub(crate) const HOPELESS: f32 = 27.0;
+/// The noise is from SplitMix64. Its states lie this far apart.
+pub(crate) const STATE_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
+/// Each of its rounds folds a shifted state onto itself, and multiplies.
+pub(crate) const ROUNDS: [(u32, u64); 3] =
+    [(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1331_11eb), (31, 1)];
+/// How many of the upper bits make a uniform number.
+pub(crate) const UNIFORM_BITS: u32 = 32;
 
 /// How tokens are chosen.
 #[derive(Clone, Copy, Debug)]
@@ -69,15 +73,30 @@ impl Sampling {
                 is_needed
             });
         }
-        let mut random = ChaCha8Rng::seed_from_u64(self.seed);
-        random.set_stream(position as u64);
-        let draws: Vec<u32> = logits.iter().map(|_| random.next_u32()).collect();
+        let state = self.first_state(position);
         let noisy = candidates.into_iter().map(|(score, token)| {
-            let uniform = (f64::from(draws[token as usize]) + 0.5) / 2f64.powi(32);
-            (f64::from(score) - (-uniform.ln()).ln(), token)
+            let bits = random(state, token.into()) >> (u64::BITS - UNIFORM_BITS);
+            let uniform = (bits as f64 + 0.5) / (1u64 << UNIFORM_BITS) as f64;
+            (score - (-uniform.ln()).ln() as f32, token)
         });
-        Ok(noisy.max_by(|a, b| a.0.total_cmp(&b.0)).map_or(0, |(_, token)| token))
+        Ok(noisy.min_by(likelier).map_or(0, |(_, token)| token))
     }
+
+    /// Whether top-k or top-p leaves some tokens out.
+    pub(crate) fn is_cut(&self) -> bool {
+        self.top_k.is_some() || self.top_p < 1.0
+    }
+
+    /// Where the noise of the tokens at this position starts.
+    pub(crate) fn first_state(&self, position: usize) -> u64 {
+        random(random(self.seed, 1), position as u64)
+    }
+}
+
+/// The number that comes `steps` after `state`.
+fn random(state: u64, steps: u64) -> u64 {
+    let round = |bits: u64, (shift, factor): (u32, u64)| (bits ^ (bits >> shift)).wrapping_mul(factor);
+    ROUNDS.into_iter().fold(state.wrapping_add(steps.wrapping_mul(STATE_STEP)), round)
 }
 
 /// The logarithm of the probability that `logits` give to `token`.

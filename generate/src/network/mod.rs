@@ -13,7 +13,7 @@ use crate::Result;
 use crate::checkpoint::{Checkpoint, Weight};
 use crate::config::{Config, Family, Llama};
 use crate::gguf::Format;
-use crate::greedy::greatest_ranks;
+use crate::ranks::{CUT, drawn_ranks, greatest_ranks};
 use crate::storage::Storage;
 
 pub(crate) const INPUT: &str = "input";
@@ -29,9 +29,10 @@ pub(crate) const CONTEXT: &str = "context";
 /// How many rows, from the last one back, come out of the model's last layer.
 pub(crate) const KEPT: &str = "kept";
 
-/// A further output of a head that ranks tokens: the [greatest rank](crate::greedy) of each row.
+/// Further outputs of a head that [ranks tokens](crate::ranks): the greatest rank of each row, and the one drawn.
 pub(crate) const RANKS: &str = "ranks";
-/// How many rows of logits such a head gives. Its [`SIZES`] have the shape `[shown, 0]`.
+pub(crate) const DRAWN_RANKS: &str = "drawn_ranks";
+/// How many rows of logits such a head gives. Its [`SIZES`] have the shape `[shown, cut, 0]`.
 pub(crate) const SHOWN: &str = "shown";
 
 /// The output matrix is converted in pieces of so many weights, so that little of its source is held at once.
@@ -69,8 +70,10 @@ pub(crate) fn build(checkpoint: &Checkpoint, part: &Part, formats: Formats) -> R
             Part::Layers(layers) => network.layers(input, layers.clone()),
             Part::Head { ranked: None } => network.head(input),
             Part::Head { ranked: Some(ranked) } => network.head(input).map(|logits| {
-                g.input(SIZES, DType::U8, dims![SHOWN, 0]);
-                g.output(RANKS, greatest_ranks(logits.slice(1, 0, *ranked)));
+                g.input(SIZES, DType::U8, dims![SHOWN, CUT, 0]);
+                let choices = logits.slice(1, 0, *ranked);
+                g.output(RANKS, greatest_ranks(choices));
+                g.output(DRAWN_RANKS, drawn_ranks(choices));
                 logits.slice(0, 0, Dim::named(SHOWN))
             }),
         };

@@ -199,3 +199,19 @@ fn text_is_streamed_from_a_chat_until_it_ends() {
     assert_eq!((&completion.tokens[..], completion.stop), (&endless[..=end], Stop::End));
     assert_eq!((pieces.len(), pieces.concat()), (end + 1, completion.text));
 }
+
+#[test]
+fn a_gpu_samples_the_text_that_the_host_does() {
+    let model = Tiny::new("llama", json!({ "num_hidden_layers": 1 }));
+    let drafted = Settings { draft: Some(model.path().into()), ..settings() };
+    let on_gpu = Settings { devices: vec![tensmith::Device::soft_hopper()], ..drafted };
+    let mut sides = [settings(), on_gpu].map(|settings| load(&model, &settings));
+    for (temperature, top_k, top_p) in [(0.0, None, 1.0), (0.2, None, 1.0), (1.0, Some(9), 0.7)] {
+        let sampling = Sampling { temperature, top_k, top_p, seed: 3 };
+        let request = Request { max_tokens: 12, sampling, ..Request::default() };
+        let [expected, got] = sides
+            .each_mut()
+            .map(|side| side.generate(&prompt(5), &request, |_| ControlFlow::Continue(())).unwrap().tokens);
+        assert_eq!(got, expected, "{sampling:?}");
+    }
+}
