@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,8 @@ class Case(NamedTuple):
     forward: torch.nn.Module
     inputs: dict[str, torch.Tensor]
     published_onnx: str | None = None
+    #: The type of the activations, if the export is then quantized statically.
+    activations: str | None = None
 
 
 class Function(torch.nn.Module):
@@ -62,6 +65,10 @@ def classifier(name: str, *, pretrained: bool) -> Case:
     import timm
 
     return Case(timm.create_model(name, pretrained=pretrained).eval(), {"x": torch.randn(1, 3, 224, 224)})
+
+
+def quantized_classifier(name: str, activations: str) -> Case:
+    return classifier(name, pretrained=True)._replace(activations=activations)
 
 
 def formula(function: Callable[..., torch.Tensor], *shapes: list[int]) -> Case:
@@ -197,7 +204,11 @@ GROUPS: dict[str, dict[str, Callable[[], Case]]] = {
         ),
         "scaled-columns": lambda: formula(lambda x, scales: x @ scales.diag(), [384, 768], [768]),
     },
-    "int8": {"minilm-int8": lambda: minilm(8, 128, "onnx/model_quantized.onnx")},
+    "int8": {
+        "minilm-int8": lambda: minilm(8, 128, "onnx/model_quantized.onnx"),
+        "resnet18-s8": lambda: quantized_classifier("resnet18.a1_in1k", "QInt8"),
+        "resnet18-u8": lambda: quantized_classifier("resnet18.a1_in1k", "QUInt8"),
+    },
 }
 
 
@@ -206,11 +217,20 @@ def make(name: str) -> Case:
     return next(group[name] for group in GROUPS.values() if name in group)()
 
 
+def quantize(path: Path, activations: str, inputs: dict[str, Any]) -> None:
+    """Replaces a model by ONNX Runtime's static quantization of it, calibrated on `inputs`."""
+    from onnxruntime.quantization import QuantType, quantize_static
+
+    samples = iter([inputs])
+    reader = SimpleNamespace(get_next=lambda: next(samples, None))
+    quantize_static(path, path, reader, per_channel=True, activation_type=QuantType[activations])
+
+
 def save(name: str, folder: Path) -> None:
     """Writes `model.onnx`, `inputs.npz` and, last, PyTorch's result as `expected.npz`."""
     import huggingface_hub
 
-    forward, inputs, published_onnx = make(name)
+    forward, inputs, published_onnx, activations = make(name)
     tensors, path = tuple(inputs.values()), folder / "model.onnx"
     folder.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
@@ -223,6 +243,8 @@ def save(name: str, folder: Path) -> None:
             forward, tensors, path, input_names=[*inputs], dynamic_shapes=dynamic, verbose=False
         )
     arrays: dict[str, Any] = {key: tensor.numpy() for key, tensor in inputs.items()}
+    if activations:
+        quantize(path, activations, arrays)
     np.savez(folder / "inputs.npz", **arrays)
     with torch.no_grad():
         np.savez(folder / "expected.npz", forward(*tensors).numpy())
