@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use tensmith_ir::Arrange;
 use tensmith_runtime::library::{Ceilings, Library, host_isa};
 use tensmith_schedule::{Action, DeviceId, Step};
 
@@ -44,7 +45,7 @@ impl Program {
         let runs = (0..runs.max(1)).map(|_| run()).collect::<Result<Vec<_>>>()?;
         let steps = warm_up.iter().enumerate().map(|(position, step)| {
             let mut times: Vec<Duration> = runs.iter().map(|run| run[position].time).collect();
-            times.sort();
+            times.arrange();
             Work { time: times[times.len() / 2], flops: step.flops, bytes: step.bytes }
         });
         let ceilings = host_isa().and_then(|isa| Library::new(isa, self.0.pool.clone())?.ceilings());
@@ -118,7 +119,7 @@ impl fmt::Display for Profile {
         let groups = grouped(schedule.steps.iter().zip(&self.steps), |(step, _)| label(schedule, step));
         let mut lines: Vec<_> =
             groups.iter().map(|group| (Work::sum(group.1.iter().map(|(_, work)| **work)), group)).collect();
-        lines.sort_by_key(|(work, _)| std::cmp::Reverse(work.time));
+        lines.arrange_by_key(|(work, _)| std::cmp::Reverse(work.time));
 
         let row = |work: Work, count: usize, share: Option<f64>, what: &str| {
             let (percent, rate) = (100.0 * work.seconds() / total.seconds(), |amount: u64| {

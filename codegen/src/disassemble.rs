@@ -8,6 +8,7 @@ use iced_x86::{
     Decoder, DecoderOptions, Formatter, Instruction, IntelFormatter, Mnemonic, NumberBase, OpKind,
     SymbolResolver, SymbolResult,
 };
+use tensmith_ir::Arrange;
 
 const BITNESS: u32 = 64;
 
@@ -16,7 +17,7 @@ const BITNESS: u32 = 64;
 pub(crate) fn disassemble(bytes: &[u8], imports: Vec<(u64, String)>) -> String {
     let instructions = decode(bytes);
     let mut labels: Vec<u64> = instructions.iter().filter_map(branch_target).collect();
-    labels.sort_unstable();
+    labels.arrange();
     labels.dedup();
 
     let names = Names { bytes: bytes.to_vec(), labels: labels.clone(), imports };

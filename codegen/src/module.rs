@@ -11,6 +11,7 @@ use cranelift_codegen::ir::ExternalName;
 use cranelift_codegen::{CompiledCode, FinalizedRelocTarget};
 use cranelift_jit::{JITBuilder, JITModule};
 use cranelift_module::{FuncId, Linkage, Module as _, ModuleReloc, ModuleRelocTarget};
+use tensmith_ir::Arrange;
 use tensmith_schedule::Kernel;
 use tensmith_schedule::kernel::InstrKind;
 
@@ -133,7 +134,7 @@ fn compile_all(
         work();
     });
     let mut done = done.into_inner().unwrap_or_else(|poisoned| poisoned.into_inner());
-    done.sort_by_key(|(number, _)| *number);
+    done.arrange_by_key(|(number, _)| *number);
     done.into_iter().map(|(_, object)| object).collect()
 }
 

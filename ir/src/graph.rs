@@ -10,7 +10,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::dim::Dims;
-use crate::{Bindings, DType, Dim, DimCheck, Input, Op, Symbol, TypeError};
+use crate::{Arrange, Bindings, DType, Dim, DimCheck, Input, Op, Symbol, TypeError};
 
 /// A dtype and a shape.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -209,7 +209,7 @@ impl Graph {
         symbols.extend(
             self.checks.iter().flat_map(|check| [check.left.symbols(), check.right.symbols()].concat()),
         );
-        symbols.sort();
+        symbols.arrange();
         symbols.dedup();
         symbols
     }

@@ -20,6 +20,7 @@ pub mod registry;
 mod run;
 mod scalar;
 mod setting;
+mod sort;
 mod specialise;
 mod tensor;
 pub mod text;
@@ -39,6 +40,7 @@ pub use pointwise::{BinaryOp, CompareOp, Domain, ReduceOp, UnaryOp};
 pub use run::{PointwiseRun, Trend};
 pub use scalar::{Real, Scalar};
 pub use setting::{DeviceKind, GpuKind, Numerics, Refusal};
+pub use sort::Arrange;
 pub use tensor::{
     BytesIdentity, Element, Recycler, SharedBytes, StoredBytes, Tensor, TensorError, TensorMut, TensorRef,
 };

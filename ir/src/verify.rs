@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashSet;
 
-use crate::{Answer, DType, Dim, DimCheck, Graph, Node, Op, Relation, Symbol, Type, Value, View};
+use crate::{Answer, Arrange, DType, Dim, DimCheck, Graph, Node, Op, Relation, Symbol, Type, Value, View};
 
 /// How deeply `if` and `loop` may nest.
 pub const MAX_NESTING: usize = 32;
@@ -24,7 +24,7 @@ impl Graph {
     fn verify_within(&self, outer: &[Symbol], nesting: usize) -> Result<(), VerifyError> {
         let error = |node: &str, cause: String| VerifyError { node: node.to_owned(), cause };
         let mut listed = self.inputs.clone();
-        listed.sort();
+        listed.arrange();
         if !self
             .nodes()
             .filter(|(_, node)| matches!(node.op, Op::Input(_)))

@@ -1,6 +1,6 @@
 //! The order in which the axes of a tensor lie in memory.
 
-use tensmith_ir::{Dim, Layer, View};
+use tensmith_ir::{Arrange, Dim, Layer, View};
 
 /// The axes from the largest stride to the smallest. An axis of stride 0 keeps its position.
 pub(crate) fn memory_order(layer: &Layer) -> Vec<usize> {
@@ -10,7 +10,7 @@ pub(crate) fn memory_order(layer: &Layer) -> Vec<usize> {
     let moves = |axis: &usize| layer.strides[*axis] != Dim::ZERO;
     let mut order: Vec<usize> = (0..layer.shape.len()).collect();
     let mut moving: Vec<usize> = order.iter().copied().filter(moves).collect();
-    moving.sort_by_cached_key(|&axis| std::cmp::Reverse(magnitude(layer.strides[axis])));
+    moving.arrange_by_key(|&axis| std::cmp::Reverse(magnitude(layer.strides[axis])));
     order.iter_mut().filter(|axis| moves(axis)).zip(moving).for_each(|(slot, axis)| *slot = axis);
     order
 }

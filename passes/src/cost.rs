@@ -4,7 +4,7 @@
 //! one program; they do not predict a clock.
 
 use rustc_hash::FxHashSet;
-use tensmith_ir::{Bindings, Constant, ConvSpec, Dim, Graph, Numerics, Op, Type, Value, View};
+use tensmith_ir::{Arrange, Bindings, Constant, ConvSpec, Dim, Graph, Numerics, Op, Type, Value, View};
 use tensmith_schedule::cost::{binary_lane_ops, picoseconds, typical_count, unary_lane_ops};
 use tensmith_schedule::kernel::InstrKind;
 use tensmith_schedule::{Action, Costs, DeviceId, Kernel, Need, Product, Query, Schedule, Step, Target};
@@ -210,7 +210,7 @@ impl<'a> Model<'a> {
         let placed_bytes: u64 =
             loads.iter().filter(|load| in_place(load.0)).map(|load| self.bytes(&graph[load.0].ty)).sum();
         loads.retain(|load| !in_place(load.0));
-        loads.sort_by_key(|load| load.0);
+        loads.arrange_by_key(|load| load.0);
         let loaded = loads.chunk_by(|a, b| a.0 == b.0).map(|reads| {
             let ty = &graph[reads[0].0].ty;
             self.bytes(ty)

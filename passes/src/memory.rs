@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use tensmith_ir::Bindings;
+use tensmith_ir::{Arrange, Bindings};
 use tensmith_schedule::{
     Arena, BufferId, DeviceId, MemoryPlan, Residents, Role, Schedule, Slot, padded_bytes,
 };
@@ -41,7 +41,7 @@ struct Tenant {
 
 /// The largest buffers choose first, so that a smaller one never makes a slot grow.
 fn share_slots(schedule: &Schedule, mut tenants: Vec<Tenant>) -> Vec<Slot> {
-    tenants.sort_by_key(|tenant| (Reverse(tenant.bytes), tenant.life, tenant.buffer));
+    tenants.arrange_by_key(|tenant| (Reverse(tenant.bytes), tenant.life, tenant.buffer));
     // Each slot comes with the lives of its buffers, as a map from first step to last.
     let mut slots: Vec<(Slot, BTreeMap<usize, usize>)> = Vec::new();
     for Tenant { buffer, life: (first, last), .. } in tenants {

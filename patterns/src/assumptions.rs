@@ -4,7 +4,7 @@
 
 use std::cell::RefCell;
 
-use tensmith_ir::{Answer, Dim, Symbol};
+use tensmith_ir::{Answer, Arrange, Dim, Symbol};
 
 /// Which sizes may be taken to be at least 1, and which have been.
 #[derive(Default)]
@@ -26,7 +26,7 @@ impl Assumptions {
     /// The symbols that were taken to be at least 1.
     pub fn made(&self) -> Vec<Symbol> {
         let mut made = self.made.borrow().clone();
-        made.sort_unstable();
+        made.arrange();
         made.dedup();
         made
     }

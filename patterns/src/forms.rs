@@ -11,7 +11,7 @@ use std::hash::{Hash, Hasher};
 use egg::{Analysis, DidMerge, EGraph, Id, Language};
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
-use tensmith_ir::{Graph, Op, Scalar, Type, Value, View};
+use tensmith_ir::{Arrange, Graph, Op, Scalar, Type, Value, View};
 
 use crate::matcher::Readings;
 use crate::{Assumptions, Match};
@@ -166,7 +166,7 @@ impl<'g> Forms<'g> {
             if std::mem::replace(&mut seen[usize::from(class)], true) {
                 continue;
             }
-            reached.push((class, distance));
+            reached.push((self.born(class), class, distance));
             for (parent, form) in self.parents(class) {
                 match self.op(form) {
                     Op::View(_) => pending.push_front((parent, distance)),
@@ -175,8 +175,8 @@ impl<'g> Forms<'g> {
                 }
             }
         }
-        reached.sort_by_cached_key(|&(class, _)| self.egraph[class].data.born);
-        reached
+        reached.arrange();
+        reached.into_iter().map(|(_, class, distance)| (class, distance)).collect()
     }
 
     /// The graph as it was given.
@@ -192,7 +192,7 @@ impl<'g> Forms<'g> {
     /// Every class, oldest first.
     pub fn classes(&self) -> Vec<Id> {
         let mut classes: Vec<_> = self.egraph.classes().map(|class| (class.data.born, class.id)).collect();
-        classes.sort_unstable();
+        classes.arrange();
         classes.into_iter().map(|(_, class)| class).collect()
     }
 

@@ -8,6 +8,7 @@ use std::collections::hash_map::Entry;
 use egg::Id;
 use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap};
+use tensmith_ir::Arrange;
 use tensmith_ir::text::SourceSpan;
 
 use crate::{AttributePattern, Binding, Forms, Match, Part, Pattern, Rule};
@@ -66,7 +67,7 @@ impl Siblings {
             {
                 family.offers += 1;
                 let mut members = family.members.clone();
-                members.sort_by_key(|member| forms.values(member.roots()[0].0).first().copied());
+                members.arrange_by_key(|member| forms.values(member.roots()[0].0).first().copied());
                 matches.push(Match::of_siblings(members));
             }
         }

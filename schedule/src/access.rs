@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use tensmith_ir::{Dim, Symbol};
+use tensmith_ir::{Arrange, Dim, Symbol};
 
 use crate::{Action, BufferId, Contraction, DeviceId, Kind, Launch, Port, Role, Schedule, Step};
 
@@ -107,7 +107,7 @@ impl Schedule {
 }
 
 fn distinct(mut buffers: Vec<BufferId>) -> Vec<BufferId> {
-    buffers.sort();
+    buffers.arrange();
     buffers.dedup();
     buffers
 }

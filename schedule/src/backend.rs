@@ -6,7 +6,7 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use tensmith_ir::{Answer, Bindings, DType, Dim, Numerics};
+use tensmith_ir::{Answer, Arrange, Bindings, DType, Dim, Numerics};
 
 use crate::{Costs, Kernel, Kind, Need, Product};
 
@@ -146,7 +146,7 @@ impl Query<'_> {
         let mut rivals = backend.alternatives(self);
         rivals.retain(|rival| rival.choice.guards.iter().all(|guard| guard.answer().is_yes()));
         rivals.retain(|rival| format!("{:?}", rival.choice.method) != format!("{chosen:?}"));
-        rivals.sort_by_key(|rival| rival.picoseconds);
+        rivals.arrange_by_key(|rival| rival.picoseconds);
         rivals.truncate(MOST_RIVALS);
         rivals
     }

@@ -5,7 +5,7 @@
 //! Running, reporting and fitting all go through [`Arena::place`].
 
 use super::{BufferId, DeviceId, Role, Schedule};
-use tensmith_ir::{Bindings, Dim, DimError};
+use tensmith_ir::{Arrange, Bindings, Dim, DimError};
 
 /// Every buffer that a device allocates starts at a multiple of this, and takes a multiple of it.
 pub const ALIGNMENT_BYTES: u64 = 256;
@@ -173,7 +173,7 @@ impl MemoryPlan {
                 }
                 turns.push((life, id));
             }
-            turns.sort();
+            turns.arrange();
             if let Some([(_, first), (_, second)]) = turns.array_windows().find(|[(a, _), (b, _)]| a.1 >= b.0)
             {
                 return Err(format!("{first} and {second} share bytes while both are live"));

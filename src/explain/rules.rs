@@ -7,6 +7,7 @@ use std::cmp::Reverse;
 use std::fmt::{self, Write};
 use std::mem::discriminant;
 
+use tensmith_ir::Arrange;
 use tensmith_passes::rewrite::{Application, NearMiss, Outcome, Refused};
 
 use super::text::{at_most, places, section, times};
@@ -58,7 +59,7 @@ impl Explanation {
             (&*fired.rule, discriminant(&fired.outcome), is_tie)
         });
         let mut firings: Vec<Firings<'_>> = groups.into_values().map(Firings).collect();
-        firings.sort_by_key(|same| match same.first().outcome {
+        firings.arrange_by_key(|same| match same.first().outcome {
             Outcome::Kept => 0,
             Outcome::Superseded => 2,
             Outcome::Stranded => 3,
@@ -94,7 +95,7 @@ impl Explanation {
         let (own, mut others): (Vec<_>, Vec<_>) =
             groups.into_values().partition(|same| self.is_own(&same[0].rule));
         // An option lifts a refusal for the class. A guard that refuses all over the model is only sorting matches.
-        others.sort_by_key(|same| (&*same[0].guard != "numerics", same.len()));
+        others.arrange_by_key(|same| (&*same[0].guard != "numerics", same.len()));
         let describe = |same: Vec<&Refused>| {
             let Refused { rule, node, guard, reason, .. } = same[0];
             let nodes = places(same.iter().map(|refused| &*refused.node));
@@ -109,7 +110,7 @@ impl Explanation {
     fn lines_of_misses(&self) -> impl Iterator<Item = String> {
         let (own, mut others): (Vec<_>, Vec<_>) =
             self.plan.trace.near_misses.iter().partition(|miss| self.is_own(&miss.rule));
-        others.sort_by_key(|miss| Reverse(miss.matched));
+        others.arrange_by_key(|miss| Reverse(miss.matched));
         let describe = |miss: &NearMiss| format!("{}: at `{}`, {}", miss.rule, miss.node, miss.reason);
         let unmatched =
             self.unmatched_rules().map(|rule| format!("{rule}: nothing matches the root of its pattern"));

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
-use tensmith_ir::DType;
+use tensmith_ir::{Arrange, DType};
 use tensmith_onnx::FileContents;
 
 use super::Malformed;
@@ -34,7 +34,7 @@ const LENGTH_BYTES: usize = size_of::<u64>();
 pub(super) fn read(file: &FileContents) -> Result<Tensors, Malformed> {
     let (header, data_start) = read_header(file)?;
     let mut entries: Vec<_> = header.tensors().into_iter().collect();
-    entries.sort_by(|(a, x), (b, y)| (x.data_offsets, a).cmp(&(y.data_offsets, b)));
+    entries.arrange_by(|(a, x), (b, y)| (x.data_offsets, a).cmp(&(y.data_offsets, b)));
     let mut tensors = Tensors::new();
     for (name, info) in entries {
         let Some(&(_, dtype)) = DTYPES.iter().find(|(stored, _)| *stored == info.dtype) else {
@@ -68,7 +68,7 @@ fn read_header(file: &FileContents) -> Result<(Metadata, usize), Malformed> {
 pub(super) fn write(tensors: &Tensors, out: &mut dyn Write) -> Result<(), Malformed> {
     // With the widest elements first, every tensor is aligned.
     let mut ordered: Vec<_> = tensors.iter().collect();
-    ordered.sort_by_key(|(name, tensor)| (std::cmp::Reverse(tensor.dtype().size_bytes()), *name));
+    ordered.arrange_by_key(|(name, tensor)| (std::cmp::Reverse(tensor.dtype().size_bytes()), *name));
     let mut entries = Vec::new();
     let mut offset = 0;
     for &(name, tensor) in &ordered {

@@ -5,7 +5,7 @@
 
 use tensmith_ir::registry::{Function, Language, sample_program};
 use tensmith_ir::text::parse;
-use tensmith_ir::{BinaryOp, CompareOp, DType, Graph, Scalar, Tensor, UnaryOp};
+use tensmith_ir::{Arrange, BinaryOp, CompareOp, DType, Graph, Scalar, Tensor, UnaryOp};
 
 /// Values of `m` and `n`: a vector body with a tail, one element, nothing, and whole vectors.
 const SIZES: &[[i64; 2]] = &[[3, 67], [1, 1], [0, 5], [2, 0], [4, 16]];
@@ -80,7 +80,7 @@ impl OpCase {
             let programs = Pooling::all().into_iter().map(Program::Pooling);
             cases.extend(programs.map(|program| OpCase { op, dtype: DType::F32, program }));
         }
-        cases.sort_by_key(|case| case.op);
+        cases.arrange_by_key(|case| case.op);
         cases
     }
 

@@ -25,7 +25,7 @@ pub use cases::OpCase;
 use guarded::{GUARD_BYTES, Guarded};
 pub use support::Support;
 use tensmith_ir::interpret::{self, Reference, Tolerance, Values, compare_tensors};
-use tensmith_ir::{Bindings, Graph, Symbol, Tensor, TensorMut, TensorRef};
+use tensmith_ir::{Arrange, Bindings, Graph, Symbol, Tensor, TensorMut, TensorRef};
 pub use tensmith_onnx::{SupportedOp as OnnxOp, supported_ops as onnx_ops};
 use tensmith_runtime::{Executable, Limits};
 use tensmith_schedule::Schedule;
@@ -85,7 +85,7 @@ impl OpCase {
                 .map(|worker| worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
             others.chain([own]).collect::<Result<Vec<_>>>().map(|shares| shares.concat())
         })?;
-        verdicts.sort_by_key(|&(at, _)| at);
+        verdicts.arrange_by_key(|&(at, _)| at);
         Ok(verdicts.into_iter().map(|(_, verdict)| verdict).collect())
     }
 
@@ -108,7 +108,7 @@ impl OpCase {
             program.run_into(&inputs, &mut places)?;
             times.push(start.elapsed());
         }
-        times.sort();
+        times.arrange();
         Ok(times[RUNS / 2])
     }
 

@@ -4,7 +4,7 @@
 //! applications are allowed. Otherwise it is over how much of that graph is compiled.
 
 use tensmith_ir::interpret::{self, Comparison, Tolerance, compare_tensors};
-use tensmith_ir::{Graph, Output, Tensor, Value};
+use tensmith_ir::{Arrange, Graph, Output, Tensor, Value};
 use tensmith_passes::rewrite::{Application, Outcome, RewriteOptions, Trace};
 use tensmith_patterns::FUSE_ATTENTION;
 use tensmith_patterns::check::Leeway;
@@ -112,7 +112,7 @@ impl Inquiry<'_> {
 fn prefix(graph: &Graph, last: Value) -> Graph {
     let later = graph.nodes().skip(last.0 + 1).flat_map(|(_, node)| node.operands.iter().copied());
     let mut live: Vec<Value> = later.chain(graph.results()).filter(|&value| value <= last).collect();
-    live.sort();
+    live.arrange();
     live.dedup();
     let constant = graph.constant_values();
     // Copies of the weights would be large, and only a region's results are tensors.

@@ -2,7 +2,7 @@
 //!
 //! Those are the sizes that depend on a *position*: a symbol that says where a state is written.
 
-use tensmith_ir::{Dim, Symbol};
+use tensmith_ir::{Arrange, Dim, Symbol};
 use tensmith_schedule::{Role, Schedule};
 
 use super::Call;
@@ -23,7 +23,7 @@ impl Positions {
                 }
             }
         }
-        symbols.sort();
+        symbols.arrange();
         symbols.dedup();
         Positions(symbols)
     }

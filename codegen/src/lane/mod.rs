@@ -20,7 +20,7 @@ mod value;
 use std::cell::{Ref, RefCell};
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tensmith_ir::DType;
+use tensmith_ir::{Arrange, DType};
 
 pub(crate) use cast::{bitcast, cast, from_memory, literal, to_memory};
 pub(crate) use pointwise::{binary, combiner, compare, unary};
@@ -322,6 +322,6 @@ pub(crate) fn cone(nodes: &[Node], roots: &[Id], skip: &dyn Fn(Id) -> bool) -> V
             pending.extend(&nodes[id].args);
         }
     }
-    found.sort_unstable();
+    found.arrange();
     found
 }

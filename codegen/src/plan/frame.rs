@@ -5,7 +5,7 @@
 
 use std::mem::offset_of;
 
-use tensmith_ir::Dim;
+use tensmith_ir::{Arrange, Dim};
 use tensmith_schedule::Kernel;
 use tensmith_schedule::kernel::{Affine, Analysis};
 
@@ -194,7 +194,7 @@ impl<'p> Frame<'p> {
             .zip(counters)
             .map(|(&stride, &counter)| counter * (self.dim(stride) * scale as i64))
             .collect();
-        terms.sort_by_key(|term| term.per_lane());
+        terms.arrange_by_key(|term| term.per_lane());
         terms.into_iter().fold(base + self.dim(affine.offset) * scale as i64, |sum, term| sum + term)
     }
 

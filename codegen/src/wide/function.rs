@@ -11,6 +11,7 @@ use iced_x86::Register::{
     R8, R9, R9D, R9L, R9W, R10, R11, R12, R13, R14, R15, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP,
 };
 use iced_x86::{MemoryOperand, Register};
+use tensmith_ir::Arrange;
 
 use super::assemble::{Arg, Assembler};
 use super::memory::{LOAD, STORE, TAIL};
@@ -116,7 +117,7 @@ fn invariants_by_use(steps: &[WideStep]) -> Vec<Value> {
         *counts.entry(value).or_default() += 1;
     }
     let mut values: Vec<Value> = counts.keys().copied().collect();
-    values.sort_by_key(|value| Reverse(counts[value]));
+    values.arrange_by_key(|value| Reverse(counts[value]));
     values
 }
 

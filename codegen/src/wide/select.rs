@@ -6,6 +6,7 @@
 use iced_x86::Code::*;
 use iced_x86::{Code, MemoryOperand, Register};
 use rustc_hash::FxHashMap;
+use tensmith_ir::Arrange;
 
 use super::function::NARROW_LANE;
 use super::step::Operand::{Any, Def, Immediate, Use};
@@ -162,7 +163,7 @@ impl<'a> Selector<'a> {
                 if nodes[id].op.is_store() { &mut stores } else { &mut order }.push(id);
             } else if !std::mem::replace(&mut seen[id], true) {
                 let mut operands = self.operands(id);
-                operands.sort_by_key(|&operand| depths[operand]);
+                operands.arrange_by_key(|&operand| depths[operand]);
                 pending.push((id, true));
                 pending.extend(operands.into_iter().map(|operand| (operand, false)));
             }

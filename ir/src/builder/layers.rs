@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Expr;
-use crate::{AttentionSpec, ConvSpec, DType, Dim, Op, ReduceOp, Relation, SortOrder};
+use crate::{Arrange, AttentionSpec, ConvSpec, DType, Dim, Op, ReduceOp, Relation, SortOrder};
 
 /// What becomes of an axis that is reduced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,7 +52,7 @@ impl<'g> Expr<'g> {
             let Some(axis) = self.axis(axis) else { return self.placeholder() };
             resolved.push(axis);
         }
-        resolved.sort_unstable();
+        resolved.arrange();
         let is_kept = |axis: &usize| dim == ReducedDim::Keep || !resolved.contains(axis);
         let reduced = if resolved.is_empty() { self } else { self.apply(op(resolved.clone())) };
         reduced.reshape(

@@ -9,6 +9,7 @@ use std::cmp::Ordering;
 use super::base::Base;
 use super::prove::scaled_range;
 use super::{Dim, Repr, Symbol};
+use crate::Arrange;
 
 /// Bounds the time and the stack that any operation on a dim takes.
 pub(super) const MAX_COMPLEXITY: usize = 1024;
@@ -125,7 +126,7 @@ impl Dim {
 
 /// The same sum, in order and with like terms merged, unless a factor overflows.
 pub(super) fn canonical(mut terms: Vec<Term>) -> Option<Vec<Term>> {
-    terms.sort_by(|a, b| b.atoms.len().cmp(&a.atoms.len()).then_with(|| a.atoms.cmp(&b.atoms)));
+    terms.arrange_by(|a, b| b.atoms.len().cmp(&a.atoms.len()).then_with(|| a.atoms.cmp(&b.atoms)));
     let mut merged: Vec<Term> = Vec::with_capacity(terms.len());
     for term in terms {
         match merged.last_mut() {
@@ -143,7 +144,7 @@ pub(super) fn multiply(left: &[Term], right: &[Term]) -> Option<Vec<Term>> {
     }
     let product = |a: &Term, b: &Term| {
         let mut atoms = [&a.atoms[..], &b.atoms[..]].concat();
-        atoms.sort();
+        atoms.arrange();
         Some(Term { atoms: atoms.into(), factor: a.factor.checked_mul(b.factor)? })
     };
     left.iter().flat_map(|a| right.iter().map(move |b| product(a, b))).collect()

@@ -35,8 +35,8 @@ mod shapes;
 mod signal;
 
 use rustc_hash::FxHashMap;
-use tensmith_ir::Expr;
 use tensmith_ir::fork::Lazy;
+use tensmith_ir::{Arrange, Expr};
 
 use crate::import::{Item, Node, Result};
 use crate::proto::{NodeProto, canonical_domain};
@@ -80,7 +80,7 @@ pub struct SupportedOp {
 pub fn supported_ops() -> Vec<SupportedOp> {
     let mut ops: Vec<SupportedOp> =
         rows().map(|((domain, name), row)| SupportedOp { domain, name, since: row.since }).collect();
-    ops.sort_unstable();
+    ops.arrange();
     ops
 }
 

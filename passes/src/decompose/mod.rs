@@ -25,8 +25,8 @@ use tensmith_ir::builder::expand::Reduction;
 use tensmith_ir::builder::expand::suppress_in_steps;
 use tensmith_ir::builder::expand_blocks;
 use tensmith_ir::{
-    BinaryOp, Bindings, BlockFormat, BuildError, Builder, Dim, Expr, Graph, Node, Numerics, Op, Origins,
-    Value, View,
+    Arrange, BinaryOp, Bindings, BlockFormat, BuildError, Builder, Dim, Expr, Graph, Node, Numerics, Op,
+    Origins, Value, View,
 };
 use tensmith_schedule::{DeviceId, Kind, Need, Target};
 
@@ -288,7 +288,7 @@ impl<'g> Decomposer<'g, '_> {
     fn origins_of(&self, values: impl Iterator<Item = Value>) -> Origins {
         let mut origins = Origins::default();
         let mut values: Vec<Value> = values.collect();
-        values.sort_unstable();
+        values.arrange();
         self.g.inspect(|graph| values.iter().for_each(|&value| origins.merge(&graph[value].origins)));
         origins
     }

@@ -3,11 +3,11 @@
 //! A first kernel reduces each part, and a second combines the results. Norms and softmax get both of their
 //! statistics from the first, so they read a long row twice in all, and lose no precision by it.
 
-use tensmith_ir::{Dim, Expr, Op, ReduceOp, Scalar, Span, View};
+use tensmith_ir::{Arrange, Dim, Expr, Op, ReduceOp, Scalar, Span, View};
 
 use super::Decomposer;
 use super::layouts::likely_layout;
-use super::reductions::{LONG_ROW, in_parts};
+use super::reductions::{LONG_LONE_ROW, LONG_ROW, NEARLY_IDLE, in_parts};
 use crate::axis_order::memory_order;
 
 /// The adjacent elements that make a cache line or more.
@@ -151,7 +151,7 @@ impl<'g> Decomposer<'g, '_> {
             }
             break;
         }
-        within.sort_unstable();
+        within.arrange();
         reduced.retain(|axis| !within.contains(axis));
         axes.iter().for_each(|&axis| shape[axis] = Dim::ONE);
         (!within.is_empty() && !reduced.is_empty()).then_some(Cut { pieces, within, among: reduced, shape })
@@ -184,8 +184,9 @@ impl Rows {
             }
             Passes::One => {
                 let is_long = block_elements >= if is_interleaved { LONG_ROW / 2 } else { LONG_ROW };
+                let is_lone = self.elements < (blocks_to_fill / NEARLY_IDLE).saturating_mul(block_elements);
                 (
-                    has_few_blocks && is_long,
+                    has_few_blocks && is_long || is_lone && block_elements >= LONG_LONE_ROW,
                     (self.elements / (2 * blocks_to_fill)).clamp(CACHED_PART, LONGEST_PART),
                 )
             }

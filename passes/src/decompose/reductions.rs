@@ -7,6 +7,9 @@ use super::Decomposer;
 
 /// A shorter row is done sooner than a second step could start.
 pub(super) const LONG_ROW: i64 = 1 << 17;
+/// The same on a GPU whose rows fill under one part in [`NEARLY_IDLE`] of it.
+pub(super) const LONG_LONE_ROW: i64 = 1 << 15;
+pub(super) const NEARLY_IDLE: i64 = 16;
 /// A GPU scans this many rows that lie side by side in memory as columns, with a lane for each.
 const SCANNED_COLUMNS: i64 = 8;
 const COLUMNS_TO_FILL: i64 = 1 << 20;
@@ -113,10 +116,9 @@ impl<'g> Decomposer<'g, '_> {
         {
             return (COLUMNS_TO_FILL / rows).min(length / SHORTEST_COLUMN);
         }
-        if rows == 0 || length < LONG_ROW {
-            return 1;
-        }
-        self.target.backend.costs().rows_to_fill / rows
+        let parts = self.target.backend.costs().rows_to_fill / rows.max(1);
+        let is_lone = self.target.is_gpu() && parts > NEARLY_IDLE;
+        if rows == 0 || length < if is_lone { LONG_LONE_ROW } else { LONG_ROW } { 1 } else { parts }
     }
 
     pub(super) fn count(&self, size: Dim) -> i64 {

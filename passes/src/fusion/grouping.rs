@@ -9,7 +9,7 @@ use petgraph::Direction::{Incoming, Outgoing};
 use petgraph::algo::has_path_connecting;
 use petgraph::graph::{DiGraph, NodeIndex};
 use rustc_hash::{FxHashMap, FxHashSet};
-use tensmith_ir::{Dim, Op, Value, View};
+use tensmith_ir::{Arrange, Dim, Op, Value, View};
 
 use super::reads::{Reads, space};
 use super::{Class, Fusion, Group, Grouping, Member, Usage, scatters_columns};
@@ -197,7 +197,7 @@ impl Grouper<'_> {
                 leads.push((false, *group, view, read.value, loaded));
             }
         }
-        leads.sort_by_key(|&(produces, group, ..)| Reverse((produces, group)));
+        leads.arrange_by_key(|&(produces, group, ..)| Reverse((produces, group)));
         let count = Dim::product(space(graph, value));
         leads.into_iter().filter(|lead| self.admits(lead.1, value, lead.0, reads)).find_map(
             |(_, index, view, source, at)| {

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use indexmap::IndexSet;
-use tensmith_ir::{DType, Dim, Layer, ReduceOp, View};
+use tensmith_ir::{Arrange, DType, Dim, Layer, ReduceOp, View};
 use tensmith_schedule::BufferId;
 use tensmith_schedule::kernel::{InstrKind, Reg};
 
@@ -159,7 +159,7 @@ impl Draft {
         let order = writes.rev().max_by_key(moving).map(memory_order);
         self.reorder(order);
         let mut order: Vec<usize> = (0..self.serial.len()).collect();
-        order.sort_by_key(|&axis| self.serial[axis]);
+        order.arrange_by_key(|&axis| self.serial[axis]);
         self.reorder(Some(order));
     }
 

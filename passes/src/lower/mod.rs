@@ -20,7 +20,7 @@ mod vectors;
 
 use indexmap::IndexSet;
 use rustc_hash::{FxHashMap, FxHashSet};
-use tensmith_ir::{Bindings, BuildError, Dim, DimCheck, Graph, Numerics, Op, Origins, Value, View};
+use tensmith_ir::{Arrange, Bindings, BuildError, Dim, DimCheck, Graph, Numerics, Op, Origins, Value, View};
 use tensmith_schedule::{
     Action, DeviceId, Kernel, KernelId, Launch, Need, Schedule, ScheduledOutput, Step, Target,
 };
@@ -195,7 +195,7 @@ impl<'a> Lowering<'a> {
     fn push(&mut self, action: Action, leader: Value, values: &[Value]) {
         let graph = &self.placed.graph;
         let mut values = values.to_vec();
-        values.sort_unstable();
+        values.arrange();
         values.dedup();
         let mut origins = Origins::default();
         let mut ops = Vec::new();

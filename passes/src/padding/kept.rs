@@ -4,7 +4,7 @@
 //! a needed query sees.
 
 use tensmith_ir::ReducedDim::Keep;
-use tensmith_ir::{DType, Dim, Expr, ReduceOp, Relation, Span, Symbol, Value};
+use tensmith_ir::{Arrange, DType, Dim, Expr, ReduceOp, Relation, Span, Symbol, Value};
 
 use super::PADDING;
 use super::demand::{Demand, Needs};
@@ -153,7 +153,7 @@ fn as_flags(needs: Needs<'_>, rows: Rows) -> Option<Expr<'_>> {
 /// The disjunction, in which what every layer repeats comes once.
 pub(super) fn any_of<'g>(flags: impl Iterator<Item = Expr<'g>>) -> Option<Expr<'g>> {
     let mut distinct: Vec<Expr<'g>> = flags.collect();
-    distinct.sort_by_key(|flag| flag.value());
+    distinct.arrange_by_key(|flag| flag.value());
     distinct.dedup_by_key(|flag| flag.value());
     distinct.into_iter().reduce(|any, flag| any | flag)
 }

@@ -3,7 +3,7 @@
 //! Packing starts at linear layers and goes on for as long as the ops are row-wise. Any other reader gets the
 //! tensor in its own shape, with zeros in the dropped rows.
 
-use tensmith_ir::{BinaryOp, BuildError, Dim, Expr, Graph, Node, Op, Value, View};
+use tensmith_ir::{Arrange, BinaryOp, BuildError, Dim, Expr, Graph, Node, Op, Value, View};
 
 use super::demand::{Demand, Shield};
 use super::flow::{as_projection, backward, is_product};
@@ -223,7 +223,7 @@ fn frame(shape: &[Dim], rows: Rows) -> Frame {
 /// The same graph with its nodes sorted by their turns. [`Graph::compacted`] then puts operands first.
 fn in_turns(graph: &Graph, turns: &[usize]) -> Graph {
     let mut order: Vec<usize> = (0..graph.len()).collect();
-    order.sort_by_key(|&position| turns[position]);
+    order.arrange_by_key(|&position| turns[position]);
     let mut moved = vec![Value(0); graph.len()];
     order.iter().enumerate().for_each(|(new, &old)| moved[old] = Value(new));
 

@@ -4,7 +4,7 @@
 //! What is found here only says where to look. Whether a row can be left out is proved in [`super::demand`].
 
 use rustc_hash::FxHashMap;
-use tensmith_ir::{Dim, Expr, Graph, Node, Op, ReduceOp, Value};
+use tensmith_ir::{Arrange, Dim, Expr, Graph, Node, Op, ReduceOp, Value};
 
 use super::flow::{as_projection, backward, forward, is_product};
 use super::gap::{NARROW_GAP, WIDE_GAP, grows_with_inputs};
@@ -69,7 +69,7 @@ impl<'g> Tokens<'g> {
     pub fn masks_of(&self, batch: usize) -> Vec<(Value, Masked<'g>)> {
         let own = self.masked.iter().filter(|(_, masked)| masked.keys.batch == batch);
         let mut own: Vec<_> = own.map(|(&value, &masked)| (value, masked)).collect();
-        own.sort_by_key(|&(value, _)| value);
+        own.arrange_by_key(|&(value, _)| value);
         own
     }
 

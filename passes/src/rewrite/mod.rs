@@ -21,7 +21,7 @@ use extract::{Extractor, Requests};
 pub use options::RewriteOptions;
 use saturate::Logged;
 pub use stages::NO_EMPTY_INPUT;
-use tensmith_ir::{Bindings, Graph, Node, Op, Region};
+use tensmith_ir::{Arrange, Bindings, Graph, Node, Op, Region};
 use tensmith_patterns::{FUSE_ATTENTION, Forms, RuleSet};
 use tensmith_schedule::DeviceId;
 pub use trace::{Application, NearMiss, Outcome, Refused, Trace};
@@ -41,7 +41,7 @@ pub fn optimize(graph: &Graph, rules: &RuleSet, options: &RewriteOptions) -> (Gr
     Rewriter { rules, options, sizes: &sizes }.trace_attention(&optimized, &mut trace);
     // A rule that fired in one region has no near miss in another, and only the closest is told.
     let Trace { applications, refusals, near_misses, .. } = &mut trace;
-    near_misses.sort_by(|a, b| (&a.rule, b.matched).cmp(&(&b.rule, a.matched)));
+    near_misses.arrange_by(|a, b| (&a.rule, b.matched).cmp(&(&b.rule, a.matched)));
     near_misses.dedup_by(|a, b| a.rule == b.rule);
     if graph.nodes().any(|(_, node)| !node.op.regions().is_empty()) {
         near_misses.retain(|miss| {

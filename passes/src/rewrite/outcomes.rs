@@ -2,6 +2,7 @@
 //!
 //! Invariant: every reason is a fact about the final selection, and not about a state that the search passed.
 
+use tensmith_ir::Arrange;
 use tensmith_patterns::{Form, Source};
 
 use super::Outcome;
@@ -61,7 +62,7 @@ fn kept(selection: &Selection<'_>, log: &[Logged], results: &[Vec<Pick>]) -> Vec
 fn weigh(extractor: &mut Extractor<'_>, logged: &Logged, picks: &[Pick]) -> Outcome {
     let selection = &extractor.selection;
     let mut open: Vec<Pick> = picks.iter().copied().filter(|&pick| selection.is_open(pick)).collect();
-    open.sort_unstable();
+    open.arrange();
     open.dedup_by_key(|(class, _)| *class);
     let moves = if open.is_empty() { other_forms(selection, logged) } else { vec![open] };
     let Some(loss) = moves.iter().filter_map(|picks| extractor.loss_of(picks)).min() else {

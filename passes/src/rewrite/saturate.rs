@@ -10,7 +10,7 @@ use std::sync::Arc;
 use egg::Id;
 use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
-use tensmith_ir::{Dim, Graph, Op, Origins, Refusal};
+use tensmith_ir::{Arrange, Dim, Graph, Op, Origins, Refusal};
 use tensmith_patterns::guards::Setting;
 use tensmith_patterns::{
     Assumptions, Binding, FOLD_CONSTANTS, Failure, Form, Forms, Match, Matcher, Miss, Rule, RuleSet,
@@ -91,7 +91,7 @@ pub(super) fn saturate(
         })
         .collect();
     // Where two rules give the same, the user's gets the credit.
-    rules.sort_by_key(|progress| (progress.rule.is_built_in, &progress.rule.name));
+    rules.arrange_by_key(|progress| (progress.rule.is_built_in, &progress.rule.name));
     forms.assumptions = Assumptions::allowing(options.nonempty.iter().copied());
     let mut saturation = Saturation {
         forms,
@@ -258,7 +258,7 @@ impl<'a> Saturation<'a, '_> {
             self.rules[rule].is_stopped = false;
             self.stop(rule, "found too many ways to match one node");
         }
-        admitted.sort_by_key(|(rule, _)| *rule);
+        admitted.arrange_by_key(|(rule, _)| *rule);
         admitted
     }
 

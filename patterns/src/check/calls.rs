@@ -2,7 +2,7 @@
 
 use tensmith_ir::registry::{AttributeKind, Batching, Datum, Fit, Function, Item};
 use tensmith_ir::text::SourceSpan;
-use tensmith_ir::{BlockFormat, DType, Dim, Expr, Type};
+use tensmith_ir::{Arrange, BlockFormat, DType, Dim, Expr, Type};
 
 use super::choices::{Quantity, Topic};
 use super::instance::Instance;
@@ -168,7 +168,7 @@ impl<'g> Instance<'_, '_, 'g> {
         let mut built = vec![None; site.operands.len()];
         let tensors = site.operands.iter().filter(|operand| !is_number(operand)).count().max(1);
         let mut order: Vec<usize> = (0..built.len()).collect();
-        order.sort_by_key(|&position| {
+        order.arrange_by_key(|&position| {
             (is_number(&site.operands[position]), site.function.own_dtype(position).is_some())
         });
         for (turn, position) in order.into_iter().enumerate() {

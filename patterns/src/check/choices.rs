@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 
 use rand::Rng;
 use rand::seq::IteratorRandom;
-use tensmith_ir::Dim;
 use tensmith_ir::text::SourceSpan;
+use tensmith_ir::{Arrange, Dim};
 
 use super::random::Random;
 
@@ -167,7 +167,7 @@ impl Choices {
         let mut values: Vec<f64> = [least, least + 1.0].into_iter().chain(near).collect();
         values.extend(thresholds);
         values.retain(|&value| least <= value && value < own);
-        values.sort_by(f64::total_cmp);
+        values.arrange_by(f64::total_cmp);
         values.dedup();
         let has_equals = self.numbers().any(|other| other.topic != number.topic && other.value == own);
         let alone = values.iter().map(|&value| self.with_number(number.topic, value));

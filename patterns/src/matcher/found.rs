@@ -1,9 +1,9 @@
 //! What a search gives: the ways in which a pattern matches, or where it broke off.
 
 use egg::Id;
-use tensmith_ir::Op;
 use tensmith_ir::registry::Datum;
 use tensmith_ir::text::SourceSpan;
+use tensmith_ir::{Arrange, Op};
 
 use crate::rule::VariableKind;
 use crate::{Form, Forms, Rule};
@@ -112,7 +112,7 @@ impl Match {
     /// where there are several.
     pub fn key(&self, rule: &Rule, forms: &Forms<'_>) -> Vec<Binding> {
         let mut classes: Vec<Id> = self.roots.iter().map(|&(root, _)| root).collect();
-        classes.sort_unstable();
+        classes.arrange();
         let mut rest = Vec::new();
         if classes.len() == 1 && self.bindings.iter().any(|binding| matches!(binding, Binding::Neutral(..))) {
             // A term can fill any of several optional places, or be folded into a weight. Each way leaves the
@@ -122,7 +122,7 @@ impl Match {
                     classes.extend((!forms.is_constant(*class)).then_some(*class));
                 }
             }
-            classes[1..].sort_unstable();
+            classes[1..].arrange();
             let runs = self.bindings.iter().filter(|x| matches!(x, Binding::Datum(Datum::Run(_))));
             rest.extend(runs.cloned());
         } else if classes.len() == 1 {

@@ -2,7 +2,7 @@
 
 use egg::Id;
 use rustc_hash::FxHashMap;
-use tensmith_ir::{Op, PointwiseRun};
+use tensmith_ir::{Arrange, Op, PointwiseRun};
 
 use crate::{Form, Forms};
 
@@ -28,7 +28,7 @@ pub(super) fn below(forms: &Forms<'_>, top: &Form, wanted: impl Fn(Id) -> bool) 
         {
             runs.extend(as_run(forms, argument, &opened).map(|run| (argument, run)));
         }
-        open.sort_by_key(|&class| forms.born(class));
+        open.arrange_by_key(|&class| forms.born(class));
         match open.pop().map(|class| (class, forms.oldest(class))) {
             Some((class, form)) if forms.op(form).is_pointwise() && opened.len() < LONGEST => {
                 opened.push((Some(class), form));

@@ -2,7 +2,7 @@
 
 use egg::Id;
 use rustc_hash::FxHashSet;
-use tensmith_ir::Op;
+use tensmith_ir::{Arrange, Op};
 
 use super::{Matcher, may_match};
 use crate::Pattern;
@@ -29,7 +29,7 @@ impl Matcher<'_> {
                     }
                 }
             }
-            found.sort_by_key(position);
+            found.arrange_by_key(position);
             found.dedup();
             found
         });

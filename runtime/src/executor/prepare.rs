@@ -7,7 +7,7 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use tensmith_ir::Tensor;
+use tensmith_ir::{Arrange, Tensor};
 use tensmith_schedule::{Action, BufferId, Role, Schedule, Step};
 
 use super::RunError;
@@ -175,7 +175,7 @@ impl<'a> Preparation<'a> {
         let mut untouched: Vec<BufferId> =
             self.all_buffers().filter(|&buffer| last_step[buffer.0].is_none() && is_given(buffer)).collect();
         // A weight is held twice while it is packed, so the largest go while little else is held.
-        untouched.sort_by_key(|&buffer| Reverse(self.size_bytes(buffer)));
+        untouched.arrange_by_key(|&buffer| Reverse(self.size_bytes(buffer)));
         untouched.into_iter().try_for_each(|buffer| self.finish(buffer))?;
 
         for (position, step) in steps {

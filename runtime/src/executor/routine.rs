@@ -5,7 +5,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tensmith_ir::{Dim, Symbol};
+use tensmith_ir::{Arrange, Dim, Symbol};
 use tensmith_schedule::{Action, Arena, BufferId, DeviceId, MemoryPlan, Port, Role, Schedule};
 
 use super::RunError;
@@ -192,7 +192,7 @@ fn input_symbols(schedule: &Schedule) -> Vec<Symbol> {
     let inputs = schedule.inputs.iter().map(|(input, _)| input);
     let dims = inputs.flat_map(|input| input.ty.shape.iter().chain(input.strides.iter().flatten()));
     let mut symbols: Vec<Symbol> = dims.filter_map(|dim| dim.as_symbol()).collect();
-    symbols.sort();
+    symbols.arrange();
     symbols.dedup();
     symbols
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use blank::Blank;
 pub use resident::Resident;
 use rustc_hash::FxHashMap;
-use tensmith_ir::{Bindings, Input, Recycler, Symbol, Tensor, TensorMut, TensorRef};
+use tensmith_ir::{Arrange, Bindings, Input, Recycler, Symbol, Tensor, TensorMut, TensorRef};
 
 use super::machine::{Outputs, RoutineState, Run, copy_bindings};
 use super::queues::HOST;
@@ -42,7 +42,7 @@ impl Names {
                 .map(|(at, x)| (x.name.clone(), at))
         };
         let mut symbols = routine.free_symbols();
-        symbols.sort();
+        symbols.arrange();
         symbols.dedup_by_key(|symbol| symbol.name());
         Names {
             inputs: Directory::new("input", named(false)),

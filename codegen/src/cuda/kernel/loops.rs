@@ -3,7 +3,7 @@
 //! Invariant: all threads of a block take every step of a loop, since its body may hold a barrier. One that has
 //! no point left repeats the last row's or the last point's counters, with no live lane.
 
-use tensmith_ir::Dim;
+use tensmith_ir::{Arrange, Dim};
 use tensmith_schedule::kernel::{InstrKind, Reg, Store};
 
 use super::Writer;
@@ -62,7 +62,7 @@ impl Writer<'_> {
     /// Those of `axes` that are not spread, in the order in which neighbouring teams go through them.
     fn innermost_first(&self, axes: std::ops::Range<usize>) -> Vec<usize> {
         let mut axes: Vec<usize> = axes.rev().filter(|&axis| axis != self.mapping.spread).collect();
-        axes.sort_by_key(|&axis| Some(axis) != self.mapping.across);
+        axes.arrange_by_key(|&axis| Some(axis) != self.mapping.across);
         axes
     }
 
@@ -198,7 +198,7 @@ impl Writer<'_> {
         if values.iter().filter(|value| is_early(value)).count() * self.mapping.vector * self.mapping.chunks
             <= MOST_EARLY_LANES
         {
-            values.sort_by_key(|value| !is_early(value));
+            values.arrange_by_key(|value| !is_early(value));
         }
         for value in values {
             if let InstrKind::Reduce(op, term) = self.kernel.body[value.0].kind {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::ReducedDim::Drop;
-use crate::{Builder, DType, Dim, Expr, View, contiguous_strides};
+use crate::{Arrange, Builder, DType, Dim, Expr, View, contiguous_strides};
 
 /// The most operands whose orders are all compared. More are multiplied from left to right.
 const MOST_ORDERED: usize = 10;
@@ -46,7 +46,7 @@ fn contract<'g>(equation: &str, operands: &[Expr<'g>]) -> Option<Expr<'g>> {
     });
     let spelled: Vec<Vec<Label>> = spelled.collect::<Option<_>>()?;
     let mut all = spelled.concat();
-    all.sort_unstable();
+    all.arrange();
     let hidden = if let Some(Label::Ellipsis(first)) = all.first() { first.unsigned_abs() } else { 0 };
     let kept = |same: &[Label]| (same.len() == 1 || matches!(same[0], Label::Ellipsis(_))).then_some(same[0]);
     let wanted = right.map_or_else(

@@ -9,7 +9,7 @@
 use std::sync::Arc;
 
 use crate::infer::LONGEST_STEP;
-use crate::{ConvSpec, Dim, Expr, Op, Relation, Slide};
+use crate::{Arrange, ConvSpec, Dim, Expr, Op, Relation, Slide};
 
 impl<'g> Expr<'g> {
     /// The transposed convolution of `[n, c, spatial..]` with `weights[c, o / groups, taps..]`.
@@ -199,7 +199,7 @@ impl Axis {
                 (0..with_a_tap).map(|tap| run(tap, tap + 1)).collect()
             };
             runs.retain(|run| run.phases > 0);
-            runs.sort_by_key(|run| run.first_tap * dilation % stride);
+            runs.arrange_by_key(|run| run.first_tap * dilation % stride);
         }
         let positions = inputs + ((taps - 1) * dilation + 1).ceil_div(stride) - 1;
         Some(Axis { slide, positions, tap_step, runs })

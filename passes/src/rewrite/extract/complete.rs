@@ -3,6 +3,7 @@
 //! Invariant: only classes outside the program change, and the completed move makes no cycle.
 
 use rustc_hash::FxHashMap;
+use tensmith_ir::Arrange;
 
 use super::Extractor;
 use super::scorer::Guess;
@@ -70,7 +71,7 @@ impl Extractor<'_> {
         };
         let mut forms: Vec<_> =
             (0..self.selection.classes[class].alternatives.len()).map(by_itself).collect();
-        forms.sort_unstable();
+        forms.arrange();
         let mut best = None;
         for form @ (is_optional, own, alternative) in forms {
             if best.is_some_and(|best| best < form || completion.prices.len() >= CLASSES_WITH_A_CHOICE) {

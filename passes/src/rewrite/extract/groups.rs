@@ -6,6 +6,7 @@
 //! Invariant: a group has at most one form of a class.
 
 use rustc_hash::FxHashSet;
+use tensmith_ir::Arrange;
 
 use super::selection::{ClassIndex, Pick, Selection};
 
@@ -24,7 +25,7 @@ impl Groups {
         let shared = (0..selection.classes.len()).filter(is_new).map(|class| readers(selection, class));
         let mut all: Vec<Vec<Pick>> = requested.iter().cloned().chain(shared).collect();
         for group in &mut all {
-            group.sort_unstable();
+            group.arrange();
             // Values that one rule replaced together may since have been found equal.
             group.dedup_by_key(|(class, _)| *class);
         }

@@ -9,6 +9,8 @@
 
 use std::collections::BinaryHeap;
 
+use tensmith_ir::Arrange;
+
 use super::selection::{ClassIndex, Pick, Selection};
 
 /// Bounds the recursion.
@@ -42,7 +44,7 @@ pub(super) fn propose(selection: &Selection<'_>, weight: Weight<'_>, is_free: &[
         sides: vec![0; count],
     };
     let mut live: Vec<ClassIndex> = (0..count).filter(|&class| selection.is_live(class)).collect();
-    live.sort_by_key(|&class| selection.classes[class].rank);
+    live.arrange_by_key(|&class| selection.classes[class].rank);
     for class in live {
         let is_decided = proposer.decide(class, 0);
         assert!(is_decided, "the chosen form of a live class needs only classes of lower rank");

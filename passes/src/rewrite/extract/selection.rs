@@ -5,7 +5,7 @@
 
 use egg::Id;
 use rustc_hash::{FxHashMap, FxHashSet};
-use tensmith_ir::{Graph, Node, Op, Origins, Output, Symbol, Type, Value};
+use tensmith_ir::{Arrange, Graph, Node, Op, Origins, Output, Symbol, Type, Value};
 use tensmith_patterns::{Form, Forms};
 
 use super::attention;
@@ -101,7 +101,7 @@ impl<'a> Selection<'a> {
         let class = |&id: &Id| {
             let mut alternatives: Vec<_> = forms.of(id).iter().map(alternative).collect();
             // Of two forms that cost the same the first wins, so their order is by structure.
-            alternatives.sort_by(|a, b| (a.op, &a.needs).cmp(&(b.op, &b.needs)));
+            alternatives.arrange_by(|a, b| (a.op, &a.needs).cmp(&(b.op, &b.needs)));
             let first = forms.values(id).first();
             let given = first.filter(|_| alternatives.len() > 1).map(|&value| forms.given(value));
             Class {

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::SystemTime;
 
+use tensmith_ir::Arrange;
 use twox_hash::XxHash3_128;
 
 const FOLDER_VARIABLE: &str = "TENSMITH_CACHE";
@@ -61,7 +62,7 @@ impl Cache {
             Some((metadata.modified().ok()?, metadata.len(), path))
         };
         let mut entries: Vec<_> = fs::read_dir(folder)?.flatten().filter_map(described).collect();
-        entries.sort();
+        entries.arrange();
         let mut newer_bytes = 0;
         for (_, bytes, path) in entries.iter().rev() {
             newer_bytes += bytes;

@@ -7,6 +7,7 @@ mod tuning;
 use std::ops::Range;
 
 use tensmith_codegen::cuda::{Positions, Routine, early_steps};
+use tensmith_ir::Arrange;
 use tensmith_schedule::{BufferId, DeviceId, Schedule};
 
 use self::method::{Guarded, modules};
@@ -74,7 +75,7 @@ impl CudaCode {
         let varies = |size: &SizeId| sizes.dims()[size.0].as_const().is_none();
         let mut recorded_sizes: Vec<SizeId> =
             methods().flat_map(Guarded::recorded_sizes).filter(varies).collect();
-        recorded_sizes.sort_unstable_by_key(|size| size.0);
+        recorded_sizes.arrange_by_key(|size| size.0);
         recorded_sizes.dedup();
         let loads_sizes = methods().any(Guarded::loads_sizes);
         let accesses = schedule.all_steps().map(|step| Accesses::of(schedule, step)).collect();
@@ -156,7 +157,7 @@ fn pieces(steps: Range<usize>, checks_end: Option<usize>) -> Vec<Range<usize>> {
         ends.push(end);
     }
     ends.push(steps.end);
-    ends.sort_unstable();
+    ends.arrange();
     ends.dedup();
     let starts = [steps.start].into_iter().chain(ends.iter().copied());
     starts.zip(&ends).map(|(start, &end)| start..end).collect()

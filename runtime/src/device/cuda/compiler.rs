@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 use cudarc::driver::sys;
 use rustc_hash::FxHashMap;
 use tensmith_codegen::cuda::{Function, HEADERS, OPTIONS};
+use tensmith_ir::Arrange;
 
 use super::cache::{Cache, Key};
 use super::driver::{Gpu, Owned, Raw};
@@ -105,7 +106,8 @@ impl Module {
 
     /// Compiles those of `modules` that are not compiled yet, on all cores.
     pub fn load_all(mut modules: Vec<&Arc<Module>>, cache: Option<&Cache>) -> Result<(), DeviceError> {
-        modules.sort_by_key(|module| (std::cmp::Reverse(module.function.shared_bytes), Arc::as_ptr(module)));
+        modules
+            .arrange_by_key(|module| (std::cmp::Reverse(module.function.shared_bytes), Arc::as_ptr(module)));
         modules.dedup_by_key(|module| Arc::as_ptr(module));
         let next = AtomicUsize::new(0);
         let work = || {

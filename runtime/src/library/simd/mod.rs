@@ -11,11 +11,19 @@ mod avx2;
 mod avx512;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+#[cfg(any(test, not(target_arch = "x86_64")))]
 mod portable;
+#[cfg(target_arch = "x86_64")]
+mod sse2;
 
 use half::{bf16, f16};
-use portable::Portable;
 use tensmith_codegen::Isa;
+
+/// What any processor of the target can run.
+#[cfg(target_arch = "x86_64")]
+type Baseline = sse2::Sse2;
+#[cfg(not(target_arch = "x86_64"))]
+type Baseline = portable::Portable<4, 16>;
 
 /// The side of the square that [`Simd::transpose`] takes.
 pub(super) const SQUARE: usize = 8;
@@ -234,7 +242,7 @@ enum Kind {
 macro_rules! with_simd {
     ($machine:expr, $simd:ident => $body:expr) => {
         match $machine.0 {
-            Kind::Portable => with_simd!(@ $simd = Portable<4, 16>, $body),
+            Kind::Portable => with_simd!(@ $simd = Baseline, $body),
             #[cfg(target_arch = "x86_64")]
             Kind::Avx2 => with_simd!(@ $simd = avx2::Avx2, $body),
             #[cfg(target_arch = "x86_64")]
@@ -242,7 +250,7 @@ macro_rules! with_simd {
             #[cfg(target_arch = "aarch64")]
             Kind::Neon => with_simd!(@ $simd = neon::Neon, $body),
             #[cfg(test)]
-            Kind::LikeAvx512 => with_simd!(@ $simd = Portable<16, 32>, $body),
+            Kind::LikeAvx512 => with_simd!(@ $simd = portable::Portable<16, 32>, $body),
         }
     };
     (@ $simd:ident = $type:ty, $body:expr) => {{
