@@ -29,6 +29,27 @@ impl Trend {
     }
 }
 
+/// The bounds of an integer that rises with the argument, and has not wrapped around.
+#[derive(Clone, Copy)]
+struct Bounds {
+    dtype: DType,
+    least: i128,
+    greatest: i128,
+}
+
+impl Bounds {
+    fn of(dtype: DType) -> Option<Bounds> {
+        let (least, greatest) = dtype.integer_range().filter(|_| dtype.is_integer())?;
+        Some(Bounds { dtype, least, greatest })
+    }
+
+    /// The bounds after adding `shift` in `dtype`, if that holds them.
+    fn moved(self, dtype: DType, shift: i128) -> Option<Bounds> {
+        let (room, least, greatest) = (Bounds::of(dtype)?, self.least + shift, self.greatest + shift);
+        (room.least <= least && greatest <= room.greatest).then_some(Bounds { dtype, least, greatest })
+    }
+}
+
 impl PointwiseRun {
     /// The one op `op`.
     pub fn unary(op: UnaryOp, dtype: DType) -> PointwiseRun {
@@ -50,11 +71,16 @@ impl PointwiseRun {
         values[self.steps.len()]
     }
 
-    /// The way that the result goes, if it is a function of floats that never turns back. It may stay level.
+    /// The way that the result goes, if it is a float that never turns back. It may stay level.
     pub fn trend(&self) -> Option<Trend> {
         let mut trends = vec![self.dtype.is_float().then_some(Trend::Increasing)];
+        let mut bounds = vec![Bounds::of(self.dtype)];
         for (op, operands) in &self.steps {
-            trends.push(self.trend_of(op, operands, &trends));
+            trends.push(match (op, &operands[..]) {
+                (Op::Cast(to), &[x]) if to.is_float() && bounds[x].is_some() => Some(Trend::Increasing),
+                _ => self.trend_of(op, operands, &trends),
+            });
+            bounds.push(self.bounds_of(op, operands, &bounds));
         }
         trends[self.steps.len()]
     }
@@ -101,6 +127,19 @@ impl PointwiseRun {
             (Op::Binary(BinaryOp::Mul | BinaryOp::Div), &[a, b]) => Some(trends[a]?.times(self.factor(b)?)),
             (Op::Binary(BinaryOp::Max | BinaryOp::Min), &[a, b]) => with_number(a, b, &is_bound),
             (Op::Select, &[condition, a, b]) => trends[self.leaky_argument(condition, [a, b])?],
+            _ => None,
+        }
+    }
+
+    /// Integers are followed through what dequantizing does to them: widening, and taking off a zero point.
+    fn bounds_of(&self, op: &Op, operands: &[usize], bounds: &[Option<Bounds>]) -> Option<Bounds> {
+        let shift = |value: usize| self.number(value).filter(|number| number.abs() <= u32::MAX.into());
+        let shifted = |x: usize, by: f64| bounds[x].and_then(|x| x.moved(x.dtype, by as i128));
+        match (op, operands) {
+            (Op::Cast(to), &[x]) => bounds[x]?.moved(*to, 0),
+            (Op::Binary(BinaryOp::Add), &[a, b]) if bounds[a].is_none() => shifted(b, shift(a)?),
+            (Op::Binary(BinaryOp::Add), &[a, b]) => shifted(a, shift(b)?),
+            (Op::Binary(BinaryOp::Sub), &[a, b]) => shifted(a, -shift(b)?),
             _ => None,
         }
     }

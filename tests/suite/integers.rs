@@ -1,6 +1,6 @@
-//! Integer division and powers, and which node a failed check names.
+//! Integer division, powers and pooling, and which node a failed check names.
 
-use tensmith::{DType, Device, ErrorKind, Model, Options, Tensor};
+use tensmith::{DType, Device, ErrorKind, Listing, Model, Options, Tensor};
 
 use crate::harness::compile;
 
@@ -114,4 +114,33 @@ fn a_size_beside_a_narrow_integer_must_fit_it() {
     assert_eq!(run("y = max(a + n)", &Device::cpu(), &bytes(255), &bytes(255)).unwrap(), [255]);
     let error = run("y = max(a + n)", &Device::cpu(), &bytes(256), &bytes(256)).unwrap_err();
     assert_eq!(error.to_string(), "node `y` needs n <= 255, but n = 256");
+}
+
+#[test]
+fn max_pooling_moves_ahead_of_dequantizing_unless_the_integers_wrap() {
+    let cases = [
+        ("u8", "cast(x, f32) * 0.5", true),
+        ("i8", "cast(x, f32)", true),
+        ("i8", "cast(cast(x, i32) - 100, f32) * 0.5", true),
+        ("u8", "cast(-3 + cast(x, i16), f32)", true),
+        ("u8", "cast(x - 100, f32) * 0.5", false),
+        ("i8", "cast(100 + x, f32) * 0.5", false),
+        ("i8", "cast(cast(x, u16), f32) * 0.5", false),
+        ("u8", "cast(cast(x, i8), f32) * 0.5", false),
+    ];
+    for (dtype, dequantized, pools_x) in cases {
+        let text = format!(
+            "fn main(x: {dtype}[1, 32, 32, 16]) {{
+               padded = pad({dequantized}, -inf, before = [0, 1, 1, 0], after = [0, 1, 1, 0])
+               windows = view(padded, [1, 16, 3, 16, 3, 16], strides = [0, 1088, 544, 32, 16, 1])
+               return y = max(windows, axes = [2, 4])
+             }}"
+        );
+        let program = compile(&text, &Options::new());
+        let bytes: Vec<u8> = (0..32 * 32 * 16u32).map(|index| (index * index % 257) as u8).collect();
+        let x = Tensor::from_bytes(DType::from_name(dtype).unwrap(), &[1, 32, 32, 16], &bytes).unwrap();
+        assert!(program.verify(&[("x", x.as_ref())]).unwrap().matches(), "{text}");
+        let graph = program.explain().unwrap().listing(Listing::Optimized).unwrap();
+        assert_eq!(graph.contains("pad(x, "), pools_x, "{graph}");
+    }
 }

@@ -36,19 +36,27 @@ impl Emitter<'_> {
 
     fn narrow_transpose(&mut self, copy: &Transpose, [from, to]: [Matrix; 2], [rows, columns]: [Value; 2]) {
         let zero = self.builder.ins().iconst(I64, 0);
-        let by_elements = |this: &mut Self,
-                           [first_row, end_row]: [Value; 2],
-                           [first_column, end_column]: [Value; 2]| {
-            this.count(first_column, end_column, 1, &mut |this, column| {
-                this.count(first_row, end_row, 1, &mut |this, row| {
-                    let (source, target) = (this.element(from, row, column), this.element(to, column, row));
-                    let value = this.load(copy.storage, source, Width::Scalar);
-                    this.store(copy.storage, target, value);
-                });
+        let one_element = |this: &mut Self, row: Value, column: Value| {
+            let (source, target) = (this.element(from, row, column), this.element(to, column, row));
+            let value = this.load(copy.storage, source, Width::Scalar);
+            this.store(copy.storage, target, value);
+        };
+        let by_columns = |this: &mut Self, [first_row, end_row]: [Value; 2], first_column: Value| {
+            this.count(first_column, columns, 1, &mut |this, column| {
+                this.count(first_row, end_row, 1, &mut |this, row| one_element(this, row, column));
+            });
+        };
+        let by_rows = |this: &mut Self, first_row: Value| {
+            this.count(first_row, rows, 1, &mut |this, row| {
+                this.count(zero, columns, 1, &mut |this, column| one_element(this, row, column));
             });
         };
         if copy.storage.bytes() != 4 {
-            return by_elements(self, [zero, rows], [zero, columns]);
+            // An inner loop over a few rows, such as an image's channels, would be mostly overhead.
+            let [has_many, has_few] = [IntCC::SignedGreaterThanOrEqual, IntCC::SignedLessThan]
+                .map(|relation| self.builder.ins().icmp_imm_s(relation, rows, i64::from(SIDE)));
+            self.when(has_many, &mut |this| by_columns(this, [zero, rows], zero));
+            return self.when(has_few, &mut |this| by_rows(this, zero));
         }
         let [whole_rows, whole_columns] = [rows, columns].map(|end| self.end_of_groups(zero, end, LANES));
         self.count(zero, whole_rows, LANES, &mut |this, row| {
@@ -56,8 +64,8 @@ impl Emitter<'_> {
                 this.transpose_square(from, to, row, column)
             });
         });
-        by_elements(self, [zero, whole_rows], [whole_columns, columns]);
-        by_elements(self, [whole_rows, rows], [zero, columns]);
+        by_columns(self, [zero, whole_rows], whole_columns);
+        by_rows(self, whole_rows);
     }
 
     fn element(&mut self, Matrix(first, stride, size): Matrix, row: Value, column: Value) -> Value {

@@ -63,6 +63,8 @@ fn transposes_are_right_at_the_edges_of_tiles() {
         (DType::F32, 8, 9),
         (DType::F32, 3, 5),
         (DType::U8, 35, 130),
+        (DType::U8, 3, 130),
+        (DType::U8, 130, 3),
         (DType::F64, 33, 9),
     ] {
         let mut case = Case::new(&[2.into(), unknown(rows), unknown(columns)], &[]);

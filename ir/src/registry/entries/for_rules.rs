@@ -4,7 +4,7 @@ use super::views::at_most_one;
 use super::*;
 use crate::registry::reading::Readings;
 use crate::registry::{Language, Movement};
-use crate::{BinaryOp, Layer, UnaryOp, View, contiguous_strides};
+use crate::{BinaryOp, Layer, Scalar, UnaryOp, View, contiguous_strides};
 
 /// The longest axis that is searched for repeats.
 const REPEAT_LIMIT: i64 = 4096;
@@ -64,6 +64,7 @@ pub(super) fn entries() -> Vec<Function> {
             c.x[0].unflatten(c.axis(), &[parts, c.x[0].dim(c.axis()).floor_div(parts)])
         }),
         Function::new("like", &["number", "other"], &[], |c| c.x[0]),
+        Function::new("least", &["x"], &[], |c| c.g.apply(Op::Scalar(Scalar::least(c.x[0].dtype())), &[])),
         Function::new("line", &["x"], &[axis()], |c| {
             along_axis(c, |shape, axis| {
                 View::strided(vec![shape[axis]], vec![contiguous_strides(shape)[axis]], Dim::ZERO)
