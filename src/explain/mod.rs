@@ -9,7 +9,7 @@ mod page;
 mod rules;
 mod text;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -158,7 +158,7 @@ impl Explanation {
         let trace = &self.plan.trace;
         let fired = trace.applications.iter().map(|fired| &*fired.rule);
         let refused = trace.refusals.iter().map(|refused| &*refused.rule);
-        let seen: BTreeSet<&str> =
+        let seen: HashSet<&str> =
             fired.chain(refused).chain(trace.near_misses.iter().map(|miss| &*miss.rule)).collect();
         let is_warned_of =
             |rule: &str| trace.warnings.iter().any(|warning| warning.contains(&format!("`{rule}`")));
@@ -178,7 +178,9 @@ impl Explanation {
             }
         }
         let rules = |step: &Step| {
-            step.origins.names().iter().filter_map(|node| by_node.get(&**node)).flatten().copied().collect()
+            let mut rules = BTreeSet::new();
+            rules.extend(step.origins.names().iter().filter_map(|node| by_node.get(&**node)).flatten());
+            rules
         };
         self.plan.schedule.steps.iter().map(rules).collect()
     }

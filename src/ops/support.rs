@@ -3,10 +3,10 @@
 //! Invariant: a table shows what its CSV files say, so the column of a device that is not at hand
 //! stays as it was last measured.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use tensmith_ir::DType;
+use tensmith_ir::{Arrange, DType};
 
 use super::{OpCase, Verdict};
 use crate::{Error, ErrorKind, Result};
@@ -66,7 +66,9 @@ impl Support {
 
     /// A Markdown table with a row for each op, and `full`, `partial` or `none` for each device.
     pub fn table(devices: &[(&str, &Support)]) -> String {
-        let ops: BTreeSet<&String> = devices.iter().flat_map(|(_, support)| support.0.keys()).collect();
+        let mut ops: Vec<&String> = devices.iter().flat_map(|(_, support)| support.0.keys()).collect();
+        ops.arrange();
+        ops.dedup();
         let mut rows = vec![
             ["Op", "Dtypes"]
                 .into_iter()
@@ -89,7 +91,7 @@ impl Support {
         let Some(dtypes) = self.0.get(op) else { return "not tested".into() };
         let lacking =
             dtypes.iter().filter(|(_, tally)| tally.supported < tally.cases).map(|(dtype, _)| *dtype);
-        match lacking.collect::<BTreeSet<DType>>() {
+        match lacking.collect::<Vec<DType>>() {
             lacking if lacking.is_empty() => "full".into(),
             _ if dtypes.values().all(|tally| tally.supported == 0) => "none".into(),
             lacking => format!("partial: not {}", in_words(lacking)),
@@ -97,7 +99,9 @@ impl Support {
     }
 }
 
-fn in_words(mut dtypes: BTreeSet<DType>) -> String {
+fn in_words(mut dtypes: Vec<DType>) -> String {
+    dtypes.arrange();
+    dtypes.dedup();
     let mut words = Vec::new();
     for (word, is_member) in
         [("floats", DType::is_float as fn(DType) -> bool), ("integers", DType::is_integer)]

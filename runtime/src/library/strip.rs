@@ -210,9 +210,9 @@ impl Strips {
 }
 
 /// Each turn of the inner loop prefetches once and reads at most two lines of a panel, so two strips
-/// are enough to prefetch a block.
+/// are enough to prefetch a block. Processors without AVX2 are too rare to be worth the time to unroll for.
 const fn steps_per_turn(lanes: usize) -> usize {
-    LINE_BYTES / 4 / lanes
+    if cfg!(target_arch = "x86_64") && lanes == 4 { 1 } else { LINE_BYTES / 4 / lanes }
 }
 
 impl Routine for Strips {
@@ -329,6 +329,11 @@ struct Tiles<'a, W, const ROWS: usize, const VECTORS: usize> {
     weights: PhantomData<W>,
 }
 
+#[inline(always)]
+fn row_starts<const ROWS: usize>(first: *const f32, stride: isize) -> [*const f32; ROWS] {
+    std::array::from_fn(|row| first.wrapping_offset(row as isize * stride))
+}
+
 type Sums<S, const ROWS: usize, const VECTORS: usize> = [[<S as Simd>::Vector; VECTORS]; ROWS];
 
 impl<W: Weight, const ROWS: usize, const VECTORS: usize> Routine for Tiles<'_, W, ROWS, VECTORS> {
@@ -349,7 +354,7 @@ impl<W: Weight, const ROWS: usize, const VECTORS: usize> Tiles<'_, W, ROWS, VECT
         let Panels { step_bytes, panel_bytes, .. } = strip.b;
         let whole_turns = strip.depth - strip.depth % steps_per_turn(S::LANES);
         // Hiding how the rows are related makes the compiler keep one pointer each, and one index.
-        let a = black_box(std::array::from_fn(|row| strip.a.wrapping_offset(row as isize * strip.a_stride)));
+        let a = black_box(row_starts::<ROWS>(strip.a, strip.a_stride));
         let adds_at_end = strip.start == Start::Sums && W::ROUNDS;
         let mut vector = self.first;
         while vector < self.end {

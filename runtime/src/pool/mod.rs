@@ -79,6 +79,11 @@ impl Pool {
     /// If a task panics, the panic resumes on the caller once every thread has left the region.
     /// If there is no memory for the scratch, tasks are left out, and [`take_shortfall`] tells the caller.
     pub fn for_each(&self, count: usize, scratch_bytes: usize, task: impl Fn(usize, &mut [u8]) + Sync) {
+        self.for_each_dyn(count, scratch_bytes, &task);
+    }
+
+    /// Behind `dyn`, a large task is optimized once, and not again in each layer of the loop.
+    fn for_each_dyn(&self, count: usize, scratch_bytes: usize, task: &(dyn Fn(usize, &mut [u8]) + Sync)) {
         self.run(count, scratch_bytes, &|tasks, scratch| tasks.for_each(|index| task(index, scratch)));
     }
 

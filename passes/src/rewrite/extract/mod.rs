@@ -144,9 +144,8 @@ impl<'a> Extractor<'a> {
             let has_choice = selection.is_live(class) && selection.classes[class].alternatives.len() > 1;
             has_choice.then(|| (selection.classes[class].rank, class))
         };
-        let mut round: BTreeSet<_> =
-            classes.iter().filter_map(|&class| entry(&self.selection, class)).collect();
-        let mut next_round = BTreeSet::new();
+        let (mut round, mut next_round) = (BTreeSet::new(), BTreeSet::new());
+        round.extend(classes.iter().filter_map(|&class| entry(&self.selection, class)));
         let mut visits = vec![0; self.selection.classes.len()];
         while let Some((_, class)) = round.pop_last() {
             if self.selection.is_live(class) && visits[class] < VISITS_PER_CLASS {

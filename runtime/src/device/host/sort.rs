@@ -100,10 +100,13 @@ impl SortCall {
         let [len] = self.keys.last_sizes(frame);
         // SAFETY: the caller's promise is passed on.
         unsafe {
-            if size_of::<K>() <= 4 && u32::try_from(len).is_ok() {
+            if const { size_of::<K>() > 4 } {
+                self.rows::<K, u128>(frame, pool, rank)
+            } else if u32::try_from(len).is_ok() {
                 self.rows::<K, u64>(frame, pool, rank)
             } else {
-                self.rows::<K, u128>(frame, pool, rank)
+                // Rows of billions of keys are too rare to have code for each dtype.
+                self.rows::<K, u128>(frame, pool, &rank as &(dyn Fn(K) -> u64 + Sync))
             }
         }
     }
@@ -229,7 +232,7 @@ fn least<I: Item>(
             filled += 1;
         }
     }
-    room[..count].sort_unstable_by_key(|&item| item);
+    room[..count].sort_unstable();
     &room[..count]
 }
 

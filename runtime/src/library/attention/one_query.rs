@@ -18,7 +18,7 @@ use super::{Attention, Head, LOWEST, Scores};
 use crate::library::Library;
 use crate::library::convert::Convert;
 use crate::library::operands::{Buffers, Matrix, piece};
-use crate::library::simd::{Machine, Routine, Simd, with_element};
+use crate::library::simd::{Machine, Routine, Simd, rolled, with_element};
 use crate::library::subnormals::Floats;
 
 /// The keys in a block: a whole number of any vector.
@@ -289,7 +289,7 @@ impl<const N: usize> Block<'_, N> {
                 }
                 for head in 0..N {
                     let mut product = S::sum(sums[head]);
-                    for col in d - d % S::LANES..d {
+                    for col in rolled(d - d % S::LANES..d) {
                         product += *q.add(head * d + col) * E::get(row, col);
                     }
                     *scores.add(head * KEYS + key) = product * scale;
@@ -310,10 +310,10 @@ impl<const N: usize> Block<'_, N> {
             while col + S::LANES <= dv {
                 col = self.mix_vectors::<S, E, 1>(col, kept);
             }
-            for col in col..dv {
+            for col in rolled(col..dv) {
                 for head in 0..N {
                     let mut sum = *self.out[head].add(col) * kept[head];
-                    for key in 0..self.keys {
+                    for key in rolled(0..self.keys) {
                         sum += *self.scores.add(head * KEYS + key) * E::get(self.v.row(key), col);
                     }
                     *self.out[head].add(col) = sum;
