@@ -54,9 +54,9 @@ impl fmt::Display for Type {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Value(pub usize);
 
-/// The names of the nodes of the user's model that something came from, without repeats.
+/// The names of the nodes of the user's model that something came from, without repeats. Cheap to clone.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Origins(Vec<Arc<str>>);
+pub struct Origins(Arc<Vec<Arc<str>>>);
 
 impl Origins {
     /// More names than this tell a reader nothing, and would make merging quadratic.
@@ -64,14 +64,14 @@ impl Origins {
 
     /// One name.
     pub fn named(name: impl Into<Arc<str>>) -> Origins {
-        Origins(vec![name.into()])
+        Origins(Arc::new(vec![name.into()]))
     }
 
     /// Adds the names of `other` that are new.
     pub fn merge(&mut self, other: &Origins) {
-        for name in &other.0 {
+        for name in other.names() {
             if self.0.len() < Origins::LIMIT && !self.0.contains(name) {
-                self.0.push(name.clone());
+                Arc::make_mut(&mut self.0).push(name.clone());
             }
         }
     }
@@ -197,8 +197,7 @@ impl Graph {
     pub fn extend_constant_values(&self, constant: &mut Vec<bool>) {
         for node in &self.nodes[constant.len()..] {
             let varies = matches!(node.op, Op::Input(_) | Op::BindDim(_) | Op::If(_) | Op::Loop(_));
-            constant
-                .push(!varies && node.operands.iter().all(|x| constant[x.0]) && node.op.symbols().is_empty());
+            constant.push(!varies && node.operands.iter().all(|x| constant[x.0]) && !node.op.has_symbols());
         }
     }
 

@@ -404,22 +404,45 @@ impl Op {
 
     /// Every symbol in the attributes and in nested graphs, with repeats.
     pub fn symbols(&self) -> Vec<Symbol> {
-        let dims: Vec<Dim> = match self {
+        let mut symbols = Vec::new();
+        self.for_each_dim(&mut |dim| symbols.extend_from_slice(dim.symbols()));
+        for region in self.regions() {
+            symbols.extend_from_slice(region.symbols());
+        }
+        symbols
+    }
+
+    /// Whether there are any [`Op::symbols`].
+    pub fn has_symbols(&self) -> bool {
+        let mut found = self.regions().iter().any(|region| !region.symbols().is_empty());
+        self.for_each_dim(&mut |dim| found |= !dim.symbols().is_empty());
+        found
+    }
+
+    /// Visits the dims in the attributes, but not those in nested graphs.
+    fn for_each_dim(&self, visit: &mut dyn FnMut(Dim)) {
+        let mut visit_all = |dims: &[Dim]| dims.iter().for_each(|&dim| visit(dim));
+        match self {
             Op::Input(input) => {
-                input.ty.shape.iter().chain(input.strides.iter().flatten()).copied().collect()
+                visit_all(&input.ty.shape);
+                visit_all(input.strides.as_deref().unwrap_or_default());
             }
             Op::Iota(dim) | Op::Size(dim) | Op::Update { start: dim, .. } | Op::Suppress { most: dim } => {
-                vec![*dim]
+                visit_all(&[*dim]);
             }
-            Op::View(view) => view.dims().collect(),
+            Op::View(view) => {
+                for layer in view.layers() {
+                    visit_all(&layer.shape);
+                    visit_all(&layer.strides);
+                    visit_all(&[layer.offset]);
+                }
+            }
             Op::Conv(spec) | Op::ConvTransposed(spec) => {
-                spec.slides.iter().flat_map(|slide| [slide.pad.0, slide.pad.1]).collect()
+                spec.slides.iter().for_each(|slide| visit_all(&[slide.pad.0, slide.pad.1]));
             }
-            Op::Pad { widths } => widths.iter().flat_map(|&(before, after)| [before, after]).collect(),
-            Op::Result { ty, .. } => ty.shape.clone(),
-            _ => self.results().iter().flat_map(|ty| ty.shape.clone()).collect(),
-        };
-        let nested = self.regions().into_iter().flat_map(|region| region.symbols());
-        dims.iter().flat_map(|dim| dim.symbols()).chain(nested).copied().collect()
+            Op::Pad { widths } => widths.iter().for_each(|&(before, after)| visit_all(&[before, after])),
+            Op::Result { ty, .. } => visit_all(&ty.shape),
+            _ => self.results().iter().for_each(|ty| visit_all(&ty.shape)),
+        }
     }
 }

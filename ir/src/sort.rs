@@ -27,9 +27,6 @@ pub trait Arrange<T> {
 
 impl<T> Arrange<T> for [T] {
     fn arrange_by(&mut self, compare: impl Fn(&T, &T) -> Ordering) {
-        if self.len() < 2 {
-            return;
-        }
         let partners = swaps(self.len(), &|a, b| compare(&self[a], &self[b]));
         for (position, &partner) in partners.iter().enumerate() {
             self.swap(position, partner);
@@ -37,8 +34,11 @@ impl<T> Arrange<T> for [T] {
     }
 }
 
-/// For each position in turn, the one to swap it with.
+/// For each position in turn, the one to swap it with. There are none if all are in order.
 fn swaps(len: usize, compare: &dyn Fn(usize, usize) -> Ordering) -> Positions {
+    if (1..len).all(|position| compare(position - 1, position).is_le()) {
+        return Positions::new();
+    }
     let mut sources: Positions = (0..len).collect();
     sources.sort_by(|&a, &b| compare(a, b));
     // Where each item is after the swaps so far, and the reverse.

@@ -229,11 +229,12 @@ impl<'g> Forms<'g> {
 
     /// The type of a class.
     pub fn ty(&self, class: Id) -> &Type {
-        &self.egraph.analysis.types[self.egraph[class].data.ty as usize]
+        &self.egraph.analysis.types[self.type_number(class) as usize]
     }
 
     pub(crate) fn type_number(&self, class: Id) -> u32 {
-        self.egraph[class].data.ty
+        // Any form of the class has its type, and this one takes no search.
+        self.egraph.id_to_node(class).ty
     }
 
     /// The values of the graph that a class holds, the earliest first.
@@ -324,7 +325,7 @@ impl Analysis<Form> for Tables {
         };
         let is_constant = !matches!(op, Op::Input(_) | Op::BindDim(_) | Op::If(_) | Op::Loop(_))
             && form.operands.iter().all(|&operand| egraph[operand].data.is_constant)
-            && op.symbols().is_empty();
+            && !op.has_symbols();
         let view = matches!(op, Op::View(_)).then(|| (form.operands[0], form.op));
         Class { ty: form.ty, born, view, splat, is_constant, values: Vec::new() }
     }

@@ -232,10 +232,11 @@ impl<'g> Expr<'g> {
     /// Applies any view, composing it with the one that made this value.
     #[track_caller]
     pub fn view(self, view: View) -> Expr<'g> {
-        let (source, view) = match self.definition() {
-            Some((Op::View(inner), operands)) => (operands[0], inner.then(&view)),
-            _ => (self, view),
-        };
+        let composed = self.read(|node| match &node.op {
+            Op::View(inner) => Some((self.builder.expr(node.operands[0]), inner.then(&view))),
+            _ => None,
+        });
+        let (source, view) = composed.flatten().unwrap_or((self, view));
         if view.is_identity(&source.shape()) { source } else { source.apply(Op::View(view)) }
     }
 

@@ -57,7 +57,7 @@ impl View {
     /// A view of two layers as a sum of two maps: one that some axes do not move, and an affine one. Those
     /// axes stay within a run of the lower layer, so a loop over them needs no division.
     pub fn split_off_runs(&self) -> Option<(View, Layer)> {
-        let [below, above] = &self.layers[..] else { return None };
+        let [below, above] = self.layers() else { return None };
         let ((&run, outer), &step) = (below.shape.split_last()?, below.strides.last()?);
         let runs = Layer {
             shape: vec![Dim::product(outer), run],
@@ -72,13 +72,13 @@ impl View {
             .iter_mut()
             .filter(|stride| stride.exact_div(run).is_none())
             .for_each(|stride| *stride = Dim::ZERO);
-        Some((View { layers: vec![below, above] }, within))
+        Some((View::of(vec![below, above]), within))
     }
 
     /// An axis of the result that spans several axes of the layer below, and the size of the inner
     /// part to split off it. Splitting every such axis often leaves a single layer.
     pub fn axis_to_split(&self) -> Option<(usize, Dim)> {
-        let [.., below, above] = &self.layers[..] else { return None };
+        let [.., below, above] = self.layers() else { return None };
         let boundaries = contiguous_strides(&below.shape);
         above.shape.iter().zip(&above.strides).enumerate().find_map(|(axis, (&size, &stride))| {
             let inner = boundaries.iter().filter_map(|boundary| boundary.exact_div(stride));

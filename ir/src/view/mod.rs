@@ -9,12 +9,15 @@
 mod axes;
 mod merge;
 mod queries;
+mod stack;
 mod window;
 
 use std::fmt;
+use std::sync::Arc;
 
 pub use axes::AxisMaps;
 pub use queries::Span;
+use stack::{Stack, recall_composition, recall_contiguous};
 pub use window::{Window, WindowAxis};
 
 use crate::dim::Dims;
@@ -29,12 +32,9 @@ pub struct Layer {
     pub offset: Dim,
 }
 
-/// A stack of affine maps. Each layer gives a position in the shape of the layer below it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct View {
-    /// From the source upward; never empty.
-    layers: Vec<Layer>,
-}
+/// A stack of affine maps. Each layer gives a position in the shape of the layer below it. Cheap to clone.
+#[derive(Clone)]
+pub struct View(Arc<Stack>);
 
 /// The strides of a row-major tensor.
 pub fn contiguous_strides(shape: &[Dim]) -> Vec<Dim> {
@@ -49,12 +49,12 @@ impl View {
     /// The view with these strides and this offset. There must be one stride for each axis.
     pub fn strided(shape: Vec<Dim>, strides: Vec<Dim>, offset: Dim) -> View {
         assert_eq!(shape.len(), strides.len(), "one stride for each axis");
-        View { layers: vec![Layer { shape, strides, offset }.normalised()] }
+        View::of(vec![Layer { shape, strides, offset }.normalised()])
     }
 
     /// The source's elements in their own order: a reshape to `shape`.
     pub fn contiguous(shape: &[Dim]) -> View {
-        View::strided(shape.to_vec(), contiguous_strides(shape), Dim::ZERO)
+        recall_contiguous(shape, || View::strided(shape.to_vec(), contiguous_strides(shape), Dim::ZERO))
     }
 
     /// Axis `i` of the result is axis `order[i]` of `source`.
@@ -81,11 +81,15 @@ impl View {
     /// The view that `outer` gives of this view's result. If that changes nothing, it is this view,
     /// whatever can be proved about the sizes.
     pub fn then(&self, outer: &View) -> View {
+        recall_composition(self, outer, || self.composed(outer))
+    }
+
+    fn composed(&self, outer: &View) -> View {
         if outer.is_identity(self.shape()) {
             return self.clone();
         }
-        let mut layers = self.layers.clone();
-        for layer in &outer.layers {
+        let mut layers = self.layers().to_vec();
+        for layer in outer.layers() {
             let mut layer = layer.clone();
             while let Some(below) = layers.pop() {
                 let below = below.coalesced();
@@ -99,7 +103,7 @@ impl View {
             }
             layers.push(layer);
         }
-        View { layers }
+        View::of(layers)
     }
 
     /// The shape of the result.
@@ -109,22 +113,22 @@ impl View {
 
     /// The layers, from the source upward.
     pub fn layers(&self) -> &[Layer] {
-        &self.layers
+        &self.0.layers
     }
 
     /// The layer that the result's indices enter.
     pub fn top(&self) -> &Layer {
-        &self.layers[self.layers.len() - 1]
+        &self.layers()[self.layers().len() - 1]
     }
 
     /// The only layer, if the view is affine.
     pub fn as_strided(&self) -> Option<&Layer> {
-        (self.layers.len() == 1).then(|| self.top())
+        (self.layers().len() == 1).then(|| self.top())
     }
 
     /// Every dim that the view holds.
     pub fn dims(&self) -> impl Iterator<Item = Dim> + '_ {
-        self.layers
+        self.layers()
             .iter()
             .flat_map(|layer| layer.shape.iter().chain(&layer.strides).chain([&layer.offset]).copied())
     }
@@ -133,7 +137,7 @@ impl View {
     pub fn map_dims(&self, map: &dyn Fn(Dim) -> Dim) -> View {
         let all = |dims: &[Dim]| dims.iter().map(|&dim| map(dim)).collect();
         let mut views =
-            self.layers.iter().map(|l| View::strided(all(&l.shape), all(&l.strides), map(l.offset)));
+            self.layers().iter().map(|l| View::strided(all(&l.shape), all(&l.strides), map(l.offset)));
         let first = views.next().expect("a view has a layer");
         views.fold(first, |below, above| below.then(&above))
     }
@@ -145,7 +149,7 @@ impl View {
             let axes: Result<Vec<_>, _> = layer.shape.iter().zip(&layer.strides).rev().map(axis).collect();
             Ok((axes?, bindings.eval(layer.offset)?))
         };
-        let layers = self.layers.iter().rev().map(eval).collect::<Result<Vec<_>, DimError>>()?;
+        let layers = self.layers().iter().rev().map(eval).collect::<Result<Vec<_>, DimError>>()?;
         Ok((0..bindings.eval(Dim::product(self.shape()))?).map(move |element| {
             layers.iter().fold(element, |mut rest, (axes, offset)| {
                 let mut position = *offset;
@@ -210,7 +214,7 @@ impl fmt::Display for Layer {
 
 impl fmt::Display for View {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.layers.iter().map(Layer::to_string).collect::<Vec<_>>().join(", then "))
+        f.write_str(&self.layers().iter().map(Layer::to_string).collect::<Vec<_>>().join(", then "))
     }
 }
 

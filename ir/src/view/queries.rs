@@ -44,7 +44,7 @@ impl View {
                 .zip(&layer.strides)
                 .any(|(&size, &stride)| stride == Dim::ZERO && size != Dim::ONE)
         };
-        !self.shape().contains(&Dim::ZERO) && self.layers.iter().any(repeats)
+        !self.shape().contains(&Dim::ZERO) && self.layers().iter().any(repeats)
     }
 
     /// The `order` for which this is [`View::permutation`] of `source`. Axes of size 1 keep their order.
@@ -90,7 +90,7 @@ impl View {
     pub fn inverse(&self, source: &[Dim]) -> Option<View> {
         let count = Dim::product(source);
         let mut inverse = View::contiguous(self.shape());
-        for layer in self.layers.iter().rev() {
+        for layer in self.layers().iter().rev() {
             if layer.offset != Dim::ZERO || Dim::product(&layer.shape) != count {
                 return None;
             }

@@ -85,7 +85,7 @@ pub fn lower(graph: &Graph, placement: &[DeviceId], options: &LowerOptions) -> R
         is_rounded: rounding::values_to_round(&placed, &plan.usage, options.numerics),
         read_prefixes: sort::read_prefixes(&placed, &plan.usage),
         options,
-        lists_rivals: options.is_tuned && placed.graph.nodes().all(|(_, node)| node.op.symbols().is_empty()),
+        lists_rivals: options.is_tuned && placed.graph.nodes().all(|(_, node)| !node.op.has_symbols()),
         memory: Memory::new(&placed, &plan.usage),
         kernels: IndexSet::new(),
         prepare: Vec::new(),

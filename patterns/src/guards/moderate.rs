@@ -36,7 +36,7 @@ fn worked_out(graph: &Graph, value: Value, ops_left: &mut usize) -> Option<Tenso
     };
     let is_known =
         !matches!(node.op, Op::Input(_) | Op::BindDim(_) | Op::If(_) | Op::Loop(_) | Op::Result { .. });
-    if !is_known || !node.op.symbols().is_empty() || !node.operands.iter().chain([&value]).all(is_small) {
+    if !is_known || node.op.has_symbols() || !node.operands.iter().chain([&value]).all(is_small) {
         return None;
     }
     *ops_left = ops_left.checked_sub(1)?;
