@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use tensmith_ir::dim::Dims;
-use tensmith_ir::{Arrange, Builder, DType, Dim, Graph, SharedBytes, Symbol, Tensor};
+use tensmith_ir::{Builder, DType, Dim, Graph, SharedBytes, Symbol, Tensor, distinct};
 use tensmith_onnx::{ImportError, ImportOptions, Loading, Unchanging};
 
 #[cfg(feature = "download")]
@@ -277,9 +277,7 @@ impl Model {
         if let Source::Graph(graph) = &self.source {
             symbols.extend(graph.symbols());
         }
-        symbols.arrange();
-        symbols.dedup();
-        symbols
+        distinct(symbols)
     }
 }
 

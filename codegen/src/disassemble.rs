@@ -8,7 +8,7 @@ use iced_x86::{
     Decoder, DecoderOptions, Formatter, Instruction, IntelFormatter, Mnemonic, NumberBase, OpKind,
     SymbolResolver, SymbolResult,
 };
-use tensmith_ir::Arrange;
+use tensmith_ir::distinct;
 
 const BITNESS: u32 = 64;
 
@@ -16,9 +16,7 @@ const BITNESS: u32 = 64;
 /// fills in, with the name of what it is the address of.
 pub(crate) fn disassemble(bytes: &[u8], imports: Vec<(u64, String)>) -> String {
     let instructions = decode(bytes);
-    let mut labels: Vec<u64> = instructions.iter().filter_map(branch_target).collect();
-    labels.arrange();
-    labels.dedup();
+    let labels = distinct(instructions.iter().filter_map(branch_target).collect());
 
     let names = Names { bytes: bytes.to_vec(), labels: labels.clone(), imports };
     let mut formatter = IntelFormatter::with_options(Some(Box::new(names)), None);

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::dim::Dims;
-use crate::{Arrange, Bindings, DType, Dim, DimCheck, Input, Op, Symbol, TypeError};
+use crate::{Bindings, DType, Dim, DimCheck, Input, Op, Symbol, TypeError, distinct};
 
 /// A dtype and a shape.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -208,9 +208,7 @@ impl Graph {
         symbols.extend(
             self.checks.iter().flat_map(|check| [check.left.symbols(), check.right.symbols()].concat()),
         );
-        symbols.arrange();
-        symbols.dedup();
-        symbols
+        distinct(symbols)
     }
 
     /// A plausible value for every symbol, for costs and for sample inputs. Those not in `given` get

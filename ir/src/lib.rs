@@ -40,7 +40,7 @@ pub use pointwise::{BinaryOp, CompareOp, Domain, ReduceOp, UnaryOp};
 pub use run::{PointwiseRun, Trend};
 pub use scalar::{Real, Scalar};
 pub use setting::{DeviceKind, GpuKind, Numerics, Refusal};
-pub use sort::Arrange;
+pub use sort::{Arrange, distinct};
 pub use tensor::{
     BytesIdentity, Element, Recycler, SharedBytes, StoredBytes, Tensor, TensorError, TensorMut, TensorRef,
 };

@@ -34,6 +34,13 @@ impl<T> Arrange<T> for [T] {
     }
 }
 
+/// The items in order, without repeats. It is what a `BTreeSet` would hold, for far less code.
+pub fn distinct<T: Ord>(mut items: Vec<T>) -> Vec<T> {
+    items.arrange();
+    items.dedup();
+    items
+}
+
 /// For each position in turn, the one to swap it with. There are none if all are in order.
 fn swaps(len: usize, compare: &dyn Fn(usize, usize) -> Ordering) -> Positions {
     if (1..len).all(|position| compare(position - 1, position).is_le()) {

@@ -17,17 +17,22 @@ const SLOTS_TRIED: usize = 256;
 /// Plans the memory of `schedule`, whose transfers are already in place.
 pub fn plan_memory(schedule: &Schedule, typical: &Bindings) -> MemoryPlan {
     let (lives, stages) = (schedule.lives(&schedule.steps), schedule.stages());
-    let mut groups: BTreeMap<(usize, DeviceId), Vec<Tenant>> = BTreeMap::new();
+    let mut tenants = Vec::new();
     for (position, buffer) in schedule.buffers.iter().enumerate() {
         if let (Role::Workspace, Some(life)) = (&buffer.role, lives[position]) {
             let bytes = typical.eval(buffer.size_bytes()).unwrap_or(i64::MAX);
-            let tenant = Tenant { buffer: BufferId(position), life, bytes };
-            groups.entry((stages.of(buffer.len), buffer.device)).or_default().push(tenant);
+            let arena = (stages.of(buffer.len), buffer.device);
+            tenants.push(Tenant { buffer: BufferId(position), arena, life, bytes });
         }
     }
-    let arena = |((stage, device), tenants)| Arena { device, stage, slots: share_slots(schedule, tenants) };
+    // The largest buffers choose first, so that a smaller one never makes a slot grow.
+    tenants.arrange_by_key(|tenant| (tenant.arena, Reverse(tenant.bytes), tenant.life, tenant.buffer));
+    let arena = |tenants: &[Tenant]| {
+        let (stage, device) = tenants[0].arena;
+        Arena { device, stage, slots: share_slots(schedule, tenants) }
+    };
     MemoryPlan {
-        arenas: groups.into_iter().map(arena).collect(),
+        arenas: tenants.chunk_by(|a, b| a.arena == b.arena).map(arena).collect(),
         residents: residents(schedule, &lives),
         nested: schedule.nested().map(|nested| plan_memory(nested, typical)).collect(),
     }
@@ -35,16 +40,16 @@ pub fn plan_memory(schedule: &Schedule, typical: &Bindings) -> MemoryPlan {
 
 struct Tenant {
     buffer: BufferId,
+    /// Its stage and its device.
+    arena: (usize, DeviceId),
     life: (usize, usize),
     bytes: i64,
 }
 
-/// The largest buffers choose first, so that a smaller one never makes a slot grow.
-fn share_slots(schedule: &Schedule, mut tenants: Vec<Tenant>) -> Vec<Slot> {
-    tenants.arrange_by_key(|tenant| (Reverse(tenant.bytes), tenant.life, tenant.buffer));
+fn share_slots(schedule: &Schedule, tenants: &[Tenant]) -> Vec<Slot> {
     // Each slot comes with the lives of its buffers, as a map from first step to last.
     let mut slots: Vec<(Slot, BTreeMap<usize, usize>)> = Vec::new();
-    for Tenant { buffer, life: (first, last), .. } in tenants {
+    for &Tenant { buffer, life: (first, last), .. } in tenants {
         let is_free =
             |&slot: &usize| slots[slot].1.range(..=last).next_back().is_none_or(|(_, &end)| end < first);
         let chosen =

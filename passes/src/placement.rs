@@ -6,7 +6,7 @@
 
 use std::fmt;
 
-use tensmith_ir::{Arrange, Bindings, Dim, Graph, Node, Op, Refusal, Value};
+use tensmith_ir::{Bindings, Dim, Graph, Node, Op, Refusal, Value, distinct};
 use tensmith_schedule::{DeviceId, Target};
 
 /// Weights smaller than this cross the bus in about the time of a launch, so their trip costs nothing.
@@ -129,8 +129,7 @@ pub fn place(graph: &Graph, targets: &[Target], options: &PlacementOptions) -> P
         let is_sent =
             !placer.is_constant[value.0] && users[value.0].iter().any(|user| devices[user.0] != device);
         copied.extend(is_sent.then_some(value));
-        copied.arrange();
-        copied.dedup();
+        let copied = distinct(copied);
         Fallback {
             node: node.origins.first().to_owned(),
             op: node.op.name(),

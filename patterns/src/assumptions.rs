@@ -4,7 +4,7 @@
 
 use std::cell::RefCell;
 
-use tensmith_ir::{Answer, Arrange, Dim, Symbol};
+use tensmith_ir::{Answer, Dim, Symbol, distinct};
 
 /// Which sizes may be taken to be at least 1, and which have been.
 #[derive(Default)]
@@ -25,10 +25,7 @@ impl Assumptions {
 
     /// The symbols that were taken to be at least 1.
     pub fn made(&self) -> Vec<Symbol> {
-        let mut made = self.made.borrow().clone();
-        made.arrange();
-        made.dedup();
-        made
+        distinct(self.made.borrow().clone())
     }
 
     /// What `question` answers. Where that is unknown, and yes if no size is 0, it is yes.

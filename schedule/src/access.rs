@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use tensmith_ir::{Arrange, Dim, Symbol};
+use tensmith_ir::{Dim, Symbol, distinct};
 
 use crate::{Action, BufferId, Contraction, DeviceId, Kind, Launch, Port, Role, Schedule, Step};
 
@@ -104,12 +104,6 @@ impl Schedule {
         }
         stages
     }
-}
-
-fn distinct(mut buffers: Vec<BufferId>) -> Vec<BufferId> {
-    buffers.arrange();
-    buffers.dedup();
-    buffers
 }
 
 /// A run starts in stage 0, and each step that binds symbols begins the next stage.

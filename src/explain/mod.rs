@@ -9,13 +9,13 @@ mod page;
 mod rules;
 mod text;
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use listing::{Listing, Processor};
 pub use memory::MemoryUse;
-use tensmith_ir::Origins;
+use tensmith_ir::{Origins, distinct};
 use tensmith_onnx::ImportOptions;
 use tensmith_schedule::Step;
 pub(crate) use text::{label, origins};
@@ -170,17 +170,16 @@ impl Explanation {
     }
 
     /// For each step, the rules that were kept on any of its nodes.
-    fn rules_by_step(&self) -> Vec<BTreeSet<&str>> {
-        let mut by_node: BTreeMap<&str, BTreeSet<&str>> = BTreeMap::new();
+    fn rules_by_step(&self) -> Vec<Vec<&str>> {
+        let mut by_node: HashMap<&str, Vec<&str>> = HashMap::new();
         for application in &self.plan.trace.applications {
             if application.outcome == tensmith_passes::rewrite::Outcome::Kept {
-                by_node.entry(application.nodes.first()).or_default().insert(&application.rule);
+                by_node.entry(application.nodes.first()).or_default().push(&application.rule);
             }
         }
         let rules = |step: &Step| {
-            let mut rules = BTreeSet::new();
-            rules.extend(step.origins.names().iter().filter_map(|node| by_node.get(&**node)).flatten());
-            rules
+            let of_nodes = step.origins.names().iter().filter_map(|node| by_node.get(&**node));
+            distinct(of_nodes.flatten().copied().collect())
         };
         self.plan.schedule.steps.iter().map(rules).collect()
     }

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use tensmith_ir::{Arrange, DType};
+use tensmith_ir::{DType, distinct};
 
 use super::{OpCase, Verdict};
 use crate::{Error, ErrorKind, Result};
@@ -66,9 +66,7 @@ impl Support {
 
     /// A Markdown table with a row for each op, and `full`, `partial` or `none` for each device.
     pub fn table(devices: &[(&str, &Support)]) -> String {
-        let mut ops: Vec<&String> = devices.iter().flat_map(|(_, support)| support.0.keys()).collect();
-        ops.arrange();
-        ops.dedup();
+        let ops = distinct(devices.iter().flat_map(|(_, support)| support.0.keys()).collect());
         let mut rows = vec![
             ["Op", "Dtypes"]
                 .into_iter()
@@ -99,9 +97,8 @@ impl Support {
     }
 }
 
-fn in_words(mut dtypes: Vec<DType>) -> String {
-    dtypes.arrange();
-    dtypes.dedup();
+fn in_words(dtypes: Vec<DType>) -> String {
+    let mut dtypes = distinct(dtypes);
     let mut words = Vec::new();
     for (word, is_member) in
         [("floats", DType::is_float as fn(DType) -> bool), ("integers", DType::is_integer)]

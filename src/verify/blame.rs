@@ -4,7 +4,7 @@
 //! applications are allowed. Otherwise it is over how much of that graph is compiled.
 
 use tensmith_ir::interpret::{self, Comparison, Tolerance, compare_tensors};
-use tensmith_ir::{Arrange, Graph, Output, Tensor, Value};
+use tensmith_ir::{Graph, Output, Tensor, Value, distinct};
 use tensmith_passes::rewrite::{Application, Outcome, RewriteOptions, Trace};
 use tensmith_patterns::FUSE_ATTENTION;
 use tensmith_patterns::check::Leeway;
@@ -111,9 +111,7 @@ impl Inquiry<'_> {
 /// The graph up to `last`, whose outputs are the values that the rest of it reads.
 fn prefix(graph: &Graph, last: Value) -> Graph {
     let later = graph.nodes().skip(last.0 + 1).flat_map(|(_, node)| node.operands.iter().copied());
-    let mut live: Vec<Value> = later.chain(graph.results()).filter(|&value| value <= last).collect();
-    live.arrange();
-    live.dedup();
+    let mut live = distinct(later.chain(graph.results()).filter(|&value| value <= last).collect());
     let constant = graph.constant_values();
     // Copies of the weights would be large, and only a region's results are tensors.
     live.retain(|&value| graph[value].op.regions().is_empty() && (!constant[value.0] || value == last));

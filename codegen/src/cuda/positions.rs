@@ -2,7 +2,7 @@
 //!
 //! Those are the sizes that depend on a *position*: a symbol that says where a state is written.
 
-use tensmith_ir::{Arrange, Dim, Symbol};
+use tensmith_ir::{Dim, Symbol, distinct};
 use tensmith_schedule::{Role, Schedule};
 
 use super::Call;
@@ -23,8 +23,7 @@ impl Positions {
                 }
             }
         }
-        symbols.arrange();
-        symbols.dedup();
+        let symbols = distinct(symbols);
         Positions(symbols)
     }
 

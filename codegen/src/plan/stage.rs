@@ -4,7 +4,7 @@
 //! stage than any load.
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use tensmith_ir::Arrange;
+use tensmith_ir::distinct;
 
 use crate::lane::{Bin, Id, Node, Op, Storage, Ty, Un, cone};
 
@@ -140,9 +140,7 @@ pub(super) fn passed_on(nodes: &[Node], groups: &[Group]) -> Vec<Id> {
         let operands = group.iter().flat_map(|&id| &nodes[id].args);
         passed.extend(operands.filter(|&&arg| nodes[arg].per_lane && group.binary_search(&arg).is_err()));
     }
-    passed.arrange();
-    passed.dedup();
-    passed
+    distinct(passed)
 }
 
 /// The stage of `group`, given the base of the strip of each value that is passed on.

@@ -4,14 +4,13 @@
 //! is a value, and then spills. The last vector registers are pinned for the whole call.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
 
 use iced_x86::Code::*;
 use iced_x86::Register::{
     R8, R9, R9D, R9L, R9W, R10, R11, R12, R13, R14, R15, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP,
 };
 use iced_x86::{MemoryOperand, Register};
-use tensmith_ir::Arrange;
+use tensmith_ir::{Arrange, distinct};
 
 use super::assemble::{Arg, Assembler};
 use super::memory::{LOAD, STORE, TAIL};
@@ -94,31 +93,29 @@ pub(super) fn emit(wide: &WideLoop) -> Assembler {
 
 /// The inputs that accesses count from, and those that are operands, each in order.
 fn inputs_by_role(stage: &LaneStage) -> (Vec<usize>, Vec<usize>) {
-    let (mut pointers, mut uniforms) = (BTreeSet::new(), BTreeSet::new());
+    let (mut pointers, mut uniforms) = (Vec::new(), Vec::new());
     for node in &stage.nodes {
         let is_access = node.op.counts_from_base();
         for (position, &arg) in node.args.iter().enumerate() {
             if let Op::Given(input) = stage.nodes[arg].op {
-                if is_access && position == 0 { &mut pointers } else { &mut uniforms }.insert(input);
+                if is_access && position == 0 { &mut pointers } else { &mut uniforms }.push(input);
             }
         }
     }
-    (Vec::from_iter(pointers), Vec::from_iter(uniforms))
+    (distinct(pointers), distinct(uniforms))
 }
 
 /// The values that steps read but do not change, the most read first.
 fn invariants_by_use(steps: &[WideStep]) -> Vec<Value> {
-    let mut counts: BTreeMap<Value, usize> = BTreeMap::new();
-    for value in steps
-        .iter()
-        .flat_map(WideStep::uses)
-        .filter(|value| !matches!(value, Value::Local(_) | Value::Partial { .. }))
-    {
-        *counts.entry(value).or_default() += 1;
+    let mut reads = Vec::new();
+    for step in steps {
+        reads.append(&mut step.uses());
     }
-    let mut values: Vec<Value> = counts.keys().copied().collect();
-    values.arrange_by_key(|value| Reverse(counts[value]));
-    values
+    reads.retain(|value| !matches!(value, Value::Local(_) | Value::Partial { .. }));
+    reads.arrange();
+    let mut by_value: Vec<&[Value]> = reads.chunk_by(Value::eq).collect();
+    by_value.arrange_by_key(|reads| Reverse(reads.len()));
+    by_value.iter().map(|reads| reads[0]).collect()
 }
 
 impl Function<'_> {

@@ -90,6 +90,7 @@ impl Setup {
         }
         let listed = self.options.get(ADDED_TOKENS).and_then(Value::as_object).into_iter().flatten();
         let mut by_id: BTreeMap<u32, AddedToken> = BTreeMap::new();
+        // `collect` would compile a sort as well.
         by_id.extend(listed.filter_map(|(id, token)| Some((id.parse().ok()?, added_token(token, false)?))));
         // This also fits the tokens that were there to the normalizer.
         tokenizer.add_tokens(&Vec::from_iter(by_id.into_values()));

@@ -7,7 +7,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use super::Symbol;
 use super::poly::{Atom, MAX_COMPLEXITY, Term};
 use super::prove::range_of;
-use crate::Arrange;
+use crate::distinct;
 use crate::fork::Lock;
 
 /// An interned sum of terms.
@@ -58,8 +58,7 @@ impl Base {
         if complexity > MAX_COMPLEXITY {
             return None;
         }
-        symbols.arrange();
-        symbols.dedup();
+        let symbols = distinct(symbols);
         let share =
             |term: &Term| Term { atoms: intern_slice(&mut tables.products, &term.atoms).into(), ..*term };
         let base = Base(Box::leak(Box::new(Entry {

@@ -8,7 +8,6 @@ mod shrink;
 mod steps;
 mod style;
 
-use std::collections::BTreeSet;
 use std::fmt;
 
 use rand::{Rng, SeedableRng};
@@ -18,7 +17,7 @@ use self::style::Style;
 use crate::interpret::{self, Values};
 use crate::registry::Datum;
 use crate::text::{Detail, print};
-use crate::{Graph, Symbol, Tensor};
+use crate::{Graph, Tensor, distinct};
 
 /// A program, and one tensor for each of its inputs. It prints as `.tir`, with the inputs' first elements in comments.
 #[derive(Clone, Debug)]
@@ -52,7 +51,7 @@ impl Case {
         let mut random = ChaCha8Rng::seed_from_u64(self.graph.len() as u64);
         let mut sizes = interpret::run(&self.graph, &self.inputs).ok()?.sizes;
         let declared = self.graph.signature().flat_map(|input| &input.ty.shape);
-        let symbols: BTreeSet<Symbol> = declared.filter_map(|size| size.as_symbol()).collect();
+        let symbols = distinct(declared.filter_map(|size| size.as_symbol()).collect());
         symbols.first()?;
         for symbol in symbols {
             let size = sizes.get(symbol)?;

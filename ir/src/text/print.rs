@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::syntax::{INFIX, PREFIX};
 use crate::dim::{Dims, write_name};
 use crate::registry::{AttributeKind, Datum, Described, describe, describe_layer, to_hex};
-use crate::{Arrange, Constant, Dim, Graph, Node, Op, Scalar, Symbol, Type, Value, View};
+use crate::{Constant, Dim, Graph, Node, Op, Scalar, Symbol, Type, Value, View, distinct};
 
 /// How much to print.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -170,8 +170,7 @@ impl<'a> Printer<'a> {
         let mut symbols: Vec<Symbol> =
             ranged.chain(self.graph.nodes().flat_map(|(_, node)| node.op.binds()).copied()).collect();
         symbols.retain(|symbol| !outer.contains(symbol));
-        symbols.arrange();
-        symbols.dedup();
+        let symbols = distinct(symbols);
         for (position, &symbol) in symbols.iter().enumerate() {
             write!(
                 out,

@@ -24,7 +24,7 @@ pub use order::free_names;
 use rustc_hash::FxHashMap;
 pub use scope::{Item, Scope};
 use tensmith_ir::builder::Broadcasting;
-use tensmith_ir::{Answer, Arrange, Builder, DType, Dim, Expr, Symbol};
+use tensmith_ir::{Answer, Builder, DType, Dim, Expr, Symbol, distinct};
 
 use crate::proto::{FunctionProto, NodeProto, canonical_domain};
 use crate::{ImportError, ImportOptions, Imported, Model, NEWEST_OPSET, RANDOM_KEYS, ValueInfo};
@@ -138,9 +138,8 @@ fn import_guessing(model: &Model, options: &ImportOptions, guesses: &Guesses<'_>
 }
 
 fn check_options(model: &Model, options: &ImportOptions) -> Result<()> {
-    let unknown = |kind: &str, name: &str, mut known: Vec<&str>| {
-        known.arrange();
-        known.dedup();
+    let unknown = |kind: &str, name: &str, known: Vec<&str>| {
+        let known = distinct(known);
         let known = if known.is_empty() { "none".into() } else { format!("`{}`", known.join("`, `")) };
         Err(ImportError::Graph(format!("the model has no {kind} named `{name}`\nhelp: it has {known}")))
     };

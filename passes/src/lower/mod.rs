@@ -20,7 +20,7 @@ mod vectors;
 
 use indexmap::IndexSet;
 use rustc_hash::{FxHashMap, FxHashSet};
-use tensmith_ir::{Arrange, Bindings, BuildError, Dim, DimCheck, Graph, Numerics, Op, Origins, Value, View};
+use tensmith_ir::{Bindings, BuildError, Dim, DimCheck, Graph, Numerics, Op, Origins, Value, View, distinct};
 use tensmith_schedule::{
     Action, DeviceId, Kernel, KernelId, Launch, Need, Schedule, ScheduledOutput, Step, Target,
 };
@@ -194,9 +194,7 @@ impl<'a> Lowering<'a> {
     /// Adds a step that runs where and when `leader` does, and does the work of `values`.
     fn push(&mut self, action: Action, leader: Value, values: &[Value]) {
         let graph = &self.placed.graph;
-        let mut values = values.to_vec();
-        values.arrange();
-        values.dedup();
+        let values = distinct(values.to_vec());
         let mut origins = Origins::default();
         let mut ops = Vec::new();
         for value in values {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use egg::Id;
 use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
-use tensmith_ir::{Arrange, Dim, Graph, Op, Origins, Refusal};
+use tensmith_ir::{Arrange, Dim, Graph, Op, Origins, Refusal, distinct};
 use tensmith_patterns::guards::Setting;
 use tensmith_patterns::{
     Assumptions, Binding, FOLD_CONSTANTS, Failure, Form, Forms, Match, Matcher, Miss, Rule, RuleSet,
@@ -348,7 +348,8 @@ impl<'a> Saturation<'a, '_> {
     }
 
     fn finish(self) -> Vec<Logged> {
-        self.trace.assumed_nonempty.extend(self.forms.assumptions.made());
+        let assumed = &mut self.trace.assumed_nonempty;
+        *assumed = distinct([&assumed[..], &self.forms.assumptions.made()].concat());
         for ((rule, node), refusal) in self.refusals {
             if let Some((guard, reason)) = refusal {
                 let rule = self.rules[rule].rule.name.clone();

@@ -22,7 +22,7 @@ pub struct Trace {
     /// The firings of the rules that were [watched](super::RewriteOptions::watched).
     pub sites: Sites,
     /// The sizes that guards took to be at least 1.
-    pub assumed_nonempty: std::collections::BTreeSet<tensmith_ir::Symbol>,
+    pub assumed_nonempty: Vec<tensmith_ir::Symbol>,
 }
 
 /// One firing of a rule.

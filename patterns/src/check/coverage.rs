@@ -1,6 +1,5 @@
 //! What the programs on which a rule was compared had in them.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use tensmith_ir::{Bindings, DType, Graph, Op, Tensor};
@@ -22,8 +21,9 @@ pub(super) struct Coverage {
     pub identities: usize,
     /// Why others could not be tested there.
     beyond_field: Option<String>,
-    dtypes: BTreeSet<DType>,
-    ranks: BTreeSet<usize>,
+    dtypes: Vec<DType>,
+    /// The least and the greatest.
+    ranks: Option<(usize, usize)>,
     has_symbols: bool,
     longest_axis: usize,
     longest_sum: u64,
@@ -41,8 +41,11 @@ impl Coverage {
 
     pub fn add_program(&mut self, graph: &Graph, sizes: &Bindings) {
         if let Some(result) = graph.outputs.first().map(|output| &graph[output.value].ty) {
-            self.dtypes.insert(result.dtype);
-            self.ranks.insert(result.rank());
+            if let Err(place) = self.dtypes.binary_search(&result.dtype) {
+                self.dtypes.insert(place, result.dtype);
+            }
+            let (least, most) = self.ranks.unwrap_or((usize::MAX, 0));
+            self.ranks = Some((least.min(result.rank()), most.max(result.rank())));
         }
         self.has_symbols |= sizes.iter().next().is_some();
         for (_, node) in graph.nodes() {
@@ -97,9 +100,9 @@ impl Coverage {
         let dtypes: Vec<&str> = self.dtypes.iter().map(|dtype| dtype.name()).collect();
         let mut types =
             vec![if dtypes.len() == DType::ALL.len() { "every dtype".into() } else { dtypes.join(" ") }];
-        types.push(match (self.ranks.first(), self.ranks.last()) {
-            (Some(least), Some(most)) if least < most => format!("ranks {least} to {most}"),
-            (rank, _) => format!("rank {}", rank.unwrap_or(&0)),
+        types.push(match self.ranks.unwrap_or_default() {
+            (least, most) if least < most => format!("ranks {least} to {most}"),
+            (rank, _) => format!("rank {rank}"),
         });
         types.push(format!("axes up to {}", self.longest_axis));
         types.extend((self.longest_sum > 0).then(|| format!("rows of up to {} terms", self.longest_sum)));

@@ -11,7 +11,7 @@ use egg::Id;
 use rustc_hash::FxHashMap;
 use tensmith_ir::interpret::{self, InterpretError, Values};
 use tensmith_ir::random_program::Case;
-use tensmith_ir::{Arrange, Bindings, Graph, Input, Node, Op, Origins, Output, Tensor, Value};
+use tensmith_ir::{Bindings, Graph, Input, Node, Op, Origins, Output, Tensor, Value, distinct};
 
 use super::coverage::Coverage;
 use super::judge::{Finding, Standard};
@@ -75,9 +75,7 @@ impl Sites {
     /// Inside an `if` or a `loop` the values are seeded random ones.
     pub fn check(&self, rules: &[Arc<Rule>], inputs: &[Tensor]) -> Result<Vec<RuleCheck>, InterpretError> {
         let fragments = self.sites.iter().flat_map(|site| &site.fragment);
-        let mut needed: Vec<Value> = fragments.flat_map(|x| x.cuts.iter().flatten().copied()).collect();
-        needed.arrange();
-        needed.dedup();
+        let needed = distinct(fragments.flat_map(|x| x.cuts.iter().flatten().copied()).collect());
         let mut host = self.host.clone();
         host.outputs = needed.iter().map(|&value| Output { name: format!("%{}", value.0), value }).collect();
         host.updates.iter_mut().for_each(|(state, next)| *next = *state);

@@ -5,7 +5,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tensmith_ir::{Arrange, Dim, Symbol};
+use tensmith_ir::{Dim, Symbol, distinct};
 use tensmith_schedule::{Action, Arena, BufferId, DeviceId, MemoryPlan, Port, Role, Schedule};
 
 use super::RunError;
@@ -191,10 +191,7 @@ impl Routine {
 fn input_symbols(schedule: &Schedule) -> Vec<Symbol> {
     let inputs = schedule.inputs.iter().map(|(input, _)| input);
     let dims = inputs.flat_map(|input| input.ty.shape.iter().chain(input.strides.iter().flatten()));
-    let mut symbols: Vec<Symbol> = dims.filter_map(|dim| dim.as_symbol()).collect();
-    symbols.arrange();
-    symbols.dedup();
-    symbols
+    distinct(dims.filter_map(|dim| dim.as_symbol()).collect())
 }
 
 /// Checks that no step would be handed an address from another device's space.

@@ -329,6 +329,7 @@ struct Tiles<'a, W, const ROWS: usize, const VECTORS: usize> {
     weights: PhantomData<W>,
 }
 
+/// Apart from the tiles, so that it is compiled once for each height.
 #[inline(always)]
 fn row_starts<const ROWS: usize>(first: *const f32, stride: isize) -> [*const f32; ROWS] {
     std::array::from_fn(|row| first.wrapping_offset(row as isize * stride))

@@ -1,9 +1,7 @@
 //! Einstein summation, as batched matrix products in the order that takes the least arithmetic.
 
-use std::collections::BTreeMap;
-
 use crate::ReducedDim::Drop;
-use crate::{Arrange, Builder, DType, Dim, Expr, View, contiguous_strides};
+use crate::{Arrange, Builder, DType, Dim, Expr, View, contiguous_strides, distinct};
 
 /// The most operands whose orders are all compared. More are multiplied from left to right.
 const MOST_ORDERED: usize = 10;
@@ -82,17 +80,18 @@ fn needed_outside(set: usize, terms: &[Term<'_>], wanted: &[Label]) -> Vec<Label
 
 /// For each set of terms, the part of it that is the left operand of its last product.
 fn best_splits(terms: &[Term<'_>], wanted: &[Label]) -> Vec<usize> {
-    let mut sizes = BTreeMap::new();
+    let all_labels = distinct(needed_outside(0, terms, &[]));
+    let mut sizes = vec![0f64; all_labels.len()];
     for term in terms {
-        for (&label, size) in term.labels.iter().zip(term.value.shape()) {
-            let longest: &mut f64 = sizes.entry(label).or_default();
+        for (label, size) in term.labels.iter().zip(term.value.shape()) {
+            let longest = &mut sizes[all_labels.partition_point(|other| other < label)];
             *longest = longest.max(size.as_const().map_or(USUAL_SIZE, |size| size as f64));
         }
     }
     // For each set, whether its product has each label.
     let has_labels = |set: usize| {
         let (inside, needed) = (needed_outside(!set, terms, &[]), needed_outside(set, terms, wanted));
-        sizes.keys().map(|label| inside.contains(label) && needed.contains(label)).collect::<Vec<bool>>()
+        all_labels.iter().map(|label| inside.contains(label) && needed.contains(label)).collect::<Vec<bool>>()
     };
     let labels: Vec<Vec<bool>> = (0..1 << terms.len()).map(has_labels).collect();
     let mut costs = vec![0.0; labels.len()];
@@ -104,7 +103,7 @@ fn best_splits(terms: &[Term<'_>], wanted: &[Label]) -> Vec<usize> {
         for left in (1..=in_order).rev().filter(|left| left & !in_order == 0) {
             let right = set ^ left;
             let used =
-                sizes.values().enumerate().filter(|&(label, _)| labels[left][label] || labels[right][label]);
+                sizes.iter().enumerate().filter(|&(label, _)| labels[left][label] || labels[right][label]);
             let cost = costs[left] + costs[right] + used.map(|(_, size)| size).product::<f64>();
             if cost < costs[set] || splits[set] == 0 {
                 costs[set] = cost;

@@ -145,6 +145,7 @@ impl<'a> Extractor<'a> {
             has_choice.then(|| (selection.classes[class].rank, class))
         };
         let (mut round, mut next_round) = (BTreeSet::new(), BTreeSet::new());
+        // `collect` would compile a sort as well.
         round.extend(classes.iter().filter_map(|&class| entry(&self.selection, class)));
         let mut visits = vec![0; self.selection.classes.len()];
         while let Some((_, class)) = round.pop_last() {

@@ -7,7 +7,7 @@ mod tuning;
 use std::ops::Range;
 
 use tensmith_codegen::cuda::{Positions, Routine, early_steps};
-use tensmith_ir::Arrange;
+use tensmith_ir::{Arrange, distinct};
 use tensmith_schedule::{BufferId, DeviceId, Schedule};
 
 use self::method::{Guarded, modules};
@@ -157,8 +157,7 @@ fn pieces(steps: Range<usize>, checks_end: Option<usize>) -> Vec<Range<usize>> {
         ends.push(end);
     }
     ends.push(steps.end);
-    ends.arrange();
-    ends.dedup();
+    let ends = distinct(ends);
     let starts = [steps.start].into_iter().chain(ends.iter().copied());
     starts.zip(&ends).map(|(start, &end)| start..end).collect()
 }

@@ -71,24 +71,21 @@ impl SortCall {
     /// # Safety
     /// As for [`crate::device::Code::launch`].
     pub unsafe fn run(&self, frame: Frame<'_>, pool: &Pool) {
-        const SIGN: u32 = 1 << 31;
-        let of_signed = |integer: i32| u64::from(integer as u32 ^ SIGN);
+        let dtype = self.keys.dtype;
+        // Flipping its sign makes a signed integer order as an unsigned one does.
+        let sign = u64::from(dtype.is_signed()) << (8 * dtype.size_bytes() - 1);
+        let infinity = if dtype == DType::F16 { f16::INFINITY.to_bits() } else { bf16::INFINITY.to_bits() };
         // SAFETY: each arm reads the dtype that it matched, and the caller vouches for the rest.
         unsafe {
-            match self.keys.dtype {
+            match dtype {
                 DType::F32 => self.by(frame, pool, |x: f32| rank_of_f32(x).into()),
-                DType::F16 => self.by(frame, pool, |x: u16| rank_of_f32(f16::from_bits(x).into()).into()),
-                DType::BF16 => self.by(frame, pool, |x: u16| rank_of_f32(bf16::from_bits(x).into()).into()),
+                DType::F16 | DType::BF16 => self.by(frame, pool, move |x| rank_of_half(x, infinity).into()),
                 DType::F64 => self.by(frame, pool, rank_of_f64),
                 DType::Bool => self.by(frame, pool, |x: u8| u64::from(x != 0)),
-                DType::I8 => self.by(frame, pool, |x: i8| of_signed(x.into())),
-                DType::I16 => self.by(frame, pool, |x: i16| of_signed(x.into())),
-                DType::I32 => self.by(frame, pool, of_signed),
-                DType::I64 => self.by(frame, pool, |x: i64| x as u64 ^ 1 << 63),
-                DType::U8 => self.by(frame, pool, |x: u8| x.into()),
-                DType::U16 => self.by(frame, pool, |x: u16| x.into()),
-                DType::U32 => self.by(frame, pool, |x: u32| x.into()),
-                DType::U64 => self.by(frame, pool, |x: u64| x),
+                DType::I8 | DType::U8 => self.by(frame, pool, move |x: u8| u64::from(x) ^ sign),
+                DType::I16 | DType::U16 => self.by(frame, pool, move |x: u16| u64::from(x) ^ sign),
+                DType::I32 | DType::U32 => self.by(frame, pool, move |x: u32| u64::from(x) ^ sign),
+                DType::I64 | DType::U64 => self.by(frame, pool, move |x: u64| x ^ sign),
                 dtype => unreachable!("{dtype} has no order"),
             }
         }
@@ -251,3 +248,26 @@ macro_rules! rank_of_float {
 }
 rank_of_float!(rank_of_f32, f32, u32, i32);
 rank_of_float!(rank_of_f64, f64, u64, i64);
+
+/// The same for the bits of either half float, given those of its infinity.
+#[inline(always)]
+fn rank_of_half(bits: u16, infinity: u16) -> u16 {
+    const SIGN: u16 = 1 << 15;
+    match bits & !SIGN {
+        magnitude if magnitude > infinity => u16::MAX,
+        magnitude if bits & SIGN == 0 => SIGN + magnitude,
+        magnitude => SIGN - magnitude,
+    }
+}
+
+#[test]
+fn half_floats_rank_as_their_values_do() {
+    let check = |value: fn(u16) -> f32, infinity: u16| {
+        let mut ranks: Vec<_> =
+            (0..=u16::MAX).map(|bits| (rank_of_f32(value(bits)), rank_of_half(bits, infinity))).collect();
+        ranks.sort_unstable();
+        assert!(ranks.windows(2).all(|pair| pair[0].0.cmp(&pair[1].0) == pair[0].1.cmp(&pair[1].1)));
+    };
+    check(|bits| f16::from_bits(bits).into(), f16::INFINITY.to_bits());
+    check(|bits| bf16::from_bits(bits).into(), bf16::INFINITY.to_bits());
+}
