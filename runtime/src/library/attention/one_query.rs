@@ -18,7 +18,7 @@ use super::{Attention, Head, LOWEST, Scores};
 use crate::library::Library;
 use crate::library::convert::Convert;
 use crate::library::operands::{Buffers, Matrix, piece};
-use crate::library::simd::{Machine, Routine, Simd, rolled, with_element};
+use crate::library::simd::{Machine, Routine, Simd, with_element};
 use crate::library::subnormals::Floats;
 
 /// The keys in a block: a whole number of any vector.
@@ -287,12 +287,18 @@ impl<const N: usize> Block<'_, N> {
                             S::mul_add(S::load(q.add(head * d + vector * S::LANES)), part, sums[head]);
                     }
                 }
+                let mut products = [0.0; N];
                 for head in 0..N {
-                    let mut product = S::sum(sums[head]);
-                    for col in rolled(d - d % S::LANES..d) {
-                        product += *q.add(head * d + col) * E::get(row, col);
+                    products[head] = S::sum(sums[head]);
+                }
+                for col in d - d % S::LANES..d {
+                    let element = E::get(row, col);
+                    for head in 0..N {
+                        products[head] += *q.add(head * d + col) * element;
                     }
-                    *scores.add(head * KEYS + key) = product * scale;
+                }
+                for head in 0..N {
+                    *scores.add(head * KEYS + key) = products[head] * scale;
                 }
             }
         }
@@ -310,13 +316,19 @@ impl<const N: usize> Block<'_, N> {
             while col + S::LANES <= dv {
                 col = self.mix_vectors::<S, E, 1>(col, kept);
             }
-            for col in rolled(col..dv) {
+            for col in col..dv {
+                let mut sums = kept;
                 for head in 0..N {
-                    let mut sum = *self.out[head].add(col) * kept[head];
-                    for key in rolled(0..self.keys) {
-                        sum += *self.scores.add(head * KEYS + key) * E::get(self.v.row(key), col);
+                    sums[head] *= *self.out[head].add(col);
+                }
+                for key in 0..self.keys {
+                    let value = E::get(self.v.row(key), col);
+                    for head in 0..N {
+                        sums[head] += *self.scores.add(head * KEYS + key) * value;
                     }
-                    *self.out[head].add(col) = sum;
+                }
+                for head in 0..N {
+                    *self.out[head].add(col) = sums[head];
                 }
             }
         }

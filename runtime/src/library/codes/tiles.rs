@@ -128,9 +128,6 @@ impl<T: Tile> Routine for Band<T> {
         unsafe {
             if const { T::DOTS_QUADS && !S::MAY_DOT_QUADS } {
                 unreachable!("the tile is chosen by what the processor has");
-            } else if const { !S::MAY_DOT_QUADS } {
-                // Processors this old are too rare to be worth the time to compile three shapes.
-                S::enter(&Rows::<T, 1, BAND_VECTORS>(self, 0..self.rows));
             } else if const { S::REGISTERS >= 32 } {
                 S::enter(&Rows::<T, TILE_ROWS, BAND_VECTORS>(self, 0..tall));
                 S::enter(&Rows::<T, 2, BAND_VECTORS>(self, tall..paired));

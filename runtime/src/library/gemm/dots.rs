@@ -5,7 +5,7 @@
 use super::{Gemm, Lhs, Weights};
 use crate::library::Library;
 use crate::library::operands::{Block, Matrix};
-use crate::library::simd::{Element, Routine, Simd, rolled, unrolled, with_element};
+use crate::library::simd::{Element, Routine, Simd, unrolled, with_element};
 
 /// The sums of this many rows and columns, and their operands, fit 16 registers.
 const MOST_ROWS: usize = 4;
@@ -112,7 +112,7 @@ impl Dots {
                     unrolled!(col < COLS => { sums[row][first + col] += S::sum(partial[row][col]) });
                 });
             }
-            for step in rolled(whole..self.depth) {
+            for step in whole..self.depth {
                 for row in 0..ROWS {
                     let left = a[row].add(step).read_unaligned().widen();
                     for col in 0..COLS {

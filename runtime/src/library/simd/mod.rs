@@ -16,8 +16,6 @@ mod portable;
 #[cfg(target_arch = "x86_64")]
 mod sse2;
 
-use std::ops::Range;
-
 use half::{bf16, f16};
 use tensmith_codegen::Isa;
 
@@ -220,17 +218,6 @@ pub(super) fn opaque(mut value: usize) -> usize {
         std::arch::asm!("/* {} */", inout(reg) value, options(nomem, nostack, preserves_flags));
     }
     value
-}
-
-/// The indices of a loop that is short or rare, so that the compiler spends no time on unrolling it.
-#[inline(always)]
-pub(super) fn rolled(indices: Range<usize>) -> impl Iterator<Item = usize> {
-    let mut next = indices.start;
-    std::iter::from_fn(move || {
-        let index = next;
-        next = opaque(next + 1);
-        (index < indices.end).then_some(index)
-    })
 }
 
 /// An instruction set that this processor has.
