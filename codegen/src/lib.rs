@@ -11,6 +11,7 @@ mod call;
 mod clif;
 pub mod cuda;
 mod disassemble;
+mod image;
 mod lane;
 mod listing;
 mod machine;

@@ -2,13 +2,13 @@
 //!
 //! Invariant: a listing holds no address and nothing of the host, so it can be a snapshot.
 
-use cranelift_codegen::ir::ExternalName;
-use cranelift_codegen::{CompiledCode, FinalizedRelocTarget};
+use cranelift_codegen::{CompiledCode, FinalizedMachReloc};
 use target_lexicon::Architecture;
 use tensmith_schedule::Kernel;
 
 use crate::disassemble::disassemble;
 use crate::machine::CodeTarget;
+use crate::module::callee_name;
 use crate::{CodegenError, clif};
 
 /// The code of one kernel, as text.
@@ -41,11 +41,6 @@ pub fn listing(kernel: &Kernel, target: &str) -> Result<Listing, CodegenError> {
 
 /// Where the code takes the address of a wide loop or of a library function, and of which.
 fn imports(code: &CompiledCode) -> Vec<(u64, String)> {
-    let named = code.buffer.relocs().iter().filter_map(|relocation| match &relocation.target {
-        FinalizedRelocTarget::ExternalName(ExternalName::TestCase(name)) => {
-            Some((relocation.offset.into(), name.to_string().trim_start_matches('%').to_owned()))
-        }
-        _ => None,
-    });
-    named.collect()
+    let named = |relocation: &FinalizedMachReloc| Some((relocation.offset.into(), callee_name(relocation)?));
+    code.buffer.relocs().iter().filter_map(named).collect()
 }

@@ -2,35 +2,26 @@
 //!
 //! Invariant: the memory stays mapped, and is never written again, until the module is dropped.
 
-use std::fmt::{self, Write as _};
-use std::io::Write as _;
+use std::fmt;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use cranelift_codegen::binemit::Reloc;
 use cranelift_codegen::ir::ExternalName;
-use cranelift_codegen::{CompiledCode, FinalizedRelocTarget};
-use cranelift_jit::{JITBuilder, JITModule};
-use cranelift_module::{FuncId, Linkage, Module as _, ModuleReloc, ModuleRelocTarget};
+use cranelift_codegen::{CompiledCode, FinalizedMachReloc, FinalizedRelocTarget};
+use memmap2::Mmap;
 use tensmith_ir::Arrange;
 use tensmith_schedule::Kernel;
 use tensmith_schedule::kernel::InstrKind;
 
 use crate::call::{CompiledKernel, Entry, Needs};
+use crate::image::{Callee, Image};
 use crate::lane::library;
 use crate::machine::CodeTarget;
 use crate::{CodegenError, Isa, clif};
 
-/// Functions start at a cache line, which wide loops rely on to align their constants.
-const ALIGNMENT: u64 = 64;
 /// A thread is started only for at least this many kernels.
 const KERNELS_PER_THREAD: usize = 2;
-
-/// What to do where the system will not make memory executable.
-const EXECUTE_HELP: &str = if cfg!(target_vendor = "apple") {
-    "help: under the hardened runtime, sign the program with `com.apple.security.cs.allow-unsigned-executable-memory`"
-} else {
-    "help: the process must be allowed to run code that it generates"
-};
 
 /// The machine code of some kernels. It can be called from any thread.
 ///
@@ -38,11 +29,8 @@ const EXECUTE_HELP: &str = if cfg!(target_vendor = "apple") {
 /// `/tmp/perf-PID.map`.
 pub struct Module {
     kernels: Vec<CompiledKernel>,
-    _memory: Memory,
+    _code: Mmap,
 }
-
-/// Frees the code when it is dropped. The lock only makes it `Sync`.
-struct Memory(Mutex<Option<JITModule>>);
 
 /// The code of one kernel, before it has an address.
 struct Object {
@@ -57,31 +45,21 @@ impl Module {
         let machine = CodeTarget::host(isa)?;
         let objects = compile_all(&machine, kernels, threads)?;
 
-        let mut builder = JITBuilder::with_isa(machine.cranelift, cranelift_module::default_libcall_names());
-        builder.symbols(library::functions());
-        let mut memory = Memory(Mutex::new(None));
-        let jit = memory.slot().insert(JITModule::new(builder));
-        let mut placed = Vec::new();
-        let entries: Vec<FuncId> = objects
-            .iter()
-            .enumerate()
-            .map(|(number, object)| link(jit, &symbol(number, &kernels[number]), object, &mut placed))
-            .collect::<Result<_, _>>()?;
-        jit.finalize_definitions()
-            .map_err(|cause| CodegenError::backend(format!("{cause}\n{EXECUTE_HELP}")))?;
-        if std::env::var_os("TENSMITH_PERF_MAP").is_some() {
-            write_perf_map(jit, &placed)?;
+        let mut image = Image::default();
+        let mut starts = Vec::new();
+        for (number, object) in objects.iter().enumerate() {
+            starts.push(link(&mut image, symbol(number, &kernels[number]), object)?);
         }
+        let code = image.load()?;
 
-        let compiled = |((kernel, object), id): ((&Kernel, &Object), FuncId)| {
-            // SAFETY: the function was emitted with the signature of `Entry`, in the host's C convention.
-            let entry = unsafe { std::mem::transmute::<*const u8, Entry>(jit.get_finalized_function(id)) };
+        let compiled = |((kernel, object), start): ((&Kernel, &Object), usize)| {
+            // SAFETY: the function was emitted with the signature of `Entry`, in the host's C convention. It is
+            // reachable only through a kernel that is borrowed from the module, which keeps it mapped.
+            let entry = unsafe { std::mem::transmute::<*const u8, Entry>(code[start..].as_ptr()) };
             CompiledKernel::new(entry, kernel, object.needs)
         };
-        Ok(Module {
-            kernels: kernels.iter().zip(&objects).zip(entries).map(compiled).collect(),
-            _memory: memory,
-        })
+        let kernels = kernels.iter().zip(&objects).zip(starts).map(compiled).collect();
+        Ok(Module { kernels, _code: code })
     }
 
     /// The kernels, in the order in which they were given.
@@ -93,21 +71,6 @@ impl Module {
 impl fmt::Debug for Module {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Module").field("kernels", &self.kernels.len()).finish()
-    }
-}
-
-impl Memory {
-    fn slot(&mut self) -> &mut Option<JITModule> {
-        self.0.get_mut().unwrap_or_else(|poisoned| poisoned.into_inner())
-    }
-}
-
-impl Drop for Memory {
-    fn drop(&mut self) {
-        if let Some(jit) = self.slot().take() {
-            // SAFETY: the code is reachable only through kernels borrowed from the module that owns this.
-            unsafe { jit.free_memory() };
-        }
     }
 }
 
@@ -162,68 +125,31 @@ fn symbol(number: usize, kernel: &Kernel) -> String {
     ops.iter().fold(format!("tensmith_kernel{number}"), |name, op| name + "_" + op)
 }
 
-/// A function in executable memory: its id, its length and its name.
-type Placed = (FuncId, usize, String);
-
-/// Places a kernel and its wide loops, and gives the kernel's function.
-fn link(
-    jit: &mut JITModule,
-    symbol: &str,
-    object: &Object,
-    placed: &mut Vec<Placed>,
-) -> Result<FuncId, CodegenError> {
-    // Bytes are called as they were compiled, so the module needs no true signatures.
-    let signature = jit.make_signature();
-    let declare = |jit: &mut JITModule, name: &str, linkage| {
-        jit.declare_function(name, linkage, &signature).map_err(CodegenError::backend)
-    };
-    let mut define = |jit: &mut JITModule, name: String, bytes: &[u8], relocations: &[ModuleReloc]| {
-        let id = declare(jit, &name, Linkage::Local)?;
-        jit.define_function_bytes(id, ALIGNMENT, bytes, relocations).map_err(|error| match error {
-            cranelift_module::ModuleError::Allocation { .. } => CodegenError::OutOfMemory(bytes.len()),
-            error => CodegenError::backend(error),
-        })?;
-        placed.push((id, bytes.len(), name));
-        Ok::<_, CodegenError>(id)
-    };
-    let mut own = Vec::new();
-    for (position, bytes) in object.wide.iter().enumerate() {
+/// Adds a kernel and its wide loops, and gives the kernel's offset.
+fn link(image: &mut Image, symbol: String, object: &Object) -> Result<usize, CodegenError> {
+    let mut loops = Vec::new();
+    for (position, code) in object.wide.iter().enumerate() {
         let name = clif::wide_name(position);
-        own.push((define(jit, format!("{symbol}.{name}"), bytes, &[])?, name));
+        loops.push((image.add(format!("{symbol}.{name}"), code, &[]), name));
     }
-    let mut relocations = Vec::new();
+    let mut calls = Vec::new();
     for relocation in object.code.buffer.relocs() {
-        let FinalizedRelocTarget::ExternalName(ExternalName::TestCase(name)) = &relocation.target else {
-            return Err(CodegenError::backend(format!("the code refers to {:?}", relocation.target)));
-        };
-        let name = name.to_string();
-        let name = name.trim_start_matches('%');
-        let id = own
-            .iter()
-            .find(|own| own.1 == name)
-            .map_or_else(|| declare(jit, name, Linkage::Import), |own| Ok(own.0))?;
-        let name = ModuleRelocTarget::user(0, id.as_u32());
-        relocations.push(ModuleReloc {
-            offset: relocation.offset,
-            kind: relocation.kind,
-            name,
-            addend: relocation.addend,
+        let callee = callee_name(relocation).and_then(|name| match loops.iter().find(|own| own.1 == name) {
+            Some(&(start, _)) => Some(Callee::Own(start)),
+            None => library::address(&name).map(Callee::Library),
         });
+        let unknown = || CodegenError::backend(format!("the code refers to {relocation:?}"));
+        calls.push((relocation.offset as usize, callee.ok_or_else(unknown)?));
     }
-    define(jit, symbol.to_owned(), object.code.code_buffer(), &relocations)
+    Ok(image.add(symbol, object.code.code_buffer(), &calls))
 }
 
-fn write_perf_map(jit: &JITModule, placed: &[Placed]) -> Result<(), CodegenError> {
-    let mut lines = String::new();
-    for (id, length, name) in placed {
-        // Writing to a string cannot fail.
-        let _ = writeln!(lines, "{:x} {length:x} {name}", jit.get_finalized_function(*id).addr());
+/// The wide loop or the library function whose whole address goes at `relocation`. Kernels need no other kind.
+pub(crate) fn callee_name(relocation: &FinalizedMachReloc) -> Option<String> {
+    match (&relocation.target, relocation.kind, relocation.addend) {
+        (FinalizedRelocTarget::ExternalName(ExternalName::TestCase(name)), Reloc::Abs8, 0) => {
+            Some(name.to_string().trim_start_matches('%').to_owned())
+        }
+        _ => None,
     }
-    let path = format!("/tmp/perf-{}.map", std::process::id());
-    let written = std::fs::File::options()
-        .create(true)
-        .append(true)
-        .open(&path)
-        .and_then(|mut file| file.write_all(lines.as_bytes()));
-    written.map_err(|source| CodegenError::PerfMap { path, source })
 }

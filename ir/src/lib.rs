@@ -6,6 +6,7 @@
 
 mod blocks;
 pub mod builder;
+mod case;
 pub mod dim;
 mod dtype;
 pub mod fork;
@@ -15,7 +16,6 @@ mod infer;
 pub mod interpret;
 mod op;
 mod pointwise;
-pub mod random_program;
 pub mod registry;
 mod run;
 mod scalar;
@@ -30,6 +30,7 @@ mod view;
 pub use blocks::BlockFormat;
 pub use builder::expand::NanRows;
 pub use builder::{BuildError, Builder, Expr, IntoExpr, ReducedDim};
+pub use case::Case;
 pub use dim::{Answer, Bindings, Dim, DimCheck, DimError, Relation, Symbol};
 pub use dtype::DType;
 pub use graph::{Graph, Node, Origins, Output, Type, Value};

@@ -7,9 +7,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use tensmith::{DType, Device, Instance, Numerics, Options, Program, Tensor, TensorRef, ThreadPool};
 use tensmith_ir::interpret::{Reference, Tolerance, Values, compare_tensors, lay_out, sample_inputs};
-use tensmith_ir::random_program::Case;
-use tensmith_ir::{Bindings, Graph, Op};
+use tensmith_ir::{Bindings, Case, Graph, Op};
 use tensmith_patterns::check::Leeway;
+use tensmith_random::{large_case, resized_inputs, small_case, tangled_case};
 
 /// One way to compile and run a case.
 #[derive(Clone)]
@@ -150,7 +150,7 @@ fn sizes_of(graph: &Graph, tensors: &[Tensor]) -> Bindings {
 
 fn attempt(case: &Case, mode: &Mode) -> Result<(), Box<dyn std::error::Error>> {
     let devices = (mode.devices)();
-    let (options, resized) = (mode.options.clone().devices(devices.clone()), case.resized_inputs());
+    let (options, resized) = (mode.options.clone().devices(devices.clone()), resized_inputs(case));
     let mut compiled = Compiled::new(&case.graph, &options, mode.has_state)?;
     compiled.is_exact = mode.is_exact;
     compiled.agrees(&case.inputs)?;
@@ -197,74 +197,74 @@ fn check(mode: Mode, draw: fn(u64) -> Case, usual: Range<u64>) {
 
 #[test]
 fn on_the_cpu() {
-    check(Mode::on(cpu, Options::new()), Case::random, 0..100);
+    check(Mode::on(cpu, Options::new()), small_case, 0..100);
 }
 
 #[test]
 fn on_the_soft_gpu() {
-    check(Mode::on(soft, Options::new()), Case::random, 100..160);
+    check(Mode::on(soft, Options::new()), small_case, 100..160);
 }
 
 #[test]
 fn as_planned_for_cuda() {
     let mode = || Mode::on(|| vec![Device::soft_hopper()], Options::new().min_batch(0).strict_device());
-    check(mode(), Case::random, 700..820);
-    check(mode(), Case::large, 6..9);
+    check(mode(), small_case, 700..820);
+    check(mode(), large_case, 6..9);
 }
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn on_cuda() {
     let mode = Mode::on(|| vec![Device::cuda(0)], Options::new().min_batch(0).strict_device());
-    check(mode.with_state(), Case::random, 400..440);
+    check(mode.with_state(), small_case, 400..440);
 }
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn on_cuda_at_large_sizes() {
-    check(Mode::on(|| vec![Device::cuda(0)], Options::new().min_batch(0)), Case::large, 6..12);
+    check(Mode::on(|| vec![Device::cuda(0)], Options::new().min_batch(0)), large_case, 6..12);
 }
 
 #[test]
 fn across_three_devices_with_state() {
-    check(Mode::on(patchwork, Options::new()).with_state(), Case::random, 160..200);
+    check(Mode::on(patchwork, Options::new()).with_state(), small_case, 160..200);
 }
 
 #[test]
 fn without_rewriting_and_with_state() {
-    check(Mode::on(cpu, Options::new().no_rewrite()).with_state(), Case::random, 200..260);
+    check(Mode::on(cpu, Options::new().no_rewrite()).with_state(), small_case, 200..260);
 }
 
 #[test]
 fn without_fusion() {
-    check(Mode::on(cpu, Options::new().no_fuse()), Case::random, 260..285);
+    check(Mode::on(cpu, Options::new().no_fuse()), small_case, 260..285);
 }
 
 #[test]
 fn without_either_on_the_soft_gpu() {
-    check(Mode::on(soft, Options::new().no_rewrite().no_fuse()), Case::random, 300..325);
+    check(Mode::on(soft, Options::new().no_rewrite().no_fuse()), small_case, 300..325);
 }
 
 #[test]
 fn under_exact_numerics() {
-    check(Mode::on(cpu, Options::new()).exact(), Case::random, 330..355);
+    check(Mode::on(cpu, Options::new()).exact(), small_case, 330..355);
 }
 
 #[test]
 fn tangled_on_the_cpu_with_state() {
-    check(Mode::on(cpu, Options::new().no_rewrite()).with_state(), Case::tangled, 0..40);
+    check(Mode::on(cpu, Options::new().no_rewrite()).with_state(), tangled_case, 0..40);
 }
 
 #[test]
 fn tangled_across_three_devices() {
-    check(Mode::on(patchwork, Options::new()), Case::tangled, 40..55);
+    check(Mode::on(patchwork, Options::new()), tangled_case, 40..55);
 }
 
 #[test]
 fn at_large_sizes() {
     check(
         Mode { options: Options::new().threads(2), devices: cpu, has_state: false, is_exact: false },
-        Case::large,
+        large_case,
         0..6,
     );
 }
@@ -331,7 +331,7 @@ const SPLIT_WORK: &[&str] = &[
 #[test]
 fn results_do_not_depend_on_the_number_of_threads() {
     let pools = [1, 2, 5].map(|threads| ThreadPool::new(threads).unwrap());
-    for case in SPLIT_WORK.iter().map(|text| written(text, &[])).chain(seeds(6..9).map(Case::large)) {
+    for case in SPLIT_WORK.iter().map(|text| written(text, &[])).chain(seeds(6..9).map(large_case)) {
         let [alone, others @ ..] = pools.each_ref().map(|pool| {
             let options = Options::new().thread_pool(pool);
             Compiled::new(&case.graph, &options, false).unwrap().run(&case.inputs).unwrap()

@@ -3,6 +3,7 @@
 //! Invariant: a node's value is remembered only while the block that defined it dominates the code
 //! being emitted.
 
+mod flow;
 mod ops;
 mod spaced;
 mod sweep;
@@ -10,14 +11,14 @@ mod transpose;
 
 use std::mem::offset_of;
 
-use cranelift_codegen::ir::condcodes::IntCC;
+use cranelift_codegen::cursor::FuncCursor;
 use cranelift_codegen::ir::types::{I32, I64};
 use cranelift_codegen::ir::{
     AbiParam, Block, ExtFuncData, ExternalName, FuncRef, Function, InstBuilder, MemFlagsData, Signature,
     UserFuncName, Value,
 };
 use cranelift_codegen::isa::TargetIsa;
-use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext, Variable};
+use flow::Variable;
 use rustc_hash::FxHashMap;
 
 use crate::FailedCheck;
@@ -43,50 +44,47 @@ pub(crate) fn emit(
     signature.params.extend([AbiParam::new(I64); 2]);
     signature.returns.push(AbiParam::new(I32));
     let mut function = Function::with_name_signature(UserFuncName::testcase("kernel"), signature);
-    let mut context = FunctionBuilderContext::new();
-    let mut builder = FunctionBuilder::new(&mut function, &mut context);
-
-    let entry = builder.create_block();
-    builder.append_block_params_for_function_params(entry);
-    builder.switch_to_block(entry);
-    let [arguments, report] = [0, 1].map(|position| builder.block_params(entry)[position]);
     let mut emitter = Emitter {
-        builder,
+        builder: FuncCursor::new(&mut function),
         plan,
         extension,
         values: vec![None; plan.nodes.len()],
         bound: Vec::new(),
+        variables: Vec::new(),
         totals: FxHashMap::default(),
         callees: FxHashMap::default(),
         fault: None,
         wide: Vec::new(),
     };
+    let entry = emitter.new_block();
+    let [arguments, report] = [emitter.new_parameter(entry, I64), emitter.new_parameter(entry, I64)];
+    emitter.enter(entry);
     emitter.bind(plan.arguments, arguments);
     emitter.statements(&plan.body);
     emitter.finish_with(0);
     if let Some(fault) = emitter.fault {
-        emitter.builder.switch_to_block(fault);
+        emitter.enter(fault);
         let fields =
             [offset_of!(FailedCheck, instr), offset_of!(FailedCheck, index), offset_of!(FailedCheck, size)];
         for (position, offset) in fields.into_iter().enumerate() {
-            let value = emitter.builder.block_params(fault)[position];
+            let value = emitter.builder.func.dfg.block_params(fault)[position];
             emitter.builder.ins().store(PLAIN, value, report, offset as i32);
         }
         emitter.finish_with(1);
     }
-    let Emitter { mut builder, wide, .. } = emitter;
-    builder.seal_all_blocks();
-    builder.finalize(isa.frontend_config());
+    let wide = emitter.wide;
     (function, wide)
 }
 
 struct Emitter<'a> {
-    builder: FunctionBuilder<'a>,
+    builder: FuncCursor<'a>,
     plan: &'a LoopPlan,
     extension: Option<Extension>,
     values: Vec<Option<Value>>,
     /// The nodes that have values, in the order in which they got them.
     bound: Vec<Id>,
+    /// What each [`Variable`] holds in the code being emitted.
+    variables: Vec<Value>,
     totals: FxHashMap<usize, Variable>,
     callees: FxHashMap<String, FuncRef>,
     /// The block that reports the fields of a failed check, which it is passed.
@@ -105,6 +103,7 @@ impl Emitter<'_> {
             let mut uses = Vec::new();
             stmt.uses(&mut uses);
             self.hoist(&uses);
+            let outer_variables = self.variables.len();
             match stmt {
                 Stmt::Loop(range, body) => self.nest(&[*range], &[], &mut |this| this.statements(body)),
                 Stmt::If(condition, body) => {
@@ -120,13 +119,14 @@ impl Emitter<'_> {
                     }
                     self.statements(body);
                     for total in totals {
-                        let result = self.builder.use_var(self.totals[&total.result]);
+                        let result = self.read(self.totals[&total.result]);
                         self.bind(total.result, result);
                     }
                 }
                 Stmt::Sweep(sweep) => self.sweep(sweep),
                 Stmt::Transpose(copy) => self.transpose(copy),
             }
+            self.variables.truncate(outer_variables);
         }
     }
 
@@ -188,49 +188,11 @@ impl Emitter<'_> {
         });
     }
 
-    /// Runs `body` at `start`, and then at each counter that it gives that is below `end`.
-    fn repeat(&mut self, start: Value, end: Value, body: &mut dyn FnMut(&mut Self, Value) -> Value) {
-        let [top, after] = [(); 2].map(|()| self.builder.create_block());
-        let counter = self.builder.append_block_param(top, I64);
-        self.builder.ins().jump(top, &[start.into()]);
-        self.builder.switch_to_block(top);
-        let next = body(self, counter);
-        let again = self.builder.ins().icmp(IntCC::SignedLessThan, next, end);
-        self.builder.ins().brif(again, top, &[next.into()], after, &[]);
-        self.builder.switch_to_block(after);
-    }
-
-    /// Runs `body` at `start`, `start + step`, and so on, below `end`. That may be never.
-    fn count(&mut self, start: Value, end: Value, step: i64, body: &mut dyn FnMut(&mut Self, Value)) {
-        let any = self.builder.ins().icmp(IntCC::SignedLessThan, start, end);
-        self.when(any, &mut |this| {
-            this.repeat(start, end, &mut |this, counter| {
-                body(this, counter);
-                this.builder.ins().iadd_imm_s(counter, step)
-            });
-        });
-    }
-
     /// The end of the whole groups of `group`, a power of two, that fit in `start..end`.
     fn end_of_groups(&mut self, start: Value, end: Value, group: i64) -> Value {
         let length = self.builder.ins().isub(end, start);
         let whole = self.builder.ins().band_imm_s(length, -group);
         self.builder.ins().iadd(start, whole)
-    }
-
-    fn when(&mut self, condition: Value, body: &mut dyn FnMut(&mut Self)) {
-        let [then, after] = [(); 2].map(|()| self.builder.create_block());
-        self.builder.ins().brif(condition, then, &[], after, &[]);
-        self.builder.switch_to_block(then);
-        body(self);
-        self.builder.ins().jump(after, &[]);
-        self.builder.switch_to_block(after);
-    }
-
-    fn variable(&mut self, initial: Value) -> Variable {
-        let variable = self.builder.declare_var(self.builder.func.dfg.value_type(initial));
-        self.builder.def_var(variable, initial);
-        variable
     }
 
     /// Each of its parameters has 64 bits.
@@ -244,8 +206,8 @@ impl Emitter<'_> {
 
     fn callee(&mut self, name: &str, signature: Signature) -> FuncRef {
         *self.callees.entry(name.into()).or_insert_with(|| {
-            let signature = self.builder.import_signature(signature);
-            self.builder.import_function(ExtFuncData {
+            let signature = self.builder.func.import_signature(signature);
+            self.builder.func.import_function(ExtFuncData {
                 name: ExternalName::testcase(name),
                 signature,
                 colocated: false,

@@ -172,52 +172,53 @@ impl Emitter<'_> {
 
     fn check_index(&mut self, instr: usize, index: Value, size: Value) -> Value {
         // Most indices count from the start, and take one comparison.
-        let [other, after] = [(); 2].map(|()| self.builder.create_block());
-        let position = self.builder.append_block_param(after, I64);
+        let [other, after] = [(); 2].map(|()| self.new_block());
+        let position = self.new_parameter(after, I64);
         let is_plain = self.builder.ins().icmp(IntCC::UnsignedLessThan, index, size);
         self.builder.ins().brif(is_plain, after, &[index.into()], other, &[]);
-        self.builder.set_cold_block(other);
-        self.builder.switch_to_block(other);
+        self.builder.func.layout.set_cold(other);
+        self.enter(other);
         let from_end = self.builder.ins().iadd(index, size);
         let inside = self.builder.ins().icmp(IntCC::UnsignedLessThan, from_end, size);
         let fields = [self.builder.ins().iconst(I64, instr as i64), index, size].map(Into::into);
         let fault = self.fault_block();
         self.builder.ins().brif(inside, after, &[from_end.into()], fault, &fields);
-        self.builder.switch_to_block(after);
+        self.enter(after);
         position
     }
 
     /// The block that ends the call with a [`crate::FailedCheck`] of the fields that it is passed.
     fn fault_block(&mut self) -> Block {
-        *self.fault.get_or_insert_with(|| {
-            let block = self.builder.create_block();
-            for _field in 0..3 {
-                self.builder.append_block_param(block, I64);
-            }
-            self.builder.set_cold_block(block);
-            block
-        })
+        if let Some(block) = self.fault {
+            return block;
+        }
+        let block = self.new_block();
+        for _field in 0..3 {
+            self.new_parameter(block, I64);
+        }
+        self.builder.func.layout.set_cold(block);
+        *self.fault.insert(block)
     }
 
     fn check_divisor(&mut self, instr: usize, divisor: Value) -> Value {
         let fields = [instr as i64, 0, 0].map(|field| self.builder.ins().iconst(I64, field).into());
-        let (fault, next) = (self.fault_block(), self.builder.create_block());
+        let (fault, next) = (self.fault_block(), self.new_block());
         self.builder.ins().brif(divisor, next, &[], fault, &fields);
-        self.builder.switch_to_block(next);
+        self.enter(next);
         divisor
     }
 
     /// Combines a scalar into a total, and gives the new total.
     pub(super) fn fold(&mut self, total: usize, op: Bin, value: Value) -> Value {
         let variable = self.totals[&total];
-        let so_far = self.builder.use_var(variable);
+        let so_far = self.read(variable);
         let value = if self.type_of(so_far) == self.type_of(value) {
             value
         } else {
             self.builder.ins().fpromote(F64, value)
         };
         let total = self.binary(op, so_far, value);
-        self.builder.def_var(variable, total);
+        self.assign(variable, total);
         total
     }
 
@@ -226,14 +227,14 @@ impl Emitter<'_> {
         signature.params.extend(arguments.iter().map(|_| AbiParam::new(F64)));
         signature.returns.push(AbiParam::new(F64));
         let callee = self.callee(name, signature);
-        let [call, after] = [(); 2].map(|()| self.builder.create_block());
-        let result = self.builder.append_block_param(after, F64);
+        let [call, after] = [(); 2].map(|()| self.new_block());
+        let result = self.new_parameter(after, F64);
         self.builder.ins().brif(mask, call, &[], after, &[otherwise.into()]);
-        self.builder.switch_to_block(call);
+        self.enter(call);
         let call = self.builder.ins().call(callee, arguments);
-        let value = self.builder.inst_results(call)[0];
+        let value = self.builder.func.dfg.inst_results(call)[0];
         self.builder.ins().jump(after, &[value.into()]);
-        self.builder.switch_to_block(after);
+        self.enter(after);
         result
     }
 

@@ -6,8 +6,8 @@
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::types::{I32, I32X4, I64};
 use cranelift_codegen::ir::{InstBuilder, StackSlotData, StackSlotKind, Value};
-use cranelift_frontend::Variable;
 
+use super::flow::Variable;
 use super::ops::{LANES, machine_type};
 use super::{Emitter, PLAIN};
 use crate::lane::{Node, Op, Ty};
@@ -79,8 +79,7 @@ impl Emitter<'_> {
             });
         }
         for (position, &(total, op, _)) in folds.iter().enumerate() {
-            let vectors: Vec<Value> =
-                partials.iter().map(|copy| self.builder.use_var(copy[position])).collect();
+            let vectors: Vec<Value> = partials.iter().map(|copy| self.read(copy[position])).collect();
             let vector = vectors[1..].iter().fold(vectors[0], |so_far, &next| self.binary(op, so_far, next));
             let [a, b, c, d] = [0, 1, 2, 3].map(|lane| self.builder.ins().extractlane(vector, lane));
             let (low, high) = (self.binary(op, a, b), self.binary(op, c, d));
@@ -114,9 +113,9 @@ impl Emitter<'_> {
                     Op::Lane if node.ty == Ty::I32 => self.narrow_lanes(lane, copy as i64 * LANES, width),
                     Op::Lane => lane,
                     Op::Fold(_, op) if width == Width::Vector => {
-                        let so_far = self.builder.use_var(partials[copy][folded]);
+                        let so_far = self.read(partials[copy][folded]);
                         let partial = self.binary(op, so_far, operands[0]);
-                        self.builder.def_var(partials[copy][folded], partial);
+                        self.assign(partials[copy][folded], partial);
                         partial
                     }
                     _ => self.operation(node, &operands, width),
@@ -146,7 +145,7 @@ impl Emitter<'_> {
         let batched = folds.is_empty() && !sweep.nest.is_empty();
         let capacity =
             if batched { (RECORDS_BYTES / record_bytes).max(1) * record_bytes } else { record_bytes };
-        let slot = self.builder.create_sized_stack_slot(StackSlotData::new(
+        let slot = self.builder.func.create_sized_stack_slot(StackSlotData::new(
             StackSlotKind::ExplicitSlot,
             capacity as u32,
             3,
@@ -158,18 +157,18 @@ impl Emitter<'_> {
         let cursor = self.variable(first);
         let flush = |this: &mut Self, last: Value| {
             this.builder.ins().call(callee, &[first, last, start, end]);
-            this.builder.def_var(cursor, first);
+            this.assign(cursor, first);
         };
 
         self.nest(&sweep.nest, &stage.inputs, &mut |this| {
-            let record = if batched { this.builder.use_var(cursor) } else { first };
+            let record = if batched { this.read(cursor) } else { first };
             for (position, &input) in stage.inputs.iter().enumerate() {
                 let value = this.value(input);
                 this.builder.ins().store(PLAIN, value, record, wide::input_offset(position));
             }
             if batched {
                 let next = this.builder.ins().iadd_imm_s(record, record_bytes as i64);
-                this.builder.def_var(cursor, next);
+                this.assign(cursor, next);
                 let is_full = this.builder.ins().icmp(IntCC::Equal, next, full);
                 return this.when(is_full, &mut |this| flush(this, full));
             }
@@ -181,7 +180,7 @@ impl Emitter<'_> {
             }
         });
         if batched {
-            let last = self.builder.use_var(cursor);
+            let last = self.read(cursor);
             let any = self.builder.ins().icmp(IntCC::NotEqual, last, first);
             self.when(any, &mut |this| flush(this, last));
         }

@@ -25,10 +25,13 @@ pub(super) fn call_if<'p>(
 
 macro_rules! functions {
     ($($name:ident($($argument:ident),*) = $value:expr;)*) => {
-        /// The name and address of every function.
-        pub(crate) fn functions() -> Vec<(&'static str, *const u8)> {
+        /// Where the function of this name is.
+        pub(crate) fn address(name: &str) -> Option<usize> {
             $(extern "C" fn $name($($argument: f64),*) -> f64 { $value })*
-            vec![$((stringify!($name), $name as *const u8)),*]
+            match name {
+                $(stringify!($name) => Some(($name as *const u8).expose_provenance()),)*
+                _ => None,
+            }
         }
     };
 }

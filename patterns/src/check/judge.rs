@@ -1,8 +1,7 @@
 //! Runs a program before and after a rewrite, and holds the two to the rule's class of numerics.
 
 use tensmith_ir::interpret::{Comparison, Reference, Tolerance, compare_tensors};
-use tensmith_ir::random_program::Case;
-use tensmith_ir::{Graph, Numerics, Tensor, Value};
+use tensmith_ir::{Case, Graph, Numerics, Tensor, Value};
 
 use super::leeway::{Leeway, has_sum};
 use super::range::{Magnitudes, Run};

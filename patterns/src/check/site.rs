@@ -10,8 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use egg::Id;
 use rustc_hash::FxHashMap;
 use tensmith_ir::interpret::{self, InterpretError, Values};
-use tensmith_ir::random_program::Case;
-use tensmith_ir::{Bindings, Graph, Input, Node, Op, Origins, Output, Tensor, Value, distinct};
+use tensmith_ir::{Bindings, Case, Graph, Input, Node, Op, Origins, Output, Tensor, Value, distinct};
 
 use super::coverage::Coverage;
 use super::judge::{Finding, Standard};

@@ -1,7 +1,6 @@
 //! Runs one rewrite of one program on several kinds of input, and makes a failure small enough to read.
 
-use tensmith_ir::random_program::Case;
-use tensmith_ir::{Graph, Numerics, Tensor};
+use tensmith_ir::{Case, Graph, Numerics, Tensor};
 
 use super::attempt::{Application, Maker, Program, SMALL_WORK};
 use super::choices::{Choices, Quantity, Topic};

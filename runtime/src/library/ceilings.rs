@@ -95,7 +95,7 @@ impl Spin {
             let (small, mut chains) = (S::splat(black_box(1e-6)), black_box([S::splat(1.0); CHAINS]));
             for _ in 0..self.0 {
                 // Each chain has the next as a factor, so that no product can be hoisted.
-                unrolled!(chain < CHAINS => { chains[chain] = W::mul_add::<S>(chains[(chain + 1) % CHAINS], small, chains[chain]) });
+                unrolled!(long chain < CHAINS => { chains[chain] = W::mul_add::<S>(chains[(chain + 1) % CHAINS], small, chains[chain]) });
             }
             black_box(chains);
         }

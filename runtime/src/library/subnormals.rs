@@ -16,7 +16,7 @@ use tensmith_ir::DType;
 
 use super::convert::Convert;
 use super::operands::Matrix;
-use super::simd::{Element, MAX_LANES, Machine, Routine, Simd};
+use super::simd::{Element, Machine, Routine, Simd};
 
 /// The exponent of the power of two that lifts an operand. The least subnormal becomes 2⁻¹⁰¹.
 pub(super) const LIFT: u32 = 48;
@@ -109,16 +109,23 @@ impl<E: Element> Element for Lifted<E> {
         lifted(self.0.widen())
     }
 
+    /// As [`lifted`], with maxima and masks for its branches.
     #[inline(always)]
     unsafe fn load<S: Simd>(from: *const Self) -> S::Vector {
-        let mut lanes = [0.0; MAX_LANES];
-        // SAFETY: the caller points at a vector of elements, and no vector has more lanes.
+        const LARGEST_LIFTED: f32 = f32::from_bits(INFINITY - (LIFT << FRACTION_BITS));
+        const EXCESS: f32 = f32::from_bits((149 - LIFT) << FRACTION_BITS);
+        // SAFETY: the caller points at a vector of elements.
         unsafe {
-            S::store(lanes.as_mut_ptr(), E::load::<S>(from.cast()));
-            for lane in &mut lanes[..S::LANES] {
-                *lane = lifted(*lane);
-            }
-            S::load(lanes.as_ptr())
+            let value = E::load::<S>(from.cast());
+            let magnitude = S::and(value, S::splat(f32::from_bits(!SIGN)));
+            let room = S::sub_i32(S::splat(f32::INFINITY), S::max_int(magnitude, S::splat(LARGEST_LIFTED)));
+            let if_normal = S::max_int(magnitude, S::add_i32(magnitude, room));
+            let as_integer = S::max_int(S::int_to_float(magnitude), S::splat(EXCESS));
+            let if_subnormal = S::sub_i32(as_integer, S::splat(EXCESS));
+
+            let is_subnormal = S::shift_right_signed(S::sub_i32(magnitude, S::splat(f32::MIN_POSITIVE)), 31);
+            let lifted = S::add_i32(if_normal, S::and(is_subnormal, S::sub_i32(if_subnormal, if_normal)));
+            S::add_i32(value, S::sub_i32(lifted, magnitude))
         }
     }
 }
@@ -317,5 +324,30 @@ fn lifting_and_lowering_multiply_by_a_power_of_two() {
             assert!(same(lowered(value, exponent), value * power_of_two(-(exponent as i32))), "{value:e}");
         }
         assert_eq!(is_under(value, TINY), value != 0.0 && value.abs() < TINY, "{value:e}");
+    }
+}
+
+#[test]
+fn a_vector_is_lifted_as_its_elements_are() {
+    struct Compare<'a>(&'a [f32]);
+    impl Routine for Compare<'_> {
+        #[inline(always)]
+        unsafe fn run<S: Simd>(&self) {
+            for values in self.0.chunks_exact(S::LANES) {
+                let mut lanes = values.to_vec();
+                // SAFETY: both hold one vector.
+                unsafe { S::store(lanes.as_mut_ptr(), Lifted::<f32>::load::<S>(values.as_ptr().cast())) };
+                for (lane, &value) in lanes.iter().zip(values) {
+                    assert_eq!(lane.to_bits(), lifted(value).to_bits(), "{value:e}");
+                }
+            }
+        }
+    }
+    let highs = (0..=0xffff_u32).map(|high| high << 16);
+    let values: Vec<f32> =
+        highs.flat_map(|high| [0, 1, 0xffff].map(|low| f32::from_bits(high | low))).collect();
+    for [library, _] in super::tests::LIBRARIES.iter() {
+        // SAFETY: the routine has no pointers of its own.
+        unsafe { library.machine.run(&Compare(&values)) };
     }
 }

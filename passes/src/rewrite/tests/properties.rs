@@ -6,10 +6,10 @@ use egg::Id;
 use rand::SeedableRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand_chacha::ChaCha8Rng;
-use tensmith_ir::random_program::Case;
-use tensmith_ir::{Origins, Output, Value};
+use tensmith_ir::{Case, Origins, Output, Value};
 use tensmith_patterns::check::{difference, program_like};
 use tensmith_patterns::{Form, Source};
+use tensmith_random::small_case;
 use tensmith_schedule::DeviceId;
 
 use super::*;
@@ -31,7 +31,7 @@ fn cases(for_each_rule: usize, random: u64) -> Vec<Case> {
         let inputs = sample_inputs(&graph, &sizes, seed as u64, values).ok()?;
         interpret::run(&graph, &inputs).is_ok().then_some(Case { graph, inputs })
     };
-    programs.enumerate().filter_map(with_inputs).chain((0..random).map(Case::random)).collect()
+    programs.enumerate().filter_map(with_inputs).chain((0..random).map(small_case)).collect()
 }
 
 fn options(seed: usize, numerics: Numerics) -> RewriteOptions {

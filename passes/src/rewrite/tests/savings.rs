@@ -3,9 +3,9 @@
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use tensmith_ir::random_program::Case;
-use tensmith_ir::{Builder, Dim, Span};
+use tensmith_ir::{Builder, Case, Dim, Span};
 use tensmith_patterns::NARROW_TO_DEMAND;
+use tensmith_random::small_case;
 
 use super::*;
 
@@ -112,7 +112,7 @@ fn narrowing_keeps_every_bit() {
         Case { inputs: sample_inputs(&graph, &Bindings::new(), 1, Values::Plain).unwrap(), graph }
     });
     let mut count = 0;
-    for Case { graph, inputs } in written.chain((0..400).map(Case::random)) {
+    for Case { graph, inputs } in written.chain((0..400).map(small_case)) {
         let before = cropped(graph, &mut random);
         let Some((after, _)) = narrow::narrowed(&before, &before.typical_sizes(&[])) else { continue };
         after.verify().unwrap();

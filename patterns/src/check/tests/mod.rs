@@ -1,8 +1,6 @@
 mod extremes;
 
-use tensmith_ir::{DType, Numerics, Refusal, Tensor, text};
-
-use tensmith_ir::random_program::Case;
+use tensmith_ir::{Case, DType, Numerics, Refusal, Tensor, text};
 
 use super::*;
 use crate::RuleSet;

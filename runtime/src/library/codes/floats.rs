@@ -129,7 +129,7 @@ impl<const BITS: usize, const HAS_TABLE: bool> Tile for Expansion<BITS, HAS_TABL
                     let mut sums = [[S::splat(0.0); VECTORS]; ROWS];
                     for word in 0..STEP * BITS / 32 {
                         let a = a.add(step * STEP + word * Self::CODES_PER_WORD);
-                        unrolled!(index < Self::CODES_PER_WORD => {
+                        unrolled!(long index < Self::CODES_PER_WORD => {
                             for v in 0..VECTORS {
                                 let codes = S::load(columns.word::<S>([step, STEP * BITS / 32], word, v));
                                 let level = Self::level::<S>(&columns, codes, index, negated_zeros[v]);

@@ -155,7 +155,7 @@ impl<E: Element, const TAPS: usize, const STRIDE: usize> Tiles<'_, E, TAPS, STRI
             for tap in 0..TAPS {
                 weights[tap] = S::load(first_weight.offset(tap as isize * weight_step));
             }
-            unrolled!(index < Self::INPUTS => {
+            unrolled!(long index < Self::INPUTS => {
                 if mask >> index & 1 != 0 {
                     let value = E::load::<S>(input);
                     for tap in 0..TAPS {

@@ -74,11 +74,15 @@ impl Routine for Dots {
         for col in (0..self.cols).step_by(COLS) {
             // SAFETY: the caller's promise is passed on.
             unsafe {
-                with_element!(self.a.dtype, E => match self.rows {
-                    1 => self.columns::<S, E, 1>(col),
-                    2 => self.columns::<S, E, 2>(col),
-                    3 => self.columns::<S, E, 3>(col),
-                    _ => self.columns::<S, E, MOST_ROWS>(col),
+                with_element!(self.a.dtype, E => {
+                    let b = self.columns_from::<E>(col);
+                    match self.rows {
+                        1 => self.add_vectors::<S, E, 1>(b, col),
+                        2 => self.add_vectors::<S, E, 2>(b, col),
+                        3 => self.add_vectors::<S, E, 3>(b, col),
+                        _ => self.add_vectors::<S, E, MOST_ROWS>(b, col),
+                    }
+                    self.add_last_terms(self.depth % S::LANES, b, col);
                 })
             }
         }
@@ -88,12 +92,17 @@ impl Routine for Dots {
 impl Dots {
     /// [`COLS`] columns from `first` on. Those past the end repeat the last.
     #[inline(always)]
-    #[allow(clippy::needless_range_loop, reason = "the counters index the operands too")]
-    unsafe fn columns<S: Simd, E: Element, const ROWS: usize>(&self, first: usize) {
-        let mut a = [std::ptr::null::<E>(); ROWS];
-        let mut b = [std::ptr::null::<E>(); COLS];
-        unrolled!(row < ROWS => { a[row] = self.a.at(row, 0).data.cast() });
+    fn columns_from<E>(&self, first: usize) -> [*const E; COLS] {
+        let mut b = [std::ptr::null(); COLS];
         unrolled!(col < COLS => { b[col] = self.b.at(0, (first + col).min(self.cols - 1)).data.cast() });
+        b
+    }
+
+    /// The terms that fill whole vectors, for the columns `b`, which start with number `first`.
+    #[inline(always)]
+    unsafe fn add_vectors<S: Simd, E: Element, const ROWS: usize>(&self, b: [*const E; COLS], first: usize) {
+        let mut a = [std::ptr::null::<E>(); ROWS];
+        unrolled!(row < ROWS => { a[row] = self.a.at(row, 0).data.cast() });
         let whole = self.depth - self.depth % S::LANES;
         // SAFETY: each row and each column has `depth` adjacent elements, and the sums are this task's own.
         unsafe {
@@ -112,13 +121,27 @@ impl Dots {
                     unrolled!(col < COLS => { sums[row][first + col] += S::sum(partial[row][col]) });
                 });
             }
-            for step in whole..self.depth {
-                for row in 0..ROWS {
-                    let left = a[row].add(step).read_unaligned().widen();
-                    for col in 0..COLS {
-                        sums[row][first + col] += left * b[col].add(step).read_unaligned().widen();
-                    }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn add_last_terms<E: Element>(&self, count: usize, b: [*const E; COLS], first: usize) {
+        if count == 0 {
+            return;
+        }
+        // SAFETY: as above.
+        unsafe {
+            for row in 0..self.rows {
+                let a = self.a.at(row, 0).data.cast::<E>();
+                let place = (&mut *self.sums)[row][first..]
+                    .first_chunk_mut::<COLS>()
+                    .expect("whole groups of columns");
+                let mut sums = *place;
+                for step in self.depth - count..self.depth {
+                    let left = a.add(step).read_unaligned().widen();
+                    unrolled!(col < COLS => { sums[col] += left * b[col].add(step).read_unaligned().widen() });
                 }
+                *place = sums;
             }
         }
     }

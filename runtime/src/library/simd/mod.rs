@@ -195,6 +195,10 @@ pub(super) use with_element;
 /// body, and then holds the sums in memory so as to index them.
 macro_rules! unrolled {
     ($counter:ident < $end:expr => $body:block) => {
+        unrolled!($counter < $end => $body, 0 1 2 3 4 5 6 7)
+    };
+    // Every copy of the body is type-checked, so only the loops that need more have them.
+    (long $counter:ident < $end:expr => $body:block) => {
         unrolled!($counter < $end => $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18)
     };
     ($counter:ident < $end:expr => $body:block, $($index:literal)*) => {

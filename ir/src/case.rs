@@ -1,15 +1,36 @@
-//! Makes a failing case small enough to read.
+//! A program with inputs, and how one that fails is made small enough to read.
 //!
 //! Invariant: every case that is tried is one that the interpreter accepts.
 
+use std::fmt;
 use std::sync::Arc;
 
-use super::Case;
 use crate::interpret;
+use crate::registry::Datum;
+use crate::text::{Detail, print};
 use crate::{Graph, Input, Node, Op, Output, Scalar, Tensor, Value};
 
 /// The most elements that are simplified one at a time.
 const FEW: usize = 48;
+
+/// A program, and one tensor for each of its inputs. It prints as `.tir`, with the inputs' first elements in comments.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Case {
+    pub graph: Graph,
+    pub inputs: Vec<Tensor>,
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 100;
+        for (input, tensor) in self.graph.signature().zip(&self.inputs) {
+            let (name, elements) = (Datum::Name(input.name.clone()), Datum::list(tensor.iter().take(SHOWN)));
+            writeln!(f, "# {name}: {}{:?} = {elements}", tensor.dtype(), tensor.shape())?;
+        }
+        f.write_str(&print(&self.graph, Detail::Weights))
+    }
+}
 
 impl Case {
     /// A case that still `fails`, with as few nodes and as plain inputs as local changes reach.

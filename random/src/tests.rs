@@ -1,14 +1,17 @@
+use std::collections::BTreeSet;
+
+use tensmith_ir::interpret::{Reference, Tolerance, compare_tensors};
+use tensmith_ir::registry::{Function, Language};
+use tensmith_ir::text::{Detail, parse, print};
+use tensmith_ir::{Op, UnaryOp};
+
 use super::*;
-use crate::interpret::{Reference, Tolerance, compare_tensors};
-use crate::registry::{Function, Language};
-use crate::text::parse;
-use crate::{Op, UnaryOp};
 
 #[test]
 fn text_round_trips_and_keeps_the_answer() {
     let mut seen = BTreeSet::new();
     for seed in 0..400 {
-        let case = Case::random(seed);
+        let case = small_case(seed);
         seen.extend(case.graph.nodes().map(|(_, node)| node.op.name()));
         let text = print(&case.graph, Detail::Weights);
         let parsed = parse(&text).unwrap_or_else(|error| panic!("seed {seed}: {error}\n{text}"));
@@ -35,7 +38,7 @@ fn damaged_text_is_refused_without_a_panic() {
     );
     let mut refused = 0;
     for seed in 0..40 {
-        let text = print(&Case::random(seed).graph, Detail::Weights);
+        let text = print(&small_case(seed).graph, Detail::Weights);
         let pieces: Vec<&str> = text.split_inclusive(|c: char| !c.is_alphanumeric()).collect();
         for _ in 0..25 {
             let (at, word) =
@@ -51,7 +54,7 @@ fn damaged_text_is_refused_without_a_panic() {
 #[test]
 fn the_allowance_for_rounding_does_not_hide_a_wrong_index() {
     let (mut wrong, mut caught) = (0, 0);
-    for case in (0..120).map(Case::random).filter(|case| case.inputs.iter().all(|input| input.len() < 40)) {
+    for case in (0..120).map(small_case).filter(|case| case.inputs.iter().all(|input| input.len() < 40)) {
         let mut reference = Reference::new(&case.graph, &case.inputs).unwrap();
         let mut outputs = reference.expected().to_vec();
         let right = outputs[0].clone();
@@ -68,7 +71,7 @@ fn the_allowance_for_rounding_does_not_hide_a_wrong_index() {
 #[test]
 fn shrinking_leaves_only_what_the_failure_needs() {
     let has_relu = |case: &Case| case.graph.nodes().any(|(_, node)| node.op == Op::Unary(UnaryOp::Relu));
-    let case = (0..).map(Case::random).find(|case| has_relu(case) && case.graph.len() > 10).unwrap();
+    let case = (0..).map(small_case).find(|case| has_relu(case) && case.graph.len() > 10).unwrap();
     let shrunk = case.shrunk(&mut |case| has_relu(case));
     assert_eq!(shrunk.graph.len() - shrunk.inputs.len(), 1, "{shrunk}");
 }

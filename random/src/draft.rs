@@ -3,15 +3,15 @@
 use rand::Rng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand_chacha::ChaCha8Rng;
-
-use super::style::Style;
-use crate::interpret::{Values, sample_tensor};
-use crate::registry::{Datum, Item};
-use crate::text::{Parser, Scope, Syntax};
-use crate::{
+use tensmith_ir::interpret::{Values, sample_tensor};
+use tensmith_ir::registry::{Datum, Item};
+use tensmith_ir::text::{Parser, Scope, Syntax};
+use tensmith_ir::{
     BinaryOp, Bindings, BlockFormat, Builder, DType, Dim, Expr, Graph, Node, Op, ReduceOp, Symbol, Type,
     UnaryOp, contiguous_strides,
 };
+
+use super::style::Style;
 
 const MAX_RANK: usize = 5;
 

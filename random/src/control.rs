@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use rand::Rng;
-
-use super::draft::Draft;
-use crate::{
+use tensmith_ir::{
     Branches, Builder, DType, Dim, Expr, Graph, Input, LoopSpec, Op, ReducedDim, Region, Span, Symbol, Type,
 };
+
+use super::draft::Draft;
 
 impl<'g> Draft<'g, '_> {
     /// A few random steps on `x` if a flag is set, and otherwise its greatest element, spread to their shape.
