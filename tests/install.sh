@@ -57,7 +57,7 @@ fn main() -> tensmith::Result<()> {
 }
 RUST
     cargo tree --prefix none > crates.txt
-    if grep -E '^(clap|cudarc|ureq) ' crates.txt; then
+    if grep -E '^(clap|libloading|ureq) ' crates.txt; then
         echo "a user of the library builds the command line, CUDA or downloads without asking" >&2
         exit 1
     fi

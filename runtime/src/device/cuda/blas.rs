@@ -3,7 +3,7 @@
 //! Its matrices are column-major, so it is asked for the transpose: `outᵀ = bᵀ @ aᵀ`.
 //! Invariant: partial sums stay in `f32`, however the library splits a product.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::ptr::{from_ref, null_mut, without_provenance_mut};
 use std::sync::{Mutex, PoisonError};
 
@@ -12,11 +12,7 @@ use tensmith_codegen::cuda::ALIGNMENT_BYTES;
 use tensmith_ir::{DType, UnaryOp};
 
 use super::driver::{Gpu, Raw};
-use super::libraries::cublaslt::{
-    self as sys, cublasLtMatmulDescAttributes_t as Setting,
-    cublasLtMatmulPreferenceAttributes_t as Preference, cublasLtMatrixLayoutAttribute_t as LayoutSetting,
-    cublasStatus_t as Status,
-};
+use super::libraries::cublaslt::{self as sys, cublasStatus_t as Status};
 use super::queue::Launcher;
 use crate::device::{Contents, DeviceError, Memory};
 
@@ -71,9 +67,9 @@ pub(super) struct PreparedCalls {
 
 struct PreparedCall {
     handle: Raw<sys::cublasLtHandle_t>,
-    operation: Descriptor<sys::cublasLtMatmulDescOpaque_t>,
+    operation: Descriptor,
     /// In the library's order: `b`, `a`, the addend, the result.
-    layouts: [Descriptor<sys::cublasLtMatrixLayoutOpaque_t>; 4],
+    layouts: [Descriptor; 4],
     algorithm: sys::cublasLtMatmulHeuristicResult_t,
 }
 
@@ -104,7 +100,7 @@ impl Problem {
         }
         let PreparedCall { handle, operation, layouts, algorithm } = &prepared[self];
         // It never moves, since graphs keep its address.
-        if algorithm.workspaceSize > 0 && workspace.is_none() {
+        if algorithm.workspace_bytes > 0 && workspace.is_none() {
             *workspace = Some(gpu.allocate(WORKSPACE_BYTES as u64, Contents::Unspecified)?);
         }
         let scratch = workspace.as_ref().map(Memory::slice).unwrap_or_default();
@@ -118,35 +114,33 @@ impl Problem {
                 operation.set(
                     gpu,
                     sys::cublasLtMatmulDescSetAttribute,
-                    Setting::CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+                    sys::CUBLASLT_MATMUL_DESC_BIAS_POINTER,
                     addend,
                 )?;
             }
             #[rustfmt::skip]
             let started = sys::cublasLtMatmul(
                 handle.0, operation.handle.0, from_ref(&alpha).cast(), b, b_layout, a, a_layout, from_ref(&beta).cast(), c, c_layout,
-                out, out_layout, &algorithm.algo, pointer(scratch.address), scratch.bytes as usize, launcher.stream.0.cast(),
+                out, out_layout, &algorithm.algorithm, pointer(scratch.address), scratch.bytes as usize, launcher.stream.0,
             );
             check(gpu, started)
         }
     }
 
     fn plan(&self, gpu: &Gpu) -> Result<PreparedCall, DeviceError> {
-        use sys::cublasComputeType_t::{CUBLAS_COMPUTE_32F, CUBLAS_COMPUTE_32F_FAST_TF32};
-        use sys::cublasLtEpilogue_t as Epilogue;
         let [count, m, n, k] = self.sizes;
         let compute = if self.allows_tf32 && self.operands == DType::F32 {
-            CUBLAS_COMPUTE_32F_FAST_TF32
+            sys::CUBLAS_COMPUTE_32F_FAST_TF32
         } else {
-            CUBLAS_COMPUTE_32F
+            sys::CUBLAS_COMPUTE_32F
         };
         let epilogue = match (matches!(self.addend, Addend::Row { .. }), self.activation) {
-            (false, None) => Epilogue::CUBLASLT_EPILOGUE_DEFAULT,
-            (true, None) => Epilogue::CUBLASLT_EPILOGUE_BIAS,
-            (false, Some(UnaryOp::Relu)) => Epilogue::CUBLASLT_EPILOGUE_RELU,
-            (true, Some(UnaryOp::Relu)) => Epilogue::CUBLASLT_EPILOGUE_RELU_BIAS,
-            (false, Some(UnaryOp::GeluTanh)) => Epilogue::CUBLASLT_EPILOGUE_GELU,
-            (true, Some(UnaryOp::GeluTanh)) => Epilogue::CUBLASLT_EPILOGUE_GELU_BIAS,
+            (false, None) => sys::CUBLASLT_EPILOGUE_DEFAULT,
+            (true, None) => sys::CUBLASLT_EPILOGUE_BIAS,
+            (false, Some(UnaryOp::Relu)) => sys::CUBLASLT_EPILOGUE_RELU,
+            (true, Some(UnaryOp::Relu)) => sys::CUBLASLT_EPILOGUE_RELU_BIAS,
+            (false, Some(UnaryOp::GeluTanh)) => sys::CUBLASLT_EPILOGUE_GELU,
+            (true, Some(UnaryOp::GeluTanh)) => sys::CUBLASLT_EPILOGUE_GELU_BIAS,
             (_, Some(op)) => unreachable!("the library is not offered `{}`", op.name()),
         };
         let addend = if let Addend::Matrices(layout) = self.addend { layout } else { self.out };
@@ -157,23 +151,13 @@ impl Problem {
             let create = |place| sys::cublasLtMatmulDescCreate(place, compute, data_type(DType::F32));
             let operation = Descriptor::new(gpu, create, sys::cublasLtMatmulDescDestroy)?;
             let set = sys::cublasLtMatmulDescSetAttribute;
-            operation.set(
-                gpu,
-                set,
-                Setting::CUBLASLT_MATMUL_DESC_TRANSA,
-                i32::from(self.b.is_column_major),
-            )?;
-            operation.set(
-                gpu,
-                set,
-                Setting::CUBLASLT_MATMUL_DESC_TRANSB,
-                i32::from(self.a.is_column_major),
-            )?;
-            operation.set(gpu, set, Setting::CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue as u32)?;
+            operation.set(gpu, set, sys::CUBLASLT_MATMUL_DESC_TRANSA, i32::from(self.b.is_column_major))?;
+            operation.set(gpu, set, sys::CUBLASLT_MATMUL_DESC_TRANSB, i32::from(self.a.is_column_major))?;
+            operation.set(gpu, set, sys::CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue as u32)?;
             if let Addend::Row { stride } = self.addend {
-                operation.set(gpu, set, Setting::CUBLASLT_MATMUL_DESC_BIAS_BATCH_STRIDE, stride)?;
+                operation.set(gpu, set, sys::CUBLASLT_MATMUL_DESC_BIAS_BATCH_STRIDE, stride)?;
                 // Only its alignment matters yet.
-                operation.set(gpu, set, Setting::CUBLASLT_MATMUL_DESC_BIAS_POINTER, 16u64)?;
+                operation.set(gpu, set, sys::CUBLASLT_MATMUL_DESC_BIAS_POINTER, 16u64)?;
             }
 
             let describe = |layout: Layout, dtype: DType, rows: usize, cols: usize| {
@@ -192,16 +176,11 @@ impl Problem {
                     sys::cublasLtMatrixLayoutSetAttribute,
                 );
                 if count > 1 {
+                    described.set(gpu, set, sys::CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, count as i32)?;
                     described.set(
                         gpu,
                         set,
-                        LayoutSetting::CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
-                        count as i32,
-                    )?;
-                    described.set(
-                        gpu,
-                        set,
-                        LayoutSetting::CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+                        sys::CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
                         layout.stride,
                     )?;
                 }
@@ -219,33 +198,26 @@ impl Problem {
                 |place| sys::cublasLtMatmulPreferenceCreate(place),
                 sys::cublasLtMatmulPreferenceDestroy,
             )?;
-            let (set, in_f32) = (
-                sys::cublasLtMatmulPreferenceSetAttribute,
-                sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE,
-            );
+            let (set, in_f32) =
+                (sys::cublasLtMatmulPreferenceSetAttribute, sys::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
             preference.set(
                 gpu,
                 set,
-                Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+                sys::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
                 WORKSPACE_BYTES as u64,
             )?;
-            preference.set(
-                gpu,
-                set,
-                Preference::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-                in_f32 as u32,
-            )?;
+            preference.set(gpu, set, sys::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, in_f32 as u32)?;
             for operand in [
-                Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
-                Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
-                Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
-                Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
+                sys::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
+                sys::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+                sys::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
+                sys::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
             ] {
                 preference.set(gpu, set, operand, ALIGNMENT_BYTES as u32)?;
             }
 
             let ([b, a, c, d], mut algorithm, mut found) =
-                (layouts.each_ref().map(|layout| layout.handle.0), std::mem::zeroed(), 0);
+                (layouts.each_ref().map(|layout| layout.handle.0), Default::default(), 0);
             let searched = sys::cublasLtMatmulAlgoGetHeuristic(
                 handle.0,
                 operation.handle.0,
@@ -258,10 +230,10 @@ impl Problem {
                 &mut algorithm,
                 &mut found,
             );
-            if searched != Status::CUBLAS_STATUS_SUCCESS || found == 0 {
+            if searched != sys::CUBLAS_STATUS_SUCCESS || found == 0 {
                 let dtype = self.operands;
                 return Err(gpu.failed(format!(
-                    "cuBLASLt has no algorithm for {dtype}[{count}, {m}, {k}] @ {dtype}[{count}, {k}, {n}] ({searched:?})"
+                    "cuBLASLt has no algorithm for {dtype}[{count}, {m}, {k}] @ {dtype}[{count}, {k}, {n}] (status {searched})"
                 )));
             }
             Ok(PreparedCall { handle, operation, layouts, algorithm })
@@ -282,32 +254,32 @@ impl Library {
     }
 }
 
-fn data_type(dtype: DType) -> sys::cudaDataType_t {
+fn data_type(dtype: DType) -> c_int {
     match dtype {
-        DType::F16 => sys::cudaDataType_t::CUDA_R_16F,
-        DType::BF16 => sys::cudaDataType_t::CUDA_R_16BF,
-        _ => sys::cudaDataType_t::CUDA_R_32F,
+        DType::F16 => sys::CUDA_R_16F,
+        DType::BF16 => sys::CUDA_R_16BF,
+        _ => sys::CUDA_R_32F,
     }
 }
 
 fn check(gpu: &Gpu, status: Status) -> Result<(), DeviceError> {
-    if status == Status::CUBLAS_STATUS_SUCCESS {
+    if status == sys::CUBLAS_STATUS_SUCCESS {
         Ok(())
     } else {
-        Err(gpu.failed(format!("cuBLASLt failed with {status:?}")))
+        Err(gpu.failed(format!("cuBLASLt failed with status {status}")))
     }
 }
 
-struct Descriptor<T> {
-    handle: Raw<*mut T>,
-    destroy: unsafe fn(*mut T) -> Status,
+struct Descriptor {
+    handle: Raw<*mut c_void>,
+    destroy: unsafe fn(*mut c_void) -> Status,
 }
 
-impl<T> Descriptor<T> {
+impl Descriptor {
     fn new(
         gpu: &Gpu,
-        create: impl FnOnce(*mut *mut T) -> Status,
-        destroy: unsafe fn(*mut T) -> Status,
+        create: impl FnOnce(*mut *mut c_void) -> Status,
+        destroy: unsafe fn(*mut c_void) -> Status,
     ) -> Result<Self, DeviceError> {
         let mut handle = null_mut();
         check(gpu, create(&mut handle)).map(|()| Descriptor { handle: Raw(handle), destroy })
@@ -315,11 +287,11 @@ impl<T> Descriptor<T> {
 
     /// # Safety
     /// `value` has the type of the setting.
-    unsafe fn set<S, V>(
+    unsafe fn set<V>(
         &self,
         gpu: &Gpu,
-        set: unsafe fn(*mut T, S, *const c_void, usize) -> Status,
-        setting: S,
+        set: unsafe fn(*mut c_void, c_int, *const c_void, usize) -> Status,
+        setting: c_int,
         value: V,
     ) -> Result<(), DeviceError> {
         // SAFETY: the library copies the value's bytes.
@@ -327,7 +299,7 @@ impl<T> Descriptor<T> {
     }
 }
 
-impl<T> Drop for Descriptor<T> {
+impl Drop for Descriptor {
     fn drop(&mut self) {
         // SAFETY: the descriptor is this value's alone, and launches do not keep it.
         unsafe { (self.destroy)(self.handle.0) };

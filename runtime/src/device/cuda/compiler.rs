@@ -7,14 +7,14 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
-use cudarc::driver::sys;
 use rustc_hash::FxHashMap;
 use tensmith_codegen::cuda::{Function, HEADERS, OPTIONS};
 use tensmith_ir::Arrange;
 
 use super::cache::{Cache, Key};
 use super::driver::{Gpu, Owned, Raw};
-use super::libraries::nvrtc::{self, nvrtcResult::NVRTC_SUCCESS};
+use super::libraries::cuda as sys;
+use super::libraries::nvrtc::{self, NVRTC_SUCCESS};
 use crate::device::DeviceError;
 
 /// The machine code of generated source for an architecture such as `sm_80`, or `None` if NVRTC is not
@@ -152,7 +152,7 @@ impl Module {
     fn load(&self, cache: Option<&Cache>) -> Result<Loaded, DeviceError> {
         let (gpu, code) = (self.gpu, self.machine_code(cache)?);
         let (_entered, name) = (gpu.enter()?, CString::new(Function::NAME).expect("the name has no NUL"));
-        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        let limit = sys::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         let mut entry = null_mut();
         // SAFETY: the code is a whole image from NVRTC, and the module outlives its function.
         unsafe {
@@ -187,32 +187,22 @@ impl Module {
                 i32::MAX
             )));
         }
-        let attribute = |id| sys::CUlaunchAttribute {
-            id,
-            pad: [0; 4],
-            value: sys::CUlaunchAttributeValue { pad: [0; 64] },
-        };
-        let mut starts_early =
-            attribute(sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
-        starts_early.value.programmaticStreamSerializationAllowed = 1;
-        let mut cluster = attribute(sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
-        cluster.value.clusterDim.x = self.function.cluster_blocks;
-        cluster.value.clusterDim.y = 1;
-        cluster.value.clusterDim.z = 1;
+        let starts_early = sys::CUlaunchAttribute::new(
+            sys::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            [1, 0, 0],
+        );
+        let cluster_shape = [self.function.cluster_blocks, 1, 1];
+        let cluster = sys::CUlaunchAttribute::new(sys::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, cluster_shape);
         // Hopper is the first to have either.
         let mut attributes = [starts_early, cluster];
         let used = u32::from(self.gpu.generation >= 90) + u32::from(self.function.cluster_blocks > 1);
         let config = sys::CUlaunchConfig {
-            gridDimX: blocks as u32,
-            gridDimY: if runs_beside { Function::ROWS_BESIDE } else { 1 },
-            gridDimZ: 1,
-            blockDimX: self.function.block_threads,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: self.function.shared_bytes,
-            hStream: stream,
-            attrs: attributes.as_mut_ptr(),
-            numAttrs: used,
+            grid: [blocks as u32, if runs_beside { Function::ROWS_BESIDE } else { 1 }, 1],
+            block: [self.function.block_threads, 1, 1],
+            shared_bytes: self.function.shared_bytes,
+            stream,
+            attributes: attributes.as_mut_ptr(),
+            attribute_count: used,
         };
         // SAFETY: this is the caller's promise, and from Hopper on a function waits for the one before it.
         let launched =

@@ -3,10 +3,9 @@
 use std::ffi::{CStr, c_int};
 use std::ptr::{null, null_mut};
 
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
-
 use super::blas::Library;
 use super::compiler::Modules;
+use super::libraries::cuda::{self as sys, CUresult};
 use super::libraries::{cublaslt, nvrtc};
 use crate::device::{Contents, DeviceError, DeviceSlice, Memory};
 
@@ -56,29 +55,23 @@ impl Gpu {
     /// The error completes "it is not available: ...".
     pub fn open(ordinal: usize, name: &str) -> Result<Gpu, String> {
         let check =
-            |result: CUresult| if result == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(describe(result)) };
+            |result: CUresult| if result == sys::CUDA_SUCCESS { Ok(()) } else { Err(describe(result)) };
         // SAFETY: each library is found before it is called, and each pointer is to a local of the right type.
         unsafe {
-            if !sys::is_culib_present() {
-                return Err("there is no NVIDIA driver (libcuda was not found)".into());
-            }
-            let (mut count, mut device, mut version, mut capacity, mut context) = (0, 0, 0, 0, null_mut());
+            sys::find()?;
+            let (mut count, mut device, mut capacity, mut context) = (0, 0, 0, null_mut());
             check(sys::cuInit(0))?;
-            check(sys::cuDriverGetVersion(&mut version))?;
-            if version < 13000 {
-                return Err(format!("the driver is for CUDA {}, and 13 is the least", version / 1000));
-            }
             check(sys::cuDeviceGetCount(&mut count))?;
             if ordinal >= count as usize {
                 return Err(format!("the number of GPUs is {count}"));
             }
             check(sys::cuDeviceGet(&mut device, ordinal as c_int))?;
-            let attribute = |attribute: Attribute| {
+            let attribute = |attribute: c_int| {
                 let mut value = 0;
                 check(sys::cuDeviceGetAttribute(&mut value, attribute, device)).map(|()| value as u32)
             };
-            let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-            let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+            let major = attribute(sys::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+            let minor = attribute(sys::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
             if major < 8 {
                 return Err(format!("its compute capability is {major}.{minor}, and 8.0 is the least"));
             }
@@ -92,7 +85,7 @@ impl Gpu {
                 context: Raw(context),
                 generation,
                 planned_generation: planned_generation(generation)?,
-                multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+                multiprocessors: attribute(sys::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
                 capacity_bytes: capacity as u64,
                 modules: Modules::default(),
                 blas: Library::default(),
@@ -121,7 +114,7 @@ impl Gpu {
 
     #[inline]
     pub fn check(&self, doing: &str, result: CUresult) -> Result<(), DeviceError> {
-        if result == CUresult::CUDA_SUCCESS {
+        if result == sys::CUDA_SUCCESS {
             Ok(())
         } else {
             Err(self.failed(format!("{doing}: {}", describe(result))))
@@ -155,11 +148,11 @@ impl Gpu {
         // SAFETY: the pointers are to locals, and the memory that is set was just allocated.
         unsafe {
             let result = if bytes > self.capacity_bytes {
-                CUresult::CUDA_ERROR_OUT_OF_MEMORY
+                sys::CUDA_ERROR_OUT_OF_MEMORY
             } else {
                 sys::cuMemAlloc_v2(&mut address, bytes as usize)
             };
-            if result == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
+            if result == sys::CUDA_ERROR_OUT_OF_MEMORY {
                 let (device, free) = (self.name.clone(), self.free_bytes()?);
                 return Err(DeviceError::OutOfMemory { device, needed: bytes, free });
             }
@@ -179,7 +172,7 @@ fn describe(result: CUresult) -> String {
     // SAFETY: the driver gives a static string, or leaves the pointer null.
     unsafe {
         sys::cuGetErrorString(result, &mut text);
-        if text.is_null() { format!("{result:?}") } else { CStr::from_ptr(text).to_string_lossy().into() }
+        if text.is_null() { format!("error {result}") } else { CStr::from_ptr(text).to_string_lossy().into() }
     }
 }
 

@@ -4,10 +4,10 @@
 
 use std::ptr::null_mut;
 
-use cudarc::driver::sys;
 use rustc_hash::FxHashMap;
 
 use super::driver::{Owned, Raw};
+use super::libraries::cuda as sys;
 use super::queue::Launcher;
 use crate::device::DeviceError;
 
@@ -67,10 +67,7 @@ fn record(
     let (gpu, doing) = (launcher.gpu, "recording a graph");
     // SAFETY: every capture that begins is ended, and the graph outlives its instantiation.
     unsafe {
-        gpu.check(
-            doing,
-            sys::cuStreamBeginCapture_v2(recorder, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED),
-        )?;
+        gpu.check(doing, sys::cuStreamBeginCapture_v2(recorder, sys::CU_STREAM_CAPTURE_MODE_RELAXED))?;
         let stream = std::mem::replace(&mut launcher.stream, Raw(recorder));
         let (launched, mut graph) = (launch(launcher), null_mut());
         launcher.stream = stream;

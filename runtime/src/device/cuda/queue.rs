@@ -4,11 +4,10 @@
 
 use std::ptr::with_exposed_provenance_mut;
 
-use cudarc::driver::sys;
-
 use super::blas::PreparedCalls;
 use super::driver::{Gpu, Owned, Raw};
 use super::graphs::Graphs;
+use super::libraries::cuda as sys;
 use crate::device::{Contents, DeviceError, DeviceSlice, Direction, Memory, Queue};
 
 /// The `Fault` of the generated code: whether it is set, the step, the check, the index and the size.
@@ -57,23 +56,14 @@ impl Launcher {
 
 impl CudaQueue {
     pub fn new(gpu: &'static Gpu) -> Result<CudaQueue, DeviceError> {
-        let (apart, untimed) =
-            (sys::CUstream_flags::CU_STREAM_NON_BLOCKING, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING);
+        let (apart, untimed) = (sys::CU_STREAM_NON_BLOCKING, sys::CU_EVENT_DISABLE_TIMING);
         // SAFETY: `own` gives each call a place for its handle.
         let own_stream = unsafe {
-            gpu.own(
-                "making a stream",
-                |stream| sys::cuStreamCreate(stream, apart as u32),
-                sys::cuStreamDestroy_v2,
-            )
+            gpu.own("making a stream", |stream| sys::cuStreamCreate(stream, apart), sys::cuStreamDestroy_v2)
         }?;
         // SAFETY: as above.
         let event = || unsafe {
-            gpu.own(
-                "making an event",
-                |event| sys::cuEventCreate(event, untimed as u32),
-                sys::cuEventDestroy_v2,
-            )
+            gpu.own("making an event", |event| sys::cuEventCreate(event, untimed), sys::cuEventDestroy_v2)
         };
         Ok(CudaQueue {
             launcher: Launcher {
@@ -220,8 +210,7 @@ impl Queue for CudaQueue {
     }
 
     unsafe fn follow(&mut self, stream: Option<usize>) -> Result<(), DeviceError> {
-        let (gpu, mut status) =
-            (self.launcher.gpu, sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE);
+        let (gpu, mut status) = (self.launcher.gpu, sys::CU_STREAM_CAPTURE_STATUS_NONE);
         let stream = stream.map(with_exposed_provenance_mut);
         if let Some(stream) = stream {
             let _entered = gpu.enter()?;
@@ -230,7 +219,7 @@ impl Queue for CudaQueue {
                 sys::cuStreamIsCapturing(stream, &mut status)
             })?;
         }
-        self.is_captured = status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        self.is_captured = status != sys::CU_STREAM_CAPTURE_STATUS_NONE;
         self.launcher.stream = Raw(stream.unwrap_or(self.own_stream.get()));
         Ok(())
     }

@@ -2,10 +2,10 @@
 
 use std::ptr::without_provenance_mut;
 
-use cudarc::driver::sys::{self, CUtensorMapDataType as DataType, CUtensorMapSwizzle as Swizzle};
 use tensmith_codegen::cuda::{Im2col, TensorMap};
 
 use super::driver::Gpu;
+use super::libraries::cuda as sys;
 use crate::device::{DeviceError, Frame, SizeId, Sizes};
 
 const MOST_AXES: usize = 5;
@@ -44,18 +44,18 @@ impl Mapped {
         let box_shape = padded(self.map.box_shape.iter().copied());
         let rank = self.shape.len() as u32;
         let data_type = match element_bytes {
-            1 => DataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
-            2 => DataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            _ => DataType::CU_TENSOR_MAP_DATA_TYPE_UINT32,
+            1 => sys::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            2 => sys::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            _ => sys::CU_TENSOR_MAP_DATA_TYPE_UINT32,
         };
         let swizzle = match u64::from(box_shape[0]) * element_bytes {
-            32 => Swizzle::CU_TENSOR_MAP_SWIZZLE_32B,
-            64 => Swizzle::CU_TENSOR_MAP_SWIZZLE_64B,
-            _ => Swizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+            32 => sys::CU_TENSOR_MAP_SWIZZLE_32B,
+            64 => sys::CU_TENSOR_MAP_SWIZZLE_64B,
+            _ => sys::CU_TENSOR_MAP_SWIZZLE_128B,
         };
-        let interleave = sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE;
-        let promotion = sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
-        let fill = sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
+        let interleave = sys::CU_TENSOR_MAP_INTERLEAVE_NONE;
+        let promotion = sys::CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+        let fill = sys::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
 
         let mut encoded = sys::CUtensorMap { opaque: [0; 16] };
         // SAFETY: each array is as long as the greatest rank asks for, and the address is only recorded.
