@@ -3,14 +3,11 @@
 //! Invariant: the groups form a DAG. A value never joins a group that one of its other sources depends on.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 
-use petgraph::Direction::{Incoming, Outgoing};
-use petgraph::algo::has_path_connecting;
-use petgraph::graph::{DiGraph, NodeIndex};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tensmith_ir::{Arrange, Dim, Op, Value, View};
 
+use super::dag::{Dag, GroupIndex};
 use super::reads::{Reads, space};
 use super::{Class, Fusion, Group, Grouping, Member, Usage, scatters_columns};
 use crate::decompose::Placed;
@@ -30,7 +27,7 @@ pub(super) fn group(placed: &Placed<'_>, usage: Vec<Usage>, fusion: Fusion) -> G
         placed,
         anchored: vec![None; usage.len()],
         usage,
-        dag: DiGraph::new(),
+        dag: Dag::default(),
         last_load: FxHashMap::default(),
         batches: FxHashMap::default(),
         first_open: 0,
@@ -54,27 +51,27 @@ pub(super) fn group(placed: &Placed<'_>, usage: Vec<Usage>, fusion: Fusion) -> G
         grouper.add(group, value, frame, reads);
         // Nothing moves up past the step that binds a size, since it may need that size.
         if Class::of(&node.op) == Class::Control {
-            grouper.first_open = grouper.dag.node_count();
+            grouper.first_open = grouper.dag.len();
         }
     }
-    Grouping { groups: in_order(grouper.dag), usage: grouper.usage }
+    Grouping { groups: grouper.dag.in_order(), usage: grouper.usage }
 }
 
 struct Grouper<'a> {
     placed: &'a Placed<'a>,
     usage: Vec<Usage>,
-    dag: DiGraph<Group, ()>,
+    dag: Dag,
     /// The group of each anchored value, and its position among the members.
-    anchored: Vec<Option<(NodeIndex, usize)>>,
+    anchored: Vec<Option<(GroupIndex, usize)>>,
     /// The last kernel that loaded all of a value, and how: a sibling can share that pass.
-    last_load: FxHashMap<Value, (NodeIndex, View)>,
+    last_load: FxHashMap<Value, (GroupIndex, View)>,
     /// By its domain, the last group that began with small work on sources.
-    batches: FxHashMap<Vec<Dim>, NodeIndex>,
+    batches: FxHashMap<Vec<Dim>, GroupIndex>,
     first_open: usize,
 }
 
 impl Grouper<'_> {
-    fn open(&mut self, value: Value) -> (NodeIndex, View) {
+    fn open(&mut self, value: Value) -> (GroupIndex, View) {
         let domain = space(&self.placed.graph, value).to_vec();
         let frame = View::contiguous(&domain);
         let serial = match self.placed.graph[value].op {
@@ -83,15 +80,15 @@ impl Grouper<'_> {
         };
         let group =
             Group { domain, serial, members: Vec::new(), loads: Vec::new(), work: Vec::new(), size: 0 };
-        (self.dag.add_node(group), frame)
+        (self.dag.add(group), frame)
     }
 
-    fn add(&mut self, index: NodeIndex, value: Value, frame: View, reads: Reads) {
+    fn add(&mut self, index: GroupIndex, value: Value, frame: View, reads: Reads) {
         let graph = &self.placed.graph;
         for read in reads.reads {
             match self.anchored[read.value.0] {
                 Some((source, _)) if source == index => continue,
-                Some((source, _)) => drop(self.dag.update_edge(source, index, ())),
+                Some((source, _)) => self.dag.add_edge(source, index),
                 None => {}
             }
             self.usage[read.value.0].stored = true;
@@ -126,7 +123,7 @@ impl Grouper<'_> {
     }
 
     /// Gives a group the loops of a reduction that its own do not suit, and gives the frame of `value` then.
-    fn adopt_loops(&mut self, index: NodeIndex, value: Value, frame: View) -> View {
+    fn adopt_loops(&mut self, index: GroupIndex, value: Value, frame: View) -> View {
         let is_reduction = matches!(self.placed.graph[value].op, Op::Reduce { .. });
         if !is_reduction || self.placement(value, &frame).as_strided().is_some() {
             return frame;
@@ -148,7 +145,7 @@ impl Grouper<'_> {
     }
 
     /// On a GPU, small work on sources alone shares the launch of other such work, as batch norms' factors do.
-    fn find_batch(&mut self, value: Value, reads: &Reads) -> Option<(NodeIndex, View)> {
+    fn find_batch(&mut self, value: Value, reads: &Reads) -> Option<(GroupIndex, View)> {
         let (graph, shape) = (&self.placed.graph, &self.placed.graph[value].ty.shape);
         let is_small = Dim::product(shape).at_most(SMALL_WORK).is_yes();
         let reads_sources = reads.reads.iter().all(|read| self.anchored[read.value.0].is_none());
@@ -159,7 +156,7 @@ impl Grouper<'_> {
         {
             return None;
         }
-        let has_room = |&index: &NodeIndex| {
+        let has_room = |&index: &GroupIndex| {
             let group = &self.dag[index];
             // The values that follow this one must fit too.
             let is_roomy = group.loads.len() + SPARE_LOADS <= MAX_KERNEL_LOADS && group.serial.is_empty();
@@ -167,7 +164,7 @@ impl Grouper<'_> {
         };
         let batch = self.batches.get(shape).copied().filter(has_room);
         if batch.is_none() {
-            self.batches.insert(shape.clone(), NodeIndex::new(self.dag.node_count()));
+            self.batches.insert(shape.clone(), self.dag.len());
         }
         Some((batch?, View::contiguous(shape)))
     }
@@ -181,7 +178,7 @@ impl Grouper<'_> {
     }
 
     /// The newest group that `value` can join, and its frame there.
-    fn find_group(&self, value: Value, reads: &Reads) -> Option<(NodeIndex, View)> {
+    fn find_group(&self, value: Value, reads: &Reads) -> Option<(GroupIndex, View)> {
         let graph = &self.placed.graph;
         if Class::of(&graph[value].op) != Class::Element && !matches!(graph[value].op, Op::Reduce { .. }) {
             return None;
@@ -216,10 +213,10 @@ impl Grouper<'_> {
     }
 
     /// Whether the kind of group allows this kind of value.
-    fn admits(&self, index: NodeIndex, value: Value, produces: bool, reads: &Reads) -> bool {
+    fn admits(&self, index: GroupIndex, value: Value, produces: bool, reads: &Reads) -> bool {
         let (graph, group) = (&self.placed.graph, &self.dag[index]);
         let (leader, op) = (group.leader(), &graph[value].op);
-        let is_open = index.index() >= self.first_open.max(self.dag.node_count().saturating_sub(OPEN_GROUPS))
+        let is_open = index >= self.first_open.max(self.dag.len().saturating_sub(OPEN_GROUPS))
             && group.size + reads.size <= MAX_KERNEL_OPS
             && group.loads.len() + reads.reads.len() <= MAX_KERNEL_LOADS
             && self.usage[leader.0].constant == self.usage[value.0].constant
@@ -233,7 +230,7 @@ impl Grouper<'_> {
     }
 
     /// Whether, under `frame`, the value reads the group's members just where they are computed.
-    fn fits(&self, index: NodeIndex, value: Value, frame: &View, reads: &Reads) -> bool {
+    fn fits(&self, index: GroupIndex, value: Value, frame: &View, reads: &Reads) -> bool {
         let (graph, group) = (&self.placed.graph, &self.dag[index]);
         let is_epilogue = Class::of(&graph[group.leader()].op) == Class::Call;
         let reads_fit = reads.reads.iter().all(|read| match (self.anchored[read.value.0], &read.view) {
@@ -263,11 +260,14 @@ impl Grouper<'_> {
         reads_fit && once_each && !is_scattered
     }
 
-    fn would_close_cycle(&self, index: NodeIndex, reads: &Reads) -> bool {
-        let mut sources = reads.reads.iter().filter_map(|read| self.anchored[read.value.0]);
-        self.dag.neighbors_directed(index, Outgoing).next().is_some()
-            && sources
-                .any(|(source, _)| source != index && has_path_connecting(&self.dag, index, source, None))
+    fn would_close_cycle(&self, index: GroupIndex, reads: &Reads) -> bool {
+        let is_source = |group: GroupIndex| {
+            reads
+                .reads
+                .iter()
+                .any(|read| self.anchored[read.value.0].is_some_and(|(source, _)| source == group))
+        };
+        self.dag.leads_to(index, &is_source)
     }
 }
 
@@ -276,25 +276,4 @@ fn repeated_axes(view: &View) -> Vec<usize> {
     (0..layer.shape.len())
         .filter(|&axis| layer.strides[axis] == Dim::ZERO && layer.shape[axis] != Dim::ONE)
         .collect()
-}
-
-/// The topological order that is closest to the order of creation, and so to the user's.
-fn in_order(dag: DiGraph<Group, ()>) -> Vec<Group> {
-    let mut waiting: Vec<usize> =
-        dag.node_indices().map(|group| dag.neighbors_directed(group, Incoming).count()).collect();
-    let mut ready: BinaryHeap<_> =
-        dag.node_indices().filter(|group| waiting[group.index()] == 0).map(Reverse).collect();
-    let mut order = Vec::with_capacity(waiting.len());
-    while let Some(Reverse(group)) = ready.pop() {
-        order.push(group.index());
-        for reader in dag.neighbors_directed(group, Outgoing) {
-            waiting[reader.index()] -= 1;
-            if waiting[reader.index()] == 0 {
-                ready.push(Reverse(reader));
-            }
-        }
-    }
-    let mut groups: Vec<Option<Group>> =
-        dag.into_nodes_edges().0.into_iter().map(|node| Some(node.weight)).collect();
-    order.into_iter().filter_map(|group| groups[group].take()).collect()
 }

@@ -8,6 +8,7 @@
 //! Invariant: `Grouping::groups` is in an order in which every group follows those that it reads.
 
 mod anchors;
+mod dag;
 mod grouping;
 mod reads;
 

@@ -79,6 +79,8 @@ pub struct Sizes {
 
 impl Sizes {
     /// Where a frame will have the value of `dim`.
+    // Loading calls this in many places, where inlining it only slows the build.
+    #[inline(never)]
     pub fn id(&mut self, dim: Dim) -> SizeId {
         *self.ids.entry(dim).or_insert_with(|| {
             self.dims.push(dim);
@@ -87,6 +89,7 @@ impl Sizes {
     }
 
     /// [`Sizes::id`] of each of `dims`.
+    #[inline(never)]
     pub fn ids(&mut self, dims: &[Dim]) -> Vec<SizeId> {
         dims.iter().map(|&dim| self.id(dim)).collect()
     }
@@ -129,6 +132,7 @@ pub(crate) struct Strided {
 }
 
 impl Strided {
+    #[inline(never)]
     pub fn new(Operand { buffer, layout }: &Operand, schedule: &Schedule, sizes: &mut Sizes) -> Strided {
         let (shape, strides, offset) =
             (sizes.ids(&layout.shape), sizes.ids(&layout.strides), sizes.id(layout.offset));

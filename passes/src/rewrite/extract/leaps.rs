@@ -4,7 +4,6 @@
 //! when both are made.
 
 use indexmap::IndexMap;
-use petgraph::unionfind::UnionFind;
 use rustc_hash::FxBuildHasher;
 use tensmith_ir::Op;
 
@@ -56,22 +55,40 @@ fn split(selection: &Selection<'_>, weight: Weight<'_>, forms: &[usize]) -> Vec<
     // A literal that every layer reads must not tie their leaps together.
     let ties =
         |class: ClassIndex| is_needed[class] != selection.is_live(class) && !is_slight(selection, class);
-    let mut parts = UnionFind::new(forms.len());
+    let mut parts = Parts((0..forms.len()).collect());
     for class in changed() {
         let both = old(class).into_iter().chain(new(class));
         for &need in both.flat_map(|form| needs((class, form))).filter(|&&need| ties(need)) {
-            parts.union(class, need);
+            parts.join(class, need);
         }
     }
 
     let mut leaps = IndexMap::<usize, Leap, FxBuildHasher>::default();
     for class in changed() {
         let weigh = |form: Option<usize>| form.map_or(0, |form| i128::from(weight((class, form))));
-        let leap = leaps.entry(parts.find_mut(class)).or_default();
+        let leap = leaps.entry(parts.leader(class)).or_default();
         leap.forms.extend(new(class).map(|form| (class, form)));
         leap.growth += weigh(new(class)) - weigh(old(class));
     }
     leaps.into_values().filter(|leap| leap.growth < 0).map(|leap| leap.forms).collect()
+}
+
+/// Disjoint sets of classes. Each class names another of its set, and their leader names itself.
+struct Parts(Vec<ClassIndex>);
+
+impl Parts {
+    fn leader(&mut self, mut class: ClassIndex) -> ClassIndex {
+        while self.0[class] != class {
+            self.0[class] = self.0[self.0[class]];
+            class = self.0[class];
+        }
+        class
+    }
+
+    fn join(&mut self, a: ClassIndex, b: ClassIndex) {
+        let leader = self.leader(a);
+        self.0[leader] = self.leader(b);
+    }
 }
 
 /// Whether a class is a source or a view of one, and can be nothing else.

@@ -126,6 +126,8 @@ impl Task<'_> {
     ///
     /// # Safety
     /// `sums` is one row of its buffer.
+    // One copy serves every number of heads.
+    #[inline(never)]
     unsafe fn finish(&mut self, head: &Head, query: usize, sums: *mut f32, sum: f32) {
         let Task { machine, call, tiny, buffers: [.., spare], .. } = *self;
         let factor = call.normalizing_factor(sum);
@@ -223,11 +225,29 @@ struct Block<'a, const N: usize> {
 impl<const N: usize> Routine for Block<'_, N> {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self) {
+        let mut kept = [0.0; N];
         // SAFETY: the dtypes say what `k` and `v` hold, and `scores` has a whole block for each head.
         unsafe {
-            let mut kept = [0.0; N];
-            for head in 0..N {
-                let softmax = &mut (*self.softmax)[head];
+            S::enter(&Weigh { scores: self.scores, softmax: self.softmax, kept: kept.as_mut_ptr() });
+            with_row!(self.v.first.dtype, E => self.mix::<S, E>(kept));
+        }
+    }
+}
+
+/// Turns each head's scores of a block into weights.
+struct Weigh {
+    scores: *mut f32,
+    softmax: *mut [Softmax],
+    /// Gets, for each head, the factor of what was summed before.
+    kept: *mut f32,
+}
+
+impl Routine for Weigh {
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&self) {
+        // SAFETY: there is a block of scores and a factor for each softmax.
+        unsafe {
+            for (head, softmax) in (*self.softmax).iter_mut().enumerate() {
                 let greatest = greatest_score::<S>(self.scores.add(head * KEYS), softmax.max);
                 let mut sum = S::splat(0.0);
                 for vector in 0..KEYS / S::LANES {
@@ -236,10 +256,10 @@ impl<const N: usize> Routine for Block<'_, N> {
                     S::store(score, weight);
                     sum = S::add(sum, weight);
                 }
-                kept[head] = (softmax.max - greatest).exp();
-                *softmax = Softmax { max: greatest, sum: softmax.sum * kept[head] + S::sum(sum) };
+                let kept = (softmax.max - greatest).exp();
+                *softmax = Softmax { max: greatest, sum: softmax.sum * kept + S::sum(sum) };
+                self.kept.add(head).write(kept);
             }
-            with_row!(self.v.first.dtype, E => self.mix::<S, E>(kept));
         }
     }
 }

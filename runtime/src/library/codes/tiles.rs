@@ -58,11 +58,18 @@ impl Library {
     /// # Safety
     /// The weights are this library's, in the form that `T` takes. `out` is as for [`Library::matmul`].
     pub(super) unsafe fn run_tiles<T: Tile>(&self, call: &Tiled<'_>) {
+        // SAFETY: the caller's promise, and each band is as `run_bands` makes it.
+        unsafe { self.run_bands(call, &|band| self.machine.run(&Tiles::<T>(band, PhantomData))) }
+    }
+
+    /// # Safety
+    /// As for [`Library::run_tiles`]. `multiply` gets prepared rows, and room for their sums.
+    unsafe fn run_bands(&self, call: &Tiled<'_>, multiply: &(dyn Fn(&Band) + Sync)) {
         let Tiled { m, n, row_words, prepare, ref weights, ref out } = *call;
         if m == 0 || n == 0 {
             return;
         }
-        let (machine, width) = (self.machine, self.machine.band_cols());
+        let width = self.machine.band_cols();
         let most_rows = (TASK_WORDS / row_words.max(1)).clamp(TILE_ROWS, TASK_ROWS);
         let task_rows = m.min(most_rows - most_rows % TILE_ROWS);
         let (row_blocks, bands) = (m.div_ceil(task_rows), n.div_ceil(width));
@@ -87,17 +94,15 @@ impl Library {
                     prepare(rows.clone(), a);
                 }
                 for col in cols.clone().step_by(width) {
-                    let band = Band::<T> {
+                    // The rows were prepared, and `c` has room for the whole bands of any task.
+                    multiply(&Band {
                         rows: rows.len(),
                         a,
                         a_stride: row_words,
                         columns: [0, width / 2].map(|half| weights.columns(col + half)),
                         c: c.wrapping_add(col - cols.start),
                         c_stride,
-                        tile: PhantomData,
-                    };
-                    // SAFETY: the rows were prepared, and `c` has room for the whole bands of any task.
-                    unsafe { machine.run(&band) };
+                    });
                 }
                 let block = Block { rows, cols, tile: c.cast_const().cast(), tile_row_stride: c_stride };
                 // SAFETY: the sums were just written, and no other task has these rows and columns.
@@ -108,7 +113,7 @@ impl Library {
 }
 
 /// A task's rows by one band.
-struct Band<T> {
+struct Band {
     rows: usize,
     a: *const f32,
     a_stride: usize,
@@ -116,14 +121,16 @@ struct Band<T> {
     columns: [Columns; 2],
     c: *mut f32,
     c_stride: usize,
-    tile: PhantomData<T>,
 }
 
-impl<T: Tile> Routine for Band<T> {
+/// A band, in tiles of `T`.
+struct Tiles<'a, T>(&'a Band, PhantomData<T>);
+
+impl<T: Tile> Routine for Tiles<'_, T> {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self) {
-        let tall = self.rows - self.rows % TILE_ROWS;
-        let paired = self.rows - self.rows % 2;
+        let rows = self.0.rows;
+        let (tall, paired) = (rows - rows % TILE_ROWS, rows - rows % 2);
         // SAFETY: the tiles cover the rows between them.
         unsafe {
             if const { T::DOTS_QUADS && !S::MAY_DOT_QUADS } {
@@ -131,23 +138,23 @@ impl<T: Tile> Routine for Band<T> {
             } else if const { S::REGISTERS >= 32 } {
                 S::enter(&Rows::<T, TILE_ROWS, BAND_VECTORS>(self, 0..tall));
                 S::enter(&Rows::<T, 2, BAND_VECTORS>(self, tall..paired));
-                S::enter(&Rows::<T, 1, BAND_VECTORS>(self, paired..self.rows));
+                S::enter(&Rows::<T, 1, BAND_VECTORS>(self, paired..rows));
             } else {
                 S::enter(&Rows::<T, TILE_ROWS, 2>(self, 0..tall));
                 S::enter(&Rows::<T, 2, 2>(self, tall..paired));
-                S::enter(&Rows::<T, 1, BAND_VECTORS>(self, paired..self.rows));
+                S::enter(&Rows::<T, 1, BAND_VECTORS>(self, paired..rows));
             }
         }
     }
 }
 
 /// Some of those rows, in tiles of `ROWS` rows by the whole band or a half of it.
-struct Rows<'a, T, const ROWS: usize, const VECTORS: usize>(&'a Band<T>, Range<usize>);
+struct Rows<'a, T, const ROWS: usize, const VECTORS: usize>(&'a Tiles<'a, T>, Range<usize>);
 
 impl<T: Tile, const ROWS: usize, const VECTORS: usize> Routine for Rows<'_, T, ROWS, VECTORS> {
     #[inline(always)]
     unsafe fn run<S: Simd>(&self) {
-        let Band { a, a_stride, ref columns, c, c_stride, .. } = *self.0;
+        let Band { a, a_stride, ref columns, c, c_stride, .. } = *self.0.0;
         for first in self.1.clone().step_by(ROWS) {
             for part in 0..BAND_VECTORS / VECTORS {
                 // SAFETY: these rows and columns are the band's.
