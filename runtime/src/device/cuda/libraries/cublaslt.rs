@@ -84,26 +84,21 @@ functions! {
         preference: cublasLtMatmulPreference_t,
         wanted: c_int, algorithms: *mut cublasLtMatmulHeuristicResult_t, found: *mut c_int,
     );
-    fn cublasLtMatmulDescCreate(
-        operation: *mut cublasLtMatmulDesc_t, compute: c_int, scale: c_int,
-    );
+    fn cublasLtMatmulDescCreate(operation: *mut cublasLtMatmulDesc_t, compute: c_int, scale: c_int);
     fn cublasLtMatmulDescSetAttribute(
-        operation: cublasLtMatmulDesc_t, setting: c_int,
-        value: *const c_void, bytes: usize,
+        operation: cublasLtMatmulDesc_t, setting: c_int, value: *const c_void, bytes: usize,
     );
     fn cublasLtMatmulDescDestroy(operation: cublasLtMatmulDesc_t);
     fn cublasLtMatrixLayoutCreate(
         layout: *mut cublasLtMatrixLayout_t, dtype: c_int, rows: u64, cols: u64, pitch: i64,
     );
     fn cublasLtMatrixLayoutSetAttribute(
-        layout: cublasLtMatrixLayout_t, setting: c_int,
-        value: *const c_void, bytes: usize,
+        layout: cublasLtMatrixLayout_t, setting: c_int, value: *const c_void, bytes: usize,
     );
     fn cublasLtMatrixLayoutDestroy(layout: cublasLtMatrixLayout_t);
     fn cublasLtMatmulPreferenceCreate(preference: *mut cublasLtMatmulPreference_t);
     fn cublasLtMatmulPreferenceSetAttribute(
-        preference: cublasLtMatmulPreference_t, setting: c_int,
-        value: *const c_void, bytes: usize,
+        preference: cublasLtMatmulPreference_t, setting: c_int, value: *const c_void, bytes: usize,
     );
     fn cublasLtMatmulPreferenceDestroy(preference: cublasLtMatmulPreference_t);
 }

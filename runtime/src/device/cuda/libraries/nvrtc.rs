@@ -12,10 +12,10 @@ const SOURCE: super::Source =
 /// # Safety
 /// The files of this name are NVIDIA's.
 unsafe fn open() -> Result<libloading::Library, String> {
+    type Version = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
     // SAFETY: this is the caller's promise, and every version has the function, with this type.
     SOURCE.choose(|file| unsafe {
         let library = libloading::Library::new(file).ok()?;
-        type Version = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
         let (mut major, mut minor) = (0, 0);
         let status = library.get::<Version>("nvrtcVersion").ok()?(&mut major, &mut minor);
         (status == NVRTC_SUCCESS).then_some((library, major))
