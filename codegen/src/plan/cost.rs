@@ -68,6 +68,21 @@ pub(super) fn of_point(kernel: &Kernel, facts: &Analysis, lane_loop: usize) -> u
     1 + computing + stores.map(|store| of_access(&store.address, facts, lane_loop)).sum::<u64>()
 }
 
+/// The cost of moving one point's bytes, leaving out those that other points use too. A core moves about a byte
+/// from its second-level cache in the time of a unit.
+pub(super) fn of_traffic(kernel: &Kernel) -> u64 {
+    let loads = kernel.body.iter().filter_map(|instr| match &instr.kind {
+        InstrKind::Load(address) => Some(address),
+        _ => None,
+    });
+    let is_own = |address: &&Address| {
+        let mut loops = kernel.extents().zip(&address.affine.strides);
+        loops.all(|(extent, &stride)| extent == Dim::ONE || stride != Dim::ZERO)
+    };
+    let accesses = loads.chain(kernel.stores.iter().map(|store| &store.address)).filter(is_own);
+    accesses.map(|address| kernel.buffers[address.buffer].size_bytes() as u64).sum()
+}
+
 /// The last parallel loop or the last serial one, whichever makes the cheaper lanes.
 pub(super) fn lane_loop(kernel: &Kernel, facts: &Analysis) -> usize {
     /// What it costs to start and end a sweep.

@@ -247,7 +247,7 @@ impl<'p> Frame<'p> {
         Needs {
             scratch_bytes: self.most_strip_bytes,
             scratch_bytes_per_step: self.bytes_per_step,
-            work: cost::of_point(self.kernel, self.facts, self.lane_loop),
+            work: cost::of_point(self.kernel, self.facts, self.lane_loop).max(cost::of_traffic(self.kernel)),
             grain: self.grain,
         }
     }
