@@ -430,13 +430,7 @@ impl Op {
             Op::Iota(dim) | Op::Size(dim) | Op::Update { start: dim, .. } | Op::Suppress { most: dim } => {
                 visit_all(&[*dim]);
             }
-            Op::View(view) => {
-                for layer in view.layers() {
-                    visit_all(&layer.shape);
-                    visit_all(&layer.strides);
-                    visit_all(&[layer.offset]);
-                }
-            }
+            Op::View(view) => view.dims().for_each(visit),
             Op::Conv(spec) | Op::ConvTransposed(spec) => {
                 spec.slides.iter().for_each(|slide| visit_all(&[slide.pad.0, slide.pad.1]));
             }

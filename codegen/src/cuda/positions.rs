@@ -23,8 +23,7 @@ impl Positions {
                 }
             }
         }
-        let symbols = distinct(symbols);
-        Positions(symbols)
+        Positions(distinct(symbols))
     }
 
     /// Whether `size` is passed by its address.

@@ -71,15 +71,11 @@ pub(super) fn of_point(kernel: &Kernel, facts: &Analysis, lane_loop: usize) -> u
 /// The cost of moving one point's bytes, leaving out those that other points use too. A core moves about a byte
 /// from its second-level cache in the time of a unit.
 pub(super) fn of_traffic(kernel: &Kernel) -> u64 {
-    let loads = kernel.body.iter().filter_map(|instr| match &instr.kind {
-        InstrKind::Load(address) => Some(address),
-        _ => None,
-    });
     let is_own = |address: &&Address| {
         let mut loops = kernel.extents().zip(&address.affine.strides);
         loops.all(|(extent, &stride)| extent == Dim::ONE || stride != Dim::ZERO)
     };
-    let accesses = loads.chain(kernel.stores.iter().map(|store| &store.address)).filter(is_own);
+    let accesses = kernel.loads().chain(kernel.stores.iter().map(|store| &store.address)).filter(is_own);
     accesses.map(|address| kernel.buffers[address.buffer].size_bytes() as u64).sum()
 }
 

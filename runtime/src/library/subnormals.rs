@@ -26,6 +26,8 @@ pub(super) const TINY: f32 = power_of_two(-105);
 const FRACTION_BITS: u32 = f32::MANTISSA_DIGITS - 1;
 const SIGN: u32 = 1 << 31;
 const INFINITY: u32 = f32::INFINITY.to_bits();
+/// The bits of a subnormal, read as an integer, are 2¹⁴⁹ times its value. This takes that down to its lifted value.
+const SUBNORMAL_EXCESS: u32 = (149 - LIFT) << FRACTION_BITS;
 
 /// Which operands of a product are lifted.
 #[derive(Clone, Copy, Default)]
@@ -74,8 +76,7 @@ pub(super) fn lifted(value: f32) -> f32 {
     let lifted = if magnitude == 0 || magnitude >= INFINITY {
         magnitude
     } else if magnitude < f32::MIN_POSITIVE.to_bits() {
-        // The bits of a subnormal, read as an integer, are 2¹⁴⁹ times its value.
-        (magnitude as i32 as f32).to_bits().wrapping_sub((149 - LIFT) << FRACTION_BITS)
+        (magnitude as i32 as f32).to_bits().wrapping_sub(SUBNORMAL_EXCESS)
     } else {
         magnitude.wrapping_add(LIFT << FRACTION_BITS).min(INFINITY)
     };
@@ -113,7 +114,7 @@ impl<E: Element> Element for Lifted<E> {
     #[inline(always)]
     unsafe fn load<S: Simd>(from: *const Self) -> S::Vector {
         const LARGEST_LIFTED: f32 = f32::from_bits(INFINITY - (LIFT << FRACTION_BITS));
-        const EXCESS: f32 = f32::from_bits((149 - LIFT) << FRACTION_BITS);
+        const EXCESS: f32 = f32::from_bits(SUBNORMAL_EXCESS);
         // SAFETY: the caller points at a vector of elements.
         unsafe {
             let value = E::load::<S>(from.cast());

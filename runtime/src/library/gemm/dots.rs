@@ -129,7 +129,7 @@ impl Dots {
         if count == 0 {
             return;
         }
-        // SAFETY: as above.
+        // SAFETY: each row and each column has `depth` adjacent elements, and the sums are this task's own.
         unsafe {
             for row in 0..self.rows {
                 let a = self.a.at(row, 0).data.cast::<E>();
